@@ -1,0 +1,22 @@
+"""The two ways in which an experiment stops without a result."""
+
+from collections.abc import Sequence
+
+MOST_PROBLEMS_SHOWN = 20
+
+
+class CircuitError(ValueError):
+    """Bad input or an unusable model. The message gives the subject, the fact and the next step."""
+
+
+class Inconclusive(ValueError):
+    """A precondition failed. Raised in a test or a fixture, it makes the claim inconclusive."""
+
+
+def raise_all(problems: Sequence[str]) -> None:
+    """Report every problem at once, so that one round of edits mends them."""
+    lines = list(dict.fromkeys(problems))
+    if len(lines) > MOST_PROBLEMS_SHOWN:
+        lines[MOST_PROBLEMS_SHOWN:] = [f"...and {len(lines) - MOST_PROBLEMS_SHOWN} more."]
+    if lines:
+        raise CircuitError("\n".join(lines))

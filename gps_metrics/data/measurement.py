@@ -1,0 +1,124 @@
+"""A number measured over items, with its uncertainty."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
+from typing import NamedTuple
+
+from gps_metrics.data.errors import CircuitError, Inconclusive
+
+SEED = 0
+RESAMPLES = 10_000
+SMALLEST_GAP = 0.1
+
+
+class Scores(NamedTuple):
+    """One item's logit differences. An ablation has no corrupted run."""
+
+    clean: float
+    corrupted: float | None
+    patched: float
+
+
+@dataclass(frozen=True, repr=False)
+class Measurement:
+    """The mean of `by_item`, in `unit` ("logits" or "share"). `method` says in words what was done."""
+
+    by_item: Mapping[str, float]
+    unit: str = "logits"
+    method: str = ""
+    scores: Mapping[str, Scores] = field(default_factory=dict)
+    # A share's denominator per item, scaled to a mean of 1, so that it is resampled with the numerator.
+    _weights: tuple[float, ...] | None = None
+
+    @property
+    def value(self) -> float:
+        return fmean(self.by_item.values())
+
+    @cached_property
+    def interval(self) -> tuple[float, float] | None:
+        """The 95% percentile bootstrap interval over items, seeded; None under two items."""
+        if len(self.by_item) < 2:
+            return None
+        # Imported here because pytest loads this module in every project.
+        import numpy as np
+        from scipy.stats import bootstrap
+
+        values = np.array(list(self.by_item.values()))
+        weights = np.array(self._weights) if self._weights else np.ones(len(values))
+        if np.ptp(values) == 0 and np.ptp(weights) == 0:
+            return (self.value, self.value)
+        low, high = bootstrap(
+            (values, weights),
+            lambda shifts, gaps, axis: shifts.sum(axis) / gaps.sum(axis),
+            paired=True,
+            method="percentile",
+            n_resamples=RESAMPLES,
+            batch=500,
+            rng=np.random.default_rng(SEED),
+        ).confidence_interval
+        return (float(low), float(high))
+
+    @property
+    def largest(self) -> float:
+        """The largest absolute value of any item. "No effect" is a claim about this, not the mean."""
+        return max(map(abs, self.by_item.values()))
+
+    def count(self, condition: Callable[[float], bool]) -> "Count":
+        return Count({item: condition(value) for item, value in self.by_item.items()})
+
+    def __sub__(self, other: "Measurement") -> "Measurement":
+        """The difference item by item, so that its interval is a paired one."""
+        self._require_same_items(other)
+        differences = {item: value - other.by_item[item] for item, value in self.by_item.items()}
+        weights = self._weights if self._weights == other._weights else None
+        return Measurement(differences, self.unit, f"({self.method}) minus ({other.method})", {}, weights)
+
+    def __neg__(self) -> "Measurement":
+        negated = {item: -value for item, value in self.by_item.items()}
+        return Measurement(negated, self.unit, self.method, self.scores, self._weights)
+
+    def share_of(self, whole: "Measurement") -> "Measurement":
+        """Each item over the mean of `whole`, which must be clearly away from 0."""
+        self._require_same_items(whole)
+        total, interval = whole.value, whole.interval
+        too_small = total == 0 or (whole.unit == "logits" and abs(total) < SMALLEST_GAP)
+        if too_small or (interval and interval[0] <= 0 <= interval[1]):
+            spread = f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
+            raise Inconclusive(
+                f"{whole.method or 'the whole'} is {total:.2f}{spread}, too small to divide by. "
+                'Use more pairs or clearer ones, or measure with unit="logits".'
+            )
+        shares = {item: value / total for item, value in self.by_item.items()}
+        weights = tuple(whole.by_item[item] / total for item in self.by_item)
+        return Measurement(shares, "share", self.method, self.scores, weights)
+
+    def _require_same_items(self, other: "Measurement") -> None:
+        if self.by_item.keys() != other.by_item.keys():
+            raise CircuitError("The two measurements cover different items. Take both on the same pairs.")
+
+    def __float__(self) -> float:
+        return self.value
+
+    def __repr__(self) -> str:
+        spread = f" ({self.interval[0]:.3g} to {self.interval[1]:.3g})" if self.interval else ""
+        return f"<Measurement {self.value:.3g} {self.unit}{spread}, {len(self.by_item)} items: {self.method}>"
+
+
+@dataclass(frozen=True)
+class Count:
+    """How many items meet a condition."""
+
+    by_item: Mapping[str, bool]
+
+    @property
+    def value(self) -> int:
+        return sum(self.by_item.values())
+
+
+def mean_of(measurements: list[Measurement]) -> Measurement:
+    """The mean item by item of measurements on the same items, such as random draws."""
+    first = measurements[0]
+    means = {item: fmean(each.by_item[item] for each in measurements) for item in first.by_item}
+    return Measurement(means, first.unit, f"mean of {len(measurements)} draws", {}, first._weights)

@@ -1,0 +1,35 @@
+"""How models are named: `[NAME=]ID[@REVISION]`, with a folder allowed for the id."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from gps_metrics.data.errors import CircuitError
+
+
+def split_revision(source: str) -> tuple[str, str | None]:
+    if Path(source).expanduser().is_dir():
+        return source, None
+    location, _, revision = source.partition("@")
+    return location, revision or None
+
+
+def slug(name: str) -> str:
+    """A name as it appears in folder names and test ids."""
+    return re.sub(r"[^\w.+-]", "_", name.replace("/", "--"))
+
+
+@dataclass(frozen=True)
+class ModelName:
+    name: str
+    source: str
+
+    @classmethod
+    def parse(cls, text: str) -> "ModelName":
+        name, source = "", text
+        if "=" in text and not Path(text).expanduser().is_dir():
+            name, source = text.split("=", 1)
+        if not source:
+            raise CircuitError(f'"{text}" names no model. Write [NAME=]ID[@REVISION], or give a folder.')
+        folder = Path(source).expanduser()
+        return cls(name or (folder.resolve().name if folder.is_dir() else split_revision(source)[0]), source)

@@ -1,0 +1,130 @@
+"""Prompts to experiment on, and the named places in their text."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from gps_metrics.data.errors import CircuitError, raise_all
+from gps_metrics.data.files import read_table
+
+Side = Literal["clean", "corrupted"]
+RESERVED_POSITIONS = ("last", "first_difference", "all")
+
+
+@dataclass(frozen=True)
+class Span:
+    """The characters `start:end` of a prompt. As a position it is the last token that they touch."""
+
+    start: int
+    end: int
+
+    def shifted(self, by: int) -> "Span":
+        return Span(self.start + by, self.end + by)
+
+
+Place = str | int | Span
+
+
+def find_word(word: str, text: str) -> Span:
+    """Where `word` stands in `text`. It must stand there once, as a whole word."""
+    found = list(re.finditer(rf"(?<!\w){re.escape(word.strip())}(?!\w)", text))
+    if len(found) != 1 or not word.strip():
+        raise CircuitError(f'"{word}" occurs {len(found)} times in "{text}", and must occur once.')
+    return Span(*found[0].span())
+
+
+@dataclass(frozen=True, init=False)
+class Pair:
+    """A clean prompt, its corrupted counterpart, and the next tokens whose logits are compared.
+
+    `answer` and `foil` are literal single tokens, or lists of them. Only patching needs `corrupted`.
+    `positions` maps a name to a word, a token index or a `Span`, or to a (clean, corrupted) tuple of
+    those. Other keywords are kept in `extra`, and read as attributes.
+    """
+
+    clean: str
+    corrupted: str | None
+    answer: str | tuple[str, ...]
+    foil: str | tuple[str, ...]
+    id: str | None
+    positions: Mapping[str, Place | tuple[Place, Place]]
+    extra: Mapping[str, Any]
+
+    def __init__(
+        self,
+        clean: str,
+        corrupted: str | None = None,
+        answer: str | Sequence[str] = (),
+        foil: str | Sequence[str] = (),
+        *,
+        id: str | None = None,
+        positions: Mapping[str, Place | tuple[Place, Place]] | None = None,
+        extra: Mapping[str, Any] | None = None,
+        **more: Any,
+    ) -> None:
+        if not isinstance(clean, str) or not isinstance(corrupted, str | None) or "" in (clean, corrupted):
+            raise CircuitError(f"Pair({clean!r}, {corrupted!r}): a prompt is empty or not text. Fill it in.")
+        for name in set(positions or ()) & set(RESERVED_POSITIONS):
+            raise CircuitError(f'Pair({clean!r}): the position name "{name}" is reserved. Choose another.')
+        vars(self).update(
+            clean=clean,
+            corrupted=corrupted,
+            answer=answer if isinstance(answer, str) else tuple(answer),
+            foil=foil if isinstance(foil, str) else tuple(foil),
+            id=id,
+            positions=dict(positions or {}),
+            extra={**(extra or {}), **more},
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("extra", ()):
+            raise AttributeError(f"this pair has no field {name!r}")
+        return self.extra[name]
+
+    def __hash__(self) -> int:
+        return hash((self.clean, self.corrupted, self.answer, self.foil, self.id))
+
+    def place(self, name: str, side: Side) -> Place:
+        place = self.positions[name]
+        return place[side == "corrupted"] if isinstance(place, tuple | list) else place
+
+
+def by_item(pairs: Pair | Iterable[Pair]) -> dict[str, Pair]:
+    """The pairs under the names that measurements use: their ids, or else their indices."""
+    given = [pairs] if isinstance(pairs, Pair) else list(pairs)
+    if not given:
+        raise CircuitError("No pairs were given, so there is nothing to measure. Pass at least one.")
+    for pair in given:
+        if not isinstance(pair, Pair):
+            raise CircuitError(f"{pair!r} is not a pair. Use Pair(clean, corrupted, answer, foil).")
+    names = [str(index if pair.id is None else pair.id) for index, pair in enumerate(given)]
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    raise_all([f'Several pairs have the id "{name}". Give each its own.' for name in repeated])
+    return dict(zip(names, given, strict=True))
+
+
+def load_pairs(path: str | Path) -> list[Pair]:
+    """The pairs of a CSV or TSV file with the columns clean, corrupted, answer, foil and optionally id.
+
+    Spreadsheets lose leading spaces, so an answer that starts with a letter gets one, unless the prompt
+    ends in white space. Other columns stay on the pair.
+    """
+    columns = ("clean", "corrupted", "answer", "foil")
+    rows = read_table(Path(path), columns)
+    raise_all(
+        [
+            f"{path}, row {number}: {column} is empty. Fill it in."
+            for number, row in rows.items()
+            for column in columns
+            if not row[column]
+        ]
+    )
+    pairs = []
+    for row in rows.values():
+        clean, corrupted, *words = (row.pop(column) for column in columns)
+        answer, foil = (f" {w}" if w[0].isalpha() and not clean[-1].isspace() else w for w in words)
+        pairs.append(Pair(clean, corrupted, answer, foil, id=row.pop("id", None) or None, extra=row))
+    return pairs

@@ -1,0 +1,1 @@
+"""Experiments: a model and pairs go in, measurements come out."""

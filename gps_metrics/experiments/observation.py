@@ -1,0 +1,76 @@
+"""Measurements of unpatched runs."""
+
+from collections.abc import Iterable
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.measurement import Measurement
+from gps_metrics.data.pairs import Pair, Side
+from gps_metrics.data.sites import Head, Position, as_sites
+from gps_metrics.experiments.running import check, intervene, located, observe, require_side
+from gps_metrics.models.engine import Runs
+from gps_metrics.models.model import Model
+from gps_metrics.models.plain import require_finite
+from gps_metrics.models.tokens import Item
+
+
+def logit_diff(model: Model, pairs: Iterable[Pair], *, on: Side = "clean") -> Measurement:
+    """logit(answer) - logit(foil) at the last token, in logits; a list counts by its mean logit."""
+    require_side("on", on)
+    items = model._items(pairs)
+    check(items, [on], [], answers=True)
+    scores = intervene(model, items, [on], "scoring", [])
+    by_item = {item.name: score for item, (score,) in zip(items, scores, strict=True)}
+    return Measurement(by_item, "logits", f"logit difference on the {on} prompts")
+
+
+def unpatched_scores(model: Model, pairs: Iterable[Pair]) -> dict[str, list[float]]:
+    """Each pair's clean and corrupted logit difference, from one run in which they share their start."""
+    items = model._items(pairs)
+    check(items, ["clean", "corrupted"], [], answers=True)
+    scores = intervene(model, items, ["clean", "corrupted"], "scoring", [])
+    return {item.name: both for item, both in zip(items, scores, strict=True)}
+
+
+def attention(model: Model, pairs: Iterable[Pair], head: Head | str, *, query: Position, key: Position) -> Measurement:
+    """The share of a head's attention that goes from `query` to `key`, on the clean prompts."""
+    if len(heads := as_sites(head)) != 1:
+        raise CircuitError(f"attention() takes one head, not {len(heads)}. Call it once for each.")
+    (found,) = attention_by_head(model, pairs, [head], query=query, key=key).values()
+    return found
+
+
+def attention_by_head(
+    model: Model, pairs: Iterable[Pair], heads: Iterable[Head | str], *, query: Position, key: Position
+) -> dict[Head | str, Measurement]:
+    """`attention` for several heads, from one run. Under "all", queries are averaged and keys summed."""
+    heads = list(heads)
+    sites = [site for site in located(model, heads, query) if isinstance(site, Head)]
+    if len(sites) < len(heads):
+        raise CircuitError(f"Only heads attend, and {heads} has another site. Pass Head(layer, head).")
+    items = model._items(pairs)
+    check(items, ["clean"], [query, key], answers=False)
+
+    def weights(runs: Runs, item: Item) -> list[float]:
+        queries, keys = item.indices(query, "clean"), item.indices(key, "clean")
+        patterns = [runs.attention(item.prompt("clean"), site)[queries][:, keys] for site in sites]
+        return [float(require_finite(each.float().sum(dim=1).mean(), model.source)) for each in patterns]
+
+    seen = observe(model, items, ["clean"], "attention", weights)
+    return {
+        head: Measurement(
+            {item.name: row[number] for item, row in zip(items, seen, strict=True)},
+            "share",
+            f"attention of {sites[number].name} from {query} to {key}",
+        )
+        for number, head in enumerate(heads)
+    }
+
+
+def tokens_at(model: Model, pair: Pair, position: Position, *, on: Side = "clean") -> list[str]:
+    """The tokens of the word at a position, as text. Experiments use the last of them."""
+    return model._items(pair)[0].pieces_at(position, on)
+
+
+def require_answers(model: Model, pairs: Iterable[Pair]) -> None:
+    """Raise unless every answer and foil is one token of this model. Runs nothing."""
+    check(model._items(pairs), ["clean"], [], answers=True)

@@ -1,0 +1,129 @@
+"""The loop under every experiment: check the input, run the items in batches, show progress."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from tqdm.auto import tqdm
+
+from gps_metrics.data.errors import CircuitError, raise_all
+from gps_metrics.data.pairs import Side
+from gps_metrics.data.sites import Position, Site, Sites, as_sites
+from gps_metrics.models.engine import Edit, Runs, Variant
+from gps_metrics.models.model import Model
+from gps_metrics.models.tokens import Item
+
+T = TypeVar("T")
+Group = tuple[Site, ...]
+
+# Where progress is drawn; None is stderr. The pytest plugin points it past pytest's capture.
+progress_stream: Any = None
+
+
+def located(model: Model, sites: Sites, at: Position | None) -> Group:
+    """The sites, checked against the model, each with its position."""
+    group = []
+    for site in as_sites(sites):
+        model._require_site(site)
+        position = at if site.position is None else site.position
+        if position is None:
+            raise CircuitError(f'{site} has no position. Pass at=, for example at="last".')
+        group.append(site.at(position))
+    return tuple(group)
+
+
+def position_of(site: Site) -> Position:
+    assert site.position is not None, "sites go through located() first"
+    return site.position
+
+
+def describe(group: Group) -> str:
+    shown = ", ".join(map(str, group[:6]))
+    return shown if len(group) <= 6 else f"{shown} and {len(group) - 6} more"
+
+
+def require_side(argument: str, side: str) -> None:
+    if side not in ("clean", "corrupted"):
+        raise CircuitError(f'{argument}={side!r} is not a prompt of the pair. Use "clean" or "corrupted".')
+
+
+def check(items: Sequence[Item], sides: Sequence[Side], positions: Sequence[Position], answers: bool) -> None:
+    """Find all bad input before the model runs. A fault that many items share is reported once."""
+    problems: dict[str, list[str]] = {}
+    for item in items:
+        try:
+            for side in sides:
+                item.prompt(side)
+                for position in dict.fromkeys(positions):
+                    item.indices(position, side)
+                    if len(sides) == 2:
+                        item.require_aligned(position)
+            if answers:
+                _ = item.answer_tokens
+        except CircuitError as error:
+            problems.setdefault(str(error).removeprefix(str(item.error(""))), []).append(str(error))
+    raise_all([first + (f" ({len(rest)} more pairs likewise.)" if rest else "") for first, *rest in problems.values()])
+
+
+@contextmanager
+def _progress(label: str, total: int) -> Iterator[Callable[[int], object]]:
+    """A bar with the time left, once work has taken a few seconds. A log gets a line now and then."""
+    live = progress_stream is None or progress_stream.isatty()
+    with tqdm(
+        desc=label,
+        total=total,
+        file=progress_stream,
+        disable="PYTEST_XDIST_WORKER" in os.environ,
+        delay=3 if live else 20,
+        mininterval=0.5 if live else 20,
+        maxinterval=60,
+        smoothing=0,
+        leave=False,
+        bar_format="{desc}: {percentage:3.0f}% {bar:20} {n_fmt}/{total_fmt}, {remaining} left",
+    ) as bar:
+        yield bar.update
+
+
+def observe(
+    model: Model, items: Sequence[Item], sides: Sequence[Side], label: str, look: Callable[[Runs, Item], T]
+) -> list[T]:
+    """What `look` sees in each item's unpatched runs."""
+    seen = []
+    with model._running() as engine, _progress(label, len(items)) as done:
+        for batch, runs in engine.run([[item.prompt(side) for side in sides] for item in items]):
+            seen += [look(runs, items[index]) for index in batch]
+            done(len(batch))
+    return seen
+
+
+def intervene(
+    model: Model,
+    items: Sequence[Item],
+    sides: Sequence[Side],
+    label: str,
+    plans: Sequence[Callable[[Runs, Item], list[Edit]]],
+) -> list[list[float]]:
+    """Each item's logit differences: unpatched on each of `sides`, then on the first under each plan."""
+    scores, width = [], len(sides) + len(plans)
+    with model._running() as engine, _progress(label, len(items) * width) as done:
+        # Edits hold activations, so many plans leave room for fewer items at once.
+        at_once = max(1, 4096 // width)
+        for batch, runs in engine.run([[item.prompt(side) for side in sides] for item in items]):
+            for start in range(0, len(batch), at_once):
+                chunk = [items[index] for index in batch[start : start + at_once]]
+                variants = []
+                for item in chunk:
+                    variants += [Variant(item.prompt(side)) for side in sides]
+                    variants += [Variant(item.prompt(sides[0]), plan(runs, item)) for plan in plans]
+                states = runs.finish(variants, done).split(width)
+                scores += [model._logit_diffs(*each) for each in zip(states, chunk, strict=True)]
+    return scores
+
+
+def read(runs: Runs, item: Item, site: Site, side: Side) -> Any:
+    return runs.read(item.prompt(side), site, item.indices(position_of(site), side))
+
+
+def write(item: Item, site: Site, side: Side, values: Any) -> Edit:
+    return Edit(site, item.indices(position_of(site), side), values)

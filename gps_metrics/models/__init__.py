@@ -1,0 +1,1 @@
+"""Loading and running models: the only code that knows architectures."""

@@ -1,0 +1,44 @@
+"""Matrix products at a CPU's full speed, where torch's defaults fall well short of it.
+
+On AMD CPUs the default float32 product is slower than oneDNN's, most of all for few tokens. Without
+bfloat16 instructions, bfloat16 products are several times slower still; widening them to float32
+and rounding the result is the arithmetic that those instructions do.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
+
+HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+_SMALLEST_WEIGHT = 2**16
+_WIDENED_AT_ONCE = 2**21  # weights; few enough to stay in the cache
+
+
+class CpuProducts(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if (func is linear or func is torch.matmul) and not kwargs and args[0].is_cpu:
+            widen = args[0].dtype == torch.bfloat16 and not HAS_BFLOAT16
+            if func is torch.matmul and widen:
+                return func(args[0].float(), args[1].float()).bfloat16()
+            large = type(args[1]) is torch.nn.Parameter and args[1].numel() >= _SMALLEST_WEIGHT
+            if func is linear and large and (widen or args[0].dtype == torch.float32):
+                return float32_linear(*args).to(args[0].dtype)
+        return func(*args, **(kwargs or {}))
+
+
+def float32_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear` in float32, without ever holding a float32 copy of the whole weight."""
+    onednn = _HAS_ONEDNN and inputs.is_cpu
+    inputs = inputs.float().contiguous()
+    inputs = inputs.to_mkldnn() if onednn else inputs
+    rows = len(weight) if weight.dtype == torch.float32 else _WIDENED_AT_ONCE // weight.shape[1]
+    parts = [linear(inputs, part.float()).to_dense() for part in weight.split(rows)]
+    product = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+    return product if bias is None else product + bias

@@ -1,0 +1,60 @@
+"""What experiments ask of an engine."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from gps_metrics.data.sites import Head, Site
+
+Prompt = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Overwrite a site at token `indices` with `values`, one row for each index."""
+
+    site: Site
+    indices: Sequence[int]
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A prompt run with edits; with none, it is the unpatched run."""
+
+    prompt: Prompt
+    edits: Sequence[Edit] = ()
+
+
+class Runs(Protocol):
+    """The unpatched runs of a batch of prompts."""
+
+    # Whether prompts that start alike share those tokens' activations by construction.
+    shares_prefixes: bool
+
+    def read(self, prompt: Prompt, site: Site, indices: Sequence[int]) -> Tensor:
+        """The site's activations, a row for each token index."""
+
+    def attention(self, prompt: Prompt, head: Head) -> Tensor:
+        """The head's weights, query by key."""
+
+    def finish(self, variants: Sequence[Variant], done: Callable[[int], object]) -> Tensor:
+        """The unembedding's input at each variant's last token. Calls `done` with counts as it goes."""
+
+
+class Engine(Protocol):
+    def run(self, groups: Sequence[Sequence[Prompt]]) -> Iterator[tuple[range, Runs]]:
+        """Run the groups batch by batch, never splitting one. Yields each batch's indices and runs.
+
+        The runs are valid until the next batch is asked for.
+        """
+
+
+def columns_of(site: Site, width: int, n_heads: int) -> slice:
+    """The site's part of a layer's `width` features. Heads times head width need not be the hidden size."""
+    if not isinstance(site, Head):
+        return slice(None)
+    head_width = width // n_heads
+    return slice(site.head * head_width, (site.head + 1) * head_width)

@@ -1,0 +1,119 @@
+"""Loading a model, and refusing one whose measurements would mean nothing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import GatedRepoError
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+)
+from transformers.utils import cached_file, logging
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.model_names import split_revision
+from gps_metrics.models.hardware import choose_device, choose_dtype
+from gps_metrics.models.model import Model, require_engine
+
+
+def load_model(
+    source: str | Path | torch.nn.Module,
+    tokenizer: Any = None,
+    *,
+    dtype: str | torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    engine: str = "fast",
+    bos: bool | None = None,
+) -> Model:
+    """Load a Hugging Face `id`, `id@revision` or folder, or wrap a loaded model and its tokenizer.
+
+    By default the device is the best available, the dtype is bfloat16 where the hardware has it and
+    float32 elsewhere, and prompts get a BOS token if the tokenizer would add one.
+    """
+    require_engine(engine)
+    if isinstance(source, torch.nn.Module):
+        name = _check_loaded(source, tokenizer, dtype, device)
+        return Model(source, tokenizer, source=name, revision=None, bos=bos, engine=engine)
+
+    name, revision = split_revision(str(source))
+    location = str(Path(name).expanduser()) if name.startswith("~") else name
+    if name.startswith((".", "/", "~")) and not Path(location).is_dir():
+        raise CircuitError(f"{name}: there is no such folder. Check the path.")
+    target = choose_device(device)
+    precision = choose_dtype(dtype, target)
+    with _one_message(name):
+        config = AutoConfig.from_pretrained(location, revision=revision)
+        _require_causal(config, name)
+        if not Path(location).is_dir():
+            # The cache files a download under its commit. Pinning to it keeps config and weights together.
+            revision = Path(str(cached_file(location, "config.json", revision=revision))).parent.name
+        tokenizer = tokenizer or AutoTokenizer.from_pretrained(location, revision=revision)
+        if not tokenizer.encode("a 1", add_special_tokens=False):
+            raise CircuitError(f"{name}: it has no tokenizer files. Save the tokenizer beside the weights.")
+        module, info = AutoModelForCausalLM.from_pretrained(
+            location,
+            revision=revision,
+            dtype=precision,
+            device_map=target,
+            attn_implementation="eager",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    if unset := sorted({*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])}):
+        raise CircuitError(
+            f"{name}: {len(unset)} of its weights are missing or of the wrong shape ({', '.join(unset[:3])}"
+            f"{', ...' if len(unset) > 3 else ''}), and would be random. Save or download the checkpoint again."
+        )
+    return Model(module, tokenizer, source=name, revision=revision, bos=bos, engine=engine)
+
+
+def _check_loaded(module: Any, tokenizer: Any, dtype: Any, device: Any) -> str:
+    name = getattr(module, "name_or_path", "") or type(module).__name__
+    if not hasattr(module, "get_output_embeddings") or module.get_output_embeddings() is None:
+        raise CircuitError(f"{name}: it has no language-model head. Load it with AutoModelForCausalLM.")
+    _require_causal(module.config, name)
+    if tokenizer is None:
+        raise CircuitError(f"{name}: a loaded model needs its tokenizer. Call load_model(model, tokenizer).")
+    other_dtype = choose_dtype(dtype or module.dtype, module.device) != module.dtype
+    if other_dtype or (device and torch.empty(0, device=choose_device(device)).device != module.device):
+        # A later cast to bfloat16 would also round the rope frequencies.
+        raise CircuitError(f"{name}: it is {module.dtype} on {module.device}. Load it as you want it run.")
+    return name
+
+
+def _require_causal(config: Any, name: str) -> None:
+    kind = config.model_type
+    encoder = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    if encoder or config.is_encoder_decoder or kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        what = "an encoder-only model" if encoder and not config.is_encoder_decoder else "another kind"
+        raise CircuitError(
+            f"{name}: a causal language model is needed, and this is {what} ({kind}). "
+            "Choose a decoder-only model, such as openai-community/gpt2."
+        )
+
+
+@contextmanager
+def _one_message(name: str) -> Iterator[None]:
+    """Turn whatever goes wrong in transformers' loaders, and their warnings about it, into one error."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    except CircuitError:
+        raise
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        if isinstance(error.__cause__, GatedRepoError):
+            remedy = f"Accept its licence at https://huggingface.co/{name}, and set HF_TOKEN to your token."
+        elif Path(name).expanduser().is_dir():
+            remedy = "The folder should hold the whole output of save_pretrained, for model and tokenizer."
+        else:
+            remedy = "Check the spelling and the network; a private model needs HF_TOKEN."
+        fact = str(error).strip().partition("\n")[0].rstrip(".")
+        raise CircuitError(f"{name}: it could not be loaded ({fact}). {remedy}") from error
+    finally:
+        logging.set_verbosity(verbosity)

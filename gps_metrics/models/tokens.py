@@ -1,0 +1,160 @@
+"""From a pair's text to tokens: its prompts, its answers and its positions."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.pairs import RESERVED_POSITIONS, Pair, Side, Span, find_word
+from gps_metrics.data.sites import Position
+from gps_metrics.models.engine import Prompt
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A prompt's tokens. `spans` covers its own ones, which follow any added BOS."""
+
+    tokens: Prompt
+    spans: list[tuple[int, int]]
+
+    @property
+    def added(self) -> int:
+        return len(self.tokens) - len(self.spans)
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, bos: bool | None, context: int | None) -> None:
+        self.tokenizer, self.context = tokenizer, context
+        if not getattr(tokenizer, "is_fast", False):
+            raise CircuitError("The tokenizer gives no character offsets. Use one with a tokenizer.json.")
+        bos_token = tokenizer.bos_token_id
+        if bos and bos_token is None:
+            raise CircuitError("bos=True, but the tokenizer has no BOS token. Leave bos out.")
+        self.bos: bool = tokenizer.encode("a")[:1] == [bos_token] if bos is None else bos
+
+    def encode(self, text: str) -> Encoded:
+        own = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        tokens, bos = tuple(own["input_ids"]), (self.tokenizer.bos_token_id,)
+        return Encoded(bos + tokens if self.bos and tokens[:1] != bos else tokens, own["offset_mapping"])
+
+    def next_token(self, prompt: str, text: str) -> int | None:
+        """The one token that spells `text` after `prompt`, whose own tokens stay as they are."""
+        # After the prompt, digits may merge with its last ones; alone, a SentencePiece answer gains a
+        # space. So look in several contexts, and accept only a token that reads as `text`.
+        own = self.encode(prompt).tokens
+        wanted = self.decode(own) + text
+        for before in (prompt, "\n", ""):
+            candidate = self.encode(before + text).tokens[-1:]
+            if candidate and self.decode(own + candidate) == wanted:
+                return candidate[0]
+        return None
+
+    def decode(self, tokens: Prompt) -> str:
+        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+
+class Item:
+    """A pair as one model reads it. Token indices here count an added BOS."""
+
+    def __init__(self, name: str, pair: Pair, encoder: Encoder) -> None:
+        self.name, self.pair, self._encoder = name, pair, encoder
+        self._encoded: dict[Side, Encoded] = {}
+
+    def error(self, problem: str) -> CircuitError:
+        return CircuitError(f'Pair "{self.name}": {problem}')
+
+    def _encode(self, side: Side) -> Encoded:
+        if side not in self._encoded:
+            text, context = getattr(self.pair, side), self._encoder.context
+            if text is None:
+                raise self.error("it has no corrupted prompt, and this experiment needs one. Add it.")
+            encoded = self._encoder.encode(text)
+            if not encoded.spans or (context and len(encoded.tokens) > context):
+                raise self.error(
+                    f"the {side} prompt has {len(encoded.spans)} tokens, and the model reads 1 to {context}. "
+                    "Change its length."
+                )
+            self._encoded[side] = encoded
+        return self._encoded[side]
+
+    def prompt(self, side: Side) -> Prompt:
+        return self._encode(side).tokens
+
+    @cached_property
+    def answer_tokens(self) -> tuple[list[int], list[int]]:
+        """The tokens of the answers, and of the foils."""
+        answers, foils = self._tokens_of("answer"), self._tokens_of("foil")
+        for token in set(answers) & set(foils):
+            text = self._encoder.decode((token,))
+            raise self.error(f"answer and foil are both the token {text!r}. Make them differ.")
+        return answers, foils
+
+    def _tokens_of(self, field: str) -> list[int]:
+        texts = getattr(self.pair, field)
+        if not texts:
+            raise self.error(f"it has no {field}. Give the next token as {field}=.")
+        found = []
+        for text in [texts] if isinstance(texts, str) else texts:
+            token = self._encoder.next_token(self.pair.clean, text)
+            if token is None:
+                pieces = self._encoder.tokenizer.encode(text, add_special_tokens=False)
+                raise self.error(
+                    f"the {field} {text!r} is not one token for this model, which reads it as "
+                    f"{[self._encoder.decode((piece,)) for piece in pieces]}. "
+                    "Choose a word that is, and mind its leading space."
+                )
+            found.append(token)
+        return found
+
+    @cached_property
+    def shared(self) -> int:
+        """How many tokens the two prompts start with in common."""
+        same = [a == b for a, b in zip(self.prompt("clean"), self.prompt("corrupted"), strict=False)]
+        return [*same, False].index(False)
+
+    def require_aligned(self, position: Position) -> None:
+        """An index, or "all", means the same place in both prompts only if they are equally long."""
+        lengths = len(self.prompt("clean")), len(self.prompt("corrupted"))
+        if (position == "all" or not isinstance(position, str)) and lengths[0] != lengths[1]:
+            raise self.error(
+                f"its prompts have {lengths[0]} and {lengths[1]} tokens, and at={position!r} needs equal "
+                "lengths. Make them equal, or use a named position."
+            )
+
+    def indices(self, position: Position, side: Side) -> list[int]:
+        encoded = self._encode(side)
+        if position == "all":
+            return list(range(encoded.added, len(encoded.tokens)))
+        return self.tokens_at(position, side)[-1:]
+
+    def tokens_at(self, position: Position, side: Side) -> list[int]:
+        """Every token of the word at a position. Experiments use the last."""
+        encoded = self._encode(side)
+        if position == "last":
+            return [len(encoded.tokens) - 1]
+        if position == "first_difference":
+            if self.shared == min(len(self.prompt("clean")), len(self.prompt("corrupted"))):
+                raise self.error("no token differs between its prompts. Use another position.")
+            return [self.shared]
+        if isinstance(position, str) and position not in self.pair.positions:
+            names = ", ".join([*self.pair.positions, *RESERVED_POSITIONS])
+            raise self.error(f'it has no position "{position}". Use a token index or one of: {names}.')
+        place = self.pair.place(position, side) if isinstance(position, str) else position
+        if isinstance(place, str):
+            try:
+                place = find_word(place, getattr(self.pair, side))
+            except CircuitError as error:
+                raise self.error(f'{error} Give "{position}" as a Span or a token index.') from None
+        count = len(encoded.spans)
+        if isinstance(place, Span):
+            own = [i for i, (start, end) in enumerate(encoded.spans) if start < place.end and end > place.start]
+        else:
+            own = [place % count] if isinstance(place, Integral) and -count <= place < count else []
+        if not own:
+            raise self.error(f"{place!r} is outside the {side} prompt's {count} tokens. Correct the position.")
+        return [encoded.added + index for index in own]
+
+    def pieces_at(self, position: Position, side: Side) -> list[str]:
+        """The text of each token of the word at a position, for reports."""
+        return [self._encoder.decode((self.prompt(side)[i],)) for i in self.tokens_at(position, side)]
