@@ -1,0 +1,47 @@
+"""The pytest plugin. Loading it imports no torch, and it is silent in a project with no claims.
+
+`judging` turns each test into a claim's record, where the test runs. The record travels on pytest's
+report to `recording`, which writes the run down and sets the exit code.
+"""
+
+import pytest
+
+from gps_metrics.plugin import hookspecs
+from gps_metrics.plugin.collecting import KINDS, Collector
+from gps_metrics.plugin.fixtures import (
+    _circuit_claim,
+    _circuit_model_name,
+    baseline,
+    circuit_model,
+    circuit_snapshot,
+    claim,
+)
+from gps_metrics.plugin.judging import Judge
+from gps_metrics.plugin.options import SETTINGS, Settings, pytest_addoption, pytest_load_initial_conftests
+from gps_metrics.plugin.recording import Recorder
+
+__all__ = [
+    "_circuit_claim",
+    "_circuit_model_name",
+    "baseline",
+    "circuit_model",
+    "circuit_snapshot",
+    "claim",
+    "pytest_addoption",
+    "pytest_load_initial_conftests",
+]
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for kind, meaning in KINDS.items():
+        config.addinivalue_line("markers", f"{kind}(label=None): {meaning}")
+    config.addinivalue_line("markers", "circuit_model(id): a claim about that model alone")
+    settings = config.stash[SETTINGS] = Settings(config)
+    config.pluginmanager.register(Collector(settings), "circuit-collector")
+    config.pluginmanager.register(Judge(settings), "circuit-judge")
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Recorder(settings), "circuit-recorder")

@@ -1,0 +1,134 @@
+"""The `claim` fixture: a comparison that leaves a record."""
+
+import json
+import math
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, SupportsFloat
+
+from gps_metrics.data.errors import CircuitError, Inconclusive
+from gps_metrics.data.measurement import Count, Measurement
+from gps_metrics.data.record import Attachment, Bound, ClaimRecord
+
+_OPERATORS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+    ">": operator.gt,
+}
+
+
+def _finite(number: SupportsFloat) -> float | None:
+    """A plain float, as JSON and xdist need; None stands for NaN and infinity."""
+    return float(number) if math.isfinite(number) else None
+
+
+class Claim:
+    """`assert claim(measured) >= bound`. Value, interval and bound are recorded whether it holds or not."""
+
+    def __init__(self, record: ClaimRecord, order: int) -> None:
+        self._record, self._order = record, order
+        self._met: bool | None = None
+        self._new_snapshot: str | None = None
+
+    def __call__(
+        self,
+        measured: Measurement | Count | SupportsFloat,
+        *,
+        published: float | None = None,
+        unit: str | None = None,
+    ) -> "Claimed":
+        """`published` is shown beside the value. `unit="share"` prints a plain number as a percentage."""
+        self._require_first()
+        record = self._record
+        if isinstance(measured, Measurement | Count):
+            record.value = _finite(measured.value)
+            record.by_item = {str(item): _finite(value) for item, value in measured.by_item.items()}
+            record.unit = "count"
+        elif isinstance(measured, SupportsFloat):
+            record.value = _finite(measured)
+        else:
+            raise CircuitError(f"claim() got a {type(measured).__name__}. Pass a measurement or a number.")
+        if isinstance(measured, Measurement):
+            record.unit, record.method = measured.unit, measured.method
+            record.interval = None if record.value is None else measured.interval
+        record.unit = unit or record.unit
+        record.published = None if published is None else _finite(published)
+        return Claimed(self, "value")
+
+    def explain(self, text: str) -> None:
+        """Add a line to the record, shown if the claim fails."""
+        self._record.details.append(str(text))
+
+    def attach(self, title: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Add a table to the record."""
+        plain = json.loads(json.dumps([dict(row) for row in rows], default=_plain_cell))
+        self._record.attachments.append(Attachment(title=title, kind="table", data=plain))
+
+    def _require_first(self) -> None:
+        if self._met is not None:
+            raise CircuitError("This test makes two comparisons, and a claim is one. Split it in two tests.")
+
+    def _compare(self, of: Any, op: Any, limit: Any) -> bool:
+        self._require_first()
+        record = self._record
+        limit = limit.value if isinstance(limit, Count) else limit
+        if not isinstance(limit, SupportsFloat):
+            raise CircuitError(f"A claim is compared with {limit!r}. Use a number or a measurement.")
+        subject = record.value
+        if subject is not None and of in ("low", "high"):
+            if record.interval is None:
+                raise Inconclusive("The claim is about an interval, which needs two items or more.")
+            subject = record.interval[of == "high"]
+        elif subject is not None and of == "abs":
+            subject = abs(subject)
+        record.bound = Bound(op=op, value=_finite(limit), of=of)
+        self._met = None not in (subject, record.bound.value) and _OPERATORS[op](subject, record.bound.value)
+        return self._met
+
+
+def _plain_cell(cell: Any) -> float | str | None:
+    return _finite(cell) if isinstance(cell, SupportsFloat) else str(cell)
+
+
+class Claimed:
+    """Compare this with the bound: as it is, under `abs()`, or by `.low` or `.high` of its interval."""
+
+    def __init__(self, claim: Claim, of: Literal["value", "abs", "low", "high"]) -> None:
+        self._claim, self._of = claim, of
+
+    @property
+    def low(self) -> "Claimed":
+        return Claimed(self._claim, "low")
+
+    @property
+    def high(self) -> "Claimed":
+        return Claimed(self._claim, "high")
+
+    def __abs__(self) -> "Claimed":
+        if self._of in ("low", "high"):
+            raise CircuitError("abs() of an interval's end is not supported. Compare .low or .high itself.")
+        return Claimed(self._claim, "abs")
+
+    def __lt__(self, limit: SupportsFloat) -> bool:
+        return self._claim._compare(self._of, "<", limit)
+
+    def __le__(self, limit: SupportsFloat) -> bool:
+        return self._claim._compare(self._of, "<=", limit)
+
+    def __eq__(self, limit: object) -> bool:
+        return self._claim._compare(self._of, "==", limit)
+
+    def __ne__(self, limit: object) -> bool:
+        return self._claim._compare(self._of, "!=", limit)
+
+    def __ge__(self, limit: SupportsFloat) -> bool:
+        return self._claim._compare(self._of, ">=", limit)
+
+    def __gt__(self, limit: SupportsFloat) -> bool:
+        return self._claim._compare(self._of, ">", limit)
+
+    def __repr__(self) -> str:
+        return f"claim({self._claim._record.value})"

@@ -1,0 +1,90 @@
+"""Which tests are claims, what they are called, and the order in which they run."""
+
+import inspect
+from collections.abc import Generator
+
+import pytest
+
+from gps_metrics.data.model_names import slug
+from gps_metrics.data.record import ClaimRecord
+from gps_metrics.plugin.claims import Claim
+from gps_metrics.plugin.options import Settings
+
+KINDS = {
+    "instrument": "a claim about the measuring tool, which holds on any causal model",
+    "finding": "a claim about how a model works",
+    "published": "a claim that a published figure is reproduced",
+}
+MODEL_PARAMETER = "_circuit_model_name"
+CLAIM_FIXTURE = "_circuit_claim"
+CLAIM = pytest.StashKey[Claim]()
+
+
+class Collector:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if MODEL_PARAMETER in metafunc.fixturenames and (names := list(self._settings.models)):
+            metafunc.parametrize(MODEL_PARAMETER, names, ids=_test_id, indirect=True, scope="session")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
+        seen: dict[tuple[str | None, str], str] = {}
+        for item in items:
+            if isinstance(item, pytest.Function) and (record := _blank_record(item)):
+                key = (record.model, slug(record.id))
+                if seen.setdefault(key, item.nodeid) != item.nodeid:
+                    raise pytest.UsageError(
+                        f'{seen[key]} and {item.nodeid} are both the claim "{record.id}". '
+                        'Rename one, or label it: @pytest.mark.finding("label").'
+                    )
+                item.stash[CLAIM] = Claim(record, order=len(seen))
+                item.extra_keyword_matches.add(record.id)
+                self._settings.models_with_claims.update(models_claimed(item))
+        yield
+        if any(model for model, _ in seen):
+            # Model by model, whatever else is parametrised, so that each is loaded once.
+            rank: dict[str | None, int] = {name: n for n, name in enumerate(self._settings.models)}
+            items.sort(key=lambda item: rank.get(_model_of(item), -1))
+
+    def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
+        if not any(map(_model_of, items)):
+            return []
+        models = list(self._settings.models.values())
+        return [
+            f"circuit models: {', '.join(model.name for model in models)}",
+            *filter(None, [models[0].why]),
+        ]
+
+
+def models_claimed(item: pytest.Item) -> list[str]:
+    return [name for marker in item.iter_markers("circuit_model") for name in marker.args]
+
+
+def _test_id(model: str) -> str:
+    return slug(model).encode("ascii", "replace").decode().replace("?", "_")
+
+
+def _model_of(item: pytest.Item) -> str | None:
+    return item.callspec.params.get(MODEL_PARAMETER) if hasattr(item, "callspec") else None
+
+
+def _blank_record(item: pytest.Function) -> ClaimRecord | None:
+    # Told by our private fixtures: another project may have a `claim` or a `published` of its own.
+    if not {CLAIM_FIXTURE, MODEL_PARAMETER} & set(item.fixturenames):
+        return None
+    marker = next((marker for marker in item.iter_markers() if marker.name in KINDS), None)
+    label = str(marker.args[0]) if marker and marker.args else item.originalname
+    if item.cls and not (marker and marker.args):
+        label = f"{item.cls.__name__}.{label}"
+    model, parameters = _model_of(item), item.callspec.id if hasattr(item, "callspec") else ""
+    if model:
+        parameters = f"-{parameters}-".replace(f"-{_test_id(model)}-", "-", 1)[1:-1]
+    return ClaimRecord(
+        id=f"{label}[{parameters}]" if parameters else label,
+        title=(inspect.getdoc(item.function) or "").partition("\n")[0].rstrip("."),
+        test=item.nodeid,
+        model=model,
+        kind=marker.name if marker else "finding",
+    )

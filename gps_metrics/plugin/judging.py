@@ -1,0 +1,136 @@
+"""From a test's outcome to a claim's verdict."""
+
+from collections.abc import Generator
+
+import pytest
+from pydantic import BaseModel
+
+from gps_metrics.data.baseline import Baseline
+from gps_metrics.data.errors import CircuitError, Inconclusive
+from gps_metrics.data.model_names import split_revision
+from gps_metrics.data.record import ClaimRecord, ModelRecord
+from gps_metrics.plugin.claims import Claim
+from gps_metrics.plugin.collecting import CLAIM, CLAIM_FIXTURE, models_claimed
+from gps_metrics.plugin.options import Settings
+from gps_metrics.report import numbers
+from gps_metrics.report.terminal import failure
+
+REPORT_ATTRIBUTE = "circuit_result"
+
+
+class Result(BaseModel):
+    """What travels on a report, as JSON text, since only plain types cross from an xdist worker."""
+
+    order: int
+    claim: ClaimRecord
+    model: ModelRecord | None
+    new_snapshot: str | None
+
+
+class Judge:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._errors_seen: set[str] = set()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        about = models_claimed(item)
+        if about and CLAIM in item.stash and (name := item.stash[CLAIM]._record.model):
+            source, _ = split_revision(self._settings.models[name].source)
+            if not {name, source, self._settings.held_to} & set(about):
+                pytest.skip(f"The claim is about {' or '.join(about)}.")
+
+    # Outermost, so that it sees the report as xfail markers and other plugins leave it.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if CLAIM not in item.stash or call.when == "teardown" or (call.when == "setup" and report.passed):
+            return report
+        claim = item.stash[CLAIM]
+        name = claim._record.model or ""
+        model = self._settings.models[name] if name else None
+        baseline = self._settings._baselines.get(name)
+        self._judge(item, claim, call.excinfo.value if call.excinfo else None, report, baseline)
+        if model and baseline:
+            model.baseline = baseline.name if baseline.exists else None
+            model.choices, model.notes = baseline._choices, baseline._notes
+        result = Result(order=claim._order, claim=claim._record, model=model, new_snapshot=claim._new_snapshot)
+        setattr(report, REPORT_ATTRIBUTE, result.model_dump_json())
+        return report
+
+    def _judge(
+        self,
+        item: pytest.Item,
+        claim: Claim,
+        raised: BaseException | None,
+        report: pytest.TestReport,
+        baseline: Baseline | None,
+    ) -> None:
+        record = claim._record
+        asserted = isinstance(raised, AssertionError | pytest.fail.Exception) and report.when == "call"
+        if claim._met is False and (raised is None or asserted):
+            _judge_miss(record, report, baseline, asserted=isinstance(raised, AssertionError))
+        elif isinstance(raised, pytest.skip.Exception) and claim._met is not False:
+            record.verdict, record.reason = "not run", raised.msg
+        elif isinstance(raised, Inconclusive):
+            record.verdict, record.reason = "inconclusive", str(raised)
+            on_record = baseline is not None and baseline._verdict_of(record.id) == "inconclusive"
+            record.expected = on_record and record.kind != "instrument"
+            _skip(report, item, f"inconclusive: {raised}")
+        elif asserted:
+            record.verdict, record.expected = "fails", False
+        elif raised:
+            self._judge_error(item, record, raised, report)
+        elif claim._met is None and not claim._new_snapshot and CLAIM_FIXTURE in getattr(item, "fixturenames", ()):
+            record.verdict, record.expected = "fails", False
+            record.reason = "The claim is never compared. Write: assert claim(measured) >= bound."
+            _fail(report, record.reason)
+        else:
+            record.verdict = "holds"
+            if baseline and record.id in baseline._misses:
+                baseline._notes.append(f"{record.id} holds, and is listed in known_misses.toml")
+
+    def _judge_error(
+        self, item: pytest.Item, record: ClaimRecord, raised: BaseException, report: pytest.TestReport
+    ) -> None:
+        record.verdict, record.expected, record.error = "inconclusive", False, True
+        if not isinstance(raised, CircuitError):
+            record.reason = f"{type(raised).__name__}: {raised}".partition("\n")[0]
+            return
+        # The summary gives the message once. One test fails for it, and the others that it stops skip.
+        record.reason = str(raised)
+        if record.reason in self._errors_seen:
+            _skip(report, item, "stopped by an earlier error")
+        else:
+            self._errors_seen.add(record.reason)
+            item.user_properties.append(("circuit_error", record.reason))
+            _fail(report, 'Stopped by an error: see "circuit claims" below.')
+
+
+def _judge_miss(record: ClaimRecord, report: pytest.TestReport, baseline: Baseline | None, *, asserted: bool) -> None:
+    known = baseline._misses.get(record.id) if baseline else None
+    record.verdict, record.expected = "fails", False
+    if not asserted:
+        record.details.append("The comparison is false, and the test does not assert it.")
+    elif known and record.kind == "instrument":
+        record.details.append("An instrument claim is never a known miss. Mend the instrument.")
+    elif known and known.covers(record.value):
+        record.expected, record.reason = True, known.reason
+    elif known:
+        value, tolerance = (numbers.number(n, record.unit) for n in (known.value, known.tolerance))
+        record.details.append(f"It is a known miss only within {tolerance} of {value}.")
+    _fail(report, failure(record))
+    if record.expected:
+        report.outcome, report.wasxfail = "skipped", f"known miss: {record.reason}"
+
+
+def _fail(report: pytest.TestReport, text: str) -> None:
+    report.outcome, report.longrepr = "failed", text
+    vars(report).pop("wasxfail", None)
+
+
+def _skip(report: pytest.TestReport, item: pytest.Item, reason: str) -> None:
+    report.outcome, report.longrepr = "skipped", (str(item.path), (item.location[1] or 0) + 1, reason)
+    vars(report).pop("wasxfail", None)

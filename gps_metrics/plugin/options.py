@@ -1,0 +1,114 @@
+"""The flags and ini keys, and the settings that they add up to."""
+
+import os
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from gps_metrics.data.baseline import Baseline
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.model_names import ModelName, slug
+from gps_metrics.data.record import ModelRecord, StimulusSet
+
+_OPTIONS = {
+    "baseline": ("NAME", "hold the model to that model's baseline, and to the claims about it"),
+    "device": ("DEVICE", "cpu, cuda, cuda:1, ... (default: the best available)"),
+    "dtype": ("DTYPE", "bfloat16 or float32 (default: bfloat16 where the hardware has it)"),
+    "engine": ("ENGINE", "fast (default) or transformer_lens"),
+    "report": ("DIR", "where run.json goes (default: a new folder under reports/)"),
+    "baseline_dir": ("DIR", "where baselines are kept (default: baselines/)"),
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("circuit", "circuit assertions")
+    model_help = "a Hugging Face id or a folder; repeatable"
+    group.addoption("--circuit-model", action="append", metavar="[NAME=]ID[@REVISION]", help=model_help)
+    parser.addini("circuit_model", f"{model_help}, one a line", type="linelist")
+    for name, (metavar, text) in _OPTIONS.items():
+        group.addoption(f"--circuit-{name.replace('_', '-')}", metavar=metavar, help=text)
+        parser.addini(f"circuit_{name}", text)
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
+    # pytest picks its rootdir before it knows our flags, and so takes their values for test paths.
+    ini = early_config.inipath
+    if ini and early_config.invocation_params.dir.is_relative_to(ini.parent):
+        return
+    for flag, value in pairwise(args):
+        if flag.startswith("--circuit-") and "=" not in flag and os.path.exists(value):  # noqa: PTH110
+            raise pytest.UsageError(
+                f"{flag} {value}: pytest takes that for a test path, and can miss its settings. Write {flag}={value}."
+            )
+
+
+def option_path(config: pytest.Config, key: str) -> Path | None:
+    """A flag's path is relative to where pytest was started, an ini key's to the project."""
+    if given := config.getoption(key):
+        return config.invocation_params.dir / Path(given).expanduser()
+    return config.rootpath / Path(given).expanduser() if (given := config.getini(key)) else None
+
+
+class Settings:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.updating: bool = config.getoption("update_snapshots", False)
+        self.held_to: str | None = self.get("baseline")
+        self.report_dir = option_path(config, "circuit_report")
+        self.baseline_dir = option_path(config, "circuit_baseline_dir") or config.rootpath / "baselines"
+        self.models_with_claims: set[str] = set()
+        self._baselines: dict[str, Baseline] = {}
+        if self.updating and self.held_to:
+            raise pytest.UsageError(
+                "--snapshot-update writes a model's own baseline, and --circuit-baseline holds it to "
+                "another's. Drop one of them."
+            )
+        self._named = _records(self.get("model") or [], None)
+
+    def get(self, name: str) -> Any:
+        return self.config.getoption(f"circuit_{name}") or self.config.getini(f"circuit_{name}") or None
+
+    @cached_property
+    def models(self) -> dict[str, ModelRecord]:
+        """The models to run, by name. Each record fills in as its model is loaded."""
+        if self._named:
+            return self._named
+        return _records(*self.config.hook.pytest_circuit_default_models(config=self.config) or ([], None))
+
+    @cached_property
+    def stimuli(self) -> StimulusSet:
+        found = self.config.hook.pytest_circuit_stimuli(config=self.config)
+        return StimulusSet(name=found[0], hash=found[1]) if found else StimulusSet()
+
+    def baseline_for(self, model: str) -> Baseline:
+        if model not in self._baselines:
+            name = self.held_to or model
+            baseline = Baseline(self.baseline_dir, self.stimuli, name, updating=self.updating)
+            if self.held_to and not baseline.exists and name not in self.models_with_claims:
+                raise CircuitError(
+                    f"--circuit-baseline={name}: there is no baseline in {baseline.folder}, and no claim "
+                    "about that model. Check the name, or record it with --snapshot-update."
+                )
+            self._baselines[model] = baseline
+        return self._baselines[model]
+
+
+def _records(texts: list[str], why: str | None) -> dict[str, ModelRecord]:
+    records: dict[str, ModelRecord] = {}
+    for text in texts:
+        try:
+            model = ModelName.parse(text)
+        except CircuitError as error:
+            raise pytest.UsageError(f"--circuit-model: {error}") from None
+        if slug(model.name).lower() in {slug(name).lower() for name in records}:
+            raise pytest.UsageError(
+                f'--circuit-model: two models are named "{model.name}". Tell them apart with NAME={model.source}.'
+            )
+        records[model.name] = ModelRecord(name=model.name, source=model.source, why=why)
+    return records
+
+
+SETTINGS = pytest.StashKey[Settings]()
