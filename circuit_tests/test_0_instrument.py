@@ -1,0 +1,103 @@
+"""Is the measuring tool sound? These hold on any causal model, whether or not it passes the gate."""
+
+import pytest
+
+from gps_metrics import Inconclusive, logit_diff, patch, sweep
+from gps_metrics.experiments.instrument import footprint, log_odds, self_patch
+from gps_metrics.experiments.properties import Trial, draw_distinct
+from gps_metrics.garden_path import strategies
+
+
+@pytest.fixture(scope="session")
+def rounding(circuit_model):
+    """The error allowed, in logits."""
+    return {"float32": 1e-3, "bfloat16": 0.3}[circuit_model.dtype]
+
+
+@pytest.fixture(scope="session")
+def few(stimuli, prompts):
+    return prompts.pairs(stimuli.split("dev")[:3])
+
+
+@pytest.fixture(scope="session")
+def reference(circuit_model):
+    """Full forward passes. The fast engine would make I2 true by construction."""
+    return circuit_model.with_engine("transformer_lens")
+
+
+@pytest.fixture(scope="session")
+def at_the_ambiguous_word(reference, few):
+    return footprint(reference, few, reference.layers, at="ambiguous")
+
+
+def some_layers(model):
+    return model.layers[: -1 : max(1, model.n_layers // 6)]
+
+
+@pytest.mark.instrument("I1")
+def test_the_logit_difference_is_the_log_odds(circuit_model, few, rounding, claim):
+    """Logit difference = log odds."""
+    error = logit_diff(circuit_model, few) - log_odds(circuit_model, few)
+    assert claim(error.largest) <= rounding
+
+
+@pytest.mark.instrument("I2a")
+def test_the_ambiguous_word_cannot_see_what_follows(at_the_ambiguous_word, claim):
+    """Activation gap at the ambiguous word."""
+    difference, _ = at_the_ambiguous_word
+    assert claim(difference.largest) == 0
+
+
+@pytest.mark.instrument("I2b")
+def test_patching_the_ambiguous_word_has_no_effect(at_the_ambiguous_word, claim):
+    """Effect at the ambiguous word."""
+    _, effect = at_the_ambiguous_word
+    assert claim(effect.largest, published=0) == 0
+
+
+@pytest.mark.instrument("I2c")
+def test_nor_has_it_in_generated_sentences(reference, stimuli, prompts, claim):
+    """The same, in generated pairs."""
+
+    def largest_trace(items):
+        traces = [footprint(reference, prompts.pairs([item]), reference.layers, at="ambiguous") for item in items]
+        return [max(difference.largest, effect.largest) for difference, effect in traces]
+
+    items = strategies.items(stimuli)
+    trial = Trial(items, largest_trace, draw_distinct(items, 3))
+    if smallest := trial.smallest(lambda trace: trace != 0):
+        claim.explain(f"smallest failing sentence: {smallest.garden_path}")
+    assert claim(max(trial.outcomes.values())) == 0
+
+
+@pytest.mark.instrument("I3a")
+def test_patching_a_run_with_itself_does_nothing(circuit_model, few, rounding, claim):
+    """Effect of a self-patch (the noise floor)."""
+    layers = some_layers(circuit_model)
+    heads = [tuple(head for head in circuit_model.heads if head.layer == site.layer) for site in layers]
+    effects = self_patch(circuit_model, few, [*layers, *heads], at="quoted")
+    assert claim(max(effect.largest for effect in effects)) <= rounding
+
+
+@pytest.mark.instrument("I3b")
+def test_patching_the_last_state_restores_everything(circuit_model, few, rounding, claim):
+    """Left after patching the last state."""
+    patched = patch(circuit_model, few, circuit_model.layers[-1], at="last", unit="logits")
+    assert claim(max(abs(s.patched - s.clean) for s in patched.scores.values())) <= rounding
+
+
+@pytest.mark.instrument("I4")
+def test_the_engines_agree_where_effects_are_real(circuit_model, reference, few, rounding, claim):
+    """Fast engine against TransformerLens."""
+    layers = some_layers(circuit_model)
+    kinds = [[layer.at(position) for layer in layers] for position in ("disambiguating", "quoted", "last")]
+    kinds.append([head.at("last") for head in circuit_model.heads if head.layer in {s.layer for s in layers}])
+    candidates = [site for kind in kinds for site in kind]
+    fast = sweep(circuit_model.with_engine("fast"), few[1:] or few, candidates, unit="logits")
+    cells = [max(kind, key=lambda site: fast[site].largest) for kind in kinds]
+    slow = sweep(reference, few[1:] or few, cells, unit="logits")
+
+    claim.explain("effects: " + ", ".join(f"{cell} {slow[cell].largest:.2g}" for cell in cells))
+    if not any(measured[cell].largest for measured in (fast, slow) for cell in cells):
+        raise Inconclusive("No patch has any effect on this model, so there is nothing to agree on.")
+    assert claim(max((fast[cell] - slow[cell]).largest for cell in cells)) <= rounding

@@ -1,0 +1,79 @@
+"""Where is the reading, layer by layer? One block's output is patched at one position at a time."""
+
+from itertools import pairwise
+
+import numpy
+import pytest
+
+from gps_metrics.experiments.observation import tokens_at
+from gps_metrics.garden_path.curves import centroid, largest_absolute, last_quarter, peak
+from gps_metrics.garden_path.positions import POSITIONS
+
+both_splits = pytest.mark.parametrize("split", ["dev", "holdout"])
+every_sweep = pytest.mark.parametrize(
+    ("split", "direction"), [("dev", "restore"), ("dev", "break"), ("holdout", "restore")]
+)
+
+
+def token_table(model, pairs):
+    """The tokens at each position. Of a word with several, the last is patched."""
+    return [
+        {"sentence": pair.id, "prompt": side} | {at: tokens_at(model, pair, at, on=side) for at in POSITIONS}
+        for pair in pairs
+        for side in ("clean", "corrupted")
+    ]
+
+
+@pytest.mark.finding("F4a")
+@every_sweep
+def test_the_disambiguating_word_matters(model, prompts, sample, curves, split, direction, claim):
+    """Disambiguating word, peak."""
+    if direction == "restore":
+        claim.attach("tokens", token_table(model, prompts.pairs(sample[split])))
+    assert claim(peak(curves(split, direction)["disambiguating"])) >= 0.50
+
+
+@pytest.mark.finding("F4b")
+@every_sweep
+def test_the_end_of_the_sentence_does_not(curves, split, direction, claim):
+    """Final stop, largest."""
+    assert abs(claim(largest_absolute(curves(split, direction)["end"]))) <= 0.15
+
+
+@pytest.mark.finding("F5")
+@both_splits
+def test_the_reading_leaves_the_disambiguating_word(curves, split, claim):
+    """Disambiguating word, last quarter."""
+    late = last_quarter(curves(split)["disambiguating"])
+    assert abs(claim(largest_absolute(late))) <= 0.05
+
+
+@pytest.mark.finding("F6a")
+@both_splits
+def test_it_travels_to_the_quoted_word_and_then_to_the_last(curves, split, claim):
+    """Layers between the stations, least."""
+    centroids = {at: centroid(curves(split)[at]) for at in ("disambiguating", "quoted", "last")}
+    claim.explain("centroids: " + ", ".join(f"{at} {layer:.1f}" for at, layer in centroids.items()))
+    steps = [later - earlier for earlier, later in pairwise(centroids.values())]
+    assert claim(numpy.min(steps)) > 0  # unlike the built-in, this passes a NaN on
+
+
+@pytest.mark.finding("F6b")
+@both_splits
+def test_the_quoted_word_holds_it_on_the_way(curves, split, claim):
+    """Quoted word, peak."""
+    assert claim(peak(curves(split)["quoted"])) >= 0.25
+
+
+@pytest.mark.finding("F7")
+@both_splits
+def test_it_ends_in_the_last_token(curves, split, claim):
+    """Last token, last layer but one."""
+    assert claim(curves(split)["last"][-2]) >= 0.90
+
+
+@pytest.mark.finding("curves")
+@every_sweep
+def test_the_curves_are_as_on_record(curves, split, direction, circuit_snapshot):
+    """Drift from baseline."""
+    assert curves(split, direction) == circuit_snapshot(tolerance=0.03)

@@ -1,0 +1,69 @@
+"""Which heads move the reading? Their outputs are patched at the word quoted in the question."""
+
+import pytest
+
+from gps_metrics import attention, patch
+from gps_metrics.data.measurement import mean_of
+from gps_metrics.experiments.observation import attention_by_head
+
+both_controls = pytest.mark.parametrize("control", ["heads", "vectors"])
+
+
+@pytest.mark.finding("F8")
+def test_the_bands_heads_restore_the_verb_reading(whole_band, claim):
+    """All the band's heads, dev."""
+    assert claim(whole_band, published=0.58) >= 0.50
+
+
+@pytest.mark.finding("F9")
+def test_four_heads_do_most_of_that(model, dev, top_heads, whole_band, claim):
+    """Top 4 heads' share of that."""
+    recovered = patch(model, dev, top_heads, at="quoted")
+    assert claim(recovered.share_of(whole_band), published=0.70) >= 0.60
+
+
+@pytest.mark.finding("F10")
+def test_four_heads_restore_the_verb_reading(restored, phrasing, claim):
+    """Top 4 heads, holdout."""
+    assert claim(restored(phrasing=phrasing), published=0.41) >= 0.40
+
+
+@pytest.mark.finding("F11")
+def test_they_help_in_every_holdout_sentence(restored, holdout, phrasing, claim):
+    """Sentences that they help."""
+    helped = restored(phrasing=phrasing).count(lambda share: share > 0)
+    assert claim(helped, published=13) == len(holdout)
+
+
+@pytest.mark.finding("F12a")
+@both_controls
+def test_random_patches_do_almost_nothing(restored_at_random, control, phrasing, claim):
+    """Random draws, mean."""
+    assert abs(claim(mean_of(restored_at_random(control, phrasing)), published=0.01)) <= 0.05
+
+
+@pytest.mark.finding("F12b")
+@both_controls
+def test_no_random_draw_reaches_the_four_heads(restored, restored_at_random, control, phrasing, claim):
+    """Best draw, against top 4."""
+    draws = restored_at_random(control, phrasing)
+    claim.attach("draws", [{"draw": draw.method, "recovered": draw.value} for draw in draws])
+    assert claim(max(draws, key=float)) < restored(phrasing=phrasing)
+
+
+@pytest.mark.finding("F13")
+def test_one_of_them_attends_to_the_disambiguating_word(model, dev, holdout, top_heads, baseline, claim):
+    """Attention to the disambiguating word."""
+    between = {"query": "quoted", "key": "disambiguating"}
+    on_dev = attention_by_head(model, dev, top_heads, **between)
+    keenest = max(top_heads, key=lambda head: on_dev[head].value)
+    baseline.compare("attending head", keenest)
+    head = baseline.keep("attending head", lambda: keenest)
+    assert claim(attention(model, holdout, head, **between), published=0.90) >= 0.50
+
+
+@pytest.mark.finding("head-grid")
+def test_the_head_grid_is_as_on_record(head_sweep, band, circuit_snapshot):
+    """Drift from baseline."""
+    grid = {f"L{layer}": [share for head, share in head_sweep.items() if head.layer == layer] for layer in band}
+    assert grid == circuit_snapshot(tolerance=0.02)

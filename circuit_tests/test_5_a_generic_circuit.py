@@ -1,0 +1,52 @@
+"""Is it a circuit for garden paths, or one that carries any word's role?"""
+
+import pytest
+
+from gps_metrics import Inconclusive, ResidPost, sweep
+from gps_metrics.data.measurement import Count
+from gps_metrics.experiments.controls import mediation
+
+
+@pytest.mark.finding("F16a")
+def test_the_same_heads_serve_clear_sentences(restored, claim):
+    """Top 4 heads from the clear sentence."""
+    assert claim(restored("clear")).low > 0
+
+
+@pytest.mark.finding("F16b")
+def test_at_least_half_as_well(restored, claim):
+    """The same, against half of F10."""
+    assert claim(restored("clear")) >= restored("garden_path").value / 2
+
+
+@pytest.mark.finding("F17")
+def test_no_head_serves_garden_paths_alone(model, prompts, sample, head_sweep, claim):
+    """Heads for garden paths alone."""
+    active = [head for head, recovered in head_sweep.items() if recovered.value >= 0.02]
+    if not active:
+        raise Inconclusive("No head of the band recovers 2% on dev, so there is none to examine.")
+    clear = sweep(model, prompts.pairs(sample["dev"], "clear"), active, at="quoted")
+    claim.attach("heads", [{"head": h, "garden path": head_sweep[h], "clear": clear[h]} for h in active])
+    alone = Count({str(head): clear[head].value < head_sweep[head].value / 10 for head in active})
+    assert claim(alone, published=0) == 0
+
+
+@pytest.fixture(scope="session")
+def removed(model, holdout, band, top_heads, draws):
+    """The share of the disambiguating word's effect that goes when heads keep their unpatched values."""
+    if band[0] == 0:
+        raise Inconclusive("The band starts at layer 0, so there is no layer below it to patch.")
+    cue = ResidPost(band[0] - 1).at("disambiguating")
+    return mediation(model, holdout, cue, through=[tuple(top_heads), *draws], at="quoted")
+
+
+@pytest.mark.finding("F18a")
+def test_the_four_heads_carry_the_cue(removed, top_heads, claim):
+    """Share of the cue that the top 4 carry."""
+    assert claim(removed[tuple(top_heads)]) >= 0.25
+
+
+@pytest.mark.finding("F18b")
+def test_more_of_it_than_any_random_heads(removed, top_heads, draws, claim):
+    """The same, against every draw."""
+    assert claim(removed[tuple(top_heads)]) > max(removed[draw].value for draw in draws)

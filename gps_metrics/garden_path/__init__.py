@@ -1,0 +1,1 @@
+"""The garden-path task. Nothing general imports it."""

@@ -1,0 +1,55 @@
+"""From stimuli to pairs: solved examples, then the question about one sentence."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from gps_metrics.data.pairs import Pair, Span
+from gps_metrics.garden_path.positions import sentence_positions
+from gps_metrics.garden_path.stimuli import Control, Item, Stimuli
+
+Sentence = Literal["garden_path", "twin", "clear"]
+
+
+class Prompts:
+    """Prompts in one phrasing, by default the first. The answer is the verb label, the foil the noun's."""
+
+    def __init__(self, stimuli: Stimuli, phrasing: str | None = None) -> None:
+        study = stimuli.study
+        self._template = study.phrasings[phrasing or next(iter(study.phrasings))]
+        self._answers = study.answers
+        self._solved = "".join(
+            f"{self._template.format(sentence=s.sentence, word=s.word)}{getattr(study.answers, s.reading)}\n"
+            for s in study.solved
+        )
+
+    def ask(self, sentence: str, word: str) -> str:
+        return self._solved + self._template.format(sentence=sentence, word=word)
+
+    def pairs(self, items: Iterable[Item], clean: Sentence = "garden_path") -> list[Pair]:
+        """Each item's `clean` sentence against its twin, named by its garden path."""
+        pairs = []
+        for item in items:
+            sentences = getattr(item, clean), item.twin
+            places = [self._positions(sentence, item.word) for sentence in sentences]
+            pairs.append(
+                Pair(
+                    self.ask(sentences[0], item.word),
+                    None if clean == "twin" else self.ask(item.twin, item.word),
+                    self._answers.verb,
+                    self._answers.noun,
+                    id=item.garden_path,
+                    positions={name: (places[0][name], places[1][name]) for name in places[0]},
+                )
+            )
+        return pairs
+
+    def controls(self, controls: Iterable[Control]) -> list[Pair]:
+        verb, noun = self._answers.verb, self._answers.noun
+        return [Pair(self.ask(c.sentence, c.word), None, verb, noun, id=f"{c.sentence} ({c.word})") for c in controls]
+
+    def _positions(self, sentence: str, word: str) -> dict[str, Span]:
+        before_sentence = self._solved + self._template.partition("{sentence}")[0]
+        before_word = self._solved + self._template.partition("{word}")[0].format(sentence=sentence)
+        within = sentence_positions(sentence, word)
+        positions = {name: span.shifted(len(before_sentence)) for name, span in within.items()}
+        return positions | {"quoted": Span(0, len(word)).shifted(len(before_word))}

@@ -1,0 +1,76 @@
+"""Whether the measure works on a model (the gate), and which garden paths the model understands."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from gps_metrics.data.errors import Inconclusive
+from gps_metrics.data.measurement import Count
+from gps_metrics.experiments.observation import logit_diff, unpatched_scores
+from gps_metrics.garden_path.prompts import Prompts
+from gps_metrics.garden_path.stimuli import SPLITS, Control, Item, Stimuli
+from gps_metrics.models.model import Model
+
+GATE = 18
+
+
+def is_right(control: Control, score: float) -> bool:
+    return score > 0 if control.reading == "verb" else score < 0
+
+
+def score_controls(model: Model, prompts: Prompts, controls: Iterable[Control]) -> dict[Control, float]:
+    # Sorted, sentences that start alike meet in a batch and share those tokens.
+    distinct = sorted(set(controls), key=lambda control: (control.sentence, control.word))
+    return dict(zip(distinct, logit_diff(model, prompts.controls(distinct)).by_item.values(), strict=True))
+
+
+def count_right(scores: dict[Control, float]) -> Count:
+    return Count({f"{c.sentence} ({c.word})": is_right(c, score) for c, score in scores.items()})
+
+
+class Screening:
+    """Every item's logit differences, for garden path and twin, in every phrasing."""
+
+    def __init__(self, model: Model, stimuli: Stimuli) -> None:
+        self._stimuli = stimuli
+        items = sorted(stimuli.items, key=lambda item: item.garden_path)
+        self._scores = {
+            phrasing: unpatched_scores(model, Prompts(stimuli, phrasing).pairs(items))
+            for phrasing in stimuli.study.phrasings
+        }
+
+    def misreadings(self, item: Item) -> list[str]:
+        found = []
+        for phrasing, scores in self._scores.items():
+            garden_path, twin = scores[item.garden_path]
+            if not garden_path > 0:
+                found.append(f"garden path read as a noun ({phrasing})")
+            if not twin < 0:
+                found.append(f"twin read as a verb ({phrasing})")
+        return found
+
+    def understood(self, split: str) -> Count:
+        return Count({item.garden_path: not self.misreadings(item) for item in self._stimuli.split(split)})
+
+    def first_understood(self, split: str) -> list[str]:
+        understood = [sentence for sentence, right in self.understood(split).by_item.items() if right]
+        return understood[: getattr(self._stimuli.study.sample, split)]
+
+    def sample(self) -> dict[str, list[str]]:
+        """The first understood garden paths of each split, in file order."""
+        sample = {split: self.first_understood(split) for split in SPLITS}
+        needed = self._stimuli.study.sample.model_dump()
+        if any(len(sample[split]) < needed[split] for split in SPLITS):
+            counts = [f"{self.understood(s).value} in {s} (needs {needed[s]})" for s in SPLITS]
+            raise Inconclusive(f"Too few garden paths are understood (F3): {', '.join(counts)}.")
+        return sample
+
+    def table(self, split: str) -> list[dict[str, Any]]:
+        """Each item with its scores, and why it is out of a fresh sample if it is."""
+        chosen, rows = self.first_understood(split), []
+        for item in self._stimuli.split(split):
+            row: dict[str, Any] = {"garden path": item.garden_path, "twin": item.twin}
+            for phrasing, scores in self._scores.items():
+                row[f"garden path, {phrasing}"], row[f"twin, {phrasing}"] = scores[item.garden_path]
+            why = "; ".join(self.misreadings(item)) or "the sample was full"
+            rows.append(row | {"left out": None if item.garden_path in chosen else why})
+        return rows

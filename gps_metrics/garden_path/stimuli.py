@@ -1,0 +1,206 @@
+"""A stimulus set: one folder with study.toml, items.csv, controls.csv and words.toml."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from string import Formatter
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+from gps_metrics.data.errors import CircuitError, raise_all
+from gps_metrics.data.files import read_table, read_toml
+from gps_metrics.data.pairs import find_word
+from gps_metrics.garden_path.positions import sentence_positions
+
+Reading = Literal["verb", "noun"]
+SPLITS = ("dev", "holdout")
+READINGS = ("verb", "noun")
+CONTROLS_PER_READING = 20
+Choices = Annotated[list[str], Field(min_length=1)]
+
+
+@dataclass(frozen=True)
+class Item:
+    """A garden path, its twin in which `word` is a noun, and a sentence in which it is clearly a verb."""
+
+    word: str
+    garden_path: str
+    twin: str
+    clear: str
+    split: str = "dev"
+    construction: str = ""
+
+
+@dataclass(frozen=True)
+class Control:
+    """A sentence in which `word` has one clear reading."""
+
+    sentence: str
+    word: str
+    reading: Reading
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Answers(_Section):
+    verb: str
+    noun: str
+
+
+class SampleSizes(_Section):
+    dev: PositiveInt
+    holdout: PositiveInt
+
+
+class Study(_Section):
+    format: int = 1
+    phrasings: dict[str, str] = Field(min_length=1)
+    answers: Answers
+    sample: SampleSizes
+    solved: list[Control]
+
+
+class Frames(_Section):
+    verb: Choices
+    noun: Choices
+    garden_path: str
+    twin: str
+    clear: str
+
+
+class Words(_Section):
+    frames: Frames
+    lists: dict[str, Choices]
+
+
+@dataclass(frozen=True)
+class Stimuli:
+    name: str
+    study: Study
+    items: list[Item]
+    controls: list[Control]
+    words: Words
+
+    @property
+    def hash(self) -> str:
+        """Of the content, so that saving a file another way does not change it."""
+        rows = [*map(asdict, self.items), *map(asdict, self.controls)]
+        content = json.dumps([self.study.model_dump(), self.words.model_dump(), rows])
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+    def split(self, split: str) -> list[Item]:
+        return [item for item in self.items if item.split == split]
+
+
+def load_stimuli(folder: str | Path) -> Stimuli:
+    folder = Path(folder)
+    study, words = read_toml(folder / "study.toml", Study), read_toml(folder / "words.toml", Words)
+    items = _rows(folder / "items.csv", ["word", "garden_path", "twin", "clear", "split"], "construction")
+    controls = _rows(folder / "controls.csv", ["sentence", "word", "reading"])
+    stimuli = Stimuli(
+        folder.resolve().name,
+        study,
+        [Item(**row) for row in items.values()],
+        [Control(**row) for row in controls.values()],  # type: ignore[arg-type]
+        words,
+    )
+    raise_all(
+        [
+            *(f"{folder / 'study.toml'}: {fault}" for fault in _study_faults(stimuli)),
+            *(f"{folder / 'words.toml'}: {fault}" for fault in _word_faults(words)),
+            *_item_faults(folder / "items.csv", dict(zip(items, stimuli.items, strict=True))),
+            *_control_faults(folder / "controls.csv", dict(zip(controls, stimuli.controls, strict=True))),
+        ]
+    )
+    return stimuli
+
+
+def slots_of(template: str) -> list[str]:
+    return [slot for _, slot, _, _ in Formatter().parse(template) if slot is not None]
+
+
+def _rows(path: Path, columns: list[str], *optional: str) -> dict[int, dict[str, str]]:
+    labels = ("split", "reading", "construction")
+    return {
+        number: {
+            name: row[name].strip().lower() if name in labels else " ".join(row[name].split())
+            for name in [*columns, *optional]
+            if name in row
+        }
+        for number, row in read_table(path, columns).items()
+    }
+
+
+def _study_faults(stimuli: Stimuli) -> Iterator[str]:
+    for name, phrasing in stimuli.study.phrasings.items():
+        if not re.fullmatch(r"[^{}]*\{sentence\}[^{}]*\{word\}[^{}]*", phrasing):
+            yield f'the phrasing "{name}" must hold {{sentence}} and then {{word}}, once each. Reword it.'
+    asked = {row.word.lower() for rows in (stimuli.items, stimuli.controls) for row in rows}
+    for example in stimuli.study.solved:
+        if example.word.lower() in asked:
+            yield f'the solved word "{example.word}" is also asked about. Solve another word.'
+
+
+def _word_faults(words: Words) -> Iterator[str]:
+    frames = words.frames
+    for frame in [*frames.verb, *frames.noun, frames.garden_path, frames.twin, frames.clear]:
+        if not re.fullmatch(r"([^{}]|\{\w+\})*", frame) or slots_of(frame).count("word") != 1:
+            yield f'the frame "{frame}" must hold {{word}} once, and other slots as {{name}}. Reword it.'
+        elif missing := sorted(set(slots_of(frame)) - set(words.lists)):
+            yield f'the frame "{frame}" has no list for {", ".join(missing)}. Add it under [lists].'
+
+
+def _item_faults(path: Path, items: dict[int, Item]) -> Iterator[str]:
+    split_of: dict[str, str] = {}
+    row_of: dict[str, int] = {}
+    for number, item in items.items():
+        where = f"{path}, row {number}:"
+        if item.split not in SPLITS:
+            yield f'{where} the split is "{item.split}". Write dev or holdout.'
+        elif split_of.setdefault(item.word.lower(), item.split) != item.split:
+            yield f'{where} "{item.word}" is in both dev and holdout. Keep each word to one split.'
+        if row_of.setdefault(item.garden_path, number) != number:
+            yield f"{where} it repeats row {row_of[item.garden_path]}. Remove one."
+        try:
+            path_end, twin_end, _ = (
+                sentence_positions(sentence, item.word)["ambiguous"].end
+                for sentence in (item.garden_path, item.twin, item.clear)
+            )
+        except CircuitError as error:
+            yield f"{where} {error} Reword it."
+            continue
+        if item.garden_path[:path_end] != item.twin[:twin_end]:
+            yield (
+                f'{where} the twin differs from the garden path before "{item.word}". '
+                "Make them identical through that word."
+            )
+        elif item.garden_path == item.twin:
+            yield f'{where} the twin is the garden path. Insert a verb after "{item.word}".'
+    for split in SPLITS:
+        if split not in split_of.values():
+            yield f"{path}: no item is in {split}. Assign some."
+
+
+def _control_faults(path: Path, controls: dict[int, Control]) -> Iterator[str]:
+    row_of: dict[tuple[str, str], int] = {}
+    for number, control in controls.items():
+        where = f"{path}, row {number}:"
+        if control.reading not in READINGS:
+            yield f'{where} the reading is "{control.reading}". Write verb or noun.'
+        if (first := row_of.setdefault((control.sentence, control.word), number)) != number:
+            yield f"{where} it repeats row {first}. Replace one."
+        try:
+            find_word(control.word, control.sentence)
+        except CircuitError as error:
+            yield f"{where} {error} Reword it."
+    counts = Counter[str](control.reading for control in controls.values())
+    for reading in READINGS:
+        if counts[reading] != CONTROLS_PER_READING:
+            yield f"{path}: it has {counts[reading]} {reading} controls. The gate needs {CONTROLS_PER_READING}."
