@@ -4,7 +4,9 @@ import csv
 import io
 import json
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -50,23 +52,33 @@ def validated(path: Path, content: Any, schema: type[Schema]) -> Schema:
 def read_table(path: Path, columns: Sequence[str]) -> dict[int, dict[str, str]]:
     """The filled rows of a CSV or TSV file by row number, with cells as written and headers in snake case.
 
-    The header is the first row that names all of `columns`, which also settles the delimiter.
+    The header is the first row that names all of `columns`, which also settles the delimiter and
+    whether a space follows it.
     """
     text = read_text(path)
-    for delimiter in ",;\t":
-        try:
-            rows = list(csv.reader(io.StringIO(text), delimiter=delimiter))
-        except csv.Error as error:
-            raise CircuitError(f"{path}: {error}. Check its quotation marks.") from None
-        for number, row in enumerate(rows, start=1):
-            header = ["_".join(cell.lower().split()) for cell in row]
-            if set(columns) <= set(header):
-                return _rows_under(path, header, dict(enumerate(rows[number:], start=number + 1)))
+    for delimiter, padded in product(",;\t", (False, True)):
+        # Strict, since a quotation mark left open would swallow the rows after it.
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=padded, strict=True)
+        rows = enumerate(reader, start=1)
+        unpadded = (row for _, row in rows if not all(cell.startswith(" ") for cell in row[1:]))
+        headers = (["_".join(cell.lower().split()) for cell in row] for row in unpadded)
+        header = None
+        with suppress(csv.Error):  # not this delimiter
+            header = next((header for header in headers if set(columns) <= set(header)), None)
+        if header:
+            return _rows_under(path, header, rows)
     raise CircuitError(f"{path}: no row names the columns {', '.join(columns)}. Add them as a header.")
 
 
-def _rows_under(path: Path, header: list[str], rows: dict[int, list[str]]) -> dict[int, dict[str, str]]:
-    filled = {number: row for number, row in rows.items() if "".join(row).strip()}
+def _rows_under(path: Path, header: list[str], rows: Iterator[tuple[int, list[str]]]) -> dict[int, dict[str, str]]:
+    filled = {}
+    try:
+        for number, row in rows:
+            if "".join(row).strip():
+                filled[number] = row
+    except csv.Error as error:
+        where = f"after row {max(filled)}" if filled else "under the header"
+        raise CircuitError(f"{path}, {where}: {error}. Check the quotation marks there.") from None
     problems = [
         f'{path}: the column "{name}" occurs twice. Rename one.' for name in header if name and header.count(name) > 1
     ]

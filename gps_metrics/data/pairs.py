@@ -30,8 +30,10 @@ Place = str | int | Span
 
 def find_word(word: str, text: str) -> Span:
     """Where `word` stands in `text`. It must stand there once, as a whole word."""
+    if not word.strip():
+        raise CircuitError("The word to find is empty.")
     found = list(re.finditer(rf"(?<!\w){re.escape(word.strip())}(?!\w)", text))
-    if len(found) != 1 or not word.strip():
+    if len(found) != 1:
         raise CircuitError(f'"{word}" occurs {len(found)} times in "{text}", and must occur once.')
     return Span(*found[0].span())
 

@@ -69,7 +69,7 @@ class _LensRuns:
         def store(name: str, activation: Tensor, hook: Any) -> None:
             kept[name] = activation
 
-        hooks = [(_hook_name(edit.site), partial(_write, edit)) for edit in edits]
+        hooks: list[tuple[str, Callable[..., Any]]] = [(_hook_name(edit.site), partial(_write, edit)) for edit in edits]
         hooks += [(name, partial(store, name)) for name in keep]
         tokens = torch.tensor([prompt + prompt[-1:] * (self._length - len(prompt))], device=self._device)
         self._bridge.run_with_hooks(tokens, fwd_hooks=hooks, attention_mask=torch.ones_like(tokens))

@@ -55,7 +55,7 @@ def load_model(
         tokenizer = tokenizer or AutoTokenizer.from_pretrained(location, revision=revision)
         if not tokenizer.encode("a 1", add_special_tokens=False):
             raise CircuitError(f"{name}: it has no tokenizer files. Save the tokenizer beside the weights.")
-        module, info = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             location,
             revision=revision,
             dtype=precision,
@@ -64,6 +64,7 @@ def load_model(
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
+    module, info = loaded
     if unset := sorted({*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])}):
         raise CircuitError(
             f"{name}: {len(unset)} of its weights are missing or of the wrong shape ({', '.join(unset[:3])}"

@@ -68,7 +68,7 @@ class Claim:
         self._record.attachments.append(Attachment(title=title, kind="table", data=plain))
 
     def _require_first(self) -> None:
-        if self._met is not None:
+        if self._met is not None or self._new_snapshot:
             raise CircuitError("This test makes two comparisons, and a claim is one. Split it in two tests.")
 
     def _compare(self, of: Any, op: Any, limit: Any) -> bool:
@@ -85,7 +85,8 @@ class Claim:
         elif subject is not None and of == "abs":
             subject = abs(subject)
         record.bound = Bound(op=op, value=_finite(limit), of=of)
-        self._met = None not in (subject, record.bound.value) and _OPERATORS[op](subject, record.bound.value)
+        limit = record.bound.value
+        self._met = subject is not None and limit is not None and _OPERATORS[op](subject, limit)
         return self._met
 
 

@@ -83,7 +83,9 @@ class Judge:
             record.verdict, record.expected = "fails", False
         elif raised:
             self._judge_error(item, record, raised, report)
-        elif claim._met is None and not claim._new_snapshot and CLAIM_FIXTURE in getattr(item, "fixturenames", ()):
+        elif claim._new_snapshot:
+            record.verdict, record.reason = "not run", "The snapshot was recorded in this run, not compared."
+        elif claim._met is None and CLAIM_FIXTURE in getattr(item, "fixturenames", ()):
             record.verdict, record.expected = "fails", False
             record.reason = "The claim is never compared. Write: assert claim(measured) >= bound."
             _fail(report, record.reason)

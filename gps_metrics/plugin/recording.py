@@ -57,10 +57,10 @@ class Recorder:
         interrupted = session.exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         if interrupted:
             self._problems.append("The run was interrupted, so its record is partial.")
-        elif not any(result.claim.verdict in ("holds", "fails") for result in self._results):
-            self._problems.append("No claim held or failed, so nothing was verified.")
-        elif self._settings.updating and not self._problems:
+        if self._settings.updating and not self._problems:
             self._update_baselines()
+        if not any(r.claim.verdict in ("holds", "fails") or r.new_snapshot for r in self._results):
+            self._problems.append("No claim held or failed, so nothing was verified.")
         run = self._run = self._assemble()
         path = self._report_dir() / "run.json"
         write_whole(path, run.model_dump_json(indent=1) + "\n")

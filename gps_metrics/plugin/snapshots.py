@@ -75,13 +75,13 @@ def extension_for(
             raise CircuitError("A snapshot maps names to lists of finite numbers. Pass such a dict.")
 
         def matches(self, *, serialized_data: Any, snapshot_data: Any) -> bool:
+            claim._require_first()
             series = json.loads(serialized_data)["series"]
             data = {"series": series, "baseline": recorded, "tolerance": tolerance}
             claim._record.attachments.append(Attachment(title=claim._record.id, kind="snapshot", data=data))
             deviations = _deviations(series, recorded or {})
             largest = max((distance for distance, _ in deviations), default=0.0)
             if updating and largest > tolerance:
-                claim._record.reason = "Recorded in this run, and so not compared."
                 return False
             if recorded is None:
                 claim.explain(f"The baseline has no snapshot {path.name}.")
