@@ -3,6 +3,7 @@
 import pytest
 
 from gps_metrics import Inconclusive, logit_diff, patch, sweep
+from gps_metrics.experiments.ablation import sweep_ablations
 from gps_metrics.experiments.instrument import footprint, log_odds, self_patch
 from gps_metrics.experiments.properties import Trial, draw_distinct
 from gps_metrics.garden_path import strategies
@@ -32,6 +33,10 @@ def at_the_ambiguous_word(reference, few):
 
 def some_layers(model):
     return model.layers[: -1 : max(1, model.n_layers // 6)]
+
+
+def heads_of(model, layer):
+    return tuple(head for head in model.heads if head.layer == layer)
 
 
 @pytest.mark.instrument("I1")
@@ -74,7 +79,7 @@ def test_nor_has_it_in_generated_sentences(reference, stimuli, prompts, claim):
 def test_patching_a_run_with_itself_does_nothing(circuit_model, few, rounding, claim):
     """Effect of a self-patch (the noise floor)."""
     layers = some_layers(circuit_model)
-    heads = [tuple(head for head in circuit_model.heads if head.layer == site.layer) for site in layers]
+    heads = [heads_of(circuit_model, site.layer) for site in layers]
     effects = self_patch(circuit_model, few, [*layers, *heads], at="quoted")
     assert claim(max(effect.largest for effect in effects)) <= rounding
 
@@ -89,15 +94,18 @@ def test_patching_the_last_state_restores_everything(circuit_model, few, roundin
 @pytest.mark.instrument("I4")
 def test_the_engines_agree_where_effects_are_real(circuit_model, reference, few, rounding, claim):
     """Fast engine against TransformerLens."""
-    layers = some_layers(circuit_model)
+    fast, pairs, layers = circuit_model.with_engine("fast"), few[-2:], some_layers(circuit_model)
     kinds = [[layer.at(position) for layer in layers] for position in ("disambiguating", "quoted", "last")]
-    kinds.append([head.at("last") for head in circuit_model.heads if head.layer in {s.layer for s in layers}])
-    candidates = [site for kind in kinds for site in kind]
-    fast = sweep(circuit_model.with_engine("fast"), few[1:] or few, candidates, unit="logits")
-    cells = [max(kind, key=lambda site: fast[site].largest) for kind in kinds]
-    slow = sweep(reference, few[1:] or few, cells, unit="logits")
+    kinds.append([head.at("quoted") for site in layers for head in heads_of(fast, site.layer)])
+    survey = sweep(fast, pairs, [site for kind in kinds for site in kind], unit="logits")
+    strongest = [max(kind, key=lambda site: survey[site].largest) for kind in kinds]
+    # Cells that the fast engine has no say in, and that matter even where the two sentences score alike.
+    fixed = [tuple(head.at("last") for head in heads_of(fast, fast.n_layers - 1)), fast.layers[-2].at("last")]
 
-    claim.explain("effects: " + ", ".join(f"{cell} {slow[cell].largest:.2g}" for cell in cells))
-    if not any(measured[cell].largest for measured in (fast, slow) for cell in cells):
-        raise Inconclusive("No patch has any effect on this model, so there is nothing to agree on.")
-    assert claim(max((fast[cell] - slow[cell]).largest for cell in cells)) <= rounding
+    measured = {cell: survey[cell] for cell in strongest} | sweep_ablations(fast, pairs, fixed)
+    expected = sweep(reference, pairs, strongest, unit="logits") | sweep_ablations(reference, pairs, fixed)
+    for effect in expected.values():
+        claim.explain(f"{effect.method}: up to {effect.largest:.2g} logits")
+    if max(effect.largest for effect in expected.values()) <= rounding:
+        raise Inconclusive("No cell's effect is above rounding on this model, so agreement would say nothing.")
+    assert claim(max((measured[cell] - expected[cell]).largest for cell in expected)) <= rounding

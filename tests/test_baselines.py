@@ -99,6 +99,18 @@ def test_an_interrupted_update_writes_nothing(at, folder, pytester):
     assert files_in(folder) == before
 
 
+@pytest.mark.parametrize(
+    ("value", "args", "message"),
+    [("broken", [], "an error stopped some claims"), (0.9, ["-ktest_curve", "--circuit-dtype=bfloat16"], "4 of its")],
+)
+def test_an_update_that_would_spoil_the_baseline_is_refused(at, folder, value, args, message):
+    at(0.5, "--snapshot-update", "--circuit-dtype=float32")
+    before = files_in(folder)
+    outcome = at(value, "--snapshot-update", *args)
+    assert (outcome.exit, files_in(folder)) == (1, before)
+    assert message in outcome.output
+
+
 def test_a_recorded_failure_is_still_a_failure(at):
     at(0.3, "--snapshot-update")
     assert at(0.3, "-ktest_value").exit == 1
@@ -135,5 +147,7 @@ def test_an_inconclusive_claim_passes_only_if_it_is_on_record(at):
 def test_an_unusable_baseline_is_refused_with_the_cause(at, folder, name, old, new, message):
     at(0.5, "--snapshot-update")
     (folder / name).write_text((folder / name).read_text().replace(old, new, 1))
-    outcome = at(0.5)
-    assert (outcome.exit, outcome.output.count(message)) == (1, 1)
+    before = files_in(folder)
+    for outcome in (at(0.5), at(0.5, "--snapshot-update")):
+        assert (outcome.exit, outcome.output.count(message)) == (1, 1)
+    assert files_in(folder) == before

@@ -214,5 +214,7 @@ def test_cpu_products_equal_torchs_own(dtype, monkeypatch):
     layer, inputs = torch.nn.Linear(256, 320, dtype=dtype), torch.randn(1, 7, 256, dtype=dtype)
     with torch.no_grad():
         expected = layer(inputs)
+        as_gpt2_does = layer.bias, inputs[0], layer.weight.T
         with cpu_products.CpuProducts():
             torch.testing.assert_close(layer(inputs), expected)
+            torch.testing.assert_close(torch.addmm(*as_gpt2_does), expected[0])

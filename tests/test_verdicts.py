@@ -33,7 +33,8 @@ HOLDS = "def test_holds(claim):\n    assert claim(1) > 0\n"
         ("assert 0 < claim(1) < 2", "inconclusive", 1),
         ("raise Inconclusive('too few')", "inconclusive", 1),
         ("1 / 0", "inconclusive", 1),
-        ("pytest.skip('not today')", "not run", 0),
+        ("pytest.skip('not today')", "inconclusive", 1),
+        ("low, high = claim(0.1), claim(0.9); assert low >= 0.4", "inconclusive", 1),
     ],
 )
 def test_the_verdict_and_the_exit_code(pytester, body, verdict, exit):
@@ -45,8 +46,15 @@ def test_an_xfail_marker_does_not_excuse_a_claim(pytester):
     assert run(pytester, source="@pytest.mark.xfail\ndef test_it(claim):\n    assert claim(0) > 1").exit == 1
 
 
+def test_a_skip_marker_does_not_either(pytester):
+    outcome = run(pytester, source=f"{HOLDS}@pytest.mark.skip\ndef test_it(claim):\n    assert claim(1) > 0")
+    assert (outcome.verdicts["test_it"], outcome.exit) == ("inconclusive", 1)
+
+
 def test_a_run_in_which_nothing_held_or_failed_is_red(pytester):
-    outcome = run(pytester, source="def test_it(claim):\n    pytest.skip('no')")
+    source = "@pytest.mark.circuit_model('big')\ndef test_it(circuit_model):\n    assert circuit_model"
+    outcome = run(pytester, "--circuit-model=small", source=source)
+    assert outcome.verdicts == {"test_it": "not run"}
     assert outcome.exit == 1
     assert "nothing was verified" in outcome.output
 

@@ -1,7 +1,7 @@
 """What is on record for one model and one stimulus set."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -85,12 +85,10 @@ class Baseline:
         if self._recorded is None and not updating and (self.folder / "snapshots").exists():
             raise CircuitError(f"{self._file}: it is missing. Restore it, or record it with --snapshot-update.")
         if self._recorded and self._recorded.stimuli.hash != stimuli.hash:
-            if not updating:
-                raise CircuitError(
-                    f"{self._file}: it was recorded before the stimuli were edited. "
-                    "Restore them, or record it again with --snapshot-update."
-                )
-            self._recorded = None
+            raise CircuitError(
+                f"{self._file}: it was recorded before the stimuli were edited. Restore them, give the edited "
+                "set another name, or delete that file and record it anew with --snapshot-update."
+            )
         self._choices: dict[str, Any] = {}
         self._notes: list[str] = []
 
@@ -121,17 +119,26 @@ class Baseline:
     def _snapshot_path(self, claim: str) -> Path:
         return self.folder / "snapshots" / f"{slug(claim).strip('_')}.json"
 
-    def _update(self, model: ModelRecord, claims: Iterable[ClaimRecord], snapshots: Mapping[str, str]) -> None:
+    def _update(self, model: ModelRecord, claims: Sequence[ClaimRecord], snapshots: Mapping[str, str]) -> None:
         """Record what ran, and leave the rest as it stands."""
         old = self._recorded
+        if any(claim.error for claim in claims):
+            raise CircuitError(f"{self._file}: not updated, since an error stopped some claims. Mend it first.")
+        weights = model.source, model.revision, model.dtype
+        left_out = set(old.claims if old else ()) - {claim.id for claim in claims}
+        if old and left_out and (old.source, old.revision, old.dtype) != weights:
+            raise CircuitError(
+                f"{self._file}: not updated, since it is of other weights or another dtype ({old.dtype}), and "
+                f"{len(left_out)} of its claims did not run. Run them all, or delete that file to start anew."
+            )
         if old is None:
-            # Snapshots without a valid record were taken on other stimuli.
+            # Snapshots without their record may be of other stimuli or choices.
             for stale in self.folder.glob("snapshots/*.json"):
                 stale.unlink()
         measured = {
             claim.id: RecordedClaim(verdict=claim.verdict, value=claim.value, by_item=claim.by_item)
             for claim in claims
-            if not claim.error and claim.verdict != "not run"
+            if claim.verdict != "not run"
         }
         new = Recorded(
             source=model.source,

@@ -23,10 +23,10 @@ class CpuProducts(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if (func is linear or func is torch.matmul) and not kwargs and args[0].is_cpu:
+        if func in (linear, torch.matmul, torch.addmm) and not kwargs and args[0].is_cpu:
             widen = args[0].dtype == torch.bfloat16 and not HAS_BFLOAT16
-            if func is torch.matmul and widen:
-                return func(args[0].float(), args[1].float()).bfloat16()
+            if func is not linear and widen:
+                return func(*(operand.float() for operand in args)).bfloat16()
             large = type(args[1]) is torch.nn.Parameter and args[1].numel() >= _SMALLEST_WEIGHT
             if func is linear and large and (widen or args[0].dtype == torch.float32):
                 return float32_linear(*args).to(args[0].dtype)

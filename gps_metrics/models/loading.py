@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import GatedRepoError
-from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -107,8 +106,12 @@ def _one_message(name: str) -> Iterator[None]:
         yield
     except CircuitError:
         raise
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        if isinstance(error.__cause__, GatedRepoError):
+    except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            remedy = "Free the device, choose a larger one, or use --circuit-dtype=bfloat16."
+        elif isinstance(error, ImportError):
+            remedy = "Install the package that it needs."
+        elif isinstance(error.__cause__, GatedRepoError):
             remedy = f"Accept its licence at https://huggingface.co/{name}, and set HF_TOKEN to your token."
         elif Path(name).expanduser().is_dir():
             remedy = "The folder should hold the whole output of save_pretrained, for model and tokenizer."

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, SupportsFloat
 
+import pytest
+
 from gps_metrics.data.errors import CircuitError, Inconclusive
 from gps_metrics.data.measurement import Count, Measurement
 from gps_metrics.data.record import Attachment, Bound, ClaimRecord
@@ -25,11 +27,16 @@ def _finite(number: SupportsFloat) -> float | None:
     return float(number) if math.isfinite(number) else None
 
 
+class NotRun(pytest.skip.Exception):  # type: ignore[name-defined]
+    """The plugin's own reasons to leave a claim out. Any other skip leaves it inconclusive."""
+
+
 class Claim:
     """`assert claim(measured) >= bound`. Value, interval and bound are recorded whether it holds or not."""
 
     def __init__(self, record: ClaimRecord, order: int) -> None:
         self._record, self._order = record, order
+        self._stated = False
         self._met: bool | None = None
         self._new_snapshot: str | None = None
 
@@ -41,8 +48,9 @@ class Claim:
         unit: str | None = None,
     ) -> "Claimed":
         """`published` is shown beside the value. `unit="share"` prints a plain number as a percentage."""
-        self._require_first()
-        record = self._record
+        if self._stated:
+            raise CircuitError("This test calls claim() twice, and a test is one claim. Split it in two tests.")
+        self._stated, record = True, self._record
         if isinstance(measured, Measurement | Count):
             record.value = _finite(measured.value)
             record.by_item = {str(item): _finite(value) for item, value in measured.by_item.items()}

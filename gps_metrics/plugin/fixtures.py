@@ -12,7 +12,7 @@ from syrupy.assertion import SnapshotAssertion
 
 from gps_metrics.data.baseline import Baseline
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.plugin.claims import Claim
+from gps_metrics.plugin.claims import Claim, NotRun
 from gps_metrics.plugin.collecting import CLAIM
 from gps_metrics.plugin.options import SETTINGS
 from gps_metrics.plugin.snapshots import extension_for
@@ -91,7 +91,7 @@ def circuit_snapshot(
     """`assert {name: values} == circuit_snapshot(tolerance=0.03)` compares curves with the baseline's."""
     updating = pytestconfig.stash[SETTINGS].updating
     if not baseline.exists and not updating:
-        pytest.skip("The model has no baseline to compare with. Record one with --snapshot-update.")
+        raise NotRun("The model has no baseline to compare with. Record one with --snapshot-update.")
 
     def within(tolerance: float, unit: str = "share") -> SnapshotAssertion:
         path = baseline._snapshot_path(_circuit_claim._record.id)

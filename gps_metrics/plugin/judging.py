@@ -9,7 +9,7 @@ from gps_metrics.data.baseline import Baseline
 from gps_metrics.data.errors import CircuitError, Inconclusive
 from gps_metrics.data.model_names import split_revision
 from gps_metrics.data.record import ClaimRecord, ModelRecord
-from gps_metrics.plugin.claims import Claim
+from gps_metrics.plugin.claims import Claim, NotRun
 from gps_metrics.plugin.collecting import CLAIM, CLAIM_FIXTURE, models_claimed
 from gps_metrics.plugin.options import Settings
 from gps_metrics.report import numbers
@@ -38,7 +38,7 @@ class Judge:
         if about and CLAIM in item.stash and (name := item.stash[CLAIM]._record.model):
             source, _ = split_revision(self._settings.models[name].source)
             if not {name, source, self._settings.held_to} & set(about):
-                pytest.skip(f"The claim is about {' or '.join(about)}.")
+                raise NotRun(f"The claim is about {' or '.join(about)}.")
 
     # Outermost, so that it sees the report as xfail markers and other plugins leave it.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -72,9 +72,9 @@ class Judge:
         asserted = isinstance(raised, AssertionError | pytest.fail.Exception) and report.when == "call"
         if claim._met is False and (raised is None or asserted):
             _judge_miss(record, report, baseline, asserted=isinstance(raised, AssertionError))
-        elif isinstance(raised, pytest.skip.Exception) and claim._met is not False:
+        elif isinstance(raised, NotRun):
             record.verdict, record.reason = "not run", raised.msg
-        elif isinstance(raised, Inconclusive):
+        elif isinstance(raised, Inconclusive | pytest.skip.Exception) and claim._met is not False:
             record.verdict, record.reason = "inconclusive", str(raised)
             on_record = baseline is not None and baseline._verdict_of(record.id) == "inconclusive"
             record.expected = on_record and record.kind != "instrument"

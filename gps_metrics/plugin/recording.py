@@ -114,8 +114,11 @@ class Recorder:
                 own = [result for result in self._results if result.claim.model == model.name]
                 snapshots = {result.claim.id: result.new_snapshot for result in own if result.new_snapshot}
                 baseline = self._settings.baseline_for(model.name)
-                baseline._update(model, [result.claim for result in own], snapshots)
-                self._written.append(f"baseline: {self._shown(baseline.folder)}")
+                try:
+                    baseline._update(model, [result.claim for result in own], snapshots)
+                    self._written.append(f"baseline: {self._shown(baseline.folder)}")
+                except CircuitError as error:
+                    self._problems.append(str(error))
 
     def _report_dir(self) -> Path:
         name = f"{self._started:%Y%m%d-%H%M%S}-{os.getpid()}"
