@@ -4,13 +4,14 @@ READY := .venv/.ready
 
 .PHONY: verify test lint
 
-# The study. Pass options as in: make verify ARGS="--circuit-model=openai-community/gpt2"
+# The study, and then its findings on the follow-up prompts (docs/claims.md says why there are two sets).
 verify: $(READY)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest
+	$(BIN)/pytest --gps-stimuli=fixtures/english-2 -m finding
 
 # The library's own tests.
 test: $(READY)
-	$(BIN)/pytest tests $(ARGS)
+	$(BIN)/pytest tests
 
 lint: $(READY)
 	$(BIN)/ruff check .

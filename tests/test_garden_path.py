@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +13,8 @@ from gps_metrics.experiments.properties import Trial, draw_distinct
 from gps_metrics.garden_path import curves, screening, strategies
 from gps_metrics.garden_path.prompts import Prompts
 from gps_metrics.garden_path.stimuli import load_stimuli
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.fixture
@@ -38,9 +41,17 @@ def test_the_items_are_as_the_method_says(english):
         assert re.fullmatch(rf"{before}{item.word} \w+{after}", item.twin)
 
 
-def test_solved_words_occur_in_no_item_or_control(english):
-    text = " ".join(map(str, [*english.items, *english.controls])).lower()
-    assert [example.word for example in english.study.solved if re.search(rf"\b{example.word}\b", text)] == []
+def test_the_follow_up_set_differs_in_its_prompts_alone(english):
+    other = load_stimuli(FIXTURES / "english-2")
+    assert (other.items, other.controls, other.words) == (english.items, english.controls, english.words)
+    assert (other.study.sample, other.study.answers) == (english.study.sample, english.study.answers)
+
+
+@pytest.mark.parametrize("name", ["english", "english-2"])
+def test_solved_words_occur_in_no_item_or_control(name):
+    stimuli = load_stimuli(FIXTURES / name)
+    text = " ".join(map(str, [*stimuli.items, *stimuli.controls])).lower()
+    assert [example.word for example in stimuli.study.solved if re.search(rf"\b{example.word}\b", text)] == []
 
 
 def test_positions_fall_on_their_words(english):
