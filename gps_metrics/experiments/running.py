@@ -106,7 +106,8 @@ def _in_batches(
 
     def go_on(engine: Engine, done: Done) -> None:
         rest = items[len(results) :]
-        for batch, runs in engine.run([[item.prompt(side) for side in sides] for item in rest]):
+        groups = [[item.prompt(side) for side in sides] for item in rest]
+        for batch, runs in engine.run(groups, model._memory if model._memory.limit else None):
             for result in work(runs, [rest[index] for index in batch], done):
                 results.append(result)
 
@@ -116,7 +117,7 @@ def _in_batches(
                 go_on(engine, bar.update)
                 return results
             except torch.OutOfMemoryError:
-                if not engine.shrink():
+                if not (model._memory.forget() or engine.shrink()):
                     raise
             # Only outside the handler are the failed attempt's tensors let go.
             gc.collect()

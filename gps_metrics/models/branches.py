@@ -1,7 +1,7 @@
 """Patched runs as branches off the unpatched one, carried through the layers side by side."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import torch
@@ -15,15 +15,33 @@ from gps_metrics.models.trace import Trace
 
 
 class Branch:
-    """The part of a variant that can differ from the unpatched run: from `token` and `layer` on."""
+    """The part of a variant that can differ from the unpatched run: from `token` and `layer` on.
 
-    def __init__(self, variant: Variant, trace: Trace) -> None:
-        self.variant = variant
+    With a `stem`, a branch that has made the variant's earliest edits, it is the part that can differ from that.
+    """
+
+    def __init__(self, variant: Variant, trace: Trace, stem: "Branch | None" = None) -> None:
+        self.variant, self.stem, self._trace = variant, stem, trace
+        self.edits = variant.edits[len(stem.edits) :] if stem else variant.edits
         # A branch joins a layer after its heads. To change what heads read, it must join a layer earlier.
-        self.layer = min(edit.site.layer - isinstance(edit.site, HeadInput) for edit in variant.edits)
-        self.token = min(min(edit.indices) for edit in variant.edits)
-        self.earlier_rows = trace.rows[variant.prompt][: self.token]
+        self.layer: int = min(edit.site.layer - isinstance(edit.site, HeadInput) for edit in variant.edits)
+        self.token: int = min(min(edit.indices) for edit in self.edits)
+        self.earlier_rows: Tensor = trace.rows[variant.prompt][: (stem or self).token]
         self.rows = trace.rows[variant.prompt][self.token :]
+
+    def beside(self, others: Iterable["Branch"]) -> "Branch":
+        """This branch, grown from the first of `others` that computes its earlier tokens, if one does."""
+        stem = next(filter(self._continues, others), None) if len(self.edits) > 1 else None
+        return Branch(self.variant, self._trace, stem) if stem else self
+
+    def _continues(self, other: "Branch") -> bool:
+        """Whether it makes the other's edits, and then more that are all at later tokens."""
+        shared, own = self.edits[: len(other.edits)], self.edits[len(other.edits) :]
+        is_path = self.variant.receivers or other.variant.receivers
+        if not own or is_path or other.stem or other.variant.prompt != self.variant.prompt:
+            return False
+        later = min(min(edit.indices) for edit in own) > max(max(edit.indices) for edit in shared)
+        return later and other.layer == self.layer and all(map(Edit.is_same_as, shared, other.edits))
 
 
 class Bundle:
@@ -39,7 +57,7 @@ class Bundle:
             start = self._ends[-1] + 1 if self._ends else 0
             self._slot_0.append(start - branch.token)
             self._ends.append(start + len(branch.rows) - 1)
-            for edit in branch.variant.edits:
+            for edit in branch.edits:
                 slots = [self._slot_0[-1] + index for index in edit.indices]
                 self._edits[edit.site.layer, type(edit.site)].append((slots, edit))
         self._joined_by = {branch.layer: end + 1 for branch, end in zip(branches, self._ends, strict=True)}
@@ -125,12 +143,17 @@ class Bundle:
         return columns_of(site, activation.shape[1], self._trace.stack.n_heads)
 
     def _lay_out(self) -> tuple[Pack, Tensor]:
-        """A branch sees its own tokens, and before them its prompt's unpatched ones."""
+        """A branch sees its own tokens, and before them its stem's and its prompt's unpatched ones."""
         positions = self._trace.positions
         sees = torch.zeros(len(self._branches), len(positions), dtype=torch.bool)
         for number, branch in enumerate(self._branches):
             sees[number, branch.earlier_rows] = True
         context_rows = sees.any(dim=0).nonzero()[:, 0]
         owner = torch.repeat_interleave(torch.tensor([len(branch.rows) for branch in self._branches]))
-        visible = torch.cat([sees[:, context_rows][owner], owner[:, None] == owner], dim=1)
+        in_pack = torch.arange(len(self._branches))[:, None] == owner
+        for number, branch in enumerate(self._branches):
+            if branch.stem:
+                slot_0 = self._slot_0[self._branches.index(branch.stem)]
+                in_pack[number, slot_0 + branch.stem.token : slot_0 + branch.token] = True
+        visible = torch.cat([sees[:, context_rows], in_pack], dim=1)[owner]
         return Pack(self._trace.calls, positions[torch.cat([context_rows, self._rows])], visible), context_rows

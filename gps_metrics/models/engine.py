@@ -7,6 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from gps_metrics.data.sites import Head, OfHead, Site
+from gps_metrics.models.memory import Memory
 
 Prompt = tuple[int, ...]
 Cells = tuple[Site, Sequence[int]]  # a site at token indices
@@ -19,6 +20,10 @@ class Edit:
     site: Site
     indices: Sequence[int]
     values: Tensor
+
+    def is_same_as(self, other: "Edit") -> bool:
+        same_place = self.site == other.site and list(self.indices) == list(other.indices)
+        return same_place and self.values.equal(other.values)
 
 
 @dataclass(frozen=True)
@@ -51,10 +56,11 @@ class Runs(Protocol):
 
 
 class Engine(Protocol):
-    def run(self, groups: Sequence[Sequence[Prompt]]) -> Iterator[tuple[range, Runs]]:
+    def run(self, groups: Sequence[Sequence[Prompt]], memory: Memory | None = None) -> Iterator[tuple[range, Runs]]:
         """Run the groups batch by batch, never splitting one. Yields each batch's indices and runs.
 
-        The runs are valid until the next batch is asked for.
+        The runs are valid until the next batch is asked for. Unpatched passes are taken from `memory`, and
+        left in it.
         """
 
     def shrink(self) -> bool:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gps_metrics.data.sites import Head
+from gps_metrics.data.sites import Head, Site
 from gps_metrics.models.branches import Branch, Bundle
 from gps_metrics.models.engine import Prompt, Runs, Variant
+from gps_metrics.models.memory import Memory
 from gps_metrics.models.packing import Context, Pack, Stack
 from gps_metrics.models.trace import Trace
 
@@ -27,11 +28,13 @@ class FastEngine:
         # Once glibc has freed a block this large, it reuses smaller ones instead of mapping fresh pages for each.
         torch.empty(31 << 20, dtype=torch.uint8)
 
-    def run(self, groups: Sequence[Sequence[Prompt]]) -> Iterator[tuple[range, Runs]]:
-        trace = None
+    def run(self, groups: Sequence[Sequence[Prompt]], memory: Memory | None = None) -> Iterator[tuple[range, Runs]]:
+        memory = memory or Memory()
         for batch in _batches(groups, self.budget):
-            trace = Trace(self._stack, [prompt for index in batch for prompt in groups[index]], trace)
-            yield batch, _FastRuns(trace, self.budget)
+            prompts = [prompt for index in batch for prompt in groups[index]]
+            runs = _FastRuns(Trace(self._stack, prompts, memory), self.budget)
+            yield batch, runs
+            del runs.trace  # the caller still holds `runs` while the next trace is computed
 
     def shrink(self) -> bool:
         # Where no size helps, the size was not the trouble, and later work should not crawl for it.
@@ -56,11 +59,13 @@ class _FastRuns:
     shares_prefixes = True
 
     def __init__(self, trace: Trace, budget: int) -> None:
-        self._trace, self._budget = trace, budget
-        self.read = trace.read
+        self.trace, self._budget = trace, budget
+
+    def read(self, prompt: Prompt, site: Site, indices: Sequence[int]) -> Tensor:
+        return self.trace.read(prompt, site, indices)
 
     def attention(self, prompt: Prompt, head: Head) -> Tensor:
-        trace, length = self._trace, len(prompt)
+        trace, length = self.trace, len(prompt)
         block = trace.stack.blocks[head.layer]
         pack = Pack(trace.calls, torch.arange(length), torch.ones(length, length, dtype=torch.bool))
         args, kwargs = pack.call(head.layer, length, Context())
@@ -70,7 +75,7 @@ class _FastRuns:
         return patterns[0][0, head.head]
 
     def finish(self, variants: Sequence[Variant], done: Callable[[int], object]) -> Tensor:
-        trace, variants = self._trace, list(variants)
+        trace, variants = self.trace, list(variants)
         for numbers, bundle in self._bundles(variants, [n for n, v in enumerate(variants) if v.edits and v.receivers]):
             for number, edits in zip(numbers, bundle.follow_paths(), strict=True):
                 variants[number] = Variant(variants[number].prompt, edits)
@@ -85,15 +90,16 @@ class _FastRuns:
 
     def _bundles(self, variants: list[Variant], numbers: list[int]) -> Iterator[tuple[list[int], Bundle]]:
         """The variants with those numbers, in bundles that keep to the budget."""
-        branches = {number: Branch(variants[number], self._trace) for number in numbers}
-        groups: list[list[int]] = []
+        alone = {number: Branch(variants[number], self.trace) for number in numbers}
+        groups: list[dict[int, Branch]] = []
         room = 0
         # Sorted by first layer, the branches of a bundle start at about the same depth and keep it full.
-        for number in sorted(numbers, key=lambda number: branches[number].layer):
-            if len(branches[number].rows) > room:
-                groups.append([])
-                room = self._budget
-            groups[-1].append(number)
-            room -= len(branches[number].rows)
+        for number in sorted(numbers, key=lambda number: alone[number].layer):
+            branch = alone[number].beside(groups[-1].values() if groups else ())
+            if len(branch.rows) > room:
+                groups.append({})
+                branch, room = alone[number], self._budget
+            groups[-1][number] = branch
+            room -= len(branch.rows)
         for group in groups:
-            yield group, Bundle(self._trace, [branches[number] for number in group])
+            yield list(group), Bundle(self.trace, list(group.values()))

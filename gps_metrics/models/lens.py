@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -13,6 +14,7 @@ from transformers.utils import logging
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.sites import AttnOut, Head, Key, MlpOut, OfHead, Query, ResidPost, Site, Value
 from gps_metrics.models.engine import Edit, Prompt, Runs, Variant
+from gps_metrics.models.memory import Memory
 
 _FINAL = "unembed.hook_in"
 _HOOKS: dict[type[Site], str] = {
@@ -44,9 +46,10 @@ class LensEngine:
             ) from error
         self._device = module.get_input_embeddings().weight.device
 
-    def run(self, groups: Sequence[Sequence[Prompt]]) -> Iterator[tuple[range, Runs]]:
+    def run(self, groups: Sequence[Sequence[Prompt]], memory: Memory | None = None) -> Iterator[tuple[range, Runs]]:
         for index, group in enumerate(groups):
-            yield range(index, index + 1), _LensRuns(self._bridge, max(map(len, group)), self._device)
+            length = max(map(len, group))
+            yield range(index, index + 1), _LensRuns(self._bridge, length, self._device, memory or Memory())
 
     def shrink(self) -> bool:
         return False
@@ -56,14 +59,23 @@ def _hook_name(site: Site) -> str:
     return f"blocks.{site.layer}.{_HOOKS[type(site)]}"
 
 
+@dataclass(eq=False)
+class _Unpatched:
+    prompt: Prompt
+    n_tokens: int  # with the padding
+    activations: dict[str, Tensor]
+
+
 class _LensRuns:
     """Prompts are padded on the right to one length: in bfloat16, only equal shapes give equal bits."""
 
     shares_prefixes = False
 
-    def __init__(self, bridge: Any, length: int, device: torch.device) -> None:
-        self._bridge, self._length, self._device = bridge, length, device
-        self._unpatched: dict[Prompt, dict[str, Tensor]] = {}
+    def __init__(self, bridge: Any, length: int, device: torch.device, memory: Memory) -> None:
+        self._bridge, self._length, self._device, self._memory = bridge, length, device, memory
+        self._unpatched = {
+            kept.prompt: kept.activations for kept in memory.of_kind(_Unpatched) if kept.n_tokens == length
+        }
 
     def _forward(self, prompt: Prompt, keep: Sequence[str], edits: Sequence[Edit] = ()) -> dict[str, Tensor]:
         kept: dict[str, Tensor] = {}
@@ -96,7 +108,9 @@ class _LensRuns:
         if prompt not in self._unpatched:
             layers = range(len(self._bridge.blocks))
             names = [f"blocks.{n}.{hook}" for n in layers for hook in ("attn.hook_z", "hook_resid_post")]
+            self._memory.make_room(self._length)
             self._unpatched[prompt] = self._forward(prompt, [*names, _FINAL])
+            self._memory.keep(_Unpatched(prompt, self._length, self._unpatched[prompt]))
         return self._unpatched[prompt]
 
     def read(self, prompt: Prompt, site: Site, indices: Sequence[int]) -> Tensor:

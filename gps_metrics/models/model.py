@@ -14,11 +14,14 @@ from gps_metrics.data.sites import Head, OfHead, ResidPost, Site
 from gps_metrics.models.architecture import UnsupportedLayout, logits_of, measuring
 from gps_metrics.models.engine import Engine
 from gps_metrics.models.lens import LensEngine
+from gps_metrics.models.memory import Memory
 from gps_metrics.models.plain import checked_fast_engine, require_finite
 from gps_metrics.models.tokens import Encoder, Item
 
 ENGINES = ("fast", "transformer_lens")
 _SELF_CHECK_TEXT = "1 2 3 4 5 6 7 8 9 0"
+# Three batches of a dozen few-shot pairs: 0.6 GB for a 1.7B model in bfloat16, and 2.6 GB for gemma-3-27b.
+_REUSED_TOKENS = 1600
 
 
 def require_engine(name: str) -> str:
@@ -44,6 +47,7 @@ class Model:
         self._encoder = Encoder(tokenizer, bos, getattr(config, "max_position_embeddings", None))
         self.bos = self._encoder.bos
         self._engines: dict[str, Engine] = {}
+        self._memory = Memory()  # shared, like the engines, with the copies that `with_engine` makes
 
     @property
     def heads(self) -> list[Head]:
@@ -59,6 +63,20 @@ class Model:
         other = copy.copy(self)
         other.engine = require_engine(engine)
         return other
+
+    @contextmanager
+    def reusing_passes(self) -> Iterator[None]:
+        """Within this block, experiments share their latest unpatched passes, and do not run them again.
+
+        It is for many experiments on the same few pairs. Change neither weights nor hooks inside it.
+        """
+        is_outermost = not self._memory.limit
+        self._memory.limit = _REUSED_TOKENS
+        try:
+            yield
+        finally:
+            if is_outermost:
+                self._memory.forget()
 
     def __repr__(self) -> str:
         return f"<Model {self.source}, {self.dtype} on {self.device}, {self.engine} engine>"

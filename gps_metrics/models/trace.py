@@ -11,6 +11,7 @@ from gps_metrics.data.sites import AttnOut, Head, MlpOut, Site
 from gps_metrics.models.architecture import UnsupportedLayout
 from gps_metrics.models.engine import Prompt, columns_of
 from gps_metrics.models.layers import Visits, from_heads, up_to_heads
+from gps_metrics.models.memory import Memory
 from gps_metrics.models.packing import Context, Pack, Stack
 
 
@@ -23,41 +24,61 @@ class _LayerTrace:
     # What attention and the MLP add. Few experiments read it, so it is computed when one does.
     added: dict[type[Site], Tensor] = field(default_factory=dict)
 
+    def take(self, rows: list[int]) -> "_LayerTrace":
+        return _LayerTrace(self.heads[rows], self.keys[:, :, rows], self.values[:, :, rows], self.output[rows])
+
+
+def _joined(parts: list[_LayerTrace]) -> _LayerTrace:
+    return _LayerTrace(
+        torch.cat([part.heads for part in parts]),
+        torch.cat([part.keys for part in parts], dim=2),
+        torch.cat([part.values for part in parts], dim=2),
+        torch.cat([part.output for part in parts]),
+    )
+
 
 class Trace:
     """Every layer's activations, a row for each distinct prefix of the prompts.
 
-    Rows that `previous` has too are taken over from it, which uses it up.
+    Rows that a trace in `memory` has are copied from it. A trace that computes any joins the memory.
     """
 
-    def __init__(self, stack: Stack, prompts: Sequence[Prompt], previous: "Trace | None" = None) -> None:
+    def __init__(self, stack: Stack, prompts: Sequence[Prompt], memory: Memory) -> None:
         self.stack = stack
         prompts = list(dict.fromkeys(prompts))
         origin = {p[: i + 1]: (number, i) for number, p in enumerate(prompts) for i in range(len(p))}
-        known = previous._row_of if previous else {}
-        prefixes = sorted(origin, key=lambda prefix: prefix not in known)
+        known, self._layers = self._recall(list(origin), memory)
+        prefixes = list(dict.fromkeys([*known, *origin]))
+        self.n_tokens = len(prefixes)
         self._row_of: dict[Prompt, int] = {prefix: row for row, prefix in enumerate(prefixes)}
         self.rows = {p: torch.tensor([self._row_of[p[: i + 1]] for i in range(len(p))]) for p in prompts}
         owners, self.positions = torch.tensor([origin[prefix] for prefix in prefixes]).T
 
         embeddings, self.calls = stack.capture(prompts)
         self._embeddings = embeddings[owners, self.positions]
-        kept = [known[prefix] for prefix in prefixes if prefix in known]
-        self._layers: list[_LayerTrace] = previous._give_up(kept) if previous and kept else []
-        if len(kept) < len(prefixes):
+        if len(known) < len(prefixes):
+            memory.make_room(self.n_tokens)
             in_prompt = torch.zeros(len(prompts), len(prefixes), dtype=torch.bool)
             for number, prompt in enumerate(prompts):
                 in_prompt[number, self.rows[prompt]] = True
-            new = slice(len(kept), None)
+            new = slice(len(known), None)
             visible = in_prompt[owners[new]] & (self.positions <= self.positions[new, None])
             self._compute(Pack(self.calls, self.positions, visible), self._embeddings[new])
+            memory.keep(self)
 
-    def _give_up(self, rows: list[int]) -> list[_LayerTrace]:
-        layers, self._layers = self._layers, []
-        return [
-            _LayerTrace(old.heads[rows], old.keys[:, :, rows], old.values[:, :, rows], old.output[rows])
-            for old in layers
-        ]
+    @staticmethod
+    def _recall(prefixes: list[Prompt], memory: Memory) -> tuple[list[Prompt], list[_LayerTrace]]:
+        """The prefixes that are in memory, and every layer's rows for them, in that order."""
+        known: list[Prompt] = []
+        sources: list[tuple[list[_LayerTrace], list[int]]] = []
+        for earlier in memory.of_kind(Trace):
+            if shared := [prefix for prefix in prefixes if prefix in earlier._row_of]:
+                prefixes = [prefix for prefix in prefixes if prefix not in earlier._row_of]
+                known += shared
+                sources.append((earlier._layers, [earlier._row_of[prefix] for prefix in shared]))
+                memory.keep(earlier)
+        n_layers = len(sources[0][0]) if sources else 0
+        return known, [_joined([layers[n].take(rows) for layers, rows in sources]) for n in range(n_layers)]
 
     def _compute(self, pack: Pack, hidden: Tensor) -> None:
         kept, self._layers = self._layers, []
