@@ -4,10 +4,9 @@ READY := .venv/.ready
 
 .PHONY: verify test lint ioi benchmark
 
-# The study, and then its findings on the follow-up prompts (docs/claims.md says why there are two sets).
+# The study, on a real model.
 verify: $(READY)
 	$(BIN)/pytest
-	$(BIN)/pytest --gps-stimuli=fixtures/english-2 -m finding
 
 # A second suite, with published answers: Wang et al. 2022 on GPT-2.
 ioi: $(READY)

@@ -1,1 +1,1 @@
-pytest_plugins = ["fixtures.options", "fixtures.sample", "fixtures.sweeps"]
+pytest_plugins = ["fixtures.options", "fixtures.introduction", "fixtures.sample", "fixtures.sweeps"]

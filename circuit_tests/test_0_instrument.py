@@ -2,11 +2,14 @@
 
 import pytest
 
+from fixtures.introduction import INSTRUMENT
 from gps_metrics import Inconclusive, logit_diff, patch, sweep
 from gps_metrics.experiments.ablation import sweep_ablations
 from gps_metrics.experiments.instrument import footprint, log_odds, self_patch
 from gps_metrics.experiments.properties import Trial, draw_distinct
 from gps_metrics.garden_path import strategies
+
+pytestmark = INSTRUMENT
 
 
 @pytest.fixture(scope="session")
@@ -41,28 +44,28 @@ def heads_of(model, layer):
 
 @pytest.mark.instrument("I1")
 def test_the_logit_difference_is_the_log_odds(circuit_model, few, rounding, claim):
-    """Logit difference = log odds."""
+    """The logit difference equals the model's own log odds of the two answers."""
     error = logit_diff(circuit_model, few) - log_odds(circuit_model, few)
     assert claim(error.largest) <= rounding
 
 
 @pytest.mark.instrument("I2a")
 def test_the_ambiguous_word_cannot_see_what_follows(at_the_ambiguous_word, claim):
-    """Activation gap at the ambiguous word."""
+    """Garden path and twin have the same activations at the ambiguous word."""
     difference, _ = at_the_ambiguous_word
     assert claim(difference.largest) == 0
 
 
 @pytest.mark.instrument("I2b")
 def test_patching_the_ambiguous_word_has_no_effect(at_the_ambiguous_word, claim):
-    """Effect at the ambiguous word."""
+    """Patching the ambiguous word has no effect."""
     _, effect = at_the_ambiguous_word
     assert claim(effect.largest, published=0) == 0
 
 
 @pytest.mark.instrument("I2c")
 def test_nor_has_it_in_generated_sentences(reference, stimuli, prompts, claim):
-    """The same, in generated pairs."""
+    """Patching the ambiguous word has no effect in generated sentences."""
 
     def largest_trace(items):
         traces = [footprint(reference, prompts.pairs([item]), reference.layers, at="ambiguous") for item in items]
@@ -77,7 +80,7 @@ def test_nor_has_it_in_generated_sentences(reference, stimuli, prompts, claim):
 
 @pytest.mark.instrument("I3a")
 def test_patching_a_run_with_itself_does_nothing(circuit_model, few, rounding, claim):
-    """Effect of a self-patch (the noise floor)."""
+    """Patching a run with its own activations changes nothing but rounding."""
     layers = some_layers(circuit_model)
     heads = [heads_of(circuit_model, site.layer) for site in layers]
     effects = self_patch(circuit_model, few, [*layers, *heads], at="quoted")
@@ -86,14 +89,14 @@ def test_patching_a_run_with_itself_does_nothing(circuit_model, few, rounding, c
 
 @pytest.mark.instrument("I3b")
 def test_patching_the_last_state_restores_everything(circuit_model, few, rounding, claim):
-    """Left after patching the last state."""
+    """Patching the last token's final state leaves none of the gap."""
     patched = patch(circuit_model, few, circuit_model.layers[-1], at="last", unit="logits")
     assert claim(max(abs(s.patched - s.clean) for s in patched.scores.values())) <= rounding
 
 
 @pytest.mark.instrument("I4")
 def test_the_engines_agree_where_effects_are_real(circuit_model, reference, few, rounding, claim):
-    """Fast engine against TransformerLens."""
+    """The fast engine agrees with TransformerLens where effects are real."""
     fast, pairs, layers = circuit_model.with_engine("fast"), few[-2:], some_layers(circuit_model)
     kinds = [[layer.at(position) for layer in layers] for position in ("disambiguating", "quoted", "last")]
     kinds.append([head.at("quoted") for site in layers for head in heads_of(fast, site.layer)])

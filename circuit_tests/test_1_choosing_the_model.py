@@ -2,19 +2,22 @@
 
 import pytest
 
-from fixtures.figures import list_controls
+from fixtures.figures import list_controls, list_items
 from fixtures.gemma import SMALL_SIZES
+from fixtures.introduction import CHOOSING_THE_MODEL
 from gps_metrics.data.measurement import Count
 from gps_metrics.experiments.properties import Trial, draw_distinct
 from gps_metrics.garden_path import strategies
 from gps_metrics.garden_path.screening import GATE, count_right, is_right, score_controls
 
+pytestmark = CHOOSING_THE_MODEL
 
-@pytest.mark.finding("F1")
+
+@pytest.mark.finding("F1", gate=True)
 @pytest.mark.circuit_miss(*SMALL_SIZES, reason="The post reports that this size fails the gate (P1).")
 @pytest.mark.parametrize("reading", ["verb", "noun"])
 def test_the_gate(control_scores, controls_right, reading, phrasing, claim):
-    """Gate: controls right."""
+    """The model reads the {reading} controls right ({phrasing} phrasing)."""
     list_controls(claim, "controls", control_scores(reading, phrasing))
     assert claim(controls_right(reading, phrasing), published=18) >= GATE
 
@@ -33,7 +36,7 @@ def generated(model, stimuli, prompts):
 
 @pytest.mark.finding("F2a")
 def test_generated_controls_are_right(generated, claim):
-    """Generated controls right."""
+    """The model reads generated controls right."""
     every_score = {control: score for scores in generated.outcomes.values() for control, score in scores.items()}
     list_controls(claim, "generated controls", every_score)
     holds = claim(count_right(every_score)) >= 90
@@ -47,7 +50,7 @@ def test_generated_controls_are_right(generated, claim):
 
 @pytest.mark.finding("F2b")
 def test_a_verb_frame_always_scores_above_a_noun_frame(generated, claim):
-    """Verb frame above noun frame."""
+    """Each generated word scores higher as a verb than as a noun."""
 
     def in_order(scores):
         as_verb, as_noun = scores.values()
@@ -62,6 +65,6 @@ def test_a_verb_frame_always_scores_above_a_noun_frame(generated, claim):
 @pytest.mark.finding("F3")
 @pytest.mark.parametrize(("split", "published"), [("dev", 12), ("holdout", 13)], ids=["dev", "holdout"])
 def test_enough_garden_paths_are_understood(screening, in_use, stimuli, split, published, claim):
-    """Garden paths understood."""
-    claim.attach("items", screening.table(split, in_use))
+    """Enough garden paths are understood together with their twins ({split})."""
+    list_items(claim, screening, split, in_use)
     assert claim(screening.understood(split), published=published) >= getattr(stimuli.study.sample, split)

@@ -2,11 +2,12 @@
 
 import pytest
 
-from fixtures.figures import plot_ablation
+from fixtures.figures import name_by, plot_ablation
+from fixtures.introduction import ABLATION
 from gps_metrics.data.measurement import mean_of
 from gps_metrics.garden_path.curves import toward_zero
 
-pytestmark = pytest.mark.usefixtures("model")  # the gate
+pytestmark = [ABLATION, pytest.mark.usefixtures("model")]  # `model` is the gate
 both_ablations = pytest.mark.parametrize("to", ["zero", "mean"])
 unambiguous = pytest.mark.parametrize("sentence", ["clear", "twin"])
 
@@ -14,7 +15,7 @@ unambiguous = pytest.mark.parametrize("sentence", ["clear", "twin"])
 @pytest.mark.finding("F14a")
 @both_ablations
 def test_ablation_weakens_the_verb_reading(ablated, to, claim):
-    """Ablation, change in logits."""
+    """Ablating the top 4 heads to {to} lowers garden paths' logit difference."""
     plot_ablation(claim, "garden_path", to, ablated("garden_path", to))
     assert claim(ablated("garden_path", to).top).high < 0
 
@@ -22,7 +23,7 @@ def test_ablation_weakens_the_verb_reading(ablated, to, claim):
 @pytest.mark.finding("F14b")
 @both_ablations
 def test_more_than_any_random_heads_do(ablated, to, claim):
-    """The same, against every draw."""
+    """Ablating the top 4 to {to} lowers the logit difference more than any draw does."""
     top, draws = ablated("garden_path", to)
     assert claim(top) < min(draws, key=float)
 
@@ -30,8 +31,9 @@ def test_more_than_any_random_heads_do(ablated, to, claim):
 @pytest.mark.finding("F15a")
 @both_ablations
 @unambiguous
-def test_it_makes_unambiguous_sentences_less_sure_too(ablated, sentence, to, claim):
-    """Toward 0, beyond random."""
+def test_it_makes_unambiguous_sentences_less_sure_too(ablated, sample, sentence, to, claim):
+    """Ablating the top 4 to {to} makes {sentence} sentences less sure than random heads do."""
+    name_by(claim, sample["holdout"], sentence)
     plot_ablation(claim, sentence, to, ablated(sentence, to))
     top, draws = ablated(sentence, to)
     assert claim(toward_zero(top) - mean_of([toward_zero(draw) for draw in draws])).low > 0
@@ -40,7 +42,8 @@ def test_it_makes_unambiguous_sentences_less_sure_too(ablated, sentence, to, cla
 @pytest.mark.finding("F15b")
 @both_ablations
 @unambiguous
-def test_but_by_less(ablated, sentence, to, claim):
-    """Lead of garden paths."""
+def test_but_by_less(ablated, sample, sentence, to, claim):
+    """Ablating the top 4 to {to} moves garden paths further than {sentence} sentences."""
+    name_by(claim, sample["holdout"], "garden_path", sentence)
     lowered = -ablated("garden_path", to).top
     assert claim(lowered - toward_zero(ablated(sentence, to).top)).low > 0

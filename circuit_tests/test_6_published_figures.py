@@ -4,12 +4,14 @@ import pytest
 from pytest import approx
 
 from fixtures.gemma import GEMMA_27B, SMALL_SIZES
+from fixtures.introduction import PUBLISHED_FIGURES
 from gps_metrics import Head, Inconclusive, attention, patch
 from gps_metrics.data.measurement import Count
 from gps_metrics.garden_path.curves import choose_top_heads, first_reaching, largest_absolute, relative_to_peak
 from gps_metrics.garden_path.screening import GATE
 from gps_metrics.garden_path.stimuli import READINGS
 
+pytestmark = PUBLISHED_FIGURES
 about_27b = pytest.mark.circuit_model(GEMMA_27B)
 
 BAND = [Head(layer, head) for layer in range(20, 33) for head in range(32)]
@@ -49,23 +51,23 @@ def from_the_four(gemma, holdout):
 
 
 @about_27b
-@pytest.mark.published("P1a")
+@pytest.mark.published("P1a", gate=True)
 def test_27b_passes_the_gate(worst_controls, claim):
-    """27b passes the gate, worst group."""
+    """27b passes the gate in its worst group of controls."""
     assert claim(worst_controls, published=18) >= GATE
 
 
 @pytest.mark.circuit_model(*SMALL_SIZES)
-@pytest.mark.published("P1b")
+@pytest.mark.published("P1b", gate=True)
 def test_the_smaller_sizes_do_not(worst_controls, claim):
-    """This size does not pass, worst group."""
+    """A size below 27b fails the gate in its worst group of controls."""
     assert claim(worst_controls) < GATE
 
 
 @about_27b
 @pytest.mark.published("P2a")
 def test_it_understands_the_title(screening, claim):
-    """The post's title, read right."""
+    """27b understands the post's title."""
     right = screening.readings("The diffusion of language models human migrations.")
     assert claim(right) == len(right.by_item)
 
@@ -73,7 +75,7 @@ def test_it_understands_the_title(screening, claim):
 @about_27b
 @pytest.mark.published("P2b")
 def test_but_not_the_old_man_the_boat(screening, claim):
-    """The old man the boat, read right."""
+    """27b does not understand "The old man the boat"."""
     right = screening.readings("The old man the boat.")
     assert claim(right) < len(right.by_item)
 
@@ -81,28 +83,28 @@ def test_but_not_the_old_man_the_boat(screening, claim):
 @about_27b
 @pytest.mark.published("P3a")
 def test_the_disambiguating_word_still_matters_at_layer_21(fading, claim):
-    """Disambiguating word at 21, of its peak."""
+    """The disambiguating word keeps most of its peak effect at layer 21."""
     assert claim(fading[21]) >= 0.80
 
 
 @about_27b
 @pytest.mark.published("P3b")
 def test_and_no_longer_from_layer_29(fading, claim):
-    """The same from 29 on, largest."""
+    """The disambiguating word has little of its peak effect from layer 29 on."""
     assert abs(claim(largest_absolute(fading[29:]))) <= 0.10
 
 
 @about_27b
 @pytest.mark.published("P3c")
 def test_and_it_fades_slowly(fading, claim):
-    """Layers of 22-28 between those two."""
+    """The disambiguating word's effect fades over several of layers 22-28."""
     assert claim(Count({f"layer {n}": 0.10 < fading[n].value < 0.80 for n in range(22, 29)})) >= 2
 
 
 @about_27b
 @pytest.mark.published("P4")
 def test_the_quoted_word_takes_over_around_layer_29(gemma, curves, claim):
-    """First layer at 80% of quoted's peak."""
+    """The quoted word first reaches 80% of its peak effect around layer 29."""
     layer = first_reaching(relative_to_peak(curves("dev")["quoted"]), 0.80)
     assert claim(layer, published=29) == approx(29, abs=2)
 
@@ -110,14 +112,14 @@ def test_the_quoted_word_takes_over_around_layer_29(gemma, curves, claim):
 @about_27b
 @pytest.mark.published("P5")
 def test_the_heads_of_layers_20_to_32_restore_58_percent(from_the_band, claim):
-    """The 416 heads of layers 20-32, dev."""
+    """The 416 heads of layers 20-32 recover what the post says (dev)."""
     assert claim(from_the_band, published=0.58) == approx(0.58, abs=0.10)
 
 
 @about_27b
 @pytest.mark.published("P6")
 def test_the_best_four_are_the_posts(gemma, recovered_alone, claim):
-    """The post's heads among the best four."""
+    """The best four heads are the post's four."""
     recovered = recovered_alone(BAND)
     best = choose_top_heads(recovered)
     claim.explain("the best four: " + ", ".join(f"{head} {recovered[head].value:.1%}" for head in best))
@@ -128,7 +130,7 @@ def test_the_best_four_are_the_posts(gemma, recovered_alone, claim):
 @about_27b
 @pytest.mark.published("P7")
 def test_they_give_70_percent_of_that(gemma, dev, from_the_band, claim):
-    """The post's four, share of P5."""
+    """The post's four heads give the published share of what all 416 recover."""
     share = patch(gemma, dev, THE_FOUR, at="quoted").share_of(from_the_band)
     assert claim(share, published=0.70) == approx(0.70, abs=0.10)
 
@@ -136,20 +138,20 @@ def test_they_give_70_percent_of_that(gemma, dev, from_the_band, claim):
 @about_27b
 @pytest.mark.published("P8a")
 def test_they_restore_the_verb_reading_on_holdout(from_the_four, claim):
-    """The post's four, holdout."""
+    """The post's four heads recover the verb reading on holdout."""
     assert claim(from_the_four, published=0.41) >= 0.40
 
 
 @about_27b
 @pytest.mark.published("P8b")
 def test_in_every_sentence(from_the_four, holdout, claim):
-    """Sentences that they help."""
+    """The post's four heads help in every holdout sentence."""
     assert claim(from_the_four.count(lambda share: share > 0), published=13) == len(holdout)
 
 
 @about_27b
 @pytest.mark.published("P9")
 def test_l23h18_attends_to_the_disambiguating_word(gemma, dev, claim):
-    """L23H18's attention to it, dev."""
+    """L23H18 attends from the quoted word to the disambiguating word (dev)."""
     weight = attention(gemma, dev, Head(23, 18), query="quoted", key="disambiguating")
     assert claim(weight, published=0.90) >= 0.80

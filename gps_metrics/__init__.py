@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
+from gps_metrics.data.introduction import Introduction
 from gps_metrics.data.measurement import Measurement
 from gps_metrics.data.pair_files import load_pairs
 from gps_metrics.data.pairs import Pair, Span
@@ -25,6 +26,7 @@ __all__ = [
     "CircuitError",
     "Head",
     "Inconclusive",
+    "Introduction",
     "Key",
     "Measurement",
     "MlpOut",

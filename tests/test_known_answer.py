@@ -72,7 +72,8 @@ def test_a_run_that_comes_out_as_the_post_says_exits_0(as_published):
     assert as_published.exit == 0, as_published.output
     large = as_published.of(GEMMA_27B)
     assert set(large.verdicts.values()) == {"holds", "not run"}
-    assert large.labels("not run") == SNAPSHOTS | {"P1b"}
+    assert large.labels("not run") == SNAPSHOTS
+    assert {label.rstrip("abc") for label in large.labels("holds")} >= {f"P{n}" for n in range(1, 10)}
 
 
 @pytest.mark.parametrize("size", SMALL_SIZES)
@@ -128,7 +129,7 @@ def test_each_size_is_loaded_once_and_freed_before_the_next(as_published, models
 def test_two_workers_give_the_same_claims_in_one_record(as_published, distributed):
     outcome, _ = distributed
     alone = [claim for claim in as_published.record["claims"] if claim["id"] in outcome.claims]
-    assert len(alone) == 4 * 14
+    assert len(alone) == 4 * 11 + 2
     fields = ("model", "id", "test", "verdict", "expected")
     assert [[claim[f] for f in fields] for claim in outcome.record["claims"]] == [[c[f] for f in fields] for c in alone]
     values = [claim["value"] for claim in outcome.record["claims"]]

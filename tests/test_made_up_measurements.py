@@ -78,6 +78,7 @@ DEFAULTS = {
     "sentence": "clear",
     "rounding": 1e-3,
     "holdout": "abc",
+    "sample": {"holdout": []},
     "top_heads": HEADS,
     "draws": ["a draw"],
     "whole_band": measured(1),

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from suite import run
 
-from gps_metrics.data.record import Bound, ClaimRecord, ModelRecord, Provenance, Run, StimulusSet
+from gps_metrics import Introduction
+from gps_metrics.data.record import Bound, ClaimRecord, Group, ModelRecord, Provenance, Run, StimulusSet
 from gps_metrics.report.markdown import markdown
 
 MARKUP = ["|", "\\", "`", "*", "_", "<b>", "[a](b)", "![", "&amp;", "~~", "#", "\n", "\n\n", "\r", "- ", " ", "x", "."]
@@ -31,7 +32,9 @@ def summary_with(text):
         started="",
         seconds=0,
     )
-    return markdown(Run(provenance=provenance, claims=[claim.model_copy(update={"bound": bound})], problems=[text]))
+    claims = [claim.model_copy(update={"bound": bound, "group": Group(title=text)})]
+    introduction = Introduction(title=text, paragraphs=[text], result=text, terms={text: text})
+    return markdown(Run(provenance=provenance, introduction=introduction, claims=claims, problems=[text]))
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -41,14 +44,14 @@ def summary_with(text):
 def test_users_text_stays_text(text):
     kinds, words = parsed(summary_with(text))
     assert kinds == parsed(summary_with("plain"))[0]
-    assert "".join(words).count("".join(text.split())) >= 8  # the ninth, the command, is a code block
+    assert "".join(words).count("".join(text.split())) >= 13  # the command is a code block
 
 
 def test_a_run_writes_it_with_what_went_wrong_first(pytester):
     source = "@pytest.mark.parametrize('n', [2, 0])\ndef test_it(n, claim):\n    assert claim(n, published=3) > 1"
     run(pytester, source=source)
     text = " ".join(parsed((pytester.path / "out" / "summary.md").read_text())[1])
-    assert text.startswith("Circuit claims: not as expected")
+    assert text.startswith("Failed: 1 claim (test_it[0]). Verified: 1 claim holds.")
     assert "fails test_it[0] 0 > 1 3 holds test_it[2] 2 > 1 3" in text
     run(pytester, "-k2")
-    assert (pytester.path / "out" / "summary.md").read_text().startswith("# Circuit claims: as expected")
+    assert (pytester.path / "out" / "summary.md").read_text().startswith("**Verified: 1 claim holds.")

@@ -80,6 +80,35 @@ def test_what_changed_is_told_in_every_view(pytester, checkpoint, monkeypatch):
         assert "flat is" not in view
 
 
+@pytest.mark.parametrize(
+    ("sign", "now", "told"),
+    [
+        (1, [0.5, 0.1, 0.4, 0.0, 0.3, 0.2], "the same 4 heads lead: L1H0 40% -> 50%, L1H2 30% -> 40%, L1H4 20% -> 30%"),
+        (
+            1,
+            [0.4, 0.1, 0.0, 0.05, 0.2, 0.15],
+            "3 of the 4 leaders still lead: L1H0 40% -> 40%, L1H2 30% -> 0% (now rank 6)",
+        ),
+        (-1, [0.5, 0.1, 0.4, 0.0, 0.3, 0.2], "the same 4 heads lead: L1H0 -40% -> -50%"),
+    ],
+)
+def test_what_stayed_is_told_in_every_view(pytester, checkpoint, sign, now, told):
+    source = """
+        def test_grid(circuit_model, circuit_snapshot):
+            assert {{"L1": {}}} == circuit_snapshot(tolerance=0.02)
+
+        def test_curve(circuit_model, circuit_snapshot):
+            assert {{"flat": [0, 0], "quoted": [0.1, {}]}} == circuit_snapshot(tolerance=0.03)
+    """
+    was, now = ([sign * value for value in values] for values in ([0.4, 0.0, 0.3, 0.05, 0.2, 0.15], now))
+    run(pytester, f"--circuit-model=old={checkpoint}", "--snapshot-update", source=source.format(was, 0.5))
+    outcome = run(pytester, f"--circuit-model=new={checkpoint}", "--circuit-baseline=old", source=source.format(now, 1))
+    page, summary = ((pytester.path / "out" / name).read_text() for name in ("report.html", "summary.md"))
+    for view in (outcome.output, page.replace("&gt;", ">"), summary.replace("\\", "")):
+        assert f"test_grid: {told}" in view
+        assert "test_curve: within tolerance: flat; quoted still peaks at layer 1" in view
+
+
 def test_a_shares_paired_interval_resamples_each_runs_own_gap():
     shifts, gaps = numpy.random.default_rng(1).uniform(0.5, 3, (2, 2, 9))
     shares = [
@@ -150,7 +179,7 @@ def test_files_of_the_first_release_open_whole(pytester, checkpoint, monkeypatch
     assert ("is taken to have the same" in outcome.output, outcome.exit) == (True, 0)
     remake_report([str(pytester.path / "run.json")])
     page = (pytester.path / "report.html").read_text()
-    assert (page.count("<svg"), "of 4 claims, 4 hold" in page, "quoted, layer 5: 50%" in page) == (1, True, True)
+    assert (page.count("<svg"), "Verified: 4 claims hold" in page, "quoted, layer 5: 50%" in page) == (1, True, True)
 
 
 HOOK = """

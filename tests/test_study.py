@@ -4,7 +4,7 @@ from suite import study
 
 
 def test_on_gpt2_the_instrument_holds_and_the_gate_stops_the_rest(tmp_path):
-    outcome = study(tmp_path, "--circuit-model=openai-community/gpt2")
+    outcome = study(tmp_path, "--circuit-model=openai-community/gpt2", "--gps-stimuli=fixtures/english")
     claims = outcome.record["claims"]
     assert outcome.exit == 1
     assert {claim["verdict"] for claim in claims if claim["kind"] == "instrument"} == {"holds"}
@@ -12,9 +12,10 @@ def test_on_gpt2_the_instrument_holds_and_the_gate_stops_the_rest(tmp_path):
     rest = [claim for claim in claims if claim["kind"] == "finding" and not claim["id"].startswith("F1[")]
     assert {claim["verdict"] for claim in rest} == {"inconclusive"}
     assert outcome.output.count("The gate (F1) fails") == 1
-    assert {claim["verdict"] for claim in claims if claim["kind"] == "published"} == {"not run"}
+    assert "Claims about other models, deselected: 14" in outcome.output
+    assert "\nNo finding past the gate was tested" in outcome.output
     labels = {claim["id"].partition("[")[0].rstrip("abc") for claim in claims}
-    assert labels >= {f"I{n}" for n in range(1, 5)} | {f"F{n}" for n in range(1, 19)} | {f"P{n}" for n in range(1, 10)}
+    assert labels >= {f"I{n}" for n in range(1, 5)} | {f"F{n}" for n in range(1, 19)}
 
 
 def test_an_answer_of_several_tokens_stops_the_study_with_one_message(tmp_path, stimulus_folder):

@@ -56,8 +56,15 @@ def test_a_skip_marker_does_not_either(pytester):
     assert (outcome.verdicts["test_it"], outcome.exit) == ("inconclusive", 1)
 
 
-def test_a_run_in_which_nothing_held_or_failed_is_red(pytester):
+def test_a_run_whose_claims_are_all_about_other_models_is_red(pytester):
     source = "@pytest.mark.circuit_model('big')\ndef test_it(circuit_model):\n    assert circuit_model"
+    outcome = run(pytester, "--circuit-model=small", source=source)
+    assert outcome.exit == pytest.ExitCode.NO_TESTS_COLLECTED
+    assert "Claims about other models, deselected: 1 (big)" in outcome.output
+
+
+def test_a_run_in_which_nothing_held_or_failed_is_red(pytester):
+    source = "def test_it(circuit_snapshot):\n    assert {'a': [0]} == circuit_snapshot(1)"
     outcome = run(pytester, "--circuit-model=small", source=source)
     assert outcome.verdicts == {"test_it": "not run"}
     assert outcome.exit == 1
@@ -80,7 +87,7 @@ def test_the_record_and_the_summary_give_the_numbers(pytester, checkpoint):
     assert claim["bound"] == {"op": ">=", "value": 0.4, "of": "value"}
     assert (model["source"], model["dtype"], model["bos"]) == (str(checkpoint), "float32", True)
     text = " ".join(outcome.output.split())
-    assert "fails F10[a] Four heads 30% 20% to 40% >= 40% 41%" in text
+    assert "fails F10[a] 30% 20% to 40% >= 40% 41% Four heads" in text
     assert "the heads are L1H1 worst items: 20% poor 40% good" in text
 
 
@@ -109,7 +116,7 @@ def test_models_run_in_order_and_each_is_freed_before_the_next(pytester, checkpo
 def test_a_claim_about_one_model_runs_on_it_or_on_one_held_to_it(pytester, checkpoint):
     source = HOLDS + "@pytest.mark.circuit_model('big')\ndef test_it(circuit_model, claim):\n    assert claim(1) > 0"
     model = f"--circuit-model={checkpoint}"
-    assert run(pytester, model, source=source).verdicts["test_it"] == "not run"
+    assert run(pytester, model, source=source).verdicts == {"test_holds": "holds"}
     assert run(pytester, model, "--circuit-baseline=big").verdicts["test_it"] == "holds"
     assert run(pytester, f"--circuit-model=big={checkpoint}").verdicts["test_it"] == "holds"
 
@@ -186,7 +193,7 @@ def test_an_error_is_told_once_however_many_claims_it_stops(pytester, checkpoint
     """
     outcome = run(pytester, f"--circuit-model={folder}", source=source)
     assert (outcome.exit, outcome.output.count(message)) == (1, 1)
-    assert "5 skipped" in outcome.output
+    assert "5 inconclusive" in outcome.output
     assert "gps_metrics/" not in outcome.output
 
 

@@ -69,7 +69,7 @@ class SnapshotFile(BaseModel):
 def snapshot_text(series: Mapping[Any, Sequence[SupportsFloat]]) -> str:
     """One series a line, so that diffs are readable."""
     lines = [
-        f"  {json.dumps(str(name))}: {json.dumps([round(float(v), 5) for v in values], allow_nan=False)}"
+        f"  {json.dumps(str(name))}: {json.dumps([float(v) for v in values], allow_nan=False)}"
         for name, values in series.items()
     ]
     return '{"format": 1, "series": {\n' + ",\n".join(lines) + "\n}}\n"

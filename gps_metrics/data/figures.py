@@ -84,6 +84,9 @@ class DotRow(BaseModel):
     dots: list[tuple[str, float | None]]
     mean: float | None = None
     interval: tuple[float, float] | None = None
+    # For shares: what they are divided by, and that for each dot, scaled to a mean of 1.
+    divisor: str = "total"
+    weights: list[float] | None = None
 
 
 class Dots(BaseModel):

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any, NamedTuple, SupportsFloat
@@ -32,6 +32,8 @@ class Measurement:
     scores: Mapping[str, Scores] = field(default_factory=dict)
     # A share's denominator per item, scaled to a mean of 1, so that it is resampled with the numerator.
     _weights: tuple[float, ...] | None = None
+    # What that denominator is called in a report.
+    _divisor: str = "total"
 
     @property
     def value(self) -> float:
@@ -56,11 +58,11 @@ class Measurement:
         differences = {item: value - other.by_item[item] for item, value in self.by_item.items()}
         weights = self._weights if self._weights == other._weights else None
         unit = self.unit if self.unit == other.unit else "number"
-        return Measurement(differences, unit, f"({self.method}) minus ({other.method})", {}, weights)
+        return Measurement(differences, unit, f"({self.method}) minus ({other.method})", {}, weights, self._divisor)
 
     def __neg__(self) -> "Measurement":
         negated = {item: -value for item, value in self.by_item.items()}
-        return Measurement(negated, self.unit, self.method, self.scores, self._weights)
+        return replace(self, by_item=negated)
 
     def share_of(self, whole: "Measurement") -> "Measurement":
         """Each item over the mean of `whole`, which must be clearly away from 0."""
@@ -119,7 +121,7 @@ def mean_of(measurements: list[Measurement]) -> Measurement:
     """The mean item by item of measurements on the same items, such as random draws."""
     first = measurements[0]
     means = {item: fmean(each.by_item[item] for each in measurements) for item in first.by_item}
-    return Measurement(means, first.unit, f"mean of {len(measurements)} draws", {}, first._weights)
+    return replace(first, by_item=means, method=f"mean of {len(measurements)} draws", scores={})
 
 
 def paired_interval(first: Measurement, second: Measurement) -> tuple[float, float] | None:

@@ -1,5 +1,6 @@
 """Prompts to experiment on, and the named places in their text."""
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -58,6 +59,7 @@ class Pair:
     positions: Mapping[str, Place | tuple[Place, Place]]
     extra: Mapping[str, Any]
     _origin = ""  # the file and row, for errors
+    _names = ("clean", "corrupted")  # of the prompts, in results
 
     def __init__(
         self,
@@ -97,9 +99,21 @@ class Pair:
         vars(self)["_origin"] = origin
         return self
 
+    def with_names(self, clean: str, corrupted: str = "corrupted") -> "Pair":
+        """The same pair, whose prompts results and reports call by these names, such as "plural" and "singular"."""
+        named = copy.copy(self)
+        vars(named)["_names"] = (clean, corrupted)
+        return named
+
     def place(self, name: str, side: Side) -> Place:
         place = self.positions[name]
         return place[side == "corrupted"] if isinstance(place, tuple | list) else place
+
+
+def name_of_side(pairs: Iterable[Pair], side: Side) -> str:
+    """What the pairs call that prompt, if they agree."""
+    names = {pair._names[side == "corrupted"] for pair in pairs}
+    return names.pop() if len(names) == 1 else side
 
 
 def by_item(pairs: Pair | Iterable[Pair]) -> dict[str, Pair]:

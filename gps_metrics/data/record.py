@@ -2,9 +2,10 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, TypeAdapter, model_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
 
 from gps_metrics.data.figures import SCHEMAS
+from gps_metrics.data.introduction import Introduction
 
 Verdict = Literal["holds", "fails", "inconclusive", "not run"]
 
@@ -25,6 +26,11 @@ class Attachment(BaseModel):
     title: str
     kind: Literal["table", "snapshot", "dots", "words"]
     data: Any
+    caption: str = ""
+    # A table's columns of measurements, with their units.
+    units: dict[str, str] = {}
+    # A table's column that says what is wrong with a row, and is empty in the others.
+    flag: str | None = None
 
     @model_validator(mode="after")
     def _is_of_its_kind(self) -> Self:
@@ -43,15 +49,28 @@ class Change(BaseModel):
     flipped: dict[str, tuple[float, float]] = {}
 
 
+class Group(BaseModel):
+    """A chapter of a suite."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+    title: str
+    about: str = ""
+
+
 class ClaimRecord(BaseModel):
     id: str
     title: str
     test: str
     model: str | None
     kind: str
+    group: Group | None = None
+    # It shows that the measure works on the model, and is no finding about the model yet.
+    gate: bool = False
     verdict: Verdict = "not run"
     # False for whatever should turn the run red.
     expected: bool = True
+    # It is known not to hold, and turns the run red only because of --circuit-strict.
+    strict: bool = False
     # Why a claim is inconclusive, was not run, or is a known miss.
     reason: str | None = None
     # Stopped by an exception. Never recorded in a baseline.
@@ -63,11 +82,22 @@ class ClaimRecord(BaseModel):
     published: float | None = None
     method: str = ""
     by_item: dict[str, float | None] = {}
-    # A share's denominator for each item, scaled to a mean of 1.
+    # How to show an item, where its id would mislead.
+    item_names: dict[str, str] = {}
+    # What a share is divided by, and that for each item, scaled to a mean of 1.
+    divisor: str = "total"
     weights: list[float] | None = Field(default=None, exclude_if=lambda weights: weights is None)
     details: list[str] = []
     attachments: list[Attachment] = []
     change: Change | None = None
+
+    @property
+    def known(self) -> bool:
+        """Whether it does not hold, and that is as on record or as published."""
+        return self.verdict in ("fails", "inconclusive") and (self.expected or self.strict)
+
+    def name_of(self, item: str) -> str:
+        return self.item_names.get(item, item)
 
 
 class Shape(BaseModel):
@@ -130,6 +160,7 @@ class Provenance(BaseModel):
 class Run(BaseModel):
     format: int = 1
     provenance: Provenance
+    introduction: Introduction = Introduction()
     claims: list[ClaimRecord]
     # What turns the run red apart from a claim's own verdict.
     problems: list[str] = []

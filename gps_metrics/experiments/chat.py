@@ -41,7 +41,7 @@ def in_chat(model: Model, pairs: Iterable[Pair], *, system: str | None = None, r
         }
         prompts = wrapped(item, "clean"), pair.corrupted and wrapped(item, "corrupted")
         new = Pair(*prompts, spelt(pair.answer), spelt(pair.foil), id=pair.id, positions=positions, extra=pair.extra)
-        return new._read_from(pair._origin)
+        return new._read_from(pair._origin).with_names(*pair._names)
 
     return list(map(converted, model._items(pairs)))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.measurement import Measurement
-from gps_metrics.data.pairs import Pair, Side
+from gps_metrics.data.pairs import Pair, Side, name_of_side
 from gps_metrics.data.sites import Head, Position, as_sites
 from gps_metrics.experiments.metrics import Metric, name_of, unit_of
 from gps_metrics.experiments.running import check, intervene, located, observe, require_side
@@ -27,7 +27,8 @@ def score(model: Model, pairs: Iterable[Pair], *, metric: Metric | None = None, 
     check(items, sides, [], answers=metric is None)
     scores = intervene(model, items, sides, "scoring", [], metric)
     by_item = {item.name: row[0] for item, row in zip(items, scores, strict=True)}
-    return Measurement(by_item, unit_of(metric), f"{name_of(metric)} on the {on} prompts")
+    prompts = name_of_side([item.pair for item in items], on)
+    return Measurement(by_item, unit_of(metric), f"{name_of(metric)} on the {prompts} prompts")
 
 
 def unpatched_scores(model: Model, pairs: Iterable[Pair]) -> dict[str, list[float]]:

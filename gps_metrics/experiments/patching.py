@@ -1,12 +1,13 @@
 """Activation patching: run one prompt of a pair with activations taken from the other."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.measurement import Measurement, Scores
-from gps_metrics.data.pairs import Pair, Side
+from gps_metrics.data.pairs import Pair, Side, name_of_side
 from gps_metrics.data.sites import Position, Site, Sites, as_sites
 from gps_metrics.experiments.metrics import Metric, name_of, unit_of
 from gps_metrics.experiments.running import (
@@ -106,13 +107,14 @@ def measure_patches(
     gaps = {name: row[1] - row[0] for name, row in rows.items()}
     gap = Measurement(gaps, unit_of(metric), "The gap between the prompts")
     clean, corrupted = sides.index("clean"), sides.index("corrupted")
+    target, source = (name_of_side([item.pair for item in items], side) for side in sides)
     shifts = [
         Measurement(
             {name: row[column] - row[0] for name, row in rows.items()},
             unit_of(metric),
-            f"{description}, from {OTHER[into]} into {into}" + (f", by {name_of(metric)}" if metric else ""),
+            f"{description}, from {source} into {target}" + (f", by {name_of(metric)}" if metric else ""),
             {name: Scores(row[clean], row[corrupted], row[column]) for name, row in rows.items()},
         )
         for column, (description, _) in enumerate(plans, start=2)
     ]
-    return [shift.share_of(gap) for shift in shifts] if unit == "share" else shifts
+    return [replace(shift.share_of(gap), _divisor="gap") for shift in shifts] if unit == "share" else shifts

@@ -9,6 +9,7 @@ from gps_metrics.garden_path.positions import sentence_positions
 from gps_metrics.garden_path.stimuli import Control, Item, Stimuli
 
 Sentence = Literal["garden_path", "twin", "clear"]
+SENTENCE_NAMES: dict[Sentence, str] = {"garden_path": "garden path", "twin": "twin", "clear": "clear sentence"}
 
 
 class Prompts:
@@ -34,16 +35,15 @@ class Prompts:
             if not sentences[0]:
                 raise NotApplicable("The stimuli lack clear sentences. Give every item one, in a column named clear.")
             places = [self._positions(*sentences, item.word), self._positions(*sentences[::-1], item.word)]
-            pairs.append(
-                Pair(
-                    self.ask(sentences[0], item.word),
-                    None if clean == "twin" else self.ask(item.twin, item.word),
-                    self._answers.verb,
-                    self._answers.noun,
-                    id=item.garden_path,
-                    positions={name: (places[0][name], places[1][name]) for name in places[0]},
-                )
+            pair = Pair(
+                self.ask(sentences[0], item.word),
+                None if clean == "twin" else self.ask(item.twin, item.word),
+                self._answers.verb,
+                self._answers.noun,
+                id=item.garden_path,
+                positions={name: (places[0][name], places[1][name]) for name in places[0]},
             )
+            pairs.append(pair.with_names(SENTENCE_NAMES[clean], "twin"))
         return pairs
 
     def controls(self, controls: Iterable[Control]) -> list[Pair]:

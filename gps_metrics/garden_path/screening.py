@@ -23,8 +23,13 @@ def score_controls(model: Model, prompts: Prompts, controls: Iterable[Control]) 
     return dict(zip(distinct, logit_diff(model, prompts.controls(distinct)).by_item.values(), strict=True))
 
 
+def name_of(control: Control) -> str:
+    """Its id in a count."""
+    return f"{control.sentence} ({control.word})"
+
+
 def count_right(scores: dict[Control, float]) -> Count:
-    return Count({f"{c.sentence} ({c.word})": is_right(c, score) for c, score in scores.items()})
+    return Count({name_of(control): is_right(control, score) for control, score in scores.items()})
 
 
 class Screening:
@@ -75,17 +80,21 @@ class Screening:
         return sample
 
     def table(self, split: str, in_use: Collection[str] | None = None) -> list[dict[str, Any]]:
-        """Each item with its scores, and why it is out of the sample `in_use` (default: a fresh one) if it is."""
-        items, rows = self._stimuli.split(split), []
+        """Each item's scores, what is misread, and why it is out of the sample `in_use` (default: a fresh one)."""
+        items, rows, first = self._stimuli.split(split), [], next(iter(self._scores))
         in_use = self.first_understood(split) if in_use is None else in_use
         alike_together = sorted((item for item in items if item.clear), key=lambda item: item.clear)
         pairs = Prompts(self._stimuli).pairs(alike_together, "clear")
         clear = logit_diff(self._model, pairs).by_item if pairs else {}
         for item in items:
+            misread = self.misreadings(item)
+            if item.clear and not clear[item.garden_path] > 0:
+                misread.append(f"clear sentence read as a noun ({first})")
             row: dict[str, Any] = {"garden path": item.garden_path, "twin": item.twin, "clear": item.clear}
+            row["misread"] = "; ".join(misread) or None
             for phrasing, scores in self._scores.items():
                 row[f"garden path, {phrasing}"], row[f"twin, {phrasing}"] = scores[item.garden_path]
-            row[f"clear, {next(iter(self._scores))}"] = clear.get(item.garden_path)
+            row[f"clear, {first}"] = clear.get(item.garden_path)
             why = "; ".join(self.misreadings(item)) or ("the sample was full" if in_use else "there is no sample")
             rows.append(row | {"left out": None if item.garden_path in in_use else why})
         return rows

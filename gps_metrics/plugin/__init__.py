@@ -39,7 +39,8 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     for kind, meaning in KINDS.items():
-        config.addinivalue_line("markers", f"{kind}(label=None): {meaning}")
+        config.addinivalue_line("markers", f"{kind}(label=None, gate=False): {meaning}")
+    config.addinivalue_line("markers", "circuit_group(title, about=''): the chapter in which reports show a claim")
     config.addinivalue_line("markers", "circuit_model(id): a claim about that model alone")
     config.addinivalue_line("markers", "circuit_miss(id, reason): a claim that is published as failing on that model")
     settings = config.stash[SETTINGS] = Settings(config)

@@ -1,6 +1,5 @@
 """The `claim` fixture: a comparison that leaves a record."""
 
-import json
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, SupportsFloat
@@ -9,7 +8,7 @@ import pytest
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
 from gps_metrics.data.measurement import Count, Measurement
-from gps_metrics.data.record import Attachment, Bound, ClaimRecord
+from gps_metrics.data.record import Bound, ClaimRecord
 from gps_metrics.plugin import plots
 from gps_metrics.plugin.plots import finite
 
@@ -59,7 +58,7 @@ class Claim:
         if isinstance(measured, Measurement):
             record.unit, record.method = measured.unit, measured.method
             record.interval = None if record.value is None else measured.interval
-            record.weights = list(map(float, measured._weights)) if measured._weights else None
+            record.weights, record.divisor = plots.weights_of(measured), measured._divisor
         record.unit = unit or record.unit
         record.published = None if published is None else finite(published)
         return Claimed(self, "value")
@@ -68,22 +67,29 @@ class Claim:
         """Add a line to the record, shown if the claim fails."""
         self._record.details.append(str(text))
 
-    def attach(self, title: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        """Add a table to the record."""
-        plain = json.loads(json.dumps([dict(row) for row in rows], default=_plain_cell))
-        self._record.attachments.append(Attachment(title=title, kind="table", data=plain))
+    def name_items(self, names: Mapping[Any, str]) -> None:
+        """Have reports show items as `{id: name}` says. Ids still pair measurements, and match the baseline."""
+        self._record.item_names |= {str(item): str(name) for item, name in names.items()}
 
-    def plot(self, title: str, rows: plots.Rows, *, axis: str | None = None) -> None:
+    def attach(
+        self, title: str, rows: Iterable[Mapping[str, Any]], *, caption: str = "", flag: str | None = None
+    ) -> None:
+        """Add a table to the report. Rows with something in the column `flag` are marked, and come first."""
+        self._record.attachments.append(plots.table(title, rows, caption, flag))
+
+    def plot(self, title: str, rows: plots.Rows, *, axis: str | None = None, caption: str = "") -> None:
         """Add rows of dots to the report's figure of that title, which several claims may share.
 
         A measurement gives a dot for each item, and a list of measurements a dot for each. If a row is this
-        claim's own measurement, its bound is drawn.
+        claim's own measurement, its bound is drawn on that row.
         """
-        self._record.attachments.append(plots.dots(title, rows, axis))
+        self._record.attachments.append(plots.dots(title, rows, axis, caption))
 
-    def plot_words(self, title: str, words: Sequence[str], shares: Mapping[Any, Sequence[SupportsFloat]]) -> None:
+    def plot_words(
+        self, title: str, words: Sequence[str], shares: Mapping[Any, Sequence[SupportsFloat]], *, caption: str = ""
+    ) -> None:
         """Draw a share for each word, such as a head's attention, under each name."""
-        self._record.attachments.append(plots.words(title, words, shares))
+        self._record.attachments.append(plots.words(title, words, shares, caption))
 
     def _require_first(self) -> None:
         if self._met is not None or self._new_snapshot:
@@ -111,10 +117,6 @@ class Claim:
             limit = pytest.approx(limit, abs=tolerance)
         self._met = subject is not None and limit is not None and _OPERATORS[op](subject, limit)
         return self._met
-
-
-def _plain_cell(cell: Any) -> float | str | None:
-    return finite(cell) if isinstance(cell, SupportsFloat) else str(cell)
 
 
 class Claimed:

@@ -1,12 +1,14 @@
 """Which tests are claims, what they are called, and the order in which they run."""
 
 import inspect
+import re
 from collections.abc import Generator
+from itertools import filterfalse
 
 import pytest
 
 from gps_metrics.data.model_names import slug
-from gps_metrics.data.record import ClaimRecord
+from gps_metrics.data.record import ClaimRecord, Group
 from gps_metrics.plugin.claims import Claim
 from gps_metrics.plugin.options import Settings
 
@@ -23,6 +25,7 @@ CLAIM = pytest.StashKey[Claim]()
 class Collector:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._deselected: list[pytest.Item] = []
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if MODEL_PARAMETER in metafunc.fixturenames and (names := list(self._settings.models)):
@@ -45,13 +48,28 @@ class Collector:
                 if record.model and self._settings.worker:
                     item.add_marker(pytest.mark.xdist_group(_test_id(record.model)))
         yield
+        self._deselect_other_models(items)
         if any(model for model, _ in seen):
             # Model by model, whatever else is parametrised, so that each is loaded once.
             rank: dict[str | None, int] = {name: n for n, name in enumerate(self._settings.models)}
             items.sort(key=lambda item: rank.get(_model_of(item), -1))
 
+    def _deselect_other_models(self, items: list[pytest.Item]) -> None:
+        self._deselected = list(filter(self._is_about_another_model, items))
+        if self._deselected:
+            items[:] = filterfalse(self._is_about_another_model, items)
+            self._settings.config.hook.pytest_deselected(items=self._deselected)
+
+    def _is_about_another_model(self, item: pytest.Item) -> bool:
+        about, model = models_claimed(item), _model_of(item)
+        return bool(about and model and self._settings.names_of(model).isdisjoint(about))
+
     def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
-        return self._settings.header() if any(map(_model_of, items)) else []
+        lines = self._settings.header() if any(map(_model_of, [*items, *self._deselected])) else []
+        if self._deselected:
+            about = sorted({model for item in self._deselected for model in models_claimed(item)})
+            lines.append(f"Claims about other models, deselected: {len(self._deselected)} ({', '.join(about)})")
+        return lines
 
 
 def models_claimed(item: pytest.Item) -> list[str]:
@@ -79,8 +97,29 @@ def _blank_record(item: pytest.Function) -> ClaimRecord | None:
         parameters = f"-{parameters}-".replace(f"-{_test_id(model)}-", "-", 1)[1:-1]
     return ClaimRecord(
         id=f"{label}[{parameters}]" if parameters else label,
-        title=(inspect.getdoc(item.function) or "").partition("\n")[0].rstrip("."),
+        title=_title_of(item),
         test=item.nodeid,
         model=model,
         kind=marker.name if marker else "finding",
+        group=_group_of(item),
+        gate=bool(marker and marker.kwargs.get("gate")),
     )
+
+
+def _title_of(item: pytest.Function) -> str:
+    """The docstring's first line, with the value of each parameter that it names in braces."""
+    first_line = (inspect.getdoc(item.function) or "").partition("\n")[0].rstrip(".")
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return re.sub(r"\{(\w+)\}", lambda slot: str(parameters.get(slot[1], slot[0])), first_line)
+
+
+def _group_of(item: pytest.Item) -> Group | None:
+    marker = item.get_closest_marker("circuit_group")
+    if marker is None:
+        return None
+    try:
+        return Group(**dict(zip(("title", "about"), marker.args, strict=False)), **marker.kwargs)
+    except (TypeError, ValueError):
+        raise pytest.UsageError(
+            f'{item.nodeid}: its circuit_group marker is malformed. Write circuit_group("title", about="text").'
+        ) from None

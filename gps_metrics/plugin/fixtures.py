@@ -77,7 +77,9 @@ def circuit_snapshot(
     """`assert {name: values} == circuit_snapshot(tolerance=0.03)` draws curves and holds them to the baseline."""
     settings, claim_id = pytestconfig.stash[SETTINGS], _circuit_claim._record.id
 
-    def within(tolerance: float, unit: str = "", *, title: str | None = None, over: str = "layer") -> Expected:
+    def within(
+        tolerance: float, unit: str = "", *, title: str | None = None, over: str = "layer", caption: str = ""
+    ) -> Expected:
         incomparable = None
         if not baseline.exists:
             incomparable = "The model has no baseline to compare with. Record one with --snapshot-update."
@@ -87,6 +89,8 @@ def circuit_snapshot(
             incomparable = "The baseline is of another shape, so its layers and heads are not this model's."
         template = Snapshot(series={}, baseline=baseline._snapshot(claim_id), tolerance=tolerance, unit=unit, over=over)
         path = baseline.folder / snapshot_name(claim_id)
-        return Expected(_circuit_claim, snapshot, path, title or claim_id, template, settings.updating, incomparable)
+        return Expected(
+            _circuit_claim, snapshot, path, title or claim_id, caption, template, settings.updating, incomparable
+        )
 
     return within

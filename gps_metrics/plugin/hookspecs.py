@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from gps_metrics.data.introduction import Introduction
+
 if TYPE_CHECKING:
     from gps_metrics.models.model import Model
 
@@ -16,6 +18,11 @@ def pytest_circuit_default_models(config: pytest.Config) -> tuple[list[str], str
 @pytest.hookspec(firstresult=True)
 def pytest_circuit_stimuli(config: pytest.Config) -> tuple[str, str] | None:
     """The name of the suite's stimulus set, and a hash of its content. Baselines are kept per set."""
+
+
+@pytest.hookspec(firstresult=True)
+def pytest_circuit_introduction(config: pytest.Config) -> Introduction | None:
+    """What the report says of the study before it gives the claims."""
 
 
 @pytest.hookspec(firstresult=True)

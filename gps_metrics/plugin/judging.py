@@ -9,7 +9,8 @@ from gps_metrics.data.baseline import Baseline
 from gps_metrics.data.errors import CircuitError, Inconclusive, NotApplicable
 from gps_metrics.data.record import ClaimRecord, ModelRecord, Verdict
 from gps_metrics.plugin.claims import Claim, NotRun
-from gps_metrics.plugin.collecting import CLAIM, CLAIM_FIXTURE, models_claimed
+from gps_metrics.plugin.collecting import CLAIM, CLAIM_FIXTURE
+from gps_metrics.plugin.junit import RED
 from gps_metrics.plugin.options import Settings
 from gps_metrics.report import numbers
 from gps_metrics.report.changes import noticeable
@@ -35,11 +36,12 @@ class Judge:
         self._errors_seen: set[str] = set()
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        about = models_claimed(item)
-        name = item.stash[CLAIM]._record.model if CLAIM in item.stash else None
-        if about and name and self._settings.names_of(name).isdisjoint(about):
-            raise NotRun(f"The claim is about {' or '.join(about)}.")
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        """Count an inconclusive claim as that in pytest's own lines, where "skipped" would look harmless."""
+        text = getattr(report, REPORT_ATTRIBUTE, None) if report.skipped else None
+        if text and Result.model_validate_json(text).claim.verdict == "inconclusive":
+            return "inconclusive", "?", "INCONCLUSIVE"
+        return None
 
     def _as_published(self, record: ClaimRecord, verdict: Verdict, models: Iterable[str]) -> bool:
         """Whether a verdict that is published for those models excuses this one. A baseline comes first."""
@@ -70,6 +72,10 @@ class Judge:
         model = self._settings.models[name] if name else None
         baseline = self._settings._baselines.get(name)
         self._judge(item, claim, call.excinfo.value if call.excinfo else None, report, baseline)
+        if self._settings.strict and claim._record.known:
+            _judge_strictly(claim._record, report)
+        if not claim._record.expected:
+            item.user_properties.append((RED, f"{claim._record.verdict}: {claim._record.reason}"))
         if model and baseline:
             model.baseline = baseline.name if baseline.exists else None
             model.baseline_origin = baseline._origin
@@ -160,6 +166,12 @@ def _judge_miss(
     _fail(report, failure(record))
     if record.expected:
         report.outcome, report.wasxfail = "skipped", f"known miss: {record.reason}"
+
+
+def _judge_strictly(record: ClaimRecord, report: pytest.TestReport) -> None:
+    record.expected, record.strict = False, True
+    if record.verdict == "fails":
+        _fail(report, f"{failure(record)}\nIt is a known miss, and --circuit-strict counts those as failures.")
 
 
 def _is_further_from_its_bound(record: ClaimRecord, baseline: Baseline) -> bool:

@@ -33,6 +33,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for name, (metavar, text) in _OPTIONS.items():
         group.addoption(f"--circuit-{name.replace('_', '-')}", metavar=metavar, help=text)
         parser.addini(f"circuit_{name}", text)
+    strict_help = "count known misses and known inconclusive claims as failures"
+    group.addoption("--circuit-strict", action="store_true", help=strict_help)
+    parser.addini("circuit_strict", strict_help, type="bool")
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
@@ -70,6 +73,7 @@ class Settings:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.updating: bool = config.getoption("update_snapshots", False)
+        self.strict = bool(self.get("strict"))
         self.held_to = _name_of(self.get("baseline"))
         self.report_dir = option_path(config, "circuit_report")
         self.baseline_dir = option_path(config, "circuit_baseline_dir") or config.rootpath / "baselines"

@@ -11,9 +11,11 @@ import pytest
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.files import write_whole
+from gps_metrics.data.introduction import Introduction
 from gps_metrics.data.measurement import SEED
 from gps_metrics.data.record import ModelRecord, Provenance, Run, StimulusSet
 from gps_metrics.data.versions import installed_versions
+from gps_metrics.plugin import junit
 from gps_metrics.plugin.judging import REPORT_ATTRIBUTE, Result
 from gps_metrics.plugin.options import Settings
 from gps_metrics.report.terminal import summary
@@ -70,6 +72,8 @@ class Recorder:
         write_whole(path, run.model_dump_json(indent=1) + "\n")
         self._written.append(f"record: {self._shown(path)}")
         self._written.append(f"report: {self._shown(write_views(run, path.parent))}")
+        if (junit_file := junit.junit_path(session.config)) and not run.as_expected:
+            junit.amend(junit_file, run.problems)
         if session.exitstatus == pytest.ExitCode.OK and not run.as_expected:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -108,6 +112,14 @@ class Recorder:
         except CircuitError:  # the claims that it stopped report it
             return _UNREADABLE
 
+    def _introduction(self) -> Introduction:
+        config = self._settings.config
+        try:
+            return Introduction.model_validate(config.hook.pytest_circuit_introduction(config=config) or {})
+        except Exception as error:  # a slip in a text must not cost the run its measurements
+            self._problems.append(f"pytest_circuit_introduction failed. Have it return an Introduction.\n{error}")
+            return Introduction()
+
     def _assemble(self) -> Run:
         models = self._models()
         rank: dict[str | None, int] = {model.name: n for n, model in enumerate(models)}
@@ -124,7 +136,8 @@ class Recorder:
             started=self._started.isoformat(timespec="seconds"),
             seconds=round((datetime.now(UTC) - self._started).total_seconds(), 1),
         )
-        return Run(provenance=provenance, claims=[result.claim for result in results], problems=self._problems)
+        claims, introduction = [result.claim for result in results], self._introduction()
+        return Run(provenance=provenance, introduction=introduction, claims=claims, problems=self._problems)
 
     def _update_baselines(self) -> None:
         for model in self._models():

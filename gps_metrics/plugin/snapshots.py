@@ -28,6 +28,7 @@ class Expected:
     assertion: SnapshotAssertion
     path: Path
     title: str
+    caption: str
     # Its series are filled in on comparison, and so is its unit unless one was given.
     template: Snapshot
     updating: bool
@@ -37,7 +38,8 @@ class Expected:
         self.claim._require_first()
         series, unit = _read(data)
         snapshot = self.template.model_copy(update={"series": series, "unit": self.template.unit or unit})
-        self.claim._record.attachments.append(Attachment(title=self.title, kind="snapshot", data=snapshot.model_dump()))
+        drawn = Attachment(title=self.title, kind="snapshot", data=snapshot.model_dump(), caption=self.caption)
+        self.claim._record.attachments.append(drawn)
         if self.incomparable and not self.updating:
             raise NotRun(self.incomparable)
         return series == self.assertion.use_extension(_extension(self.claim, self.path, snapshot, self.updating))

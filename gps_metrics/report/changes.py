@@ -1,11 +1,11 @@
-"""What changed from the baseline, in the words that every view uses."""
+"""What changed from the baseline and what stayed, in the words that every view uses."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from gps_metrics.data.figures import Snapshot
 from gps_metrics.data.record import ClaimRecord, ModelRecord
-from gps_metrics.report import drift, labels, numbers
+from gps_metrics.report import drift, labels, leaders, numbers
 
 VALUE_HEADER = ("", "on record", "now", "change", "95% CI, paired")
 # Smaller changes are not listed, being about what another dtype or machine does to a value.
@@ -17,6 +17,7 @@ _NOTICEABLE_RATIO = 0.02
 class Changes:
     heading: str
     caveat: str | None = None
+    stayed: list[str] = field(default_factory=list)
     verdicts: list[str] = field(default_factory=list)
     values: list[tuple[str, ...]] = field(default_factory=list)
     curves: list[str] = field(default_factory=list)
@@ -33,7 +34,8 @@ class Changes:
     def lists(self) -> dict[str, list[str]]:
         """What is told in lines, under its heading."""
         titled = {
-            "verdicts": self.verdicts,
+            "what stayed": self.stayed,
+            "verdicts that changed": self.verdicts,
             "heads outside their tolerance": self.heads,
             "curves outside their tolerance": self.curves,
             "items that flipped": self.flips,
@@ -43,7 +45,7 @@ class Changes:
 
 def changes_of(model: ModelRecord | None, claims: list[ClaimRecord]) -> Changes | None:
     """None if nothing was compared with a baseline."""
-    snapshots = [(c, each) for c in claims for each in snapshots_of(c).values() if each.baseline is not None]
+    snapshots = [(c, each) for c in claims for _, each in drift.snapshots_of(c) if each.baseline is not None]
     compared = [claim for claim in claims if claim.change]
     origin = model.baseline_origin if model else None
     if not (model and model.baseline and model.dtype and (compared or snapshots or _caveat(model))):
@@ -51,6 +53,7 @@ def changes_of(model: ModelRecord | None, claims: list[ClaimRecord]) -> Changes 
     source = f", recorded from {labels.source(origin)} in {origin.dtype}" if origin else ""
     changes = Changes(f"Against {'its baseline' if model.baseline == model.name else 'the baseline'}{source}")
     changes.caveat, changes.verdicts = _caveat(model), _verdicts(compared)
+    changes.stayed = _stayed(model, compared, snapshots)
     moved = [claim for claim in compared if _has_moved(claim)]
     changes.values = [_value_row(claim) for claim in moved]
     changes.flips = _flips([claim for claim in compared if claim.unit == "count" or _has_moved(claim)])
@@ -67,10 +70,22 @@ def changes_of(model: ModelRecord | None, claims: list[ClaimRecord]) -> Changes 
     return changes
 
 
-def snapshots_of(claim: ClaimRecord) -> dict[str, Snapshot]:
-    """By title. One that gives no unit has its claim's."""
-    unit = {"unit": claim.unit} if claim.bound else {}
-    return {each.title: Snapshot(**unit | each.data) for each in claim.attachments if each.kind == "snapshot"}
+def _stayed(
+    model: ModelRecord, compared: list[ClaimRecord], snapshots: list[tuple[ClaimRecord, Snapshot]]
+) -> list[str]:
+    lines = []
+    for claim, snapshot in sorted(snapshots, key=lambda entry: not entry[1].is_grid):
+        if snapshot.is_grid:
+            line = leaders.still_leading(snapshot, leaders.chosen_heads(model, snapshot))
+        else:
+            line = drift.steady_curves(snapshot)
+        lines += [f"{claim.id}: {line}"] if line else []
+    held = [claim for claim in compared if claim.change and claim.change.verdict_was == "holds"]
+    still = [claim for claim in held if claim.verdict == "holds"]
+    if 0 < len(still) < len(held):
+        which = f": {labels.ids(still, most=12)}" if len(still) <= 12 else ""
+        lines.append(f"{len(still)} of the {len(held)} claims that held still do{which}")
+    return lines
 
 
 def _caveat(model: ModelRecord) -> str | None:
@@ -112,7 +127,7 @@ def noticeable(value: float, unit: str) -> float:
 
 def _value_row(claim: ClaimRecord) -> tuple[str, ...]:
     now = numbers.number(claim.value, claim.unit)
-    return labels.name(claim), numbers.on_record(claim), now, numbers.change(claim), numbers.change_interval(claim)
+    return claim.id, numbers.on_record(claim), now, numbers.change(claim), numbers.change_interval(claim)
 
 
 def _flips(claims: list[ClaimRecord]) -> list[str]:
@@ -120,5 +135,5 @@ def _flips(claims: list[ClaimRecord]) -> list[str]:
     for claim in claims:
         for item, values in claim.change.flipped.items() if claim.change else ():
             shown = [("yes" if v else "no") if claim.unit == "count" else numbers.number(v, claim.unit) for v in values]
-            lines.append(f"{labels.name(claim)}, {' -> '.join(shown)}: {item}")
+            lines.append(f"{claim.id}, {' -> '.join(shown)}: {claim.name_of(item)}")
     return lines

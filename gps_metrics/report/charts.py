@@ -13,8 +13,6 @@ Chart = Any
 # Okabe and Ito's colours, which stay apart under colour blindness.
 _COLOURS = ["#8a8f98", "#0072b2", "#e69f00", "#009e73", "#cc4f8f", "#56b4e9", "#d55e00", "#000000"]
 _BLUE, _RED, _GREY, _INK = "#0072b2", "#c2410c", "#8a8f98", "#1c2128"
-# Narrow enough for a phone. As vectors they lose nothing when enlarged.
-_WIDTH = 350
 
 
 def curves(snapshot: Snapshot) -> Chart:
@@ -26,7 +24,7 @@ def curves(snapshot: Snapshot) -> Chart:
     y = alt.Y("y:Q", title=_axis_title(unit), axis=_axis(unit), scale=alt.Scale(nice=False, padding=6))
     palette = _COLOURS if len(names) > 4 else _COLOURS[1:]
     legend = alt.Legend(orient="bottom", title=None, symbolType="stroke", symbolOpacity=1, symbolStrokeWidth=3)
-    legend.columns = 5 if sum(map(len, names)) <= 45 else 2
+    legend.columns = 3 if max(map(len, names)) <= 14 else 1
     colour = alt.Color("name:N", scale=alt.Scale(domain=names, range=palette), legend=legend)
 
     def points(cells: Sequence[Cell]) -> list[dict[str, Any]]:
@@ -43,7 +41,7 @@ def curves(snapshot: Snapshot) -> Chart:
         measured.mark_line(strokeWidth=1.8, strokeJoin="round", aria=False),
         outside.mark_point(size=26, fill="white", opacity=1, strokeWidth=1.3, aria=False),
         measured.mark_circle(size=60, opacity=0).encode(description="tip:N"),
-    ).properties(width=_WIDTH, height=200)
+    ).properties(height=200)
 
 
 def grid(snapshot: Snapshot, marked: Sequence[str], *, change: bool = False) -> Chart:
@@ -69,20 +67,21 @@ def grid(snapshot: Snapshot, marked: Sequence[str], *, change: bool = False) -> 
         .mark_rect(stroke="white", strokeWidth=0.5)
         .encode(**place, color=alt.Color("v:Q", scale=scale, legend=legend), description="tip:N"),
         _chart(outlined).mark_rect(filled=False, stroke=_INK, strokeWidth=1.6, aria=False).encode(**place),
-    ).properties(width=_WIDTH, height=max(40, min(layers * 18, max(200, layers * 9))))
+    ).properties(height=max(40, min(layers * 18, max(200, layers * 9))))
 
 
-def dots(rows: Sequence[DotRow], unit: str, axis: str | None, bounds: Sequence[tuple[float, str]]) -> Chart:
+def dots(rows: Sequence[DotRow], unit: str, axis: str | None, bounds: Sequence[tuple[int, float]]) -> Chart:
+    """`bounds` are values to mark, each on the row with that number alone."""
     labels = _distinct([row.label for row in rows])
     spots = [
         # The golden ratio spreads dots evenly, and the same way each time.
-        {"row": label, "x": x, "of": row.of, "shift": n * 0.618 % 1, "tip": f"{name}: {numbers.number(x, unit)}"}
+        {"row": label, "x": x, "of": row.of, "shift": n * 0.618 % 1, "tip": _dot_tip(row, n, unit)}
         for row, label in zip(rows, labels, strict=True)
-        for n, (name, x) in enumerate(row.dots)
+        for n, (_, x) in enumerate(row.dots)
         if x is not None
     ]
     means = [
-        {"row": label, "x": row.mean, "low": low, "high": high, "tip": f"mean {numbers.number(row.mean, unit)}"}
+        {"row": label, "x": row.mean, "low": low, "high": high, "tip": _mean_tip(row, unit)}
         for row, label in zip(rows, labels, strict=True)
         if row.mean is not None
         for low, high in [row.interval or (row.mean, row.mean)]
@@ -90,30 +89,44 @@ def dots(rows: Sequence[DotRow], unit: str, axis: str | None, bounds: Sequence[t
     title = axis or _axis_title(unit)
     x = alt.X("x:Q", title=title, axis=_axis(unit), scale=alt.Scale(nice=False, padding=10))
     y = alt.Y("row:N", title=None, scale=alt.Scale(type="band", domain=labels))
-    y = y.axis(ticks=False, domain=False, labelLimit=130, labelPadding=6)
+    y = y.axis(ticks=False, domain=False, labelLimit=150, labelPadding=6)
     shift = alt.YOffset("shift:Q", scale=alt.Scale(domain=[-0.4, 1.4]))
     colour = alt.Color("of:N", scale=alt.Scale(domain=["items", "draws"], range=[_BLUE, _GREY]), legend=None)
-    limits = _chart([{"x": value, "text": text} for value, text in bounds]).encode(x=x)
-    middle = y.bandPosition(0.5)
+    middle, row_height = y.bandPosition(0.5), 44 if len(rows) < 4 else 32
+    limits = _chart([{"row": labels[number], "x": value} for number, value in bounds]).encode(x, middle)
     return alt.layer(
         _chart([{"x": 0}]).mark_rule(color=_GREY, aria=False).encode(x=x),
-        limits.mark_rule(color=_RED, strokeDash=[4, 3], strokeWidth=1.3, aria=False),
-        limits.mark_text(color=_RED, baseline="bottom", y=-3, aria=False).encode(text="text:N"),
+        limits.mark_point(
+            shape="M0,-1V1", size=row_height**2, stroke=_RED, strokeDash=[4, 3], strokeWidth=2, opacity=1, aria=False
+        ),
         _chart(spots).mark_circle(size=34, opacity=0.6).encode(x, y, shift, colour, description="tip:N"),
         _chart(means).mark_rule(color=_INK, strokeWidth=2, aria=False).encode(alt.X("low:Q"), middle, x2="high:Q"),
         _chart(means)
         .mark_point(shape="diamond", fill=_INK, stroke="white", strokeWidth=1, size=90, opacity=1)
         .encode(x, middle, description="tip:N"),
-    ).properties(width=_WIDTH - 50, height=len(rows) * (44 if len(rows) < 4 else 30))
+    ).properties(height=len(rows) * row_height)
+
+
+def _dot_tip(row: DotRow, number: int, unit: str) -> str:
+    name, value = row.dots[number]
+    own = numbers.own_share(value, row.weights[number]) if row.weights else ""
+    of_what = f" of the mean {row.divisor}, {own} of its own" if own else ""
+    return f"{name}: {numbers.number(value, unit)}{of_what} ({row.label})"
+
+
+def _mean_tip(row: DotRow, unit: str) -> str:
+    spread = " to ".join(numbers.number(end, unit) for end in row.interval or ())
+    return f"{row.label}: mean {numbers.number(row.mean, unit)}" + (f" (95% CI {spread})" if spread else "")
 
 
 def words(drawn: Words) -> Chart:
     texts, names = _distinct(drawn.words), _distinct(list(drawn.shares))
     rows: list[dict[str, Any]] = [
-        {"word": text, "name": name, "v": share, "tip": f"{name}, {text}: {numbers.number(share, 'share')}"}
+        {"word": text, "name": name, "v": share, "shown": shown, "tip": f"{name}, {text}: {shown}"}
         for name, shares in zip(names, drawn.shares.values(), strict=True)
         for text, share in zip(texts, shares, strict=True)
         if share is not None
+        for shown in [numbers.number(share, "share")]
     ]
     bare: dict[str, Any] = {"title": None, "ticks": False, "domain": False, "labelPadding": 5}
     place = {
@@ -123,12 +136,12 @@ def words(drawn: Words) -> Chart:
     shade = alt.Color("v:Q", scale=alt.Scale(domain=[0, 1], range=["#f5f7fa", _BLUE], clamp=True), legend=None)
     figures = [
         _chart([row for row in rows if row["v"] >= 0.02 and (row["v"] > 0.6) == dark])
-        .mark_text(color="white" if dark else _INK, fontSize=10, aria=False)
-        .encode(**place, text=alt.Text("v:Q", format=".0%"))
+        .mark_text(color="white" if dark else _INK, fontSize=12, aria=False)
+        .encode(**place, text="shown:N")
         for dark in (False, True)
     ]
     cells = _chart(rows).mark_rect(stroke="white").encode(**place, color=shade, description="tip:N")
-    return alt.layer(cells, *figures).properties(width=48 * len(names), height=15 * len(texts))
+    return alt.layer(cells, *figures).properties(height=17 * len(texts))
 
 
 def trend(claims: Sequence[ClaimRecord | None], models: Sequence[str], unit: str) -> Chart:
@@ -157,7 +170,7 @@ def trend(claims: Sequence[ClaimRecord | None], models: Sequence[str], unit: str
             alt.Shape("verdict:N", scale=alt.Scale(domain=verdicts, range=["circle", "triangle-down"]), legend=None),
             description="tip:N",
         ),
-    ).properties(width=190, height=80)
+    ).properties(height=80)
 
 
 def _chart(rows: list[dict[str, Any]]) -> Chart:

@@ -1,9 +1,16 @@
-"""Where a snapshot left its tolerance, in words."""
+"""Where a snapshot left its tolerance, and where it did not, in words."""
 
 from itertools import groupby
 
 from gps_metrics.data.figures import Cell, Snapshot
+from gps_metrics.data.record import Attachment, ClaimRecord
 from gps_metrics.report import numbers
+
+
+def snapshots_of(claim: ClaimRecord) -> list[tuple[Attachment, Snapshot]]:
+    """One that gives no unit has its claim's."""
+    unit = {"unit": claim.unit} if claim.bound else {}
+    return [(each, Snapshot(**unit | each.data)) for each in claim.attachments if each.kind == "snapshot"]
 
 
 def departures(snapshot: Snapshot) -> list[str]:
@@ -18,6 +25,22 @@ def departures(snapshot: Snapshot) -> list[str]:
         return lines + [_head(cell, snapshot.unit) for cell in cells]
     names = dict.fromkeys(cell.series for cell in cells)
     return lines + [_curve([cell for cell in cells if cell.series == name], snapshot) for name in names]
+
+
+def steady_curves(snapshot: Snapshot) -> str:
+    """Of a snapshot that moved: the curves that did not, and those that did but peak where they did."""
+    moved = {cell.series for cell in snapshot.departures()}
+    compared = dict.fromkeys(cell.series for cell in snapshot.cells())
+    if not moved:
+        return ""
+    steady = [name for name in compared if name not in moved]
+    parts = [f"within tolerance: {', '.join(steady)}"] if steady else []
+    for name in filter(moved.__contains__, compared):
+        cells = [cell for cell in snapshot.cells() if cell.series == name]
+        was, now = max(cells, key=lambda cell: abs(cell.recorded)), max(cells, key=lambda cell: abs(cell.now))
+        if was == now and abs(was.recorded) > snapshot.tolerance and was.recorded * was.now > 0:
+            parts.append(f"{name} still peaks at {snapshot.over} {now.place}")
+    return "; ".join(parts)
 
 
 def head_name(cell: Cell) -> str:

@@ -1,10 +1,13 @@
 """How models and claims are grouped and named, the same in every view."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from gps_metrics.data.record import ClaimRecord, ModelRecord, Origin, Run
+from gps_metrics.data.record import ClaimRecord, Group, ModelRecord, Origin, Run
 from gps_metrics.report import numbers
+
+UNGROUPED = "Other claims"
 
 
 def by_model(run: Run) -> Iterator[tuple[ModelRecord | None, list[ClaimRecord]]]:
@@ -45,41 +48,68 @@ def ids(claims: list[ClaimRecord], most: int = 4) -> str:
     return ", ".join(names) if len(names) <= most else f"{len(names)} claims, {names[0]} to {names[-1]}"
 
 
+def count(number: int, one: str, several: str = "") -> str:
+    return f"{number} {one if number == 1 else several or one + 's'}"
+
+
+def by_group(claims: list[ClaimRecord]) -> dict[Group | None, list[ClaimRecord]]:
+    """The claims of each chapter, in the order in which chapters first appear."""
+    groups: dict[Group | None, list[ClaimRecord]] = defaultdict(list)
+    for claim in claims:
+        groups[claim.group].append(claim)
+    return dict(groups)
+
+
+def judged(claims: list[ClaimRecord]) -> list[ClaimRecord]:
+    """Those that hold or fail."""
+    return [claim for claim in claims if claim.verdict in ("holds", "fails")]
+
+
 def failures_first(claims: list[ClaimRecord]) -> list[ClaimRecord]:
     order = ["fails", "inconclusive", "holds", "not run"]
     return sorted(claims, key=lambda claim: (claim.expected, order.index(claim.verdict)))
 
 
-def sentence(claims: list[ClaimRecord]) -> str:
-    """A model's outcome, with what turns the run red first."""
-    ran = [claim for claim in claims if claim.verdict != "not run"]
-    if not ran:
-        return "No claim was judged."
-    parts = []
-    for expected in (False, True):
-        for verdict, one, several in [
-            ("fails", "fails", "fail"),
-            ("inconclusive", "is inconclusive", "are inconclusive"),
-        ]:
-            if group := [claim for claim in ran if (claim.verdict, claim.expected) == (verdict, expected)]:
-                which = ", as known" if expected else f" ({ids(group, most=6)})" if len(group) <= 6 else ""
-                parts.append(f"{len(group)} {one if len(group) == 1 else several}{which}")
-        if not expected:
-            held = sum(claim.verdict == "holds" for claim in ran)
-            parts.append(f"{held} {'holds' if held == 1 else 'hold'}")
-    outcome = "As expected" if all(claim.expected for claim in claims) else "Not as expected"
-    return f"{outcome}: of {len(ran)} claim{'s' * (len(ran) > 1)}, {'; '.join(parts)}."
+def urgent(claims: list[ClaimRecord]) -> list[ClaimRecord]:
+    """The failures to show before anything else: those of the gate, and those that are not known."""
+    return [claim for claim in claims if claim.verdict == "fails" and (claim.gate or not claim.known)]
+
+
+def by_verdict(claims: list[ClaimRecord]) -> dict[str, list[ClaimRecord]]:
+    """By the verdict as it is shown, in which a known one stands apart."""
+    verdicts = dict.fromkeys(map(numbers.verdict, claims))
+    return {verdict: [claim for claim in claims if numbers.verdict(claim) == verdict] for verdict in verdicts}
 
 
 def tally(claims: list[ClaimRecord]) -> str:
-    return ", ".join(f"{verdict}: {count}" for verdict, count in Counter(map(numbers.verdict, claims)).items())
+    return ", ".join(f"{verdict}: {len(own)}" for verdict, own in by_verdict(claims).items())
 
 
-def reasons(claims: list[ClaimRecord]) -> Iterator[tuple[str, str, str, ClaimRecord]]:
-    """Each reason once: its verdict, the claims that it applies to, the reason, and the first of those claims."""
+def result(run: Run, claims: list[ClaimRecord]) -> str | None:
+    """The suite's main result in a sentence, if that claim is among these."""
+    claim = next((claim for claim in claims if claim.id == run.introduction.result), None)
+    if claim is None:
+        return None
+    subject = f'The main claim, "{claim.title}" ({claim.id}),' if claim.title else f"The main claim, {claim.id},"
+    if claim.verdict not in ("holds", "fails"):
+        return f"{subject} was not tested."
+    published = f"; the published figure is {numbers.published(claim)}" if claim.published is not None else ""
+    values = f": {numbers.against_bound(claim)}{published}" if claim.bound else ""
+    return f"{subject} {numbers.verdict(claim)}{values}."
+
+
+class Reason(NamedTuple):
+    verdict: str
+    subject: str  # the claims that it applies to
+    text: str
+    first: ClaimRecord
+
+
+def reasons(claims: list[ClaimRecord], given: str | None = None) -> Iterator[Reason]:
+    """Each reason once, apart from the one that is `given` already."""
     groups: dict[tuple[str, str], list[ClaimRecord]] = defaultdict(list)
     for claim in claims:
-        if claim.reason:
+        if claim.reason and (claim.verdict, claim.reason) != ("inconclusive", given):
             groups["error" if claim.error else numbers.verdict(claim), claim.reason].append(claim)
     for (verdict, reason), group in groups.items():
-        yield verdict, ids(group), reason, group[0]
+        yield Reason(verdict, ids(group), reason, group[0])

@@ -6,19 +6,30 @@ from collections.abc import Iterator
 from gps_metrics.data.record import ClaimRecord, ModelRecord, Run
 from gps_metrics.report import labels, numbers, provenance
 from gps_metrics.report.changes import VALUE_HEADER, Changes, changes_of
+from gps_metrics.report.items import worst_items
+from gps_metrics.report.leaders import rankings
+from gps_metrics.report.outcome import outcome_of, outcome_of_run
+from gps_metrics.report.terms import terms_of
 
 _COLUMNS = (labels.name, numbers.measured, numbers.interval, numbers.needs, numbers.published)
 _MOST_LINES = 30
 
 
 def markdown(run: Run) -> str:
-    lines = [f"# Circuit claims: {'as expected' if run.as_expected else 'not as expected'}", ""]
+    outcome, introduction = outcome_of_run(run), run.introduction
+    lines = [f"**{_text(outcome.line)}**", ""]
     for problem in run.problems:
         lines += [f"**Problem:** {_text(problem)}", ""]
+    lines += [f"# {_text(introduction.title) or 'Circuit claims'}", ""]
+    for paragraph in introduction.paragraphs:
+        lines += [_paragraph(paragraph), ""]
     if len(run.provenance.models) > 1:
         lines += _grid(run)
     for model, claims in labels.by_model(run):
-        lines += _section(model, claims)
+        lines += _section(run, model, claims, outcome.reason)
+    if introduction.terms:
+        terms = [[_text(term), _text(meaning)] for term, meaning in terms_of(run).items()]
+        lines += ["## Terms", "", *_table(["term", "meaning"], "<<", terms)]
     lines += ["## Provenance", "", *(f"- {name}: {_text(fact)}" for name, fact in provenance.facts(run).items())]
     return "\n".join([*lines, "", "To repeat the run:", "", *_code(provenance.repeat_command(run)), ""])
 
@@ -32,24 +43,31 @@ def _grid(run: Run) -> Iterator[str]:
     yield from _table(["claim", *map(_text, names)], "<" * (1 + len(names)), rows)
 
 
-def _section(model: ModelRecord | None, claims: list[ClaimRecord]) -> Iterator[str]:
+def _section(run: Run, model: ModelRecord | None, claims: list[ClaimRecord], given_reason: str | None) -> Iterator[str]:
     title, *facts = labels.heading(model) if model else ["Claims about no model"]
-    yield from [
-        f"## {_text(title)}",
-        "",
-        f"**{_text(labels.sentence(claims))}** {_text(', '.join(facts))}".rstrip(),
-        "",
-    ]
+    yield from [f"## {_text(title)}", "", _text(", ".join(facts)), ""]
+    if len(claims) < len(run.claims):
+        yield from [f"**{_text(outcome_of(claims).line)}**", ""]
+    if result := labels.result(run, claims):
+        yield from [_text(result), ""]
+    for claim in labels.urgent(claims):
+        lines = [labels.name(claim), *([numbers.against_bound(claim)] if claim.bound else []), *worst_items(claim)]
+        yield f"- **{numbers.verdict(claim)}:** " + "<br>".join(map(_text, lines))
+    for reason in labels.reasons(claims, given_reason):
+        yield f"- **{reason.verdict}:** {_text(reason.subject)}<br>{_text(reason.text)}"
+    for ranking in rankings(model, claims):
+        yield f"- **leading heads:** {_text(ranking.line)}"
     for note in filter(None, [model.why, *model.notes] if model else ()):
         yield f"- **note:** {_text(note)}"
-    for verdict, subject, reason, _ in labels.reasons(claims):
-        yield f"- **{verdict}:** {_text(subject)}<br>{_text(reason)}"
     yield ""
     if changes := changes_of(model, claims):
         yield from _changes(changes)
-    measured = [claim for claim in labels.failures_first(claims) if claim.verdict in ("holds", "fails")]
-    rows = [[_verdict(claim), *(_text(column(claim)) for column in _COLUMNS)] for claim in measured]
-    yield from _table(["verdict", "claim", "measured", "95% CI", "needs", "published"], "<<><<>", rows)
+    groups = labels.by_group(labels.judged(claims))
+    for group, own in groups.items():
+        if group or len(groups) > 1:
+            yield from [f"### {_text(group.title) if group else labels.UNGROUPED}", ""]
+        rows = [[_verdict(c), *(_text(column(c)) for column in _COLUMNS)] for c in labels.failures_first(own)]
+        yield from _table(["verdict", "claim", "measured", "95% CI", "needs", "published"], "<<><<>", rows)
 
 
 def _changes(changes: Changes) -> Iterator[str]:
@@ -76,6 +94,11 @@ def _table(header: list[str], alignments: str, rows: list[list[str]]) -> Iterato
 def _code(text: str) -> list[str]:
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
     return [fence, text, fence]
+
+
+def _paragraph(text: str) -> str:
+    """At the start of a line, a dash, a plus or a number would open a list."""
+    return re.sub(r"^(\d*)([-+.)=])", r"\1\\\2", _text(text))
 
 
 def _text(text: str) -> str:

@@ -21,6 +21,11 @@ def signed(change: float, unit: str) -> str:
     return text if text.startswith("-") or text == "0" else f"+{text}"
 
 
+def own_share(share: float | None, weight: float) -> str:
+    """An item's share of the mean divisor, as a share of its own, which is `weight` times the mean."""
+    return number(share / weight, "share") if share is not None and weight > 0 else ""
+
+
 def measured(claim: ClaimRecord) -> str:
     if claim.bound is None:
         return ""
@@ -61,5 +66,10 @@ def change_interval(claim: ClaimRecord) -> str:
 
 
 def verdict(claim: ClaimRecord) -> str:
-    known = claim.expected and claim.verdict in ("fails", "inconclusive")
-    return f"{claim.verdict} (known)" if known else claim.verdict
+    return f"{claim.verdict} (known)" if claim.known else claim.verdict
+
+
+def against_bound(claim: ClaimRecord) -> str:
+    """The value, its interval and the bound, in a phrase."""
+    spread = f" (95% CI {interval(claim)})" if claim.interval else ""
+    return f"measured {measured(claim)}{spread}, needs {needs(claim)}"

@@ -2,51 +2,59 @@
 
 import re
 from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from gps_metrics.data.record import ClaimRecord, ModelRecord, Run
-from gps_metrics.report import labels, numbers, provenance
+from gps_metrics.data.model_names import slug
+from gps_metrics.data.record import ClaimRecord, Group, ModelRecord, Run
+from gps_metrics.report import items, labels, numbers, outcome, provenance
 from gps_metrics.report.changes import VALUE_HEADER, Changes, changes_of
-from gps_metrics.report.terminal import worst_items
+from gps_metrics.report.leaders import Ranking, rankings
+from gps_metrics.report.tables import Table, tables_of
+from gps_metrics.report.terms import terms_of
 
 if TYPE_CHECKING:
     from gps_metrics.report.drawing import Figure
 
 
 @dataclass
-class _Table:
-    title: str
-    rows: list[dict[str, Any]]
-
-    @cached_property
-    def columns(self) -> list[str]:
-        return list(dict.fromkeys(name for row in self.rows for name in row))
-
-    @cached_property
-    def numeric(self) -> set[str]:
-        kinds = {name: {type(row[name]) for row in self.rows if row.get(name) is not None} for name in self.columns}
-        return {name for name, found in kinds.items() if found <= {int, float}}
+class _Chapter:
+    group: Group | None
+    claims: list[ClaimRecord]
+    figures: list["Figure"]
+    tables: list[Table]
 
 
 @dataclass
 class _Section:
+    """What the page says of one model."""
+
     model: ModelRecord | None
     claims: list[ClaimRecord]
     changes: Changes | None
-    figures: list["Figure"]
-    tables: list[_Table]
+    rankings: list[Ranking]
+    chapters: list[_Chapter]
 
 
 def page(run: Run) -> str:
-    sections = [
-        _Section(model, claims, changes_of(model, claims), figures(model, claims), _tables(claims))
-        for model, claims in labels.by_model(run)
-    ]
+    sections = [_section(model, claims, len(run.provenance.models) > 1) for model, claims in labels.by_model(run)]
     across = labels.across_models(run) if len(run.provenance.models) > 1 else []
-    return _template().render(run=run, sections=sections, across=across, trends=_trends(run) if across else [])
+    return _template().render(
+        run=run, sections=sections, across=across, trends=_trends(run) if across else [], terms=terms_of(run)
+    )
+
+
+def _section(model: ModelRecord | None, claims: list[ClaimRecord], among_others: bool) -> _Section:
+    drawn = figures(model, claims)
+    if model and among_others:
+        drawn = [figure._replace(name=f"{slug(model.name)}-{figure.name}") for figure in drawn]
+    chapters = [
+        _Chapter(group, own, [figure for figure in drawn if figure.group == group], list(tables_of(own)))
+        for group, own in labels.by_group(claims).items()
+    ]
+    return _Section(model, claims, changes_of(model, claims), list(rankings(model, claims)), chapters)
 
 
 def figures(model: ModelRecord | None, claims: list[ClaimRecord]) -> list["Figure"]:
@@ -54,30 +62,13 @@ def figures(model: ModelRecord | None, claims: list[ClaimRecord]) -> list["Figur
         return []
     from gps_metrics.report.drawing import figures_of  # Altair takes a second to import
 
-    return list(figures_of(model, claims))
+    return figures_of(model, claims)
 
 
 def _trends(run: Run) -> list["Figure"]:
     from gps_metrics.report.drawing import trends
 
-    return list(trends(run))
-
-
-def _tables(claims: list[ClaimRecord]) -> list[_Table]:
-    return [
-        _Table(f"{claim.id}: {each.title}", each.data)
-        for claim in claims
-        for each in claim.attachments
-        if each.kind == "table"
-    ]
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, list):
-        return " | ".join(map(_cell, value))
-    return "" if value is None else numbers.number(value, "number") if isinstance(value, float) else str(value)
+    return trends(run)
 
 
 def _with_own_ids(svg: str, number: int) -> str:
@@ -95,6 +86,7 @@ def _template() -> Template:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(labels=labels, numbers=numbers, provenance=provenance, VALUE_HEADER=VALUE_HEADER)
-    environment.filters.update(cell=_cell, with_own_ids=_with_own_ids, worst_items=worst_items)
+    environment.globals.update(items=items, labels=labels, numbers=numbers, outcome=outcome, provenance=provenance)
+    environment.globals.update(VALUE_HEADER=VALUE_HEADER)
+    environment.filters.update(with_own_ids=_with_own_ids)
     return environment.get_template("report.html")

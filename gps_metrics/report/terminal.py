@@ -2,40 +2,61 @@
 
 from collections.abc import Iterator, Sequence
 
-from gps_metrics.data.record import ClaimRecord, Run
+from gps_metrics.data.record import ClaimRecord, ModelRecord, Run
 from gps_metrics.report import labels, numbers
 from gps_metrics.report.changes import VALUE_HEADER, Changes, changes_of
+from gps_metrics.report.items import worst_items
+from gps_metrics.report.leaders import rankings
+from gps_metrics.report.outcome import outcome_of, outcome_of_run, tone_of
 
 Line = tuple[str, str | None]  # text and colour
-_HEADER = ("", "", "measured", "95% CI", "needs", "publ.")
+_HEADER = ("", "", "measured", "95% CI", "needs", "publ.", "")
+_COLOURS = {"good": "green", "known": "yellow", "bad": "red", "idle": "yellow"}
 _MOST_LINES = 12
 
 
 def summary(run: Run) -> Iterator[Line]:
-    for model, claims in labels.by_model(run):
+    outcome, sections = outcome_of_run(run), list(labels.by_model(run))
+    yield outcome.line, _COLOURS[outcome.tone]
+    yield from ((problem, "red") for problem in run.problems)
+    for model, claims in sections:
+        yield "", None
         if model:
             yield "   ".join(labels.heading(model)), "bold"
-        if model and model.why:
-            yield model.why, None
-        yield from _table([claim for claim in claims if claim.verdict in ("holds", "fails")])
-        for verdict, subject, reason, first in labels.reasons(claims):
-            yield f"{verdict}: {subject}", _colour(first)
-            yield from ((f"    {line}", None) for line in reason.splitlines())
-        if changes := changes_of(model, claims):
-            yield from _changes(changes)
-        for note in model.notes if model else ():
-            yield f"note: {note}", "yellow"
-        yield labels.tally(claims), "bold"
-    for problem in run.problems:
-        yield problem, "red"
+        if len(sections) > 1:
+            own = outcome_of(claims)
+            yield own.line, _COLOURS[own.tone]
+        yield from _section(model, claims, outcome.reason)
+
+
+def _section(model: ModelRecord | None, claims: list[ClaimRecord], given_reason: str | None) -> Iterator[Line]:
+    if model and model.why:
+        yield model.why, None
+    yield from _table(labels.judged(claims))
+    for reason in labels.reasons(claims, given_reason):
+        yield f"{reason.verdict}: {reason.subject}", _colour(reason.first)
+        yield from ((f"    {line}", None) for line in reason.text.splitlines())
+    yield from ((ranking.line, None) for ranking in rankings(model, claims))
+    if changes := changes_of(model, claims):
+        yield from _changes(changes)
+    for note in model.notes if model else ():
+        yield f"note: {note}", "yellow"
+    yield labels.tally(claims), "bold"
 
 
 def _table(claims: list[ClaimRecord]) -> Iterator[Line]:
+    """Titles come last, so that the numbers stay in line where a terminal wraps them."""
     if not claims:
         return
+    groups = labels.by_group(claims)
     columns = (numbers.measured, numbers.interval, numbers.needs, numbers.published)
-    rows = [_HEADER, *((numbers.verdict(c), labels.name(c), *(cell(c) for cell in columns)) for c in claims)]
-    yield from zip(_aligned(rows, "<<><<>"), [None, *map(_colour, claims)], strict=True)
+    rows = [(numbers.verdict(c), c.id, *(cell(c) for cell in columns), c.title) for own in groups.values() for c in own]
+    lines = _aligned([_HEADER, *rows], "<<><<><")
+    yield next(lines), None
+    for group, own in groups.items():
+        if group or len(groups) > 1:
+            yield group.title if group else labels.UNGROUPED, "bold"
+        yield from ((next(lines), _colour(claim)) for claim in own)
 
 
 def _aligned(rows: Sequence[Sequence[str]], alignments: str) -> Iterator[str]:
@@ -61,32 +82,12 @@ def _changes(changes: Changes) -> Iterator[Line]:
 
 
 def _colour(claim: ClaimRecord) -> str:
-    return "red" if not claim.expected else "green" if claim.verdict == "holds" else "yellow"
+    return _COLOURS[tone_of(claim)]
 
 
 def failure(claim: ClaimRecord) -> str:
     """What was measured, and what explains it."""
-    spread = f" (95% CI {numbers.interval(claim)})" if claim.interval else ""
-    lines = [labels.name(claim), f"measured {numbers.measured(claim)}{spread}, needs {numbers.needs(claim)}"]
-    lines += filter(None, [claim.method, *claim.details])
+    lines = [labels.name(claim), numbers.against_bound(claim), *filter(None, [claim.method, *claim.details])]
     if worst := worst_items(claim):
         lines += ["worst items:", *(f"  {line}" for line in worst)]
     return "\n".join(lines)
-
-
-def worst_items(claim: ClaimRecord) -> list[str]:
-    if claim.bound is None:
-        return []
-    if claim.unit == "count":
-        wanted = claim.bound.op not in ("<", "<=") and claim.bound.value != 0
-        return [item for item, met in claim.by_item.items() if bool(met) != wanted][:3]
-    bound = claim.bound
-
-    def badness(value: float | None) -> float:
-        if value is None:
-            return float("inf")
-        excess = (abs(value) if bound.of == "abs" else value) - (bound.value or 0)
-        return -excess if bound.op in (">", ">=") else excess if bound.op in ("<", "<=") else abs(excess)
-
-    ranked = sorted(claim.by_item.items(), key=lambda entry: -badness(entry[1]))
-    return [f"{numbers.number(value, claim.unit):>8}  {item}" for item, value in ranked[:3]]

@@ -1,0 +1,22 @@
+"""What a suite tells a reader of its report who has not seen the study."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Introduction(BaseModel):
+    """What `pytest_circuit_introduction` returns. Every part is optional, and is shown as plain text.
+
+    Args:
+        title: The study's name, which heads the report.
+        paragraphs: The question, and what else to know first, such as where the published figures are from.
+        example: One item, as `{label: text}`. Line breaks are kept, so that a prompt can be shown whole.
+        result: The id of the claim that states the main result. The report adds its value and verdict.
+        terms: The suite's own words, as `{term: meaning}`.
+    """
+
+    model_config = ConfigDict(extra="forbid")
+    title: str = ""
+    paragraphs: list[str] = []
+    example: dict[str, str] = {}
+    result: str | None = None
+    terms: dict[str, str] = {}
