@@ -22,7 +22,7 @@ class Branch:
 
     def __init__(self, variant: Variant, trace: Trace, stem: "Branch | None" = None) -> None:
         self.variant, self.stem, self._trace = variant, stem, trace
-        self.edits = variant.edits[len(stem.edits) :] if stem else variant.edits
+        self.edits: Sequence[Edit] = variant.edits[len(stem.edits) :] if stem else variant.edits
         # A branch joins a layer after its heads. To change what heads read, it must join a layer earlier.
         self.layer: int = min(edit.site.layer - isinstance(edit.site, HeadInput) for edit in variant.edits)
         self.token: int = min(min(edit.indices) for edit in self.edits)

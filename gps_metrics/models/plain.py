@@ -45,7 +45,7 @@ def checked_fast_engine(module: Any, name: str, opening: Prompt) -> FastEngine:
     expected = [require_finite(plain_logits(module, prompt), name) for prompt in prompts]
     try:
         engine = FastEngine(module)
-        ((_, runs),) = engine.run([prompts])
+        _, runs = next(engine.run([prompts]))
         head, index = Head(len(blocks(module)) // 2, 0), len(opening) - 2
         edit = Edit(head, [index], runs.read(prompts[1], head, [1]))
         states = runs.finish([*map(Variant, prompts), Variant(opening, [edit])], lambda _: None)
