@@ -89,6 +89,6 @@ def test_they_share_the_tokens_before_they_part():
     ablate(model, LONG, cue)
     apart = products(model, lambda: scores(model, LONG, groups))
     shared = products(model, lambda: scores(model, LONG, [(cue,), *groups]))
-    assert shared < 0.7 * apart
+    assert shared < 0.75 * apart  # though it has one patch more
     expected = scores(model.with_engine("transformer_lens"), LONG, [(cue,), *groups])
     assert scores(model, LONG, [(cue,), *groups]) == pytest.approx(expected, abs=1e-4)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gps_metrics.data.sites import AttnOut, Site
-from gps_metrics.models.cpu_products import CpuProducts, float32_linear
+from gps_metrics.models.cpu_products import faster_products, float32_linear
 
 
 class UnsupportedLayout(Exception):
@@ -76,7 +76,7 @@ def measuring(module: Any) -> Iterator[None]:
         config._attn_implementation = "eager"
         for part in training:
             part.training = False
-        with torch.no_grad(), CpuProducts():
+        with torch.no_grad(), faster_products(module):
             yield
     finally:
         config._attn_implementation = attention

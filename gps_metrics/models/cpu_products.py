@@ -6,6 +6,7 @@ and rounding the result is the arithmetic that those instructions do.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -35,6 +36,12 @@ class CpuProducts(TorchFunctionMode):
             if func is not linear and widen:
                 return func(*(operand.float() for operand in args)).bfloat16()
         return func(*args, **(kwargs or {}))
+
+
+def faster_products(module: Any) -> AbstractContextManager[Any]:
+    """`CpuProducts`, where it helps. It looks at every operation, which elsewhere only costs time."""
+    is_native = module.dtype == torch.bfloat16 and HAS_BFLOAT16
+    return CpuProducts() if module.device.type == "cpu" and not is_native else nullcontext()
 
 
 def float32_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
