@@ -52,7 +52,7 @@ def test_random_patches_do_almost_nothing(restored_at_random, control, phrasing,
 def test_no_random_draw_reaches_the_four_heads(restored, restored_at_random, control, phrasing, claim):
     """The best draw of random {control} recovers less than the top 4 ({phrasing} phrasing)."""
     draws = restored_at_random(control, phrasing)
-    claim.attach("draws", [{"draw": draw.method, "recovered": draw.value} for draw in draws])
+    claim.attach("draws", [{"draw": draw.method, "recovered": draw} for draw in draws])
     plot_recovery(claim, phrasing, f"random {control}", draws)
     assert claim(max(draws, key=float)) < restored(phrasing=phrasing)
 

@@ -20,9 +20,9 @@ def chromium():
 
 
 @contextmanager
-def opened(browser, path, width=1280, **options):
+def opened(browser, path, width=1280, height=900, **options):
     """The page. Leaving fails if it logged anything, opened a dialog or asked for another file."""
-    context = browser.new_context(offline=True, viewport={"width": width, "height": 900}, **options)
+    context = browser.new_context(offline=True, viewport={"width": width, "height": height}, **options)
     page, events = context.new_page(), []
     for event in ("console", "pageerror", "dialog"):
         page.on(event, lambda what: events.append(str(what)))

@@ -2,6 +2,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from browser import chromium
 from tiny import tiny_module, word_tokenizer
 
 
@@ -12,6 +13,12 @@ def checkpoint(tmp_path_factory):
     tiny_module("llama").save_pretrained(folder)
     word_tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
 
 
 @pytest.fixture

@@ -7,26 +7,31 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
-from browser import chromium, opened
+from browser import opened
 from suite import ROOT, run
 
-from gps_metrics import Measurement
+from gps_metrics import Introduction, Measurement
 from gps_metrics.data.figures import Snapshot
-from gps_metrics.data.record import Attachment, Bound, Change, ClaimRecord, ModelRecord, Provenance, Run, StimulusSet
+from gps_metrics.data.record import (
+    Attachment,
+    Bound,
+    Change,
+    ClaimRecord,
+    Group,
+    ModelRecord,
+    Provenance,
+    Run,
+    StimulusSet,
+)
 from gps_metrics.garden_path.stimuli import load_stimuli
 from gps_metrics.plugin import plots
 from gps_metrics.report.__main__ import main as remake_report
+from gps_metrics.report.markdown import markdown
 from gps_metrics.report.provenance import repeat_command
 from gps_metrics.report.writing import write_views
 
 RECORDED = ROOT / "reports" / "default"
 TEXTS = ['</script><b id="x">"\'&amp;{{7*7}}', "<img src=x onerror=alert(1)>", "a.b[0]\\", "__proto__", "toString"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +45,8 @@ def default_report(tmp_path_factory):
 
 def run_of(claims, models, command="pytest", text="default"):
     made = {"stimuli": StimulusSet(name=text), "seed": 0, "versions": {text: text}, "started": "", "seconds": 0}
-    return Run(provenance=Provenance(models=models, command=command, **made), claims=claims)
+    introduction = Introduction(title=text, paragraphs=[text], example={text: text}, result=text, terms={text: text})
+    return Run(provenance=Provenance(models=models, command=command, **made), introduction=introduction, claims=claims)
 
 
 def full_of(text):
@@ -48,14 +54,15 @@ def full_of(text):
     measured = Measurement({text: 0.2, "b": 0.4}, "share", text)
     curve = Snapshot(series={text: [0, 1]}, baseline={text: [0, 0]}, tolerance=0.1, over=text)
     attachments = [
-        Attachment(title=text, kind="table", data=[{text: text, "list": [text]}]),
-        Attachment(title=text, kind="snapshot", data=curve.model_dump()),
-        plots.dots(text, {text: measured, "draws": [measured]}, text),
-        plots.words(text, [text, text], {text: [0.3, 0.7]}),
+        Attachment(title=text, kind="table", data=[{text: text, "list": [text]}], caption=text, flag=text),
+        Attachment(title=text, kind="snapshot", data=curve.model_dump(), caption=text),
+        plots.dots(text, {text: measured, "draws": [measured]}, text, text),
+        plots.words(text, [text, text], {text: [0.3, 0.7]}, text),
     ]
     shared = {"id": text, "title": text, "test": text, "kind": "finding", "verdict": "fails", "expected": False}
     shared |= {"value": 0.3, "bound": Bound(op=">", value=1), "by_item": measured.by_item, "attachments": attachments}
-    shared |= {"reason": text, "method": text, "details": [text]}
+    shared |= {"reason": text, "method": text, "details": [text], "item_names": {"b": text}}
+    shared |= {"group": Group(title=text, about=text), "divisor": text, "weights": [1, 1]}
     change = Change(verdict_was="holds", value_was=2, flipped={text: (1, -1)})
     names = [text, "other"]
     models = [ModelRecord(name=name, source=text, dtype=text, baseline=text, notes=[text], why=text) for name in names]
@@ -69,9 +76,9 @@ def test_the_default_report_shows_everything_offline_and_fits(browser, default_r
         titles = page.locator("figure .role-title-text").all_text_contents()
         kinds = {"Restore": 2, "Break": 1, "Each head": 1, "Garden path": 2, "Attention": 3, "Heads ablated": 2}
         assert {kind: sum(title.startswith(kind) for title in titles) for kind in kinds} == kinds
-        verdicts = page.locator(".claims .verdict").all_text_contents()
-        assert verdicts == sorted(verdicts)
-        assert len(verdicts) == sum(claim["verdict"] in ("holds", "fails") for claim in record["claims"])
+        chapters = [each.locator(".verdict").all_text_contents() for each in page.locator(".claims").all()]
+        assert chapters == [sorted(verdicts) for verdicts in chapters]
+        assert sum(map(len, chapters)) == sum(claim["verdict"] in ("holds", "fails") for claim in record["claims"])
         page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
         assert page.evaluate("document.documentElement.scrollWidth") == width
         shown = page.inner_text("body")
@@ -87,13 +94,15 @@ def test_the_default_report_shows_everything_offline_and_fits(browser, default_r
 def test_the_figures_show_the_recorded_values(browser, default_report):
     claims = {claim["id"]: claim for claim in json.loads((default_report / "run.json").read_text())["claims"]}
     with opened(browser, default_report / "report.html") as page:
-        figure = page.locator("figure", has_text="post phrasing")
+        figure = page.locator("figure[data-name*=post-phrasing]")
         centre = "el => el.getBoundingClientRect().x + el.getBoundingClientRect().width / 2"
-        zero, bound = (rule.evaluate(centre) for rule in figure.locator(".mark-rule.role-mark line").all()[:2])
+        zero, bound = (
+            figure.locator(line).first.evaluate(centre) for line in (".role-mark line", "[stroke-dasharray]")
+        )
         for sentence, share in claims["F10[post]"]["by_item"].items():
             x = figure.locator(f'path[aria-label^="{sentence}"]').evaluate(centre)
             assert (x - zero) / (bound - zero) * 0.40 == pytest.approx(share, abs=0.005)
-        assert figure.locator(".mark-symbol path").count() == 13 + 20 + 20 + 1
+        assert figure.locator(".mark-symbol path[aria-label]").count() == 13 + 20 + 20 + 1
         grid = page.locator("figure", has_text="Each head")
         outlined = grid.locator('path[stroke="#1c2128"]').evaluate_all(f"all => all.map({centre})")
         chosen = ("L6H7", "L10H1", "L10H19", "L12H21")
@@ -110,16 +119,15 @@ def test_a_figure_can_be_saved(browser, default_report, kind, start):
     assert (saved[:4], len(saved) > 10_000) == (start, True)
 
 
-def test_the_committed_views_are_those_of_the_committed_records(default_report, tmp_path):
+def test_the_committed_views_are_those_of_the_committed_records(default_report):
     def marks(path):  # where text sits depends on a machine's fonts
         return [(mark.get("d"), mark.get("aria-label")) for mark in ElementTree.parse(path).iterfind(".//{*}path")]
 
     (figure,) = re.findall(r"!\[.*\]\((.*\.svg)\)", (ROOT / "README.md").read_text())
     drawn = default_report / "figures" / figure.rpartition("/")[2]
     assert [m for m in marks(ROOT / figure) if m[1]] == [m for m in marks(drawn) if m[1]] != []
-    for stimuli in ("english", "english-2"):
-        write_views(Run.model_validate_json((RECORDED / stimuli / "run.json").read_text()), tmp_path)
-        assert (tmp_path / "summary.md").read_text() == (RECORDED / stimuli / "summary.md").read_text()
+    for record in RECORDED.glob("*/run.json"):
+        assert markdown(Run.model_validate_json(record.read_text())) == record.with_name("summary.md").read_text()
 
 
 def test_users_text_stays_text(browser, tmp_path):
@@ -161,7 +169,7 @@ def test_several_models_get_a_grid_and_a_line_in_their_order(browser, pytester):
         assert [p["x"] for p in points] == sorted(p["x"] for p in points)
         assert len(points) == 3
         assert points[0]["y"] > points[1]["y"] > points[2]["y"]
-        assert "of 2 claims, 1 fails (test_it); 1 is inconclusive" in page.inner_text("header")
+        assert "Failed: 1 claim (test_it). Verified: 2 claims hold." in page.inner_text("header")
     assert "| **fails 2%** | holds 90% | holds 100% |" in (pytester.path / "out" / "summary.md").read_text()
 
 

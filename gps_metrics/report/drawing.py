@@ -57,7 +57,7 @@ def figures_of(model: ModelRecord | None, claims: Sequence[ClaimRecord]) -> list
     for claim in claims:
         for attachment in claim.attachments:
             if attachment.kind == "words":
-                caption = attachment.caption or "Each column gives a share for each word. Darker is larger."
+                caption = attachment.caption or "Each column gives a share for each word. A stronger blue is larger."
                 chart = charts.words(Words.model_validate(attachment.data))
                 figures.append(_figure(chart, attachment.title, on, caption)._replace(group=claim.group))
             elif attachment.kind == "dots" and (key := (attachment.title, attachment.data["unit"])) not in done:
