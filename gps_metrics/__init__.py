@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gps_metrics.data.errors import CircuitError, Inconclusive
+from gps_metrics.data.errors import CircuitError, CircuitWarning, Inconclusive
 from gps_metrics.data.introduction import Introduction
 from gps_metrics.data.measurement import Measurement
 from gps_metrics.data.pair_files import load_pairs
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AttnOut",
     "CircuitError",
+    "CircuitWarning",
     "Head",
     "Inconclusive",
     "Introduction",

@@ -10,6 +10,7 @@ from textwrap import dedent
 
 # pytester forgets the modules that a test imported, and compiled ones cannot be imported twice.
 import scipy.stats  # noqa: F401
+import transformers.models.llama.modeling_llama  # noqa: F401
 
 import gps_metrics.plugin.loading
 import gps_metrics.report.drawing

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from suite import run
 from tiny import hooked, tiny_module, word_tokenizer
 
-from gps_metrics import CircuitError, Head, Pair, ablate, load_model, logit_diff
+from gps_metrics import CircuitError, CircuitWarning, Head, Pair, ablate, load_model, logit_diff
 from gps_metrics.models.loading import size_of
 
 PAIR = Pair("w3 w4 w5", None, " w1", " w2")
@@ -57,6 +57,54 @@ def test_a_loaded_peft_model_works_unless_its_unembedding_is_adapted(tmp_path):
     assert unmerged == pytest.approx(merged, abs=1e-4)
     with pytest.raises(CircuitError, match="adapter on its unembedding"):
         load_model(save_adapter(tmp_path, targets=["lm_head"])[0], word_tokenizer())
+
+
+def test_a_small_update_is_not_rounded_away(tmp_path, monkeypatch):
+    monkeypatch.setattr("gps_metrics.models.hardware.HAS_BFLOAT16", True)
+    module = tiny_module("llama", hidden_size=256).bfloat16()
+    module.save_pretrained(tmp_path / "base")
+    word_tokenizer().save_pretrained(tmp_path / "base")
+    module.name_or_path, before = str(tmp_path / "base"), module.lm_head.weight.detach().float()
+    config = peft.LoraConfig(r=2, lora_alpha=0.005, target_modules=["lm_head"], init_lora_weights=False)
+    adapted = peft.get_peft_model(module, config)
+    adapted.save_pretrained(tmp_path / "lora", save_embedding_layers=False)
+    update = adapted.lm_head.get_delta_weight("default").detach()
+
+    def kept(weight):
+        return float(((weight.detach() - before) * update).sum() / update.square().sum())
+
+    assert kept((before + update).bfloat16()) < 0.5
+    assert kept(load_model(tmp_path / "lora", device="cpu").module.lm_head.weight) == pytest.approx(1, abs=1e-3)
+    with pytest.warns(CircuitWarning, match="LoRA weights are merged"):
+        narrow = load_model(tmp_path / "lora", device="cpu", dtype="bfloat16").module
+    assert kept(narrow.lm_head.weight) == pytest.approx(1, abs=0.1)
+    assert {weight.dtype for weight in narrow.parameters()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "more",
+    [
+        {},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"target_modules": ["embed_tokens", "lm_head"]},
+        {"trainable_token_indices": [4, 43]},
+    ],
+)
+def test_an_adapter_with_added_tokens_loads(tmp_path, tied, more):
+    module, tokenizer = tiny_module("llama", vocab_size=43, tie_word_embeddings=tied), word_tokenizer()
+    module.save_pretrained(tmp_path / "base")
+    module.name_or_path = str(tmp_path / "base")
+    tokenizer.add_tokens(["<tool>"])
+    module.resize_token_embeddings(48, mean_resizing=False)
+    config = peft.LoraConfig(r=2, init_lora_weights=False, **{"target_modules": ["q_proj"]} | more)
+    adapted = peft.get_peft_model(module, config).eval()
+    adapted.save_pretrained(tmp_path / "lora", save_embedding_layers=True)
+    tokenizer.save_pretrained(tmp_path / "lora")
+    with torch.no_grad():
+        logits = adapted(tokenizer("w3<tool> w5", return_tensors="pt").input_ids).logits[0, -1]
+    measured = logit_diff(load_model(tmp_path / "lora", device="cpu"), [Pair("w3<tool> w5", None, " w1", " w2")])
+    assert measured.value == pytest.approx(float(logits[4] - logits[5]), abs=1e-4)
 
 
 def test_the_record_names_the_base(pytester, tmp_path):

@@ -21,7 +21,7 @@ ENGINES = ["fast", "transformer_lens"]
 @pytest.fixture(scope="module", params=["gemma3", "gemma3-multimodal"])
 def gemma(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    tiny_module(request.param).save_pretrained(folder)
+    tiny_module(request.param).bfloat16().save_pretrained(folder)
     word_tokenizer().save_pretrained(folder)
     return folder
 

@@ -61,7 +61,7 @@ def test_27b_goes_on_one_card_if_it_can_and_else_on_several(large, cards, device
         assert not any(".self_attn" in name or ".mlp" in name for name in placed), "a layer is split"
 
 
-@pytest.mark.parametrize(("cards", "device"), [([40], None), ([24, 24], "cuda"), ([40, 80], "cuda:0")])
+@pytest.mark.parametrize(("cards", "device"), [([40], None), ([24, 24], "cuda"), ([40, 80], "cuda:0"), ([55.5], None)])
 def test_too_little_gpu_memory_gives_the_figures_and_the_remedy(large, cards, device):
     message = rf"27b: its weights take 54.9 GB in bfloat16.* cuda:0 has {cards[0]} GB free.* larger or more GPUs"
     with fake_gpus(*(size * 1e9 for size in cards)), pytest.raises(CircuitError, match=message):
@@ -116,7 +116,31 @@ def test_a_suite_can_ask_for_the_largest_gpu():
         assert largest_gpu_bytes() == 80e9
 
 
-def test_an_item_that_is_read_again_counts_once_in_a_mean(checkpoint, monkeypatch):
+@pytest.mark.parametrize("call", ["get_device_properties", "is_bf16_supported", "current_device"])
+def test_a_broken_driver_leaves_the_stand_in_as_the_default(monkeypatch, call):
+    def broken(*_, **__):
+        raise RuntimeError("CUDA driver initialization failed")
+
+    with fake_gpus(80e9), monkeypatch.context() as patched:
+        patched.setattr(torch.cuda, call, broken)
+        assert pytest_circuit_default_models(SimpleNamespace(stash={SETTINGS: {}}))[0] == [WITHOUT_A_GPU]
+
+
+CUBLAS = RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+
+
+@pytest.mark.parametrize(("error", "message"), [(CUBLAS, "too little memory"), (RuntimeError("mine"), "reproduce")])
+def test_cublas_running_out_of_memory_is_not_blamed_on_the_model(checkpoint, monkeypatch, error, message):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr("gps_metrics.models.trace.Trace._compute", fail)
+    with pytest.raises(CircuitError, match=message):
+        ablate(load_model(checkpoint), [Pair("w3 w4", None, " w1", " w2")], Head(1, 0), at="last")
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), CUBLAS])
+def test_an_item_that_is_read_again_counts_once_in_a_mean(checkpoint, monkeypatch, error):
     model, heads = load_model(checkpoint, dtype="float32"), [Head(1, 0), Head(2, 1)]
     pairs = [Pair(f"w3 {word} w5", "w3 w6 w5", " w1", " w2") for word in WORDS[10:13]]
     expected = ablate(model, pairs, heads, at="last", to="mean").by_item
@@ -124,7 +148,7 @@ def test_an_item_that_is_read_again_counts_once_in_a_mean(checkpoint, monkeypatc
 
     def short_of_memory_once(*args):
         if next(calls) == 6:
-            raise torch.OutOfMemoryError
+            raise error
         return read(*args)
 
     monkeypatch.setattr(ablation, "read", short_of_memory_once)

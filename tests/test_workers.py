@@ -119,7 +119,7 @@ def test_workers_take_a_gpu_each_and_are_no_more_than_the_gpus(pytester, checkpo
     ],
 )
 def test_each_worker_gets_the_gpus_for_the_largest_model(checkpoint, cards, device, models, workers):
-    size = size_of(str(checkpoint), torch.bfloat16)
+    size = size_of(str(checkpoint), torch.float32)
     with fake_gpus(*(share * size for share in cards)):
         assert most_workers(8, ["./missing"] + [str(checkpoint)] * (models - 1), device, None)[0] == workers
 

@@ -1,4 +1,4 @@
-"""The ways in which an experiment stops without a result."""
+"""The ways in which an experiment stops without a result, or doubts the one that it gives."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,10 @@ MOST_PROBLEMS_SHOWN = 20
 
 class CircuitError(ValueError):
     """Bad input or an unusable model. The message gives the subject, the fact and the next step."""
+
+
+class CircuitWarning(UserWarning):
+    """A number was measured as asked, but is probably not the one that was meant. Reports show these."""
 
 
 class Inconclusive(ValueError):

@@ -1,5 +1,6 @@
 """A number measured over items, with its uncertainty."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from statistics import fmean
 from typing import Any, NamedTuple, SupportsFloat
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
+from gps_metrics.data.matching import Contents, moved
 
 SEED = 0
 RESAMPLES = 10_000
@@ -34,6 +36,7 @@ class Measurement:
     _weights: tuple[float, ...] | None = None
     # What that denominator is called in a report.
     _divisor: str = "total"
+    _contents: Contents = field(default_factory=dict, compare=False)
 
     @property
     def value(self) -> float:
@@ -47,18 +50,24 @@ class Measurement:
     @property
     def largest(self) -> float:
         """The largest absolute value of any item. "No effect" is a claim about this, not the mean."""
-        return max(map(abs, self.by_item.values()))
+        sizes = [abs(value) for value in self.by_item.values()]
+        return math.nan if any(map(math.isnan, sizes)) else max(sizes)
 
     def count(self, condition: Callable[[float], bool]) -> "Count":
-        return Count({item: condition(value) for item, value in self.by_item.items()})
+        """The items whose value meets the condition."""
+        for item, value in self.by_item.items():
+            if math.isnan(value):
+                raise CircuitError(f'The item "{item}" is NaN, so it cannot be counted either way. Mend its value.')
+        return Count({item: condition(value) for item, value in self.by_item.items()}, self._contents)
 
     def __sub__(self, other: "Measurement") -> "Measurement":
         """The difference item by item, so that its interval is a paired one."""
         self._require_same_items(other)
         differences = {item: value - other.by_item[item] for item, value in self.by_item.items()}
-        weights = self._weights if self._weights == other._weights else None
+        weights = self._weights if self._weight_by_item == other._weight_by_item else None
         unit = self.unit if self.unit == other.unit else "number"
-        return Measurement(differences, unit, f"({self.method}) minus ({other.method})", {}, weights, self._divisor)
+        method = f"({self.method}) minus ({other.method})"
+        return replace(self, by_item=differences, unit=unit, method=method, scores={}, _weights=weights)
 
     def __neg__(self) -> "Measurement":
         negated = {item: -value for item, value in self.by_item.items()}
@@ -77,11 +86,21 @@ class Measurement:
             )
         shares = {item: value / total for item, value in self.by_item.items()}
         weights = tuple(whole.by_item[item] / total for item in self.by_item)
-        return Measurement(shares, "share", self.method, self.scores, weights)
+        return replace(self, by_item=shares, unit="share", _weights=weights, _divisor="total")
+
+    @property
+    def _weight_by_item(self) -> dict[str, float]:
+        return dict(zip(self.by_item, self._weights or [1.0] * len(self.by_item), strict=True))
 
     def _require_same_items(self, other: "Measurement") -> None:
         if self.by_item.keys() != other.by_item.keys():
             raise CircuitError("The two measurements cover different items. Take both on the same pairs.")
+        # Either could be meant: a reordered list, or a list of counterparts that has some of the same pairs.
+        for own, others in moved(self._contents, other._contents).items():
+            raise CircuitError(
+                f"The two measurements have the same pair at different indices ({own} and {others}), so it is not "
+                "clear which belong together. Give the pairs ids, or take both in the same order."
+            )
 
     def __float__(self) -> float:
         return self.value
@@ -111,6 +130,7 @@ class Count:
     """How many items meet a condition."""
 
     by_item: Mapping[str, bool]
+    _contents: Contents = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def value(self) -> int:
@@ -120,6 +140,8 @@ class Count:
 def mean_of(measurements: list[Measurement]) -> Measurement:
     """The mean item by item of measurements on the same items, such as random draws."""
     first = measurements[0]
+    for each in measurements:
+        first._require_same_items(each)
     means = {item: fmean(each.by_item[item] for each in measurements) for item in first.by_item}
     return replace(first, by_item=means, method=f"mean of {len(measurements)} draws", scores={})
 
@@ -141,8 +163,7 @@ def _interval(measurements: list[Measurement], combine: Callable[..., Any]) -> t
 
     columns = []
     for each in measurements:
-        weights = dict(zip(each.by_item, each._weights or [1.0] * len(items), strict=True))
-        columns += [np.array([values[item] for item in items]) for values in (each.by_item, weights)]
+        columns += [np.array([values[item] for item in items]) for values in (each.by_item, each._weight_by_item)]
     if not np.ptp(columns, axis=1).any():
         value = combine(*(each.value for each in measurements))
         return (value, value)

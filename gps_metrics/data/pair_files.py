@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from gps_metrics.data.errors import CircuitError, raise_all
+from gps_metrics.data.errors import CircuitError, CircuitWarning, raise_all
 from gps_metrics.data.pairs import Pair, Place, Span, find_word, occurrences
 from gps_metrics.data.tables import Row, is_json, plain, read_table
 
@@ -44,12 +44,21 @@ def load_pairs(
     for number, row in table.rows.items():
         try:
             pair = layout.pair(row, table.beside.get("word_idxs") or {}, leading_space)
-            pairs[number] = pair._read_from(f"{path}, row {number}")
+            pairs[number] = pair._noting(origin=f"{path}, row {number}", counted_in=_counted_in(pair, table.beside))
         except CircuitError as error:
             problems.append(f"{path}, row {number}: {error}")
     raise_all(problems)
     distinct = _distinct(path, pairs)
     return distinct if split is None else _in_split(path, distinct, str(split))
+
+
+def _counted_in(pair: Pair, beside: Row) -> dict[str, int]:
+    """auto-circuit's files count tokens with one tokenizer, and have a label for each token that it gave."""
+    labels, shared = beside.get("seq_labels"), beside.get("word_idxs") or {}
+    if not (isinstance(labels, list) and labels):
+        return {}
+    indices = [name for name, place in shared.items() if type(place) is int and place >= 0]
+    return {name: len(labels) for name in indices if pair.positions.get(name) == (shared[name], shared[name])}
 
 
 class _Layout:
@@ -174,7 +183,9 @@ def _distinct(path: Path, pairs: dict[int, Pair]) -> list[Pair]:
     raise_all(problems)
     if repeats:
         more = f"; and {len(repeats) - 5} more" if len(repeats) > 5 else ""
-        warnings.warn(f"{path}: {'; '.join(repeats[:5])}{more}. Remove repeats that are not meant.", stacklevel=3)
+        warnings.warn(
+            f"{path}: {'; '.join(repeats[:5])}{more}. Remove repeats that are not meant.", CircuitWarning, stacklevel=3
+        )
     return kept
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Literal
 
 from gps_metrics.data.errors import CircuitError, raise_all
@@ -60,6 +61,8 @@ class Pair:
     extra: Mapping[str, Any]
     _origin = ""  # the file and row, for errors
     _names = ("clean", "corrupted")  # of the prompts, in results
+    _is_chat = False
+    _counted_in = MappingProxyType[str, int]({})  # for a token index, how many tokens its file says the prompt has
 
     def __init__(
         self,
@@ -95,15 +98,15 @@ class Pair:
     def __hash__(self) -> int:
         return hash((self.clean, self.corrupted, self.answer, self.foil, self.id))
 
-    def _read_from(self, origin: str) -> "Pair":
-        vars(self)["_origin"] = origin
-        return self
+    def _noting(self, **facts: Any) -> "Pair":
+        """An equal pair, with these facts about it in its private attributes."""
+        noted = copy.copy(self)
+        vars(noted).update({f"_{name}": fact for name, fact in facts.items()})
+        return noted
 
     def with_names(self, clean: str, corrupted: str = "corrupted") -> "Pair":
         """The same pair, whose prompts results and reports call by these names, such as "plural" and "singular"."""
-        named = copy.copy(self)
-        vars(named)["_names"] = (clean, corrupted)
-        return named
+        return self._noting(names=(clean, corrupted))
 
     def place(self, name: str, side: Side) -> Place:
         place = self.positions[name]

@@ -1,6 +1,7 @@
 """Ablation: run the clean prompts with sites switched off."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from gps_metrics.data.sites import AttnOut, Head, Position, Site, Sites, as_site
 from gps_metrics.experiments.fills import Means, site_means, with_donors
 from gps_metrics.experiments.metrics import Metric, name_of, unit_of
 from gps_metrics.experiments.patching import groups_by_key
-from gps_metrics.experiments.running import Group, check, describe, intervene, located, position_of, read
+from gps_metrics.experiments.running import Group, check, contents, describe, intervene, located, position_of, read
 from gps_metrics.models.engine import Edit, Runs
 from gps_metrics.models.model import Model
 from gps_metrics.models.tokens import Item
@@ -63,7 +64,7 @@ def faithfulness(
     intact = {item: scores.clean for item, scores in ablated.scores.items()}
     whole = Measurement(intact, ablated.unit, f"The intact {name_of(metric)}")
     try:
-        return Measurement(left, ablated.unit, f"left with {ablated.method}", ablated.scores).share_of(whole)
+        return replace(ablated, by_item=left, method=f"left with {ablated.method}").share_of(whole)
     except Inconclusive:
         raise Inconclusive(
             f"{whole.method} is {whole.value:.2f}, too near 0 to take a share of. ablate(keep=...) gives the change."
@@ -120,6 +121,7 @@ def sweep_ablations(
 
     scores = intervene(model, items, sides, "ablating", [partial(switch_off, g) for g in groups.values()], metric)
     rows = {item.name: row for item, row in zip(items, scores, strict=True)}
+    digests = contents(items)
     how = (f" except {describe(kept)}" if kept else "") + f", ablated to {_FILLS[fill]}"
     return {
         key: Measurement(
@@ -129,6 +131,7 @@ def sweep_ablations(
             + how
             + (f", by {name_of(metric)}" if metric else ""),
             {name: Scores(row[0], None, row[column]) for name, row in rows.items()},
+            _contents=digests,
         )
         for column, (key, group) in enumerate(groups.items(), start=len(sides))
     }

@@ -22,6 +22,9 @@ def in_chat(model: Model, pairs: Iterable[Pair], *, system: str | None = None, r
 
     def wrapped(item: Item, side: Side) -> str:
         text = getattr(item.pair, side)
+        has_an_end_of_it = (before.strip() and text.startswith(before)) or (after.strip() and text.endswith(after))
+        if item.pair._is_chat or has_an_end_of_it:
+            raise item.error("it is in the chat template already. Call in_chat once, on the plain prompts.")
         if _rendered(model, system, text) != before + text + after:
             raise item.error(f"the chat template would alter the {side} prompt. Take white space off its ends.")
         return before + text + after + reply
@@ -41,7 +44,7 @@ def in_chat(model: Model, pairs: Iterable[Pair], *, system: str | None = None, r
         }
         prompts = wrapped(item, "clean"), pair.corrupted and wrapped(item, "corrupted")
         new = Pair(*prompts, spelt(pair.answer), spelt(pair.foil), id=pair.id, positions=positions, extra=pair.extra)
-        return new._read_from(pair._origin).with_names(*pair._names)
+        return new._noting(origin=pair._origin, names=pair._names, is_chat=True)
 
     return list(map(converted, model._items(pairs)))
 

@@ -7,7 +7,7 @@ from gps_metrics.data.measurement import Measurement
 from gps_metrics.data.pairs import Pair
 from gps_metrics.data.sites import Position, Sites
 from gps_metrics.experiments.patching import OTHER, groups_by_key, measure_patches, transplant
-from gps_metrics.experiments.running import Group, check, describe, located, observe, position_of, read, write
+from gps_metrics.experiments.running import Group, check, contents, describe, located, observe, position_of, read, write
 from gps_metrics.models.architecture import measuring
 from gps_metrics.models.engine import Edit, Runs, Variant
 from gps_metrics.models.model import Model
@@ -25,7 +25,7 @@ def log_odds(model: Model, pairs: Iterable[Pair]) -> Measurement:
             logits = require_finite(plain_logits(model.module, item.prompt("clean")), model.source)
             answers, foils = (logits.log_softmax(dim=0)[tokens].mean() for tokens in item.answer_tokens)
             odds[item.name] = float(answers - foils)
-    return Measurement(odds, "logits", "log odds from a plain forward pass")
+    return Measurement(odds, "logits", "log odds from a plain forward pass", _contents=contents(items))
 
 
 def self_patch(

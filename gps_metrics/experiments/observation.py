@@ -7,7 +7,7 @@ from gps_metrics.data.measurement import Measurement
 from gps_metrics.data.pairs import Pair, Side, name_of_side
 from gps_metrics.data.sites import Head, Position, as_sites
 from gps_metrics.experiments.metrics import Metric, name_of, unit_of
-from gps_metrics.experiments.running import check, intervene, located, observe, require_side
+from gps_metrics.experiments.running import check, contents, intervene, located, observe, require_side
 from gps_metrics.models.engine import Runs
 from gps_metrics.models.model import Model
 from gps_metrics.models.plain import require_finite
@@ -28,7 +28,8 @@ def score(model: Model, pairs: Iterable[Pair], *, metric: Metric | None = None, 
     scores = intervene(model, items, sides, "scoring", [], metric)
     by_item = {item.name: row[0] for item, row in zip(items, scores, strict=True)}
     prompts = name_of_side([item.pair for item in items], on)
-    return Measurement(by_item, unit_of(metric), f"{name_of(metric)} on the {prompts} prompts")
+    method = f"{name_of(metric)} on the {prompts} prompts"
+    return Measurement(by_item, unit_of(metric), method, _contents=contents(items))
 
 
 def unpatched_scores(model: Model, pairs: Iterable[Pair]) -> dict[str, list[float]]:
@@ -66,6 +67,7 @@ def attention_by_head(
             {item.name: row[number] for item, row in zip(items, seen, strict=True)},
             "share",
             f"attention of {sites[number].name} from {query} to {key}",
+            _contents=contents(items),
         )
         for number, head in enumerate(heads)
     }

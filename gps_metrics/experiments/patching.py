@@ -13,6 +13,7 @@ from gps_metrics.experiments.metrics import Metric, name_of, unit_of
 from gps_metrics.experiments.running import (
     Group,
     check,
+    contents,
     describe,
     intervene,
     located,
@@ -108,12 +109,14 @@ def measure_patches(
     gap = Measurement(gaps, unit_of(metric), "The gap between the prompts")
     clean, corrupted = sides.index("clean"), sides.index("corrupted")
     target, source = (name_of_side([item.pair for item in items], side) for side in sides)
+    digests = contents(items)
     shifts = [
         Measurement(
             {name: row[column] - row[0] for name, row in rows.items()},
             unit_of(metric),
             f"{description}, from {source} into {target}" + (f", by {name_of(metric)}" if metric else ""),
             {name: Scores(row[clean], row[corrupted], row[column]) for name, row in rows.items()},
+            _contents=digests,
         )
         for column, (description, _) in enumerate(plans, start=2)
     ]

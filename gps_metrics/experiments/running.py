@@ -10,10 +10,13 @@ import torch
 from tqdm.auto import tqdm
 
 from gps_metrics.data.errors import CircuitError, raise_all
+from gps_metrics.data.matching import Contents, contents_of
 from gps_metrics.data.pairs import Side
 from gps_metrics.data.sites import HeadInput, Position, Site, Sites, as_sites
-from gps_metrics.experiments.metrics import Metric, require_metric, scores_of
+from gps_metrics.experiments import doubts
+from gps_metrics.experiments.metrics import Metric, prob_diff, require_metric, scores_of
 from gps_metrics.models.engine import Edit, Engine, Runs, Variant
+from gps_metrics.models.hardware import is_out_of_memory
 from gps_metrics.models.model import Model
 from gps_metrics.models.tokens import Item
 
@@ -46,6 +49,10 @@ def located(model: Model, sites: Sites, at: Position | None) -> Group:
 def position_of(site: Site) -> Position:
     assert site.position is not None, "sites go through located() first"
     return site.position
+
+
+def contents(items: Sequence[Item]) -> Contents:
+    return contents_of({item.name: item.pair for item in items})
 
 
 def describe(group: Group) -> str:
@@ -103,6 +110,8 @@ def _in_batches(
 ) -> list[T]:
     """What `work` yields for each item, in `steps` steps of progress. Short of GPU memory, it does less at once."""
     results: list[T] = []
+    doubts.warn_of_hooks(model)
+    doubts.warn_of_prompts(items, sides)
 
     def go_on(engine: Engine, done: Done) -> None:
         rest = items[len(results) :]
@@ -116,11 +125,12 @@ def _in_batches(
             try:
                 go_on(engine, bar.update)
                 return results
-            except torch.OutOfMemoryError:
-                if not (model._memory.forget() or engine.shrink()):
+            except RuntimeError as error:
+                if not (is_out_of_memory(error) and (model._memory.forget() or engine.shrink())):
                     raise
             # Only outside the handler are the failed attempt's tensors let go.
             gc.collect()
+            torch.cuda.empty_cache()  # cuBLAS cannot use what torch keeps
             bar.update(len(results) * steps - bar.n)
 
 
@@ -151,6 +161,8 @@ def intervene(
     width = len(sides) + len(plans)
     # Edits hold activations, so many plans leave room for fewer items at once.
     at_once = max(1, 4096 // width)
+    reads_answers = metric in (None, prob_diff) and "clean" in sides
+    impossible: list[Item] = []
 
     def work(runs: Runs, batch: list[Item], done: Done) -> Iterator[list[float]]:
         for start in range(0, len(batch), at_once):
@@ -160,12 +172,16 @@ def intervene(
                 ends = [(site, item.indices(position_of(site), sides[0])) for site in receivers]
                 variants += [Variant(item.prompt(sides[0]), plan(runs, item), ends) for plan in plans]
             states = runs.finish(variants, done)
+            if reads_answers:
+                impossible.extend(doubts.with_impossible_answers(model, chunk, states[sides.index("clean") :: width]))
             if metric is None:
                 yield from map(model._logit_diffs, states.split(width), chunk)
             else:
                 yield from scores_of(model, states, chunk, sides.index("clean"), metric)
 
-    return _in_batches(model, items, sides, label, width, work)
+    scores = _in_batches(model, items, sides, label, width, work)
+    doubts.warn_of_answers(list(dict.fromkeys(impossible)), items)
+    return scores
 
 
 def read(runs: Runs, item: Item, site: Site, side: Side) -> Any:

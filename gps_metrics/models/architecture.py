@@ -1,7 +1,7 @@
 """Where a transformers model keeps its parts. Every look-up by name is in this file."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from gps_metrics.data.sites import AttnOut, Site
 from gps_metrics.models.cpu_products import faster_products, float32_linear
+from gps_metrics.models.precision import full_precision
 
 
 class UnsupportedLayout(Exception):
@@ -53,7 +54,12 @@ def logits_of(module: Any, states: Tensor, tokens: list[int] | None = None) -> T
     """The float32 logits of `tokens`, or of all, from the unembedding's input. bfloat16 ones step by 0.125."""
     unembedding, config = module.get_output_embeddings(), module.config.get_text_config()
     weight, bias = unembedding.weight, unembedding.bias
-    if tokens is None:
+    if unembedding._forward_hooks or unembedding._forward_pre_hooks or not _is_a_product(unembedding):
+        with unembedding_in_float32(module):
+            last_tokens = states.to(weight).reshape(-1, 1, states.shape[-1])
+            logits = unembedding(last_tokens).float().reshape(*states.shape[:-1], -1)
+        logits = logits if tokens is None else logits[..., tokens]
+    elif tokens is None:
         logits = float32_linear(states.to(weight.device), weight, bias)
     else:
         rows = weight[tokens].float()
@@ -63,9 +69,26 @@ def logits_of(module: Any, states: Tensor, tokens: list[int] | None = None) -> T
     return (cap * torch.tanh(logits / cap) if cap else logits).cpu()
 
 
+def unembedding_in_float32(module: Any) -> AbstractContextManager[Any]:
+    """Have the unembedding redo its product in float32, for the last token, before the user's hooks see it."""
+
+    def redo(unembedding: Any, inputs: tuple[Tensor], _: Tensor) -> Tensor:
+        last = inputs[0][:, -1:].to(unembedding.weight.device)
+        return float32_linear(last, unembedding.weight, unembedding.bias)
+
+    unembedding = module.get_output_embeddings()
+    return unembedding.register_forward_hook(redo, prepend=True) if _is_a_product(unembedding) else nullcontext()
+
+
+def _is_a_product(layer: nn.Module) -> bool:
+    """False if the user gave it a forward method of their own. accelerate's only moves the input."""
+    is_replaced = "forward" in vars(layer) and not hasattr(layer, "_hf_hook")
+    return type(layer).forward is nn.Linear.forward and not is_replaced
+
+
 @contextmanager
 def measuring(module: Any) -> Iterator[None]:
-    """Run without gradients or dropout, and with eager attention; leave the module as it was found.
+    """Run without gradients or dropout, at full precision and with eager attention; leave the module as it was found.
 
     Only eager attention has explicit masks and patterns, and it rounds as TransformerLens does.
     """
@@ -76,7 +99,7 @@ def measuring(module: Any) -> Iterator[None]:
         config._attn_implementation = "eager"
         for part in training:
             part.training = False
-        with torch.no_grad(), faster_products(module):
+        with torch.no_grad(), full_precision(), faster_products(module):
             yield
     finally:
         config._attn_implementation = attention

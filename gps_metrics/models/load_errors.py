@@ -5,12 +5,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from textwrap import shorten
 
-import torch
-from huggingface_hub import get_token
+from huggingface_hub import get_hf_file_metadata, get_token, hf_hub_url
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 from transformers.utils import logging
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.model_names import is_path
+from gps_metrics.models.hardware import is_out_of_memory
+
+_SECONDS_TO_WAIT = 10
 
 
 @contextmanager
@@ -23,10 +26,24 @@ def one_message(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         fact = shorten(str(error).strip().partition("\n")[0], 300).rstrip(".:")
-        message = _refusal(name, error) or f"it could not be loaded ({fact}). {_remedy(name, error)}"
+        refusal = _refusal(name, error) or (isinstance(error, OSError) and refusal_by_the_hub(name))
+        message = refusal or f"it could not be loaded ({fact}). {_remedy(name, error)}"
         raise CircuitError(f"{name}: {message}") from error
     finally:
         logging.set_verbosity(verbosity)
+
+
+def refusal_by_the_hub(name: str) -> str | None:
+    """Why the Hub would deny this model's weights, if it would. Downloads nothing.
+
+    transformers falls back on its cache when it is denied, and then only reports the file that it lacks.
+    """
+    try:
+        if not is_path(name):
+            get_hf_file_metadata(hf_hub_url(name, "model.safetensors"), timeout=_SECONDS_TO_WAIT)
+    except Exception as error:
+        return _refusal(name, error)
+    return None
 
 
 def _refusal(name: str, error: BaseException | None) -> str | None:
@@ -35,22 +52,24 @@ def _refusal(name: str, error: BaseException | None) -> str | None:
         error = error.__cause__
     status = getattr(getattr(error, "response", None), "status_code", None)
     accept = f"Accept its licence at https://huggingface.co/{name}"
-    if not isinstance(error, GatedRepoError):
-        if status != 403:
-            return None
+    if status == 401 and get_token():
+        return "the Hub does not accept your token, which may have expired. Create a new one, and set HF_TOKEN to it."
+    if isinstance(error, GatedRepoError) and not get_token():
+        return f"it is gated, and no token is set. {accept}, and set HF_TOKEN to your token."
+    if isinstance(error, GatedRepoError):
+        return (
+            f"it is gated, and your token's account has no access. {accept}, and set HF_TOKEN to that account's token."
+        )
+    if status == 403:
         return (
             "access is denied (HTTP 403). Set HF_TOKEN to a token that may read gated repositories, and check "
             "that no proxy blocks the Hub and that the id is right."
         )
-    if not get_token():
-        return f"it is gated, and no token is set. {accept}, and set HF_TOKEN to your token."
-    if status == 401:
-        return "it is gated, and the Hub does not accept your token. Create a new one, and set HF_TOKEN to it."
-    return f"it is gated, and your token's account has no access. {accept}, and set HF_TOKEN to that account's token."
+    return None
 
 
 def _remedy(name: str, error: Exception) -> str:
-    if isinstance(error, torch.OutOfMemoryError):
+    if is_out_of_memory(error):
         return "Free the device, choose a larger one, or use --circuit-dtype=bfloat16."
     if isinstance(error, ImportError):
         return "Install the package that it needs."

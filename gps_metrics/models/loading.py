@@ -1,7 +1,7 @@
 """Loading a model, and refusing one whose measurements would mean nothing."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -18,6 +18,11 @@ from gps_metrics.models.hardware import allowed_devices, choose_device, choose_d
 from gps_metrics.models.load_errors import one_message
 from gps_metrics.models.model import Model, require_engine
 from gps_metrics.models.placement import place, skeleton_of, weight_bytes
+from gps_metrics.models.precision import stored_dtype, warn_of_rounding
+from gps_metrics.models.tokens import require_vocabulary
+
+# An adapter's changes are often smaller than bfloat16's steps.
+_FOR_ADAPTERS = torch.float32
 
 
 def load_model(
@@ -31,9 +36,10 @@ def load_model(
 ) -> Model:
     """Load a Hugging Face `id`, `id@revision`, folder or LoRA folder, or wrap a loaded model and its tokenizer.
 
-    By default the device is the best available, the dtype is bfloat16 where the hardware has it and
-    float32 elsewhere, and prompts get a BOS token if the tokenizer would add one. A model that fits no
-    single GPU is spread over those that `device` allows: "cuda" is all of them, "cuda:0,cuda:1" those two.
+    By default the device is the best available, the dtype is bfloat16 if the checkpoint is stored in it and
+    the hardware has it, and float32 otherwise, and prompts get a BOS token if the tokenizer would add one.
+    A model that fits no single GPU is spread over those that `device` allows: "cuda" is all of them,
+    "cuda:0,cuda:1" those two.
     """
     require_engine(engine)
     if isinstance(source, torch.nn.Module):
@@ -42,10 +48,10 @@ def load_model(
 
     name, revision = split_revision(str(source))
     location = _location(name)
-    precision = choose_dtype(dtype, choose_device(device))
+    choose_dtype(dtype, choose_device(device))  # a bad one is refused before anything is fetched
     base = adapters.base_of(location)
     if base is None:
-        module, tokenizer, revision = _load(name, revision, tokenizer, precision, device)
+        module, tokenizer, revision = _load(name, revision, tokenizer, dtype, device)
         return Model(module, tokenizer, source=name, revision=revision, bos=bos, engine=engine)
 
     adapters.require_peft(name)  # before the base model is downloaded
@@ -53,7 +59,7 @@ def load_model(
         with one_message(name):
             tokenizer = AutoTokenizer.from_pretrained(location)
     try:
-        module, tokenizer, revision = _load(*base, tokenizer, precision, device)
+        module, tokenizer, revision = _load(*base, tokenizer, dtype or _FOR_ADAPTERS, device)
     except CircuitError as error:
         raise CircuitError(f"{name}: its base model cannot be loaded. {error}") from error
     with one_message(name):
@@ -64,24 +70,27 @@ def load_model(
 
 
 def _load(
-    name: str, revision: str | None, tokenizer: Any, dtype: torch.dtype, device: str | torch.device | None
+    name: str, revision: str | None, tokenizer: Any, dtype: str | torch.dtype | None, device: str | torch.device | None
 ) -> tuple[Any, Any, str | None]:
     """The module, its tokenizer, and the commit that they came from."""
     location = _location(name)
     with one_message(name):
         config = AutoConfig.from_pretrained(location, revision=revision)
         _require_causal(config, name)
-        device_map = place(name, skeleton_of(config, dtype), allowed_devices(device))
+        stored = stored_dtype(config)
+        precision = choose_dtype(dtype, choose_device(device), stored)
+        if precision == torch.bfloat16 and stored != torch.bfloat16:
+            warn_of_rounding(name, f"it is stored in {str(stored).removeprefix('torch.')}")
+        device_map = place(name, skeleton_of(config, precision), allowed_devices(device))
         if not Path(location).is_dir():
             # The cache files a download under its commit. Pinning to it keeps config and weights together.
             revision = Path(str(cached_file(location, "config.json", revision=revision))).parent.name
         tokenizer = tokenizer or AutoTokenizer.from_pretrained(location, revision=revision)
-        if not tokenizer.encode("a 1", add_special_tokens=False):
-            raise CircuitError(f"{name}: it has no tokenizer files. Save the tokenizer beside the weights.")
+        require_vocabulary(tokenizer, name)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             location,
             revision=revision,
-            dtype=dtype,
+            dtype=precision,
             device_map=device_map,
             attn_implementation="eager",
             output_loading_info=True,
@@ -96,12 +105,29 @@ def _load(
     return module, tokenizer, revision
 
 
-def size_of(source: str, dtype: torch.dtype) -> int:
-    """The bytes that a model's weights take, from its config alone; 0 if that does not tell."""
+def size_of(source: str, dtype: str | torch.dtype | None, device: torch.device | None = None) -> int:
+    """The bytes that a model's weights take once loaded, from its config alone; 0 if that does not tell."""
+    return weight_bytes(plan(source, dtype, device or torch.device("cpu")).skeleton)
+
+
+class Plan(NamedTuple):
+    """What loading a model would take. For an adapter, `weights_from` is its base model."""
+
+    weights_from: str
+    stored: torch.dtype
+    skeleton: Any
+
+
+def plan(source: str, dtype: str | torch.dtype | None, device: torch.device) -> Plan:
+    """Fetches the config, and no weights."""
     name, revision = split_revision(source)
-    name, revision = adapters.base_of(_location(name)) or (name, revision)
+    if base := adapters.base_of(_location(name)):
+        (name, revision), dtype = base, dtype or _FOR_ADAPTERS
     with one_message(name):
-        return weight_bytes(skeleton_of(AutoConfig.from_pretrained(_location(name), revision=revision), dtype))
+        config = AutoConfig.from_pretrained(_location(name), revision=revision)
+        _require_causal(config, name)
+        stored = stored_dtype(config)
+        return Plan(name, stored, skeleton_of(config, choose_dtype(dtype, device, stored)))
 
 
 def _location(name: str) -> str:

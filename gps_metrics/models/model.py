@@ -6,17 +6,18 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
-from torch import OutOfMemoryError, Tensor
+from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.pairs import Pair, by_item
 from gps_metrics.data.sites import Head, OfHead, ResidPost, Site
 from gps_metrics.models.architecture import UnsupportedLayout, logits_of, measuring
 from gps_metrics.models.engine import Engine
+from gps_metrics.models.hardware import is_out_of_memory
 from gps_metrics.models.lens import LensEngine
 from gps_metrics.models.memory import Memory
 from gps_metrics.models.plain import checked_fast_engine, require_finite
-from gps_metrics.models.tokens import Encoder, Item
+from gps_metrics.models.tokens import Encoder, Item, require_vocabulary
 
 ENGINES = ("fast", "transformer_lens")
 _SELF_CHECK_TEXT = "1 2 3 4 5 6 7 8 9 0"
@@ -44,10 +45,13 @@ class Model:
         self.n_heads: int = config.num_attention_heads
         self.dtype = str(module.dtype).removeprefix("torch.")
         self.device = ",".join(sorted({str(weight.device) for weight in module.parameters()}))
-        self._encoder = Encoder(tokenizer, bos, getattr(config, "max_position_embeddings", None))
+        require_vocabulary(tokenizer, source)
+        context, rows = getattr(config, "max_position_embeddings", None), len(module.get_input_embeddings().weight)
+        self._encoder = Encoder(tokenizer, bos, context, rows)
         self.bos = self._encoder.bos
         self._engines: dict[str, Engine] = {}
         self._memory = Memory()  # shared, like the engines, with the copies that `with_engine` makes
+        self._plausible_answers: set[tuple[int, ...]] = set()  # seen to be so after some prompt
 
     @property
     def heads(self) -> list[Head]:
@@ -113,7 +117,9 @@ class Model:
     def _enough_memory(self) -> Iterator[None]:
         try:
             yield
-        except OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             raise CircuitError(
                 f"{self.source}: {self.device} has too little memory left for even one prompt at a time. "
                 "Stop what else uses the GPU, give the model larger or more GPUs, or shorten the prompts."

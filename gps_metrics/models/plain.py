@@ -7,10 +7,10 @@ from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.sites import Head
-from gps_metrics.models.architecture import UnsupportedLayout, blocks, logits_of
-from gps_metrics.models.cpu_products import float32_linear
+from gps_metrics.models.architecture import UnsupportedLayout, blocks, logits_of, unembedding_in_float32
 from gps_metrics.models.engine import Edit, Prompt, Variant, columns_of
 from gps_metrics.models.fast import FastEngine
+from gps_metrics.models.hardware import is_out_of_memory
 
 # Rounding error allowed in the self-check, as a share of the spread of the logits.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
@@ -18,14 +18,9 @@ _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
 
 def plain_logits(module: Any, prompt: Prompt) -> Tensor:
     """All logits at the last token. Only the unembedding's product is redone, in float32."""
-
-    def in_float32(unembedding: Any, inputs: tuple[Tensor], _: Tensor) -> Tensor:
-        last = inputs[0][:, -1:].to(unembedding.weight.device)
-        return float32_linear(last, unembedding.weight, unembedding.bias)
-
     tokens = torch.tensor([prompt], device=module.get_input_embeddings().weight.device)
-    with module.get_output_embeddings().register_forward_hook(in_float32):
-        return module(input_ids=tokens, use_cache=False, logits_to_keep=1).logits[0, -1].cpu()
+    with unembedding_in_float32(module):
+        return module(input_ids=tokens, use_cache=False, logits_to_keep=1).logits[0, -1].float().cpu()
 
 
 def require_finite(values: Tensor, subject: str) -> Tensor:
@@ -54,9 +49,9 @@ def checked_fast_engine(module: Any, name: str, opening: Prompt) -> FastEngine:
         error = (logits_of(module, states, tokens) - wanted).square().mean(dim=1).sqrt().max()
         if not error <= _TOLERANCE[module.dtype] * wanted.std(dim=1).max():
             raise UnsupportedLayout(f"its logits are off by {error:.2g}")
-    except torch.OutOfMemoryError:
-        raise
     except (UnsupportedLayout, AttributeError, IndexError, RuntimeError, TypeError, ValueError) as cause:
+        if is_out_of_memory(cause):
+            raise
         raise CircuitError(
             f"{name}: the fast engine cannot reproduce this model ({cause}). "
             'Use --circuit-engine=transformer_lens, or engine="transformer_lens" in Python.'

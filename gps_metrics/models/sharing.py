@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 import torch
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.models.hardware import allowed_devices, choose_dtype, gpus_among
+from gps_metrics.models.hardware import allowed_devices, gpus_among
 from gps_metrics.models.loading import size_of
 from gps_metrics.models.placement import gpus_hold
 
@@ -23,7 +23,7 @@ def most_workers(wanted: int, sources: list[str], device: str | None, dtype: str
     largest = 0
     for source in sources if most > 1 else ():
         with suppress(CircuitError):  # the worker that loads it will say so
-            largest = max(largest, size_of(source, choose_dtype(dtype, gpus[0])))
+            largest = max(largest, size_of(source, dtype, gpus[0]))
     while most > 1 and not all(gpus_hold(gpus[seat::most], largest) for seat in range(most)):
         most, why = most - 1, "so that each has the GPUs to hold the largest model"
     return most, why

@@ -1,6 +1,7 @@
 """From a pair's text to tokens: its prompts, its answers and its positions."""
 
 import copy
+import math
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,9 +27,18 @@ class Encoded:
         return len(self.tokens) - len(self.spans)
 
 
+def require_vocabulary(tokenizer: Any, name: str) -> None:
+    """For a folder without tokenizer files, transformers makes a tokenizer of the special tokens alone."""
+    special = {token for token in tokenizer.all_special_ids if token < tokenizer.vocab_size}
+    if tokenizer.vocab_size - len(special) < 2:
+        raise CircuitError(f"{name}: it has no tokenizer files. Save the tokenizer beside the weights.")
+
+
 class Encoder:
-    def __init__(self, tokenizer: Any, bos: bool | None, context: int | None) -> None:
-        self.tokenizer, self.context = tokenizer, context
+    """`context` is the most tokens that the model reads, and `vocabulary` the number that it has embeddings for."""
+
+    def __init__(self, tokenizer: Any, bos: bool | None, context: int | None, vocabulary: float = math.inf) -> None:
+        self.tokenizer, self.context, self.vocabulary = tokenizer, context, vocabulary
         if not getattr(tokenizer, "is_fast", False):
             raise CircuitError("The tokenizer gives no character offsets. Use one with a tokenizer.json.")
         bos_token = tokenizer.bos_token_id
@@ -77,9 +87,31 @@ class Item:
         item._encoded, item._donor = {"corrupted": donor._encode(side)}, (donor, side)
         return item
 
+    @property
+    def subject(self) -> str:
+        """How messages name it."""
+        return self.pair._origin or f'Pair "{self.name}"'
+
     def error(self, problem: str) -> CircuitError:
-        subject = f'Pair "{self.name}"'
-        return CircuitError(f"{self.pair._origin or subject}: {problem}")
+        return CircuitError(f"{self.subject}: {problem}")
+
+    def _require_embedded(self, tokens: Prompt) -> None:
+        if (token := max(tokens)) >= self._encoder.vocabulary:
+            raise self.error(
+                f"the token {self._encoder.decode((token,))!r} is number {token}, and the model has embeddings for "
+                f"{self._encoder.vocabulary}. Use the tokenizer that the model was trained with."
+            )
+
+    def unknown_text(self, side: Side) -> str | None:
+        """The first part of the prompt that the tokenizer has no token for."""
+        encoded, tokenizer = self._encode(side), self._encoder.tokenizer
+        for token, (start, end) in zip(encoded.tokens[encoded.added :], encoded.spans, strict=True):
+            if (
+                token == tokenizer.unk_token_id
+                and (text := getattr(self.pair, side)[start:end].strip()) != tokenizer.unk_token
+            ):
+                return str(text)
+        return None
 
     def _encode(self, side: Side) -> Encoded:
         if side not in self._encoded:
@@ -92,6 +124,7 @@ class Item:
                     f"the {side} prompt has {len(encoded.spans)} tokens, and the model reads 1 to {context}. "
                     "Change its length."
                 )
+            self._require_embedded(encoded.tokens)
             self._encoded[side] = encoded
         return self._encoded[side]
 
@@ -125,6 +158,7 @@ class Item:
                 f"{[self._encoder.decode((piece,)) for piece in pieces]}. "
                 "Choose a word that is, and mind its leading space."
             )
+        self._require_embedded((token,))
         return token
 
     @cached_property
@@ -174,6 +208,11 @@ class Item:
             except CircuitError as error:
                 raise self.error(f'{error} Give "{position}" as a Span or a token index.') from None
         count = len(encoded.spans)
+        if isinstance(position, str) and (counted := self.pair._counted_in.get(position, count)) != count:
+            raise self.error(
+                f'"{position}" was counted in a prompt of {counted} tokens, by the file\'s "seq_labels", and this '
+                f'model reads {count}. Use the model that the file was made for, or give words in "word_idxs".'
+            )
         if isinstance(place, Span):
             own = [i for i, (start, end) in enumerate(encoded.spans) if start < place.end and end > place.start]
         else:
