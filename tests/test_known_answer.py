@@ -19,6 +19,7 @@ DEV_SNAPSHOTS = "as_on_record and not break and not holdout"
 
 def toy_study(folder, *args, **environment):
     fixed = [f"--gps-stimuli={STIMULI}", "--circuit-device=cpu", "--circuit-dtype=float32"]
+    (folder / "baselines").mkdir(exist_ok=True)
     return study(folder, *fixed, f"--circuit-baseline-dir={folder / 'baselines'}", *args, **environment)
 
 

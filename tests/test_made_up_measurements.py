@@ -11,10 +11,11 @@ from suite import ROOT
 
 from fixtures.sweeps import AgainstRandom
 from gps_metrics import Head, Inconclusive, Measurement
+from gps_metrics.data.judging import meets_bound
 from gps_metrics.data.measurement import Count, Scores
 from gps_metrics.data.record import ClaimRecord
 from gps_metrics.garden_path.stimuli import Control
-from gps_metrics.plugin.claims import Claim
+from gps_metrics.plugin.claims import Claim, ClaimState
 
 MODULES = [import_module(f"circuit_tests.{path.stem}") for path in sorted(ROOT.glob("circuit_tests/test_*.py"))]
 CLAIMS = {
@@ -131,17 +132,17 @@ CASES = {
 
 
 def holds(label, made_up):
-    function, claim = CLAIMS[label], Claim(ClaimRecord(id=label, title="", test="", model=None, kind="finding"), 0)
+    function, record = CLAIMS[label], ClaimRecord(id=label, title="", test="", model=None, kind="finding")
     arguments = {name: (DEFAULTS | made_up).get(name) for name in inspect.signature(function).parameters}
     experiments = {name: value for name, value in made_up.items() if name not in arguments}
     experiments["plot_attention"] = giving(None)
     try:
         with mock.patch.dict(function.__globals__, experiments):
-            function(**arguments | {"claim": claim})
+            function(**arguments | {"claim": Claim(ClaimState(record))})
     except AssertionError:
-        assert claim._met is False
+        assert meets_bound(record) is False
         return False
-    return claim._met
+    return meets_bound(record)
 
 
 @pytest.mark.parametrize("label", CASES)

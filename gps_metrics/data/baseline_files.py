@@ -1,16 +1,17 @@
-"""A baseline's files: what they hold, where they are, and how they are replaced."""
+"""A baseline's files: what they hold, and where they are."""
 
 import hashlib
 import json
-import shutil
+import operator
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, SupportsFloat
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.files import read_json
+from gps_metrics.data.folders import locked_for_reading
 from gps_metrics.data.model_names import slug
 from gps_metrics.data.record import Origin, StimulusSet, Verdict
 from gps_metrics.data.sites import Site, parse_site
@@ -23,6 +24,9 @@ class RecordedClaim(BaseModel):
     value: FiniteFloat | None = None
     by_item: dict[str, FiniteFloat | None] = {}
     weights: list[FiniteFloat] | None = Field(default=None, exclude_if=lambda weights: weights is None)
+    contents: dict[str, str] = Field(default={}, exclude_if=operator.not_)
+    # Why it is inconclusive.
+    reason: str | None = Field(default=None, exclude_if=operator.not_)
 
 
 class Recorded(Origin):
@@ -47,10 +51,6 @@ class KnownMiss(BaseModel):
     value: float
     tolerance: float = Field(ge=0)
     reason: str = Field(min_length=1)
-
-    def covers(self, value: float | None) -> bool:
-        # The slack keeps 0.33 within 0.30 +- 0.03 in binary floating point.
-        return value is not None and abs(value - self.value) <= self.tolerance + 1e-12
 
 
 class KnownMisses(BaseModel):
@@ -96,12 +96,7 @@ def from_plain(plain: Any) -> Any:
 
 
 def folder_of(root: Path, stimuli: StimulusSet, name: str) -> Path:
-    """The baseline's folder, put back first if an update was killed while it was set aside."""
-    folder = root / slug(stimuli.name) / slug(name)
-    if not folder.exists() and _beside(folder, "old").exists():
-        with suppress(FileNotFoundError):  # another worker was quicker
-            _beside(folder, "old").rename(folder.resolve())
-    return folder
+    return root / slug(stimuli.name) / slug(name)
 
 
 def snapshot_name(claim: str) -> str:
@@ -113,39 +108,35 @@ def names_on_record(root: Path, stimuli: StimulusSet) -> list[str]:
     return sorted(file.parent.name.replace("--", "/") for file in files)
 
 
+def why_misplaced(root: Path, stimuli: StimulusSet, name: str, *, root_is_named: bool) -> str | None:
+    """For a model that has no baseline: the sign, if there is one, that it is looked for in the wrong place."""
+    holds_baselines = any(root.glob(f"*/*/{RECORD}")) or any(root.glob(f"*/*/{MISSES}"))
+    is_empty = root.is_dir() and not any(root.glob("[!.]*"))
+    if root_is_named and not (holds_baselines or is_empty):
+        fact = "it holds no baselines" if root.is_dir() else "there is no such folder"
+        return f"{root}: {fact}. Check --circuit-baseline-dir, or record a first baseline with --snapshot-update."
+    for file in sorted(root.glob(f"*/{slug(name)}/{RECORD}")):
+        try:
+            recorded = read_json(file, Recorded).stimuli
+        except CircuitError:  # the runs that use it will say so
+            continue
+        if recorded.hash == stimuli.hash:
+            return (
+                f'{file}: it is of these very stimuli, under the name "{recorded.name}". Give the set that name '
+                f"again, or rename the folder {file.parents[1]} to {slug(stimuli.name)}."
+            )
+        if None in (recorded.hash, stimuli.hash):
+            return (
+                f'{file}: it is for the stimuli "{recorded.name}", and the suite now calls them "{stimuli.name}". '
+                "Undo that change to pytest_circuit_stimuli, or record the baseline anew with --snapshot-update."
+            )
+    return None
+
+
 def fingerprint(root: Path, stimuli: StimulusSet, name: str) -> str:
     """Equal on two machines if they have the same stimuli and the same baseline, or both have none."""
     folder = folder_of(root, stimuli, name)
-    files = sorted(file for pattern in ("*.json", "*.toml", f"{SNAPSHOTS}/*.json") for file in folder.glob(pattern))
-    content = [stimuli.name, stimuli.hash, *((file.name, file.read_bytes().splitlines()) for file in files)]
+    with locked_for_reading(folder):
+        files = sorted(file for pattern in ("*.json", "*.toml", f"{SNAPSHOTS}/*.json") for file in folder.glob(pattern))
+        content = [stimuli.name, stimuli.hash, *((file.name, file.read_bytes().splitlines()) for file in files)]
     return hashlib.sha256(repr(content).encode()).hexdigest()
-
-
-def change_together(folder: Path, files: Mapping[str, str | None]) -> None:
-    """Write these files, and delete those that map to None. An interruption leaves all changed or none."""
-    folder = folder.resolve()
-    draft, aside = _beside(folder, "new"), _beside(folder, "old")
-    try:
-        for leftover in (draft, aside):
-            shutil.rmtree(leftover, ignore_errors=True)
-        folder.mkdir(parents=True, exist_ok=True)
-        shutil.copytree(folder, draft, symlinks=True)
-        for name, text in files.items():
-            (draft / name).unlink(missing_ok=True)
-            if text is not None:
-                (draft / name).parent.mkdir(exist_ok=True)
-                (draft / name).write_text(text, encoding="utf-8")
-        folder.rename(aside)
-        draft.rename(folder)
-    except OSError as error:
-        raise CircuitError(f"{folder}: not updated ({error.strerror}). Mend that, and update again.") from None
-    finally:
-        if aside.exists() and not folder.exists():
-            aside.rename(folder)
-        for leftover in (draft, aside):
-            shutil.rmtree(leftover, ignore_errors=True)
-
-
-def _beside(folder: Path, role: str) -> Path:
-    real = folder.resolve()
-    return real.with_name(f".{real.name}.{role}")

@@ -1,6 +1,7 @@
 """Reading and writing files, with errors that name the file and the place."""
 
 import json
+import os
 import tomllib
 from pathlib import Path
 from typing import Any, TypeVar
@@ -57,6 +58,6 @@ def read_json(path: Path, schema: type[Schema]) -> Schema:
 def write_whole(path: Path, text: str) -> None:
     """Write through a temporary file, so that an interruption leaves the old content."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     draft.write_text(text, encoding="utf-8")
     draft.replace(path)

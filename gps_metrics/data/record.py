@@ -1,5 +1,6 @@
 """`run.json`: the one record of a run. Every view is made from it."""
 
+import operator
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
@@ -8,6 +9,7 @@ from gps_metrics.data.figures import SCHEMAS
 from gps_metrics.data.introduction import Introduction
 
 Verdict = Literal["holds", "fails", "inconclusive", "not run"]
+Subject = Literal["value", "abs", "low", "high"]
 
 
 class Bound(BaseModel):
@@ -15,7 +17,7 @@ class Bound(BaseModel):
 
     op: Literal["<", "<=", "==", "!=", ">=", ">"]
     value: float | None
-    of: Literal["value", "abs", "low", "high"] = "value"
+    of: Subject = "value"
     # How far from `value` still counts as equal.
     tolerance: float | None = Field(default=None, exclude_if=lambda tolerance: tolerance is None)
 
@@ -82,6 +84,8 @@ class ClaimRecord(BaseModel):
     published: float | None = None
     method: str = ""
     by_item: dict[str, float | None] = {}
+    # For the items that have no id, and are named by their index: a digest of each one's prompts and answers.
+    contents: dict[str, str] = Field(default={}, exclude_if=operator.not_)
     # How to show an item, where its id would mislead.
     item_names: dict[str, str] = {}
     # What a share is divided by, and that for each item, scaled to a mean of 1.
@@ -95,6 +99,18 @@ class ClaimRecord(BaseModel):
     def known(self) -> bool:
         """Whether it does not hold, and that is as on record or as published."""
         return self.verdict in ("fails", "inconclusive") and (self.expected or self.strict)
+
+    @property
+    def is_snapshot(self) -> bool:
+        return any(attachment.kind == "snapshot" for attachment in self.attachments)
+
+    def subject(self, of: Subject) -> float | None:
+        """The number that a bound is about."""
+        if self.value is None or of == "value":
+            return self.value
+        if of == "abs":
+            return abs(self.value)
+        return self.interval[of == "high"] if self.interval else None
 
     def name_of(self, item: str) -> str:
         return self.item_names.get(item, item)
@@ -118,10 +134,13 @@ class Origin(BaseModel):
     base: str | None = None
     dtype: str | None = None
     shape: Shape | None = None
+    # A digest of the weights, taken when a baseline is recorded.
+    fingerprint: str | None = Field(default=None, exclude_if=operator.not_)
 
     def is_same_as(self, other: "Origin") -> bool:
-        """A baseline need not have a shape."""
-        fields = {"source", "revision", "base", "dtype", *(["shape"] if self.shape and other.shape else [])}
+        """A baseline need not have a shape or a fingerprint."""
+        in_both = [name for name in ("shape", "fingerprint") if getattr(self, name) and getattr(other, name)]
+        fields = {"source", "revision", "base", "dtype", *in_both}
         return self.model_dump(include=fields) == other.model_dump(include=fields)
 
 
@@ -138,6 +157,8 @@ class ModelRecord(Origin):
     baseline_origin: Origin | None = None
     choices: dict[str, Any] = {}
     notes: list[str] = []
+    # Claims and snapshots on record that the suite no longer has. Only an unfiltered run can tell.
+    orphans: list[str] = []
     # Where the worker that ran it differs from the provenance.
     versions: dict[str, str] = {}
 
@@ -164,7 +185,5 @@ class Run(BaseModel):
     claims: list[ClaimRecord]
     # What turns the run red apart from a claim's own verdict.
     problems: list[str] = []
-
-    @property
-    def as_expected(self) -> bool:
-        return not self.problems and all(claim.expected for claim in self.claims)
+    # Doubts about the numbers, which do not turn the run red.
+    warnings: list[str] = []

@@ -1,12 +1,14 @@
 """The pytest plugin. Loading it imports no torch, and it is silent in a project with no claims.
 
-`judging` turns each test into a claim's record, where the test runs. The record travels on pytest's
-report to `recording`, which writes the run down and sets the exit code.
+`results` turns each test into a claim's record, where the test runs, and `data.judging` gives the verdict.
+The record travels on pytest's report to `recording`, which writes the run down and sets the exit code.
 """
+
+from functools import partial
 
 import pytest
 
-from gps_metrics.plugin import hookspecs
+from gps_metrics.plugin import hookspecs, report_folder
 from gps_metrics.plugin.collecting import KINDS, Collector
 from gps_metrics.plugin.fixtures import (
     _circuit_claim,
@@ -16,9 +18,10 @@ from gps_metrics.plugin.fixtures import (
     circuit_snapshot,
     claim,
 )
-from gps_metrics.plugin.judging import Judge
-from gps_metrics.plugin.options import SETTINGS, Settings, pytest_addoption, pytest_load_initial_conftests
+from gps_metrics.plugin.mishaps import Mishaps
+from gps_metrics.plugin.options import SETTINGS, Settings, pytest_addoption, require_joined_flags
 from gps_metrics.plugin.recording import Recorder
+from gps_metrics.plugin.results import ResultMaker
 from gps_metrics.plugin.workers import Distributor, is_controller
 
 __all__ = [
@@ -29,12 +32,16 @@ __all__ = [
     "circuit_snapshot",
     "claim",
     "pytest_addoption",
-    "pytest_load_initial_conftests",
 ]
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
+    early_config.add_cleanup(partial(report_folder.after_any_exit, early_config))
+    require_joined_flags(early_config, args)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -44,11 +51,14 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "circuit_model(id): a claim about that model alone")
     config.addinivalue_line("markers", "circuit_miss(id, reason): a claim that is published as failing on that model")
     settings = config.stash[SETTINGS] = Settings(config)
-    config.pluginmanager.register(Collector(settings), "circuit-collector")
-    config.pluginmanager.register(Judge(settings), "circuit-judge")
+    collector = Collector(settings)
+    config.pluginmanager.register(collector, "circuit-collector")
+    config.pluginmanager.register(ResultMaker(settings, collector), "circuit-results")
     if settings.worker:
         config.option.loadgroup = settings.worker.grouped
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Recorder(settings), "circuit-recorder")
+        mishaps = Mishaps(settings, collector)
+        config.pluginmanager.register(mishaps, "circuit-mishaps")
+        config.pluginmanager.register(Recorder(settings, mishaps), "circuit-recorder")
         if is_controller(config) and settings.models:
             config.pluginmanager.register(Distributor(settings), "circuit-distributor")

@@ -1,40 +1,45 @@
 """The `claim` fixture: a comparison that leaves a record."""
 
-import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, SupportsFloat
+from dataclasses import dataclass
+from typing import Any, SupportsFloat
 
 import pytest
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
+from gps_metrics.data.judging import meets_bound
 from gps_metrics.data.measurement import Count, Measurement
-from gps_metrics.data.record import Bound, ClaimRecord
+from gps_metrics.data.record import Bound, ClaimRecord, Subject
 from gps_metrics.plugin import plots
 from gps_metrics.plugin.plots import finite
 
-_OPERATORS = {
-    "<": operator.lt,
-    "<=": operator.le,
-    "==": operator.eq,
-    "!=": operator.ne,
-    ">=": operator.ge,
-    ">": operator.gt,
-}
 _APPROX: Any = type(pytest.approx(0.0))
 
 
-class NotRun(pytest.skip.Exception):  # type: ignore[name-defined]
-    """The plugin's own reasons to leave a claim out. Any other skip leaves it inconclusive."""
+@dataclass
+class ClaimState:
+    """What a test has stated so far. Its fixtures fill it in, and the plugin judges it."""
+
+    record: ClaimRecord
+    order: int = 0
+    is_stated: bool = False
+    # The text of a snapshot that an update is to write.
+    new_snapshot: str | None = None
+
+    @property
+    def has_compared(self) -> bool:
+        return bool(self.record.bound or self.new_snapshot)
+
+    def require_first_comparison(self) -> None:
+        if self.has_compared:
+            raise CircuitError("This test makes two comparisons, and a claim is one. Split it in two tests.")
 
 
 class Claim:
     """`assert claim(measured) >= bound`. Value, interval and bound are recorded whether it holds or not."""
 
-    def __init__(self, record: ClaimRecord, order: int) -> None:
-        self._record, self._order = record, order
-        self._stated = False
-        self._met: bool | None = None
-        self._new_snapshot: str | None = None
+    def __init__(self, state: ClaimState) -> None:
+        self._state, self._record = state, state.record
 
     def __call__(
         self,
@@ -44,13 +49,13 @@ class Claim:
         unit: str | None = None,
     ) -> "Claimed":
         """`published` is shown beside the value. `unit="share"` prints a plain number as a percentage."""
-        if self._stated:
+        if self._state.is_stated:
             raise CircuitError("This test calls claim() twice, and a test is one claim. Split it in two tests.")
-        self._stated, record = True, self._record
+        self._state.is_stated, record = True, self._record
         if isinstance(measured, Measurement | Count):
             record.value = finite(measured.value)
             record.by_item = {str(item): finite(value) for item, value in measured.by_item.items()}
-            record.unit = "count"
+            record.unit, record.contents = "count", dict(measured._contents)
         elif isinstance(measured, SupportsFloat):
             record.value = finite(measured)
         else:
@@ -61,7 +66,7 @@ class Claim:
             record.weights, record.divisor = plots.weights_of(measured), measured._divisor
         record.unit = unit or record.unit
         record.published = None if published is None else finite(published)
-        return Claimed(self, "value")
+        return Claimed(self._state, "value")
 
     def explain(self, text: str) -> None:
         """Add a line to the record, shown if the claim fails."""
@@ -91,70 +96,62 @@ class Claim:
         """Draw a share for each word, such as a head's attention, under each name."""
         self._record.attachments.append(plots.words(title, words, shares, caption))
 
-    def _require_first(self) -> None:
-        if self._met is not None or self._new_snapshot:
-            raise CircuitError("This test makes two comparisons, and a claim is one. Split it in two tests.")
-
-    def _compare(self, of: Any, op: Any, limit: Any) -> bool:
-        self._require_first()
-        record = self._record
-        limit = limit.value if isinstance(limit, Count) else limit
-        tolerance = None
-        if isinstance(limit, _APPROX) and op in ("==", "!="):
-            limit, tolerance = limit.expected, finite(limit.tolerance)
-        if not isinstance(limit, SupportsFloat):
-            raise CircuitError(f"A claim is compared with {limit!r}. Use a number or a measurement.")
-        subject = record.value
-        if subject is not None and of in ("low", "high"):
-            if record.interval is None:
-                raise Inconclusive("The claim is about an interval, which needs two items or more.")
-            subject = record.interval[of == "high"]
-        elif subject is not None and of == "abs":
-            subject = abs(subject)
-        record.bound = Bound(op=op, value=finite(limit), of=of, tolerance=tolerance)
-        limit = record.bound.value
-        if limit is not None and tolerance is not None:
-            limit = pytest.approx(limit, abs=tolerance)
-        self._met = subject is not None and limit is not None and _OPERATORS[op](subject, limit)
-        return self._met
-
 
 class Claimed:
     """Compare this with the bound: as it is, under `abs()`, or by `.low` or `.high` of its interval."""
 
-    def __init__(self, claim: Claim, of: Literal["value", "abs", "low", "high"]) -> None:
-        self._claim, self._of = claim, of
+    def __init__(self, state: ClaimState, of: Subject) -> None:
+        self._state, self._of = state, of
 
     @property
     def low(self) -> "Claimed":
-        return Claimed(self._claim, "low")
+        return self._narrowed("low")
 
     @property
     def high(self) -> "Claimed":
-        return Claimed(self._claim, "high")
+        return self._narrowed("high")
 
     def __abs__(self) -> "Claimed":
-        if self._of in ("low", "high"):
-            raise CircuitError("abs() of an interval's end is not supported. Compare .low or .high itself.")
-        return Claimed(self._claim, "abs")
+        return self._narrowed("abs")
 
     def __lt__(self, limit: SupportsFloat) -> bool:
-        return self._claim._compare(self._of, "<", limit)
+        return self._compare("<", limit)
 
     def __le__(self, limit: SupportsFloat) -> bool:
-        return self._claim._compare(self._of, "<=", limit)
+        return self._compare("<=", limit)
 
     def __eq__(self, limit: object) -> bool:
-        return self._claim._compare(self._of, "==", limit)
+        return self._compare("==", limit)
 
     def __ne__(self, limit: object) -> bool:
-        return self._claim._compare(self._of, "!=", limit)
+        return self._compare("!=", limit)
 
     def __ge__(self, limit: SupportsFloat) -> bool:
-        return self._claim._compare(self._of, ">=", limit)
+        return self._compare(">=", limit)
 
     def __gt__(self, limit: SupportsFloat) -> bool:
-        return self._claim._compare(self._of, ">", limit)
+        return self._compare(">", limit)
 
     def __repr__(self) -> str:
-        return f"claim({self._claim._record.value})"
+        return f"claim({self._state.record.value})"
+
+    def _narrowed(self, of: Subject) -> "Claimed":
+        if self._of not in ("value", of):
+            raise CircuitError(
+                "abs(), .low and .high do not combine. To hold an interval near 0, make two claims: "
+                "claim(x).high < bound, and claim(x).low > -bound."
+            )
+        return Claimed(self._state, of)
+
+    def _compare(self, op: Any, limit: Any) -> bool:
+        self._state.require_first_comparison()
+        record, tolerance = self._state.record, None
+        limit = limit.value if isinstance(limit, Count) else limit
+        if isinstance(limit, _APPROX) and op in ("==", "!="):
+            limit, tolerance = limit.expected, finite(limit.tolerance)
+        if not isinstance(limit, SupportsFloat):
+            raise CircuitError(f"A claim is compared with {limit!r}. Use a number or a measurement.")
+        if record.value is not None and record.subject(self._of) is None:
+            raise Inconclusive("The claim is about an interval, which needs two items or more.")
+        record.bound = Bound(op=op, value=finite(limit), of=self._of, tolerance=tolerance)
+        return bool(meets_bound(record))

@@ -1,16 +1,21 @@
 """Which tests are claims, what they are called, and the order in which they run."""
 
+import glob
 import inspect
 import re
 from collections.abc import Generator
+from functools import cached_property
 from itertools import filterfalse
+from pathlib import Path
+from types import ModuleType
 
 import pytest
 
 from gps_metrics.data.model_names import slug
 from gps_metrics.data.record import ClaimRecord, Group
-from gps_metrics.plugin.claims import Claim
+from gps_metrics.plugin.claims import ClaimState
 from gps_metrics.plugin.options import Settings
+from gps_metrics.plugin.unimported import has_claims
 
 KINDS = {
     "instrument": "a claim about the measuring tool, which holds on any causal model",
@@ -19,13 +24,55 @@ KINDS = {
 }
 MODEL_PARAMETER = "_circuit_model_name"
 CLAIM_FIXTURE = "_circuit_claim"
-CLAIM = pytest.StashKey[Claim]()
+CLAIM = pytest.StashKey[ClaimState]()
+# On the report of a file or folder that has claims, and could not be collected.
+HIDES_CLAIMS = "circuit_hides_claims"
+_FILTERS = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise")
+_IGNORE_LISTS = ("collect_ignore", "collect_ignore_glob")
 
 
 class Collector:
+    """Marks the tests that are claims. `suite` has each model's claims, deselected ones too."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._deselected: list[pytest.Item] = []
+        self._is_whole = True
+        self.suite: dict[str | None, set[str]] = {}
+
+    @cached_property
+    def is_unfiltered(self) -> bool:
+        """Whether a claim that was not collected can be taken to be gone. Ask once collection is over."""
+        config = self._settings.config
+        given = [(config.invocation_params.dir / arg).resolve() for arg in config.args]
+        roots = [path for pattern in config.getini("testpaths") for path in _matching(config.rootpath, pattern)]
+        covered = all(any(root.resolve().is_relative_to(path) for path in given) for root in roots or [config.rootpath])
+        ignoring = [vars(each).get(name) for each in self._project_plugins() for name in _IGNORE_LISTS]
+        return self._is_whole and covered and not any([*ignoring, *(config.getoption(name, None) for name in _FILTERS)])
+
+    @cached_property
+    def _own_markers(self) -> set[str]:
+        """Those of our kinds that the project has not registered too, for a purpose of its own."""
+        registered = [re.split(r"[:(]", line)[0].strip() for line in self._settings.config.getini("markers")]
+        return {kind for kind in KINDS if registered.count(kind) == 1}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if not report.passed:
+            self._is_whole = False
+            conftests = [Path(module.__file__) for module in self._project_plugins() if module.__file__]
+            setattr(report, HIDES_CLAIMS, has_claims(collector.path, conftests, self._own_markers))
+        return report
+
+    def _project_plugins(self) -> list[ModuleType]:
+        """The conftest files, and the modules that they name as plugins."""
+        config = self._settings.config
+        installed = [plugin for plugin, _ in config.pluginmanager.list_plugin_distinfo()]
+        modules = [plugin for plugin in config.pluginmanager.get_plugins() if isinstance(plugin, ModuleType)]
+        return [module for module in modules if module not in installed and not module.__name__.startswith("_pytest")]
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if MODEL_PARAMETER in metafunc.fixturenames and (names := list(self._settings.models)):
@@ -35,14 +82,16 @@ class Collector:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
         seen: dict[tuple[str | None, str], str] = {}
         for item in items:
-            if isinstance(item, pytest.Function) and (record := _blank_record(item)):
+            if isinstance(item, pytest.Function) and self._is_claim(item):
+                record = _blank_record(item)
                 key = (record.model, slug(record.id))
                 if seen.setdefault(key, item.nodeid) != item.nodeid:
                     raise pytest.UsageError(
                         f'{seen[key]} and {item.nodeid} are both the claim "{record.id}". '
                         'Rename one, or label it: @pytest.mark.finding("label").'
                     )
-                item.stash[CLAIM] = Claim(record, order=len(seen))
+                item.stash[CLAIM] = ClaimState(record, order=len(seen))
+                self.suite.setdefault(record.model, set()).add(record.id)
                 item.extra_keyword_matches.add(record.id)
                 self._settings.models_with_claims.update(models_claimed(item))
                 if record.model and self._settings.worker:
@@ -53,6 +102,11 @@ class Collector:
             # Model by model, whatever else is parametrised, so that each is loaded once.
             rank: dict[str | None, int] = {name: n for n, name in enumerate(self._settings.models)}
             items.sort(key=lambda item: rank.get(_model_of(item), -1))
+
+    def _is_claim(self, item: pytest.Function) -> bool:
+        # Told by our private fixtures: another project may have a `claim` of its own.
+        uses_fixtures = {CLAIM_FIXTURE, MODEL_PARAMETER} & set(item.fixturenames)
+        return bool(uses_fixtures) or any(marker.name in self._own_markers for marker in item.iter_markers())
 
     def _deselect_other_models(self, items: list[pytest.Item]) -> None:
         self._deselected = list(filter(self._is_about_another_model, items))
@@ -76,6 +130,10 @@ def models_claimed(item: pytest.Item) -> list[str]:
     return [name for marker in item.iter_markers("circuit_model") for name in marker.args]
 
 
+def _matching(root: Path, pattern: str) -> list[Path]:
+    return [root / found for found in glob.glob(pattern, root_dir=root, recursive=True)]  # noqa: PTH207
+
+
 def _test_id(model: str) -> str:
     return slug(model).encode("ascii", "replace").decode().replace("?", "_")
 
@@ -84,10 +142,7 @@ def _model_of(item: pytest.Item) -> str | None:
     return item.callspec.params.get(MODEL_PARAMETER) if hasattr(item, "callspec") else None
 
 
-def _blank_record(item: pytest.Function) -> ClaimRecord | None:
-    # Told by our private fixtures: another project may have a `claim` or a `published` of its own.
-    if not {CLAIM_FIXTURE, MODEL_PARAMETER} & set(item.fixturenames):
-        return None
+def _blank_record(item: pytest.Function) -> ClaimRecord:
     marker = next((marker for marker in item.iter_markers() if marker.name in KINDS), None)
     label = str(marker.args[0]) if marker and marker.args else item.originalname
     if item.cls and not (marker and marker.args):

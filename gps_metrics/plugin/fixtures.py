@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 import pytest
 from syrupy.assertion import SnapshotAssertion
 
-from gps_metrics.data.baseline import Baseline
+from gps_metrics.data.baseline import Baseline, BaselineInUse
 from gps_metrics.data.baseline_files import names_on_record, snapshot_name
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.figures import Snapshot
-from gps_metrics.plugin.claims import Claim
+from gps_metrics.plugin.claims import Claim, ClaimState
 from gps_metrics.plugin.collecting import CLAIM
-from gps_metrics.plugin.options import SETTINGS
-from gps_metrics.plugin.snapshots import Expected
+from gps_metrics.plugin.options import SETTINGS, Settings
+from gps_metrics.plugin.snapshots import Expected, Incomparable
 
 if TYPE_CHECKING:
     from gps_metrics.models.model import Model
@@ -31,17 +31,17 @@ def _circuit_model_name(request: pytest.FixtureRequest) -> str:
 @pytest.fixture(scope="session")
 def baseline(pytestconfig: pytest.Config, _circuit_model_name: str) -> Baseline:
     """What is on record for the model under test. `baseline.keep(name, choose)` stores a choice."""
-    return pytestconfig.stash[SETTINGS].baseline_for(_circuit_model_name)
+    return Baseline(pytestconfig.stash[SETTINGS].baseline_for(_circuit_model_name))
 
 
 @pytest.fixture(scope="session")
-def circuit_model(pytestconfig: pytest.Config, _circuit_model_name: str, baseline: Baseline) -> Iterator["Model"]:
+def circuit_model(pytestconfig: pytest.Config, _circuit_model_name: str) -> Iterator["Model"]:
     """Each model of --circuit-model in turn, one in memory at a time."""
     from gps_metrics.experiments import running
     from gps_metrics.plugin import loading
 
     settings = pytestconfig.stash[SETTINGS]
-    record = settings.models[_circuit_model_name]
+    record, in_use = settings.models[_circuit_model_name], settings.baseline_for(_circuit_model_name)
     loading.free_previous_model()
     capture = pytestconfig.pluginmanager.getplugin("capturemanager")
     uncaptured = capture.global_and_fixture_disabled if capture else nullcontext
@@ -51,46 +51,54 @@ def circuit_model(pytestconfig: pytest.Config, _circuit_model_name: str, baselin
         # A first download takes minutes, so a person at a terminal sees its progress.
         with uncaptured() if terminal.isatty() else nullcontext():
             model = loading.load(settings, record, device)
-        baseline._meet(record.shape)
+        in_use.meet(record.shape)
         running.progress_stream = terminal
         yield model
         running.progress_stream = None
 
 
 @pytest.fixture
-def _circuit_claim(request: pytest.FixtureRequest) -> Claim:
+def _circuit_claim(request: pytest.FixtureRequest) -> ClaimState:
     if CLAIM not in request.node.stash:
         raise CircuitError("The claim fixture was requested at run time. Name it among the test's arguments.")
     return request.node.stash[CLAIM]
 
 
 @pytest.fixture
-def claim(_circuit_claim: Claim) -> Claim:
+def claim(_circuit_claim: ClaimState) -> Claim:
     """`assert claim(measured) >= bound` records value, interval and bound, whether it holds or not."""
-    return _circuit_claim
+    return Claim(_circuit_claim)
 
 
 @pytest.fixture
 def circuit_snapshot(
-    pytestconfig: pytest.Config, snapshot: SnapshotAssertion, baseline: Baseline, _circuit_claim: Claim
+    pytestconfig: pytest.Config, snapshot: SnapshotAssertion, _circuit_model_name: str, _circuit_claim: ClaimState
 ) -> Callable[..., Expected]:
     """`assert {name: values} == circuit_snapshot(tolerance=0.03)` draws curves and holds them to the baseline."""
-    settings, claim_id = pytestconfig.stash[SETTINGS], _circuit_claim._record.id
+    settings, claim_id = pytestconfig.stash[SETTINGS], _circuit_claim.record.id
+    in_use = settings.baseline_for(_circuit_model_name)
 
     def within(
         tolerance: float, unit: str = "", *, title: str | None = None, over: str = "layer", caption: str = ""
     ) -> Expected:
-        incomparable = None
-        if not baseline.exists:
-            incomparable = "The model has no baseline to compare with. Record one with --snapshot-update."
-            if others := names_on_record(settings.baseline_dir, settings.stimuli):
-                incomparable += f" To compare it with another model, pass --circuit-baseline={others[0]}."
-        elif baseline._other_shape:
-            incomparable = "The baseline is of another shape, so its layers and heads are not this model's."
-        template = Snapshot(series={}, baseline=baseline._snapshot(claim_id), tolerance=tolerance, unit=unit, over=over)
-        path = baseline.folder / snapshot_name(claim_id)
+        template = Snapshot(series={}, baseline=in_use.snapshot(claim_id), tolerance=tolerance, unit=unit, over=over)
+        path, obstacle = in_use.stored.folder / snapshot_name(claim_id), _obstacle(settings, in_use)
         return Expected(
-            _circuit_claim, snapshot, path, title or claim_id, caption, template, settings.updating, incomparable
+            _circuit_claim, snapshot, path, title or claim_id, caption, template, settings.updating, obstacle
         )
 
     return within
+
+
+def _obstacle(settings: Settings, in_use: BaselineInUse) -> Incomparable | CircuitError | None:
+    """Why snapshots cannot be compared. A baseline that is only mislaid is an error, since it could hide drift."""
+    if in_use.other_shape:
+        return Incomparable("The baseline is of another shape, so its layers and heads are not this model's.")
+    if in_use.stored.recorded or settings.updating:
+        return None
+    if in_use.mislaid:
+        return CircuitError(in_use.mislaid)
+    reason = "The model has no baseline to compare with. Record one with --snapshot-update."
+    if others := names_on_record(settings.baseline_dir, settings.stimuli):
+        reason += f" To compare it with another model, pass --circuit-baseline={others[0]}."
+    return Incomparable(reason)

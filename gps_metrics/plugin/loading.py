@@ -10,6 +10,7 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.model_names import split_revision
 from gps_metrics.data.record import ModelRecord, Shape
 from gps_metrics.data.versions import installed_versions
+from gps_metrics.models.fingerprint import fingerprint_of
 from gps_metrics.models.hardware import allowed_devices, choose_dtype
 from gps_metrics.models.loading import load_model
 from gps_metrics.models.model import Model
@@ -38,6 +39,7 @@ def load(settings: Settings, record: ModelRecord, device: str | None) -> Model:
         setattr(record, field, getattr(model, field))
     width = model.module.config.get_text_config().hidden_size
     record.shape = Shape(layers=model.n_layers, heads=model.n_heads, width=width)
+    record.fingerprint = fingerprint_of(model.module) if settings.updating else None
     record.versions = installed_versions() if settings.worker else {}
     return model
 

@@ -9,16 +9,18 @@ from typing import Any
 import pytest
 from pydantic import BaseModel
 
-from gps_metrics.data.baseline import Baseline
-from gps_metrics.data.baseline_files import fingerprint, names_on_record
+from gps_metrics.data.baseline import BaselineInUse
+from gps_metrics.data.baseline_files import fingerprint, folder_of, names_on_record, why_misplaced
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.folders import locked_for_reading
 from gps_metrics.data.model_names import ModelName, slug, split_revision
 from gps_metrics.data.record import ModelRecord, StimulusSet
+from gps_metrics.data.stored_baseline import read_baseline
 
 _OPTIONS = {
     "baseline": ("NAME", "hold the model to that model's baseline, and to the claims about it"),
     "device": ("DEVICE", "cpu, cuda, cuda:1, or a list like cuda:0,cuda:1 (default: the best available)"),
-    "dtype": ("DTYPE", "bfloat16 or float32 (default: bfloat16 where the hardware has it)"),
+    "dtype": ("DTYPE", "bfloat16 or float32 (default: bfloat16 if the checkpoint is in it and the hardware has it)"),
     "engine": ("ENGINE", "fast (default) or transformer_lens"),
     "report": ("DIR", "where run.json, report.html and summary.md go (default: a new folder under reports/)"),
     "baseline_dir": ("DIR", "where baselines are kept (default: baselines/)"),
@@ -38,8 +40,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini("circuit_strict", strict_help, type="bool")
 
 
-def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
-    # pytest picks its rootdir before it knows our flags, and so takes their values for test paths.
+def require_joined_flags(early_config: pytest.Config, args: list[str]) -> None:
+    """pytest picks its rootdir before it knows our flags, and so takes their values for test paths."""
     ini = early_config.inipath
     if ini and early_config.invocation_params.dir.is_relative_to(ini.parent):
         return
@@ -52,7 +54,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
 
 def option_path(config: pytest.Config, key: str) -> Path | None:
     """A flag's path is relative to where pytest was started, an ini key's to the project."""
-    if given := config.getoption(key):
+    if given := config.getoption(key, None) or getattr(config.known_args_namespace, key, None):
         return config.invocation_params.dir / Path(given).expanduser()
     return config.rootpath / Path(given).expanduser() if (given := config.getini(key)) else None
 
@@ -78,7 +80,7 @@ class Settings:
         self.report_dir = option_path(config, "circuit_report")
         self.baseline_dir = option_path(config, "circuit_baseline_dir") or config.rootpath / "baselines"
         self.models_with_claims: set[str] = set()
-        self._baselines: dict[str, Baseline] = {}
+        self.baselines: dict[str, BaselineInUse] = {}  # of the models whose claims have asked for one
         self._inputs: dict[str, str] = {}
         if self.updating and self.held_to:
             raise pytest.UsageError(
@@ -100,9 +102,13 @@ class Settings:
     @cached_property
     def models(self) -> dict[str, ModelRecord]:
         """The models to run, by name. Each record fills in as its model is loaded."""
-        if self._named:
-            return self._named
-        return _records(*self.config.hook.pytest_circuit_default_models(config=self.config) or ([], None))
+        return {name: record.model_copy(deep=True) for name, record in self._as_asked.items()}
+
+    @cached_property
+    def _as_asked(self) -> dict[str, ModelRecord]:
+        return self._named or _records(
+            *self.config.hook.pytest_circuit_default_models(config=self.config) or ([], None)
+        )
 
     def header(self) -> list[str]:
         why = dict.fromkeys(model.why for model in self.models.values())
@@ -114,8 +120,9 @@ class Settings:
         return StimulusSet(name=found[0], hash=found[1]) if found else StimulusSet()
 
     def names_of(self, model: str) -> set[str]:
-        """The names under which claims can be about a model: its own, its id, and the one it is held to."""
-        return {model, split_revision(self.models[model].source)[0], *filter(None, [self.held_to])}
+        """The names by which claims can mean a model: its own, its id, `id@revision`, and the one it is held to."""
+        source, revision = split_revision(self._as_asked[model].source)
+        return {model, source, f"{source}@{revision or 'main'}", *filter(None, [self.held_to])}
 
     def inputs_of(self, model: str) -> str:
         """A hash of the stimuli and of the baseline that the model is held to, as they are on this disk."""
@@ -123,23 +130,30 @@ class Settings:
             self._inputs[model] = fingerprint(self.baseline_dir, self.stimuli, self.held_to or model)
         return self._inputs[model]
 
-    def baseline_for(self, model: str) -> Baseline:
-        if model not in self._baselines:
+    def baseline_for(self, model: str) -> BaselineInUse:
+        if model not in self.baselines:
             name = self.held_to or model
-            baseline = Baseline(self.baseline_dir, self.stimuli, name, updating=self.updating)
-            if self.held_to and not baseline.exists and name not in self.models_with_claims:
+            folder = folder_of(self.baseline_dir, self.stimuli, name)
+            with locked_for_reading(folder):
+                stored = read_baseline(folder, self.stimuli, name, updating=self.updating)
+            if self.held_to and not stored.recorded and name not in self.models_with_claims:
                 known = ", ".join(names_on_record(self.baseline_dir, self.stimuli)) or "none"
                 raise CircuitError(
-                    f"--circuit-baseline={name}: there is no baseline in {baseline.folder}, and no claim about that "
+                    f"--circuit-baseline={name}: there is no baseline in {folder}, and no claim about that "
                     f"model. Name one that is on record ({known}), or run that model with --snapshot-update first."
                 )
-            if self.held_to not in (None, asked := self.get("baseline")) and baseline._is_of_a_namesake(Path(asked)):
+            if self.held_to not in (None, asked := self.get("baseline")) and stored.is_of_a_namesake(Path(asked)):
                 raise CircuitError(
                     f'--circuit-baseline={asked}: the baseline "{name}" is of another folder with that name. '
                     f"Record this one under a name of its own, with --circuit-model=NAME={asked} --snapshot-update."
                 )
-            self._baselines[model] = baseline
-        return self._baselines[model]
+            self.baselines[model] = BaselineInUse(stored)
+            if not (stored.recorded or self.updating):
+                is_named = bool(self.get("baseline_dir"))
+                self.baselines[model].mislaid = why_misplaced(
+                    self.baseline_dir, self.stimuli, name, root_is_named=is_named
+                )
+        return self.baselines[model]
 
 
 def _name_of(baseline: str | None) -> str | None:

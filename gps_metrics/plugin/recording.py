@@ -1,32 +1,33 @@
-"""Gathers the claims of a run, writes its record, report and baselines, and decides the exit code."""
+"""Gathers the claims of a run, writes its record, report and baselines, and sets the exit code."""
 
 import os
-import shlex
-import tempfile
+from collections.abc import Generator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 import pytest
 
+from gps_metrics.data.baseline_files import folder_of
+from gps_metrics.data.baseline_update import update_baseline
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.files import write_whole
 from gps_metrics.data.introduction import Introduction
-from gps_metrics.data.measurement import SEED
-from gps_metrics.data.record import ModelRecord, Provenance, Run, StimulusSet
-from gps_metrics.data.versions import installed_versions
-from gps_metrics.plugin import junit
-from gps_metrics.plugin.judging import REPORT_ATTRIBUTE, Result
+from gps_metrics.data.judging import NOTHING_VERIFIED, exit_code, is_a_result, verifies_anything
+from gps_metrics.data.record import ModelRecord, Run, StimulusSet
+from gps_metrics.plugin import junit, report_folder
+from gps_metrics.plugin.mishaps import Mishaps, only_looks, will_run_claims
 from gps_metrics.plugin.options import Settings
+from gps_metrics.plugin.results import Result, result_on
+from gps_metrics.plugin.workers import is_controller
 from gps_metrics.report.terminal import summary
-from gps_metrics.report.writing import write_views
+from gps_metrics.report.writing import PAGE, RECORD, write_run
 
 _UNREADABLE = StimulusSet(name="unreadable")
+_UNFINISHED = "The run has not finished. If it is no longer under way, it was killed, perhaps for memory."
 
 
 class Recorder:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, mishaps: Mishaps) -> None:
+        self._settings, self._mishaps = settings, mishaps
         self._started = datetime.now(UTC)
         self._results: list[Result] = []
         self._problems: list[str] = []
@@ -34,48 +35,44 @@ class Recorder:
         self._run: Run | None = None
 
     def pytest_sessionstart(self) -> None:
-        # Better now than after an hour's measuring.
         if folder := self._settings.report_dir:
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=folder).close()
-            except OSError as error:
-                message = f"--circuit-report={folder}: {error.strerror}. Choose a folder that can be written."
-                raise pytest.UsageError(message) from None
+            report_folder.require_usable(folder)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        if will_run_claims(session):
+            report_folder.replace_earlier_run(session.config, _UNFINISHED)
+        return (yield)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if text := getattr(report, REPORT_ATTRIBUTE, None):
-            self._results.append(Result.model_validate_json(text))
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any, error: object) -> None:
-        if error:
-            self._problems.append(
-                f"The worker {node.gateway.id} was lost ({error}), and the claims that it had not finished are "
-                "missing. Check that its machine has the memory for the model, and run again."
-            )
+        if result := result_on(report):
+            if (
+                is_controller(self._settings.config) and not self._results
+            ):  # xdist's controller learns only now that there are claims
+                report_folder.replace_earlier_run(self._settings.config, _UNFINISHED)
+            self._results.append(result)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if not self._results and not (self._problems and self._settings.models):
+        config, self._problems = session.config, list(self._mishaps.problems)
+        if only_looks(config) or not (self._results or self._problems):
+            # A run of other tests than claims leaves the last report alone.
+            has_run = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+            config.stash[report_folder.IS_CURRENT] = has_run
             return
-        interrupted = session.exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-        if interrupted:
-            self._problems.append("The run was interrupted, so its record is partial.")
         self._compare_inputs()
         if self._settings.updating and not self._problems:
             self._update_baselines()
-        if not any(r.claim.verdict in ("holds", "fails") or r.new_snapshot for r in self._results):
-            self._problems.append("No claim held or failed, so nothing was verified.")
+        if not verifies_anything([r.claim for r in self._results]) and not any(r.new_snapshot for r in self._results):
+            self._problems.append(NOTHING_VERIFIED)
         run = self._run = self._assemble()
-        path = self._report_dir() / "run.json"
-        write_whole(path, run.model_dump_json(indent=1) + "\n")
-        self._written.append(f"record: {self._shown(path)}")
-        self._written.append(f"report: {self._shown(write_views(run, path.parent))}")
-        if (junit_file := junit.junit_path(session.config)) and not run.as_expected:
+        session.exitstatus = exit_code(run.claims, run.problems, session.exitstatus)
+        folder = self._report_dir()
+        write_run(run, folder)
+        config.stash[report_folder.IS_CURRENT] = True
+        self._written += [f"record: {self._shown(folder / RECORD)}", f"report: {self._shown(folder / PAGE)}"]
+        if (junit_file := junit.junit_path(config)) and session.exitstatus:
             junit.amend(junit_file, run.problems)
-        if session.exitstatus == pytest.ExitCode.OK and not run.as_expected:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._run:
@@ -124,32 +121,40 @@ class Recorder:
         models = self._models()
         rank: dict[str | None, int] = {model.name: n for n, model in enumerate(models)}
         results = sorted(self._results, key=lambda result: (rank.get(result.claim.model, -1), result.order))
-        versions = installed_versions()
+        provenance = report_folder.provenance_of(self._settings.config, self._started)
+        provenance.models, provenance.stimuli = models, self._stimuli()
         for model in models:
-            model.versions = {name: found for name, found in model.versions.items() if found != versions.get(name)}
-        provenance = Provenance(
-            models=models,
-            stimuli=self._stimuli(),
-            seed=SEED,
-            versions=versions,
-            command=shlex.join(["pytest", *map(str, self._settings.config.invocation_params.args)]),
-            started=self._started.isoformat(timespec="seconds"),
-            seconds=round((datetime.now(UTC) - self._started).total_seconds(), 1),
+            model.versions = dict(sorted(model.versions.items() - provenance.versions.items()))
+        return Run(
+            provenance=provenance,
+            introduction=self._introduction(),
+            claims=[result.claim for result in results],
+            problems=self._problems,
+            warnings=self._mishaps.warnings,
         )
-        claims, introduction = [result.claim for result in results], self._introduction()
-        return Run(provenance=provenance, introduction=introduction, claims=claims, problems=self._problems)
 
     def _update_baselines(self) -> None:
         for model in self._models():
             if model.dtype:
-                own = [result for result in self._results if result.claim.model == model.name]
-                snapshots = {result.claim.id: result.new_snapshot for result in own if result.new_snapshot}
-                baseline = self._settings.baseline_for(model.name)
                 try:
-                    baseline._update(model, [result.claim for result in own], snapshots)
-                    self._written.append(f"baseline: {self._shown(baseline.folder)}")
+                    self._update_baseline(model, [each for each in self._results if each.claim.model == model.name])
                 except CircuitError as error:
                     self._problems.append(str(error))
+
+    def _update_baseline(self, model: ModelRecord, results: list[Result]) -> None:
+        stimuli, claims = self._settings.stimuli, [result.claim for result in results]
+        folder = folder_of(self._settings.baseline_dir, stimuli, model.name)
+        if any(claim.error for claim in claims):
+            raise CircuitError(f"{folder}: not updated, since an error stopped some claims. Mend it first.")
+        if skipped := [result.claim.id for result in results if not is_a_result(result.claim, result.ending)]:
+            raise CircuitError(
+                f"{folder}: not updated, since some claims were skipped or compared nothing ({', '.join(skipped)}). "
+                "Let them run, or leave them out with -k."
+            )
+        snapshots = {result.claim.id: result.new_snapshot for result in results if result.new_snapshot}
+        update_baseline(folder, stimuli, model, claims, snapshots)
+        pruned = f", less {', '.join(model.orphans)}" if model.orphans else ""
+        self._written.append(f"baseline: {self._shown(folder)}{pruned}")
 
     def _report_dir(self) -> Path:
         name = f"{self._started:%Y%m%d-%H%M%S}-{os.getpid()}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pytest
 from syrupy.assertion import SnapshotAssertion
 from syrupy.data import SnapshotCollections
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
@@ -14,17 +15,22 @@ from gps_metrics.data.baseline_files import snapshot_text
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.figures import Series, Snapshot, as_series
 from gps_metrics.data.record import Attachment
-from gps_metrics.plugin.claims import Claim, NotRun
+from gps_metrics.plugin.claims import Claim, ClaimState
 from gps_metrics.report.drift import departures
 
 _MOST_LINES = 8
+_FEWEST_DECIMALS = 5  # that a stored snapshot may have
+
+
+class Incomparable(pytest.skip.Exception):  # type: ignore[name-defined]
+    """There is no snapshot to compare with, for a reason that is no fault."""
 
 
 @dataclass(eq=False)
 class Expected:
-    """What `circuit_snapshot()` gives. `incomparable` says why the series can only be drawn."""
+    """What `circuit_snapshot()` gives. `obstacle` is raised if the series can only be drawn."""
 
-    claim: Claim
+    state: ClaimState
     assertion: SnapshotAssertion
     path: Path
     title: str
@@ -32,17 +38,17 @@ class Expected:
     # Its series are filled in on comparison, and so is its unit unless one was given.
     template: Snapshot
     updating: bool
-    incomparable: str | None
+    obstacle: Incomparable | CircuitError | None
 
     def __eq__(self, data: object) -> bool:
-        self.claim._require_first()
+        self.state.require_first_comparison()
         series, unit = _read(data)
         snapshot = self.template.model_copy(update={"series": series, "unit": self.template.unit or unit})
         drawn = Attachment(title=self.title, kind="snapshot", data=snapshot.model_dump(), caption=self.caption)
-        self.claim._record.attachments.append(drawn)
-        if self.incomparable and not self.updating:
-            raise NotRun(self.incomparable)
-        return series == self.assertion.use_extension(_extension(self.claim, self.path, snapshot, self.updating))
+        self.state.record.attachments.append(drawn)
+        if self.obstacle and not self.updating:
+            raise self.obstacle
+        return series == self.assertion.use_extension(_extension(self.state, self.path, snapshot, self.updating))
 
     def __repr__(self) -> str:
         return f"circuit_snapshot({self.template.tolerance})"
@@ -63,7 +69,7 @@ def _read(data: Any) -> tuple[Series, str]:
     return series, units.pop() if len(units) == 1 else "number"
 
 
-def _extension(claim: Claim, path: Path, snapshot: Snapshot, updating: bool) -> type[SingleFileSnapshotExtension]:
+def _extension(state: ClaimState, path: Path, snapshot: Snapshot, updating: bool) -> type[SingleFileSnapshotExtension]:
     class WithinTolerance(SingleFileSnapshotExtension):
         _write_mode = WriteMode.TEXT
         file_extension = "json"
@@ -84,12 +90,12 @@ def _extension(claim: Claim, path: Path, snapshot: Snapshot, updating: bool) -> 
 
         def matches(self, **_: Any) -> bool:
             # An update rewrites it even within tolerance, so that a baseline is all of one model.
-            return not updating and _is_within_tolerance(claim, snapshot, path)
+            return not updating and _is_within_tolerance(Claim(state), snapshot, path)
 
         @classmethod
         def write_snapshot(cls, *, snapshots: Any, **_: Any) -> None:
             # The text travels with the claim, and is written when the whole run has finished.
-            ((claim._new_snapshot, _location, _index),) = snapshots
+            ((state.new_snapshot, _location, _index),) = snapshots
 
     return WithinTolerance
 
@@ -99,6 +105,8 @@ def _is_within_tolerance(claim: Claim, snapshot: Snapshot, path: Path) -> bool:
     lines = [f"The baseline has no snapshot {path.name}."] if missing else departures(snapshot)
     for line in lines[:_MOST_LINES]:
         claim.explain(line)
+    if lines and snapshot.tolerance < 10**-_FEWEST_DECIMALS:
+        claim.explain(f"A snapshot file with only {_FEWEST_DECIMALS} decimals is too coarse for this tolerance.")
     if lines:
         claim.explain("If this is as it should be, record it with --snapshot-update.")
     largest = max((abs(cell.change) for cell in snapshot.cells()), default=0.0)

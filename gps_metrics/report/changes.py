@@ -117,11 +117,11 @@ def _has_moved(claim: ClaimRecord) -> bool:
     if not (_has_values(claim) and claim.change and claim.change.value_was is not None and claim.value is not None):
         return False
     was = claim.change.value_was
-    far = abs(claim.value - was) >= noticeable(was, claim.unit)
+    far = abs(claim.value - was) >= _noticeable(was, claim.unit)
     return claim.value != was and (far or claim.change.verdict_was != claim.verdict)
 
 
-def noticeable(value: float, unit: str) -> float:
+def _noticeable(value: float, unit: str) -> float:
     return _NOTICEABLE.get(unit, _NOTICEABLE_RATIO * abs(value))
 
 

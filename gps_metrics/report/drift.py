@@ -61,7 +61,8 @@ def _curve(cells: list[Cell], snapshot: Snapshot) -> str:
 
 
 def _from_to(cell: Cell, unit: str) -> str:
-    return f"{numbers.number(cell.recorded, unit)} -> {numbers.number(cell.now, unit)}"
+    was, now = numbers.number(cell.recorded, unit), numbers.number(cell.now, unit)
+    return f"{was} -> {now}" if was != now else f"{cell.recorded} -> {cell.now}"
 
 
 def _runs(places: list[int]) -> str:

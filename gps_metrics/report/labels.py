@@ -39,6 +39,13 @@ def heading(model: ModelRecord) -> list[str]:
     return list(filter(None, [title, adapter, model.dtype, model.device, engine, baseline]))
 
 
+def notes(model: ModelRecord | None) -> list[str]:
+    if model is None:
+        return []
+    orphans = f"on record, but no longer in the suite: {', '.join(model.orphans)}. --snapshot-update drops them"
+    return [*model.notes, orphans] if model.orphans else model.notes
+
+
 def name(claim: ClaimRecord) -> str:
     return f"{claim.id} {claim.title}".strip()
 

@@ -20,6 +20,8 @@ def markdown(run: Run) -> str:
     lines = [f"**{_text(outcome.line)}**", ""]
     for problem in run.problems:
         lines += [f"**Problem:** {_text(problem)}", ""]
+    for warning in run.warnings:
+        lines += [f"**Warning:** {_text(warning)}", ""]
     lines += [f"# {_text(introduction.title) or 'Circuit claims'}", ""]
     for paragraph in introduction.paragraphs:
         lines += [_paragraph(paragraph), ""]
@@ -57,7 +59,7 @@ def _section(run: Run, model: ModelRecord | None, claims: list[ClaimRecord], giv
         yield f"- **{reason.verdict}:** {_text(reason.subject)}<br>{_text(reason.text)}"
     for ranking in rankings(model, claims):
         yield f"- **leading heads:** {_text(ranking.line)}"
-    for note in filter(None, [model.why, *model.notes] if model else ()):
+    for note in filter(None, [model.why, *labels.notes(model)] if model else ()):
         yield f"- **note:** {_text(note)}"
     yield ""
     if changes := changes_of(model, claims):

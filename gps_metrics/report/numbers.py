@@ -29,7 +29,7 @@ def own_share(share: float | None, weight: float) -> str:
 def measured(claim: ClaimRecord) -> str:
     if claim.bound is None:
         return ""
-    text = number(claim.value, claim.unit)
+    text = number(claim.value, _unit_beside_bound(claim))
     return f"{text}/{len(claim.by_item)}" if claim.unit == "count" else text
 
 
@@ -41,8 +41,15 @@ def needs(claim: ClaimRecord) -> str:
     if claim.bound is None:
         return ""
     subject = {"value": "", "abs": "abs ", "low": "CI low ", "high": "CI high "}[claim.bound.of]
-    within = "" if claim.bound.tolerance is None else f" +-{number(claim.bound.tolerance, claim.unit)}"
-    return f"{subject}{claim.bound.op} {number(claim.bound.value, claim.unit)}{within}"
+    unit = _unit_beside_bound(claim)
+    within = "" if claim.bound.tolerance is None else f" +-{number(claim.bound.tolerance, unit)}"
+    return f"{subject}{claim.bound.op} {number(claim.bound.value, unit)}{within}"
+
+
+def _unit_beside_bound(claim: ClaimRecord) -> str:
+    """A bound that a percentage would round to 0 is shown as a plain number, and so is its value."""
+    sizes = [abs(size) for size in (claim.bound.value, claim.bound.tolerance) if size] if claim.bound else []
+    return "number" if claim.unit == "share" and min(sizes, default=1) < 0.001 else claim.unit
 
 
 def published(claim: ClaimRecord) -> str:

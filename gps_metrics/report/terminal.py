@@ -19,6 +19,7 @@ def summary(run: Run) -> Iterator[Line]:
     outcome, sections = outcome_of_run(run), list(labels.by_model(run))
     yield outcome.line, _COLOURS[outcome.tone]
     yield from ((problem, "red") for problem in run.problems)
+    yield from ((f"warning: {warning}", "yellow") for warning in run.warnings)
     for model, claims in sections:
         yield "", None
         if model:
@@ -39,7 +40,7 @@ def _section(model: ModelRecord | None, claims: list[ClaimRecord], given_reason:
     yield from ((ranking.line, None) for ranking in rankings(model, claims))
     if changes := changes_of(model, claims):
         yield from _changes(changes)
-    for note in model.notes if model else ():
+    for note in labels.notes(model):
         yield f"note: {note}", "yellow"
     yield labels.tally(claims), "bold"
 

@@ -2,15 +2,43 @@
 
 from pathlib import Path
 
+from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.files import write_whole
 from gps_metrics.data.record import Run
 from gps_metrics.report.markdown import markdown
+
+RECORD, SUMMARY, PAGE = "run.json", "summary.md", "report.html"
+# What each file has had in it in every release.
+_SIGNS = {
+    RECORD: (b'"provenance"', b'"claims"'),
+    SUMMARY: (b"## Provenance", b"To repeat the run:"),
+    PAGE: (b"<h2>Provenance</h2>", b"<h3>To repeat the run</h3>"),
+}
+
+
+def require_own_files(folder: Path, names: tuple[str, ...] = (RECORD, SUMMARY, PAGE)) -> None:
+    """Raise if writing a run there would overwrite a file that no run wrote."""
+    for name in names:
+        content = (folder / name).read_bytes() if (folder / name).exists() else b""
+        if content.strip() and not all(sign in content for sign in _SIGNS[name]):
+            raise CircuitError(
+                f"{folder / name}: it is not a report of circuit claims, and would be overwritten. "
+                "Choose another folder, or move that file."
+            )
+
+
+def write_run(run: Run, folder: Path) -> None:
+    """Write `run.json` and its views."""
+    require_own_files(folder)
+    write_whole(folder / RECORD, run.model_dump_json(indent=1) + "\n")
+    write_views(run, folder)
 
 
 def write_views(run: Run, folder: Path) -> Path:
     """Write `summary.md` and `report.html`, and give the second's path."""
     from gps_metrics.report.page import page  # pytest loads this module in every project
 
-    write_whole(folder / "summary.md", markdown(run))
-    write_whole(folder / "report.html", page(run))
-    return folder / "report.html"
+    require_own_files(folder, (SUMMARY, PAGE))
+    write_whole(folder / SUMMARY, markdown(run))
+    write_whole(folder / PAGE, page(run))
+    return folder / PAGE
