@@ -1,16 +1,19 @@
 """What a user is told, before any weights are fetched, by a stand-in for the Hub on 127.0.0.1."""
 
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from suite import run
+from tiny import tiny_module, word_tokenizer
 
 from benchmarks.random_gemma import gemma_config
 
 # Larger than any machine that runs these tests.
 CONFIG = gemma_config("27b", intermediate_size=10**9).to_json_string().encode()
-REFUSALS = {"gated": (403, "GatedRepo"), "expired": (401, "GatedRepo"), "narrow": (403, None)}
+REFUSALS = {"gated": (403, "GatedRepo"), "expired": (401, "GatedRepo"), "narrow": (403, None), "stale": (401, None)}
 
 
 @pytest.fixture
@@ -75,3 +78,39 @@ def test_each_obstacle_has_its_own_remedy(pytester, monkeypatch, requested, toke
         assert remedy in outcome.of(f"some/{name}").claims["test_it"]["reason"]
     assert {path.rpartition("/")[2] for path in requested if "/resolve/" in path} == {"config.json"}
     assert "hf_made_up" not in outcome.output + str(outcome.record)
+
+
+def cached_but_for_its_weights(home, name):
+    folder = home / "hub" / f"models--some--{name}"
+    for part in (tiny_module("llama").config, word_tokenizer()):
+        part.save_pretrained(folder / "snapshots" / ("a" * 40))
+    (folder / "refs").mkdir()
+    (folder / "refs" / "main").write_text("a" * 40)
+
+
+def test_the_remedies_are_the_same_when_config_and_tokenizer_are_cached(pytester, monkeypatch, requested, tmp_path):
+    remedies = {"gated": "Accept its licence", "narrow": "may read gated", "expired": "expired", "stale": "expired"}
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    for name in remedies:
+        cached_but_for_its_weights(tmp_path, name)
+    source = "def test_it(circuit_model):\n    assert circuit_model"
+    outcome = run(pytester, *(f"--circuit-model=some/{name}" for name in remedies), source=source, subprocess=True)
+    for name, remedy in remedies.items():
+        assert remedy in outcome.of(f"some/{name}").claims["test_it"]["reason"].partition(":")[2]
+
+
+def test_the_preflight_gives_every_remedy_at_once_and_fetches_no_weights(monkeypatch, requested, tmp_path):
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    cached_but_for_its_weights(tmp_path, "gated")
+    command = [sys.executable, "-m", "gps_metrics.preflight", "--device=cpu", "some/gated", "some/stale", "some/huge"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    failed = dict(line.removeprefix("FAILED  ").split(": ", 1) for line in done.stdout.splitlines() if "FAILED" in line)
+    remedies = {
+        "access to some/gated": "Accept its licence",
+        "access to some/stale": "Create a new one",
+        "memory for some/huge": "a larger machine",
+        "disk": "set HF_HOME to a larger disk",
+    }
+    assert (done.returncode, list(failed)) == (1, list(remedies))
+    assert [remedy in failed[check] for check, remedy in remedies.items()] == [True] * 4
+    assert list(tmp_path.rglob("*.safetensors")) == []

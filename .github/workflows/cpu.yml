@@ -41,6 +41,9 @@ jobs:
         if: matrix.targets != 'verify'
         uses: docker://rhysd/actionlint:1.7.12
       - run: make ${{ matrix.targets }}
+        env:
+          # A private repository's runner has 8 GB, too little for the model in float32.
+          PYTEST_ADDOPTS: ${{ matrix.targets == 'verify' && '--circuit-dtype=bfloat16' || '' }}
       - name: Show the summaries
         if: ${{ !cancelled() && matrix.targets == 'verify' }}
         run: cat reports/2*/summary.md >> "$GITHUB_STEP_SUMMARY"

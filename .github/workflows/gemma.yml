@@ -15,45 +15,66 @@ concurrency:
 jobs:
   study:
     runs-on: [self-hosted, linux, gpu]
-    timeout-minutes: 180
+    # More than the steps' own limits together, so that the summary and the upload are always reached.
+    timeout-minutes: 240
+    env:
+      MODELS: google/gemma-3-1b-pt google/gemma-3-4b-pt google/gemma-3-12b-pt google/gemma-3-27b-pt
     steps:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
+      # It has builds for Ubuntu only. Elsewhere the machine's own Python is used.
       - uses: actions/setup-python@v6
+        if: ${{ !vars.PYTHON }}
+        continue-on-error: true
         with:
           python-version: "3.11"
       - name: Install
-        id: install
-        run: make .venv/.ready
+        timeout-minutes: 30
+        env:
+          PYTHON: ${{ vars.PYTHON || 'python3' }}
+          TORCH_INDEX: ${{ vars.TORCH_INDEX }}
+          # Outside the checkout, which each run cleans. The weights are too large for actions/cache.
+          WEIGHTS: ${{ vars.HF_HOME || format('{0}/huggingface', runner.tool_cache) }}
+        run: |
+          echo "HF_HOME=$WEIGHTS" >> "$GITHUB_ENV"
+          driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader | head -n 1 | cut -d . -f 1)
+          if [ -z "$TORCH_INDEX" ] && [ "$driver" -lt 580 ]; then
+            export TORCH_INDEX=https://download.pytorch.org/whl/cu126  # PyPI's build needs driver 580
+          fi
+          make .venv/.ready
+
+      - name: Preflight
+        id: preflight
+        timeout-minutes: 10
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
+        run: |
+          read -ra models <<< "$MODELS"
+          .venv/bin/python -m gps_metrics.preflight --device=cuda --dtype=bfloat16 "${models[@]}"
 
       # Left to its defaults, a runner with a broken driver would pass on the CPU with a stand-in model.
       - name: Run the study
+        timeout-minutes: 150
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
-          # Outside the checkout, which each run cleans. The weights are too large for actions/cache.
-          HF_HOME: ${{ vars.HF_HOME || format('{0}/huggingface', runner.tool_cache) }}
-        run: >-
-          .venv/bin/pytest
-          --circuit-model=google/gemma-3-1b-pt
-          --circuit-model=google/gemma-3-4b-pt
-          --circuit-model=google/gemma-3-12b-pt
-          --circuit-model=google/gemma-3-27b-pt
-          --circuit-device=cuda
-          --circuit-dtype=bfloat16
-          --circuit-report=reports/gemma
-          --junitxml=reports/gemma/junit.xml
-      - name: Run the CUDA tests
-        if: ${{ !cancelled() && steps.install.outcome == 'success' }}
-        run: .venv/bin/pytest tests/test_gpu.py -k cuda -rs --junitxml=reports/gemma/junit-cuda.xml
-
+        # With exec, the signal at the time limit reaches pytest, which then writes what it has.
+        run: |
+          read -ra models <<< "$MODELS"
+          exec .venv/bin/pytest "${models[@]/#/--circuit-model=}" --circuit-device=cuda --circuit-dtype=bfloat16 \
+            --circuit-report=reports/gemma --junitxml=reports/gemma/junit.xml
       - name: Show the summary
-        if: ${{ !cancelled() && hashFiles('reports/gemma/summary.md') != '' }}
+        if: ${{ always() && hashFiles('reports/gemma/summary.md') != '' }}
         run: cat reports/gemma/summary.md >> "$GITHUB_STEP_SUMMARY"
       - name: Upload the report
-        if: ${{ !cancelled() }}
+        if: ${{ always() && steps.preflight.outcome == 'success' }}
         uses: actions/upload-artifact@v7
         with:
           name: gemma-report
           path: reports/gemma
           if-no-files-found: error
+
+      - name: Run the CUDA tests
+        if: ${{ !cancelled() && steps.preflight.outcome == 'success' }}
+        timeout-minutes: 20
+        run: .venv/bin/pytest tests/test_gpu.py -k cuda -rs
