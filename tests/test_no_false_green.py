@@ -101,6 +101,7 @@ def test_unless_the_marker_is_the_projects_own(pytester):
     pytester.makeini("[pytest]\nmarkers = published: an article that is live")
     outcome = run(pytester, source="@pytest.mark.published\n@pytest.mark.skip\ndef test_it(): pass")
     assert (outcome.exit, outcome.record) == (0, None)
+    assert run(pytester, "--circuit-model=m").exit == 1
 
 
 def test_a_test_of_a_model_holds_only_if_it_checks_something(pytester, checkpoint):

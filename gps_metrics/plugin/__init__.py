@@ -18,6 +18,7 @@ from gps_metrics.plugin.fixtures import (
     circuit_snapshot,
     claim,
 )
+from gps_metrics.plugin.gaps import Gaps
 from gps_metrics.plugin.mishaps import Mishaps
 from gps_metrics.plugin.options import SETTINGS, Settings, pytest_addoption, require_joined_flags
 from gps_metrics.plugin.recording import Recorder
@@ -51,9 +52,10 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "circuit_model(id): a claim about that model alone")
     config.addinivalue_line("markers", "circuit_miss(id, reason): a claim that is published as failing on that model")
     settings = config.stash[SETTINGS] = Settings(config)
-    collector = Collector(settings)
+    collector, gaps = Collector(settings), Gaps(settings)
     config.pluginmanager.register(collector, "circuit-collector")
-    config.pluginmanager.register(ResultMaker(settings, collector), "circuit-results")
+    config.pluginmanager.register(gaps, "circuit-gaps")
+    config.pluginmanager.register(ResultMaker(settings, collector, gaps), "circuit-results")
     if settings.worker:
         config.option.loadgroup = settings.worker.grouped
     if not hasattr(config, "workerinput"):

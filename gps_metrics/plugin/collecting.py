@@ -1,13 +1,9 @@
 """Which tests are claims, what they are called, and the order in which they run."""
 
-import glob
 import inspect
 import re
 from collections.abc import Generator
-from functools import cached_property
 from itertools import filterfalse
-from pathlib import Path
-from types import ModuleType
 
 import pytest
 
@@ -15,7 +11,6 @@ from gps_metrics.data.model_names import slug
 from gps_metrics.data.record import ClaimRecord, Group
 from gps_metrics.plugin.claims import ClaimState
 from gps_metrics.plugin.options import Settings
-from gps_metrics.plugin.unimported import has_claims
 
 KINDS = {
     "instrument": "a claim about the measuring tool, which holds on any causal model",
@@ -25,10 +20,6 @@ KINDS = {
 MODEL_PARAMETER = "_circuit_model_name"
 CLAIM_FIXTURE = "_circuit_claim"
 CLAIM = pytest.StashKey[ClaimState]()
-# On the report of a file or folder that has claims, and could not be collected.
-HIDES_CLAIMS = "circuit_hides_claims"
-_FILTERS = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise")
-_IGNORE_LISTS = ("collect_ignore", "collect_ignore_glob")
 
 
 class Collector:
@@ -37,42 +28,7 @@ class Collector:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._deselected: list[pytest.Item] = []
-        self._is_whole = True
         self.suite: dict[str | None, set[str]] = {}
-
-    @cached_property
-    def is_unfiltered(self) -> bool:
-        """Whether a claim that was not collected can be taken to be gone. Ask once collection is over."""
-        config = self._settings.config
-        given = [(config.invocation_params.dir / arg).resolve() for arg in config.args]
-        roots = [path for pattern in config.getini("testpaths") for path in _matching(config.rootpath, pattern)]
-        covered = all(any(root.resolve().is_relative_to(path) for path in given) for root in roots or [config.rootpath])
-        ignoring = [vars(each).get(name) for each in self._project_plugins() for name in _IGNORE_LISTS]
-        return self._is_whole and covered and not any([*ignoring, *(config.getoption(name, None) for name in _FILTERS)])
-
-    @cached_property
-    def _own_markers(self) -> set[str]:
-        """Those of our kinds that the project has not registered too, for a purpose of its own."""
-        registered = [re.split(r"[:(]", line)[0].strip() for line in self._settings.config.getini("markers")]
-        return {kind for kind in KINDS if registered.count(kind) == 1}
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_make_collect_report(
-        self, collector: pytest.Collector
-    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-        report = yield
-        if not report.passed:
-            self._is_whole = False
-            conftests = [Path(module.__file__) for module in self._project_plugins() if module.__file__]
-            setattr(report, HIDES_CLAIMS, has_claims(collector.path, conftests, self._own_markers))
-        return report
-
-    def _project_plugins(self) -> list[ModuleType]:
-        """The conftest files, and the modules that they name as plugins."""
-        config = self._settings.config
-        installed = [plugin for plugin, _ in config.pluginmanager.list_plugin_distinfo()]
-        modules = [plugin for plugin in config.pluginmanager.get_plugins() if isinstance(plugin, ModuleType)]
-        return [module for module in modules if module not in installed and not module.__name__.startswith("_pytest")]
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if MODEL_PARAMETER in metafunc.fixturenames and (names := list(self._settings.models)):
@@ -106,7 +62,8 @@ class Collector:
     def _is_claim(self, item: pytest.Function) -> bool:
         # Told by our private fixtures: another project may have a `claim` of its own.
         uses_fixtures = {CLAIM_FIXTURE, MODEL_PARAMETER} & set(item.fixturenames)
-        return bool(uses_fixtures) or any(marker.name in self._own_markers for marker in item.iter_markers())
+        kinds = {marker.name for marker in item.iter_markers()} & set(KINDS)
+        return bool(uses_fixtures or (kinds and kinds & kinds_that_make_claims(self._settings)))
 
     def _deselect_other_models(self, items: list[pytest.Item]) -> None:
         self._deselected = list(filter(self._is_about_another_model, items))
@@ -126,12 +83,14 @@ class Collector:
         return lines
 
 
+def kinds_that_make_claims(settings: Settings) -> set[str]:
+    """All our markers, except that a project which names no model may register one for a purpose of its own."""
+    registered = [re.split(r"[:(]", line)[0].strip() for line in settings.config.getini("markers")]
+    return {kind for kind in KINDS if registered.count(kind) == 1 or settings.models}
+
+
 def models_claimed(item: pytest.Item) -> list[str]:
     return [name for marker in item.iter_markers("circuit_model") for name in marker.args]
-
-
-def _matching(root: Path, pattern: str) -> list[Path]:
-    return [root / found for found in glob.glob(pattern, root_dir=root, recursive=True)]  # noqa: PTH207
 
 
 def _test_id(model: str) -> str:

@@ -11,7 +11,8 @@ from typing import Any
 import pytest
 
 from gps_metrics.data.errors import CircuitWarning
-from gps_metrics.plugin.collecting import CLAIM, HIDES_CLAIMS, Collector
+from gps_metrics.plugin.collecting import CLAIM, Collector
+from gps_metrics.plugin.gaps import HIDES_CLAIMS
 from gps_metrics.plugin.options import Settings
 from gps_metrics.plugin.results import result_on
 from gps_metrics.plugin.workers import is_controller

@@ -46,9 +46,8 @@ class Recorder:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if result := result_on(report):
-            if (
-                is_controller(self._settings.config) and not self._results
-            ):  # xdist's controller learns only now that there are claims
+            # xdist's controller learns only now that there are claims.
+            if is_controller(self._settings.config) and not self._results:
                 report_folder.replace_earlier_run(self._settings.config, _UNFINISHED)
             self._results.append(result)
 

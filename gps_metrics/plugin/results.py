@@ -16,6 +16,7 @@ from gps_metrics.data.record import ClaimRecord, ModelRecord
 from gps_metrics.plugin.claims import ClaimState
 from gps_metrics.plugin.collecting import CLAIM, CLAIM_FIXTURE, Collector
 from gps_metrics.plugin.endings import Checks, ending_of, watching_for_checks
+from gps_metrics.plugin.gaps import Gaps
 from gps_metrics.plugin.junit import RED
 from gps_metrics.plugin.options import Settings
 from gps_metrics.report.terminal import failure
@@ -42,8 +43,8 @@ def result_on(report: pytest.TestReport) -> Result | None:
 
 
 class ResultMaker:
-    def __init__(self, settings: Settings, collector: Collector) -> None:
-        self._settings, self._collector = settings, collector
+    def __init__(self, settings: Settings, collector: Collector, gaps: Gaps) -> None:
+        self._settings, self._collector, self._gaps = settings, collector, gaps
         self._errors_seen: set[str] = set()
         self._running: pytest.Item | None = None
         self._raised: list[BaseException] = []  # by the current test and its subtests
@@ -131,15 +132,17 @@ class ResultMaker:
             return model
         stored, suite = in_use.stored, self._collector.suite[claim.model]
         stale = [f"{claim.id} holds"] if claim.verdict == "holds" and claim.id in stored.misses else []
-        if self._collector.is_unfiltered:
+        if self._gaps.is_unfiltered:
             stale += [f"{listed} is no claim of this suite" for listed in stored.misses if listed not in suite]
         notes = [*in_use.notes, *(f"{fact}, and is listed in known_misses.toml" for fact in stale)]
+        if in_use.mislaid and claim.reason != in_use.mislaid:
+            notes.append(in_use.mislaid)
         use = {
             "baseline": stored.name if stored.recorded else None,
             "baseline_origin": stored.origin,
             "choices": in_use.choices,
-            "notes": [*notes, in_use.mislaid] if in_use.mislaid and claim.reason != in_use.mislaid else notes,
-            "orphans": stored.apart_from(suite) if self._collector.is_unfiltered else [],
+            "notes": notes,
+            "orphans": stored.apart_from(suite) if self._gaps.is_unfiltered else [],
         }
         return model.model_copy(update=use)
 
