@@ -126,7 +126,7 @@ def test_the_committed_views_are_those_of_the_committed_records(default_report):
     (figure,) = re.findall(r"!\[.*\]\((.*\.svg)\)", (ROOT / "README.md").read_text())
     drawn = default_report / "figures" / figure.rpartition("/")[2]
     assert [m for m in marks(ROOT / figure) if m[1]] == [m for m in marks(drawn) if m[1]] != []
-    for record in RECORDED.glob("*/run.json"):
+    for record in [*RECORDED.glob("*/run.json"), ROOT / "reports" / "olmo-2" / "run.json"]:
         assert markdown(Run.model_validate_json(record.read_text())) == record.with_name("summary.md").read_text()
 
 
