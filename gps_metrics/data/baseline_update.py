@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from gps_metrics.data.baseline_files import RECORD, Recorded, RecordedClaim, snapshot_name
 from gps_metrics.data.errors import CircuitError
@@ -24,7 +25,7 @@ def update_baseline(
         old, origin = stored.recorded, Origin.model_validate(model.model_dump())
         kept = old if old and old.is_same_as(origin) else None
         _require_own(stored, model)
-        _require_same_choices(stored, model)
+        choices = _merged_choices(stored, model)
         if kept is None:
             _require_every_claim(stored, model, claims)
 
@@ -34,7 +35,6 @@ def update_baseline(
                 entries[claim.id] = _entry(claim)
             elif claim.id in snapshots:
                 entries.pop(claim.id, None)  # it was inconclusive, and now has a snapshot instead
-        choices = (old.choices if old and old.shape in (None, model.shape) else {}) | model.choices
         new = Recorded(**origin.model_dump(), name=model.name, stimuli=stimuli, choices=choices, claims=entries)
 
         outdated = [file for file in snapshot_files(folder) if kept is None or file in model.orphans]
@@ -59,7 +59,8 @@ def _require_own(stored: StoredBaseline, model: ModelRecord) -> None:
         )
 
 
-def _require_same_choices(stored: StoredBaseline, model: ModelRecord) -> None:
+def _merged_choices(stored: StoredBaseline, model: ModelRecord) -> dict[str, Any]:
+    """Those on record for a model of this shape, and the run's own. The two must agree."""
     old = stored.recorded
     recorded = old.choices if old and old.shape in (None, model.shape) else {}
     for name, choice in model.choices.items():
@@ -68,6 +69,7 @@ def _require_same_choices(stored: StoredBaseline, model: ModelRecord) -> None:
                 f"{stored.folder / RECORD}: not updated, since another run has meanwhile recorded another choice "
                 f'of "{name}". Update again, to measure on that one.'
             )
+    return recorded | model.choices
 
 
 def _require_every_claim(stored: StoredBaseline, model: ModelRecord, claims: Sequence[ClaimRecord]) -> None:

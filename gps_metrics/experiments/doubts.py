@@ -8,13 +8,13 @@ from torch import Tensor
 
 from gps_metrics.data.errors import CircuitWarning
 from gps_metrics.data.pairs import Side
+from gps_metrics.experiments.metrics import ROWS_AT_ONCE
 from gps_metrics.models.architecture import logits_of
 from gps_metrics.models.model import Model
 from gps_metrics.models.tokens import Item
 
 # A token is all but impossible if it is this many times less likely than under a blind guess.
 _BELOW_CHANCE = 100
-_ROWS_AT_ONCE = 64  # of the whole vocabulary's logits
 
 
 def warn_of_hooks(model: Model) -> None:
@@ -48,8 +48,8 @@ def with_impossible_answers(model: Model, items: Sequence[Item], clean_states: T
     """The items whose answers and foils the model all but rules out. Tokens that once passed are not checked again."""
     tokens = [(*item.answer_tokens[0], *item.answer_tokens[1]) for item in items]
     rows = [row for row, own in enumerate(tokens) if own not in model._plausible_answers]
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        some = rows[start : start + _ROWS_AT_ONCE]
+    for start in range(0, len(rows), ROWS_AT_ONCE):
+        some = rows[start : start + ROWS_AT_ONCE]
         for row, log_probs in zip(some, logits_of(model.module, clean_states[some]).log_softmax(dim=1), strict=True):
             if log_probs[list(tokens[row])].max() > -math.log(_BELOW_CHANCE * len(log_probs)):
                 model._plausible_answers.add(tokens[row])

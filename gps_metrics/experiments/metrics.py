@@ -15,7 +15,7 @@ from gps_metrics.models.model import Model
 from gps_metrics.models.plain import require_finite
 from gps_metrics.models.tokens import Item
 
-_ROWS_AT_ONCE = 64  # of the whole vocabulary's logits
+ROWS_AT_ONCE = 64  # of the whole vocabulary's logits
 
 
 class Prediction:
@@ -98,11 +98,11 @@ def scores_of(
 
     @lru_cache(maxsize=2)
     def block(number: int) -> Tensor:
-        some = states[number * _ROWS_AT_ONCE : (number + 1) * _ROWS_AT_ONCE]
+        some = states[number * ROWS_AT_ONCE : (number + 1) * ROWS_AT_ONCE]
         return require_finite(logits_of(model.module, some), model.source)
 
     def logits(row: int) -> Tensor:
-        return block(row // _ROWS_AT_ONCE)[row % _ROWS_AT_ONCE]
+        return block(row // ROWS_AT_ONCE)[row % ROWS_AT_ONCE]
 
     width = len(states) // len(items)
     for number, item in enumerate(items):

@@ -62,12 +62,13 @@ def attention_by_head(
         return [float(require_finite(each.float().sum(dim=1).mean(), model.source)) for each in patterns]
 
     seen = observe(model, items, ["clean"], "attention", weights)
+    digests = contents(items)
     return {
         head: Measurement(
             {item.name: row[number] for item, row in zip(items, seen, strict=True)},
             "share",
             f"attention of {sites[number].name} from {query} to {key}",
-            _contents=contents(items),
+            _contents=digests,
         )
         for number, head in enumerate(heads)
     }

@@ -105,13 +105,10 @@ class Item:
     def unknown_text(self, side: Side) -> str | None:
         """The first part of the prompt that the tokenizer has no token for."""
         encoded, tokenizer = self._encode(side), self._encoder.tokenizer
-        for token, (start, end) in zip(encoded.tokens[encoded.added :], encoded.spans, strict=True):
-            if (
-                token == tokenizer.unk_token_id
-                and (text := getattr(self.pair, side)[start:end].strip()) != tokenizer.unk_token
-            ):
-                return str(text)
-        return None
+        prompt, unknown = getattr(self.pair, side), tokenizer.unk_token_id
+        own = zip(encoded.tokens[encoded.added :], encoded.spans, strict=True)
+        texts = [prompt[start:end].strip() for token, (start, end) in own if token == unknown]
+        return next((text for text in texts if text != tokenizer.unk_token), None)
 
     def _encode(self, side: Side) -> Encoded:
         if side not in self._encoded:

@@ -14,7 +14,7 @@ from gps_metrics.data.errors import CircuitWarning
 from gps_metrics.plugin.collecting import CLAIM, Collector
 from gps_metrics.plugin.gaps import HIDES_CLAIMS
 from gps_metrics.plugin.options import Settings
-from gps_metrics.plugin.results import result_on
+from gps_metrics.plugin.results import has_result
 from gps_metrics.plugin.workers import is_controller
 
 INTERRUPTED = "The run was interrupted, so its record is partial."
@@ -56,7 +56,7 @@ class Mishaps:
             return (yield)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if result_on(report):
+        if has_result(report):
             self._judged.add(report.nodeid)
         elif report.failed and report.nodeid in self._judged:
             self.problems.append(f"{report.nodeid}: a fixture failed after the claim. pytest's own output says why.")

@@ -37,9 +37,12 @@ class Result(BaseModel):
     inputs: str | None
 
 
+def has_result(report: pytest.TestReport) -> bool:
+    return hasattr(report, _REPORT_ATTRIBUTE)
+
+
 def result_on(report: pytest.TestReport) -> Result | None:
-    text = getattr(report, _REPORT_ATTRIBUTE, None)
-    return Result.model_validate_json(text) if text else None
+    return Result.model_validate_json(getattr(report, _REPORT_ATTRIBUTE)) if has_result(report) else None
 
 
 class ResultMaker:
