@@ -6,13 +6,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
-from gps_metrics.models.architecture import blocks
-from gps_metrics.models.cpu_products import CpuProducts
+from gps_metrics.engine.architecture import blocks_of
+from gps_metrics.engine.cpu_products import CpuProducts
 
 T = TypeVar("T")
 ROUNDING = {"float32": 1e-3, "bfloat16": 0.3}  # in logits; the bound of I4
@@ -36,23 +38,29 @@ class Products:
 
 
 def _linear_layers(module: Any) -> list[nn.Module]:
-    parts = [part for block in blocks(module) for part in block.layer.modules()]
+    parts = [part for block in blocks_of(module) for part in block.layer.modules()]
     return [part for part in parts if type(part).__name__ in ("Linear", "Conv1D")]
 
 
 @contextmanager
 def counting(module: Any) -> Iterator[Products]:
     """The products that the blocks' linear layers really do. Attention's are not counted."""
-    products, started = Products(), [0.0]
+    products, layers = Products(), set(_linear_layers(module))
 
-    def after(layer: Any, _: Any, output: Tensor) -> None:
-        products.seconds += time.perf_counter() - started[0]
-        products.operations += 2 * layer.weight.numel() * output[..., 0].numel()
+    def counted(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def run(layer: Any, inputs: Tensor) -> Tensor:
+            seconds, output = timed(partial(forward, layer, inputs))
+            if layer in layers:
+                products.seconds += seconds
+                products.operations += 2 * layer.weight.numel() * output[..., 0].numel()
+            return output
 
-    with ExitStack() as hooks:
-        for layer in _linear_layers(module):
-            hooks.enter_context(layer.register_forward_pre_hook(lambda *_: started.__setitem__(0, time.perf_counter())))
-            hooks.enter_context(layer.register_forward_hook(after))
+        return run
+
+    # On their classes, since a model with hooks is not packed.
+    with ExitStack() as undo:
+        for kind in {type(layer) for layer in layers}:
+            undo.enter_context(mock.patch.object(kind, "forward", counted(kind.forward)))
         yield products
 
 

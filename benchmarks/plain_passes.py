@@ -10,10 +10,11 @@ from torch import Tensor
 from gps_metrics import Head, Model, Pair
 from gps_metrics.data.pairs import Side
 from gps_metrics.data.sites import Site
-from gps_metrics.experiments.running import position_of
-from gps_metrics.models.architecture import blocks, measuring
-from gps_metrics.models.layers import hidden_of
-from gps_metrics.models.plain import plain_logits
+from gps_metrics.engine.architecture import blocks_of
+from gps_metrics.engine.plain import plain_logits
+from gps_metrics.engine.points import first_tensor
+from gps_metrics.engine.settings import measuring
+from gps_metrics.experiments.arguments import position_of
 
 
 def plain_shift(model: Model, pair: Pair, sites: Sequence[Site], donor: Side | None, into: Side) -> float:
@@ -26,21 +27,21 @@ def plain_shift(model: Model, pair: Pair, sites: Sequence[Site], donor: Side | N
 
 
 def _score(model: Model, pair: Pair, side: Side, sites: Sequence[Site], visit: Callable[[Site, Tensor], Any]) -> float:
-    (item,), layers = model._items(pair), blocks(model.module)
+    (item,), layers = model.encode(pair), blocks_of(model.module)
 
     def hook(site: Site, _: Any, inputs: tuple[Tensor], output: Any = None) -> None:
         (index,) = item.indices(position_of(site), side)
         if isinstance(site, Head):
             visit(site, inputs[0][0, index].view(model.n_heads, -1)[site.head])
         else:
-            visit(site, hidden_of(output)[0, index])
+            visit(site, first_tensor(output)[0, index])
 
     with measuring(model.module), ExitStack() as hooks:
         for site in sites:
-            block = layers[site.layer]
+            block: Any = layers[site.layer]
             is_head = isinstance(site, Head)
-            register = block.projection.register_forward_pre_hook if is_head else block.layer.register_forward_hook
+            register = block.output_projection.register_forward_pre_hook if is_head else block.layer.register_forward_hook
             hooks.enter_context(register(partial(hook, site)))
-        logits = plain_logits(model.module, item.prompt(side))
+        (logits,) = plain_logits(model.module, item.prompt(side))
     answers, foils = item.answer_tokens
     return float(logits[answers].mean() - logits[foils].mean())

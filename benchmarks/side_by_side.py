@@ -26,9 +26,9 @@ from benchmarks.peers.common import Peer, Prompts
 from benchmarks.workloads import WORKLOADS, Workload
 from gps_metrics import Model, Pair, sweep
 from gps_metrics.data.sites import Site
-from gps_metrics.models.placement import weight_bytes
+from gps_metrics.loading.placement import weight_bytes
 
-FAST, HOOKS = "gps_metrics", "hooks and a cache"
+FAST, GENERAL, HOOKS = "gps_metrics", "its general executor", "hooks and a cache"
 
 
 def fast_shifts(model: Model, pairs: Sequence[Pair], sites: Sequence[Site]) -> Tensor:
@@ -43,11 +43,25 @@ def spread(count: int, sites: Sequence[Site]) -> list[Site]:
 def scaling(work: Workload) -> list[dict[str, float]]:
     """A few sites on a tenth of the pairs, and then on all."""
     sites, found = spread(15, work.sites), []
-    fast_shifts(work.model, work.pairs[:1], sites)  # the engine's self-check
+    fast_shifts(work.model, work.pairs[:1], sites)  # the executors' self-checks
     for pairs in (work.pairs[::10], work.pairs):
         seconds, _ = timed(partial(fast_shifts, work.model, pairs, sites))
         found.append({"pairs": len(pairs), "seconds": seconds, "peak_gb": peak_resident() / 1e9})
     return found
+
+
+def general_cell(work: Workload) -> tuple[float, Tensor]:
+    """The general executor's seconds for a cell, on the slow peers' sample, and its answers.
+
+    As for those peers, the unpatched runs are spread over all the sites of the sweep.
+    """
+    model, (n_pairs, n_sites) = work.model.with_engine("general"), work.slow_sample
+    pairs, sample = work.pairs[:n_pairs], spread(n_sites, work.sites)
+    unpatched, _ = timed(partial(fast_shifts, model, pairs, work.sites[:1]))
+    with model.reusing_passes():
+        fast_shifts(model, pairs, sample)
+        seconds, shifts = timed(partial(fast_shifts, model, pairs, sample))
+    return (unpatched / len(work.sites) + seconds / n_sites) / n_pairs, shifts
 
 
 @torch.no_grad()
@@ -71,6 +85,11 @@ def compare(work: Workload, peers: Mapping[str, type[Peer]], rounds: int) -> dic
         result.setdefault("peak_gb", peak_resident() / 1e9)  # before any peer is loaded
         strongest = [sites[int(expected.abs().amax(dim=1).argmax())]]
 
+        seconds, shifts = general_cell(work)
+        seen[GENERAL].append(seconds)
+        error = (shifts - fast_shifts(model, *slow)).abs().max()
+        rows[GENERAL] = {"cells_timed": shifts.numel(), "largest_difference": float(error)}
+
         for name, kind in peers.items():
             own, sample = (pairs, work.cached_sample) if name == HOOKS else slow
             peer = loaded[name] = loaded.get(name) or kind(model.module, Prompts.of(model, own))
@@ -90,12 +109,12 @@ def compare(work: Workload, peers: Mapping[str, type[Peer]], rounds: int) -> dic
     return result | {
         "sites": len(sites),
         "pairs": len(pairs),
-        "tokens": [len(item.prompt("corrupted")) for item in model._items(pairs)],
+        "tokens": [len(item.prompt("corrupted")) for item in model.encode(pairs)],
         "weights_gb": weight_bytes(model.module) / 1e9,
         **{name: median(values) for name, values in seen.items()},
         "contenders": rows,
         "largest_effect": effect,
-        "agrees": all(rows[name]["largest_difference"] <= bound < effect for name in peers),
+        "agrees": all(rows[name]["largest_difference"] <= bound < effect for name in [GENERAL, *peers]),
     }
 
 
@@ -103,12 +122,12 @@ def table(name: str, result: dict[str, Any]) -> str:
     lines = [
         "",
         "{name}: {model}, {dtype}, {sites} sites on {pairs} pairs of {tokens} tokens".format(name=name, **result),
-        f"{'':<20}{'ms a cell':>10}{'ratio':>8}{'cells timed':>13}{'largest difference':>20}",
+        f"{'':<22}{'ms a cell':>10}{'ratio':>8}{'cells timed':>13}{'largest difference':>20}",
     ]
     for contender, row in result["contenders"].items():
         ratio = row["ms_per_cell"] / result["contenders"][FAST]["ms_per_cell"]
         error = f"{row['largest_difference']:.2g}" if contender != FAST else ""
-        lines.append(f"{contender:<20}{row['ms_per_cell']:>10.1f}{ratio:>8.1f}{row['cells_timed']:>13}{error:>20}")
+        lines.append(f"{contender:<22}{row['ms_per_cell']:>10.1f}{ratio:>8.1f}{row['cells_timed']:>13}{error:>20}")
     lines += [
         f"the answers {'agree' if result['agrees'] else 'ARE NOT SEEN TO AGREE'}; "
         f"the largest effect is {result['largest_effect']:.2g} logits",

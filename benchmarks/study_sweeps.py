@@ -31,8 +31,8 @@ from gps_metrics.garden_path.positions import POSITIONS
 from gps_metrics.garden_path.prompts import Prompts, Sentence
 from gps_metrics.garden_path.screening import Screening, score_controls
 from gps_metrics.garden_path.stimuli import SPLITS, Stimuli, load_stimuli
-from gps_metrics.models.hardware import choose_device, choose_dtype
-from gps_metrics.models.placement import place, skeleton_of, weight_bytes
+from gps_metrics.loading.hardware import choose_device, choose_dtype
+from gps_metrics.loading.placement import place, skeleton_of, weight_bytes
 
 STIMULI = Path(__file__).parents[1] / "fixtures" / "english"
 SENTENCES: tuple[Sentence, ...] = ("garden_path", "clear", "twin")

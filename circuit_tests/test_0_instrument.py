@@ -3,11 +3,10 @@
 import pytest
 
 from fixtures.introduction import INSTRUMENT
-from gps_metrics import Inconclusive, logit_diff, patch, sweep
-from gps_metrics.experiments.ablation import sweep_ablations
-from gps_metrics.experiments.instrument import footprint, log_odds, self_patch
-from gps_metrics.experiments.properties import Trial, draw_distinct
+from gps_metrics import Inconclusive, logit_diff, patch, sweep, sweep_ablations
 from gps_metrics.garden_path import strategies
+from gps_metrics.garden_path.instrument import footprint, log_odds, self_patch
+from gps_metrics.garden_path.properties import Trial, draw_distinct
 
 pytestmark = INSTRUMENT
 

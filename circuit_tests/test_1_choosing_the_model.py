@@ -5,9 +5,9 @@ import pytest
 from fixtures.figures import list_controls, list_items
 from fixtures.gemma import SMALL_SIZES
 from fixtures.introduction import CHOOSING_THE_MODEL
-from gps_metrics.data.measurement import Count
-from gps_metrics.experiments.properties import Trial, draw_distinct
+from gps_metrics import Count
 from gps_metrics.garden_path import strategies
+from gps_metrics.garden_path.properties import Trial, draw_distinct
 from gps_metrics.garden_path.screening import GATE, count_right, is_right, score_controls
 
 pytestmark = CHOOSING_THE_MODEL

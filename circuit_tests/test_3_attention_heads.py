@@ -4,9 +4,7 @@ import pytest
 
 from fixtures.figures import plot_attention, plot_recovery
 from fixtures.introduction import ATTENTION_HEADS
-from gps_metrics import attention, patch
-from gps_metrics.data.measurement import mean_of
-from gps_metrics.experiments.observation import attention_by_head
+from gps_metrics import attention, mean_of, patch
 
 pytestmark = [ATTENTION_HEADS, pytest.mark.usefixtures("model")]  # `model` is the gate
 both_controls = pytest.mark.parametrize("control", ["heads", "vectors"])
@@ -62,7 +60,7 @@ def test_one_of_them_attends_to_the_disambiguating_word(model, dev, holdout, top
     """One of the top 4 heads attends to the disambiguating word (holdout)."""
     plot_attention(claim, model, holdout, top_heads)
     between = {"query": "quoted", "key": "disambiguating"}
-    on_dev = attention_by_head(model, dev, top_heads, **between)
+    on_dev = {head: attention(model, dev, head, **between) for head in top_heads}
     keenest = max(top_heads, key=lambda head: on_dev[head].value)
     baseline.compare("attending head", keenest)
     head = baseline.keep("attending head", lambda: keenest)

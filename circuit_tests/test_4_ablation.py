@@ -4,7 +4,7 @@ import pytest
 
 from fixtures.figures import name_by, plot_ablation
 from fixtures.introduction import ABLATION
-from gps_metrics.data.measurement import mean_of
+from gps_metrics import mean_of
 from gps_metrics.garden_path.curves import toward_zero
 
 pytestmark = [ABLATION, pytest.mark.usefixtures("model")]  # `model` is the gate

@@ -4,9 +4,7 @@ import pytest
 
 from fixtures.figures import name_by
 from fixtures.introduction import A_GENERIC_CIRCUIT
-from gps_metrics import Inconclusive, ResidPost, sweep
-from gps_metrics.data.measurement import Count
-from gps_metrics.experiments.controls import mediation
+from gps_metrics import Count, Inconclusive, ResidPost, mediation, sweep
 
 pytestmark = [A_GENERIC_CIRCUIT, pytest.mark.usefixtures("model")]  # `model` is the gate
 

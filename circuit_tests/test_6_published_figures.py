@@ -5,8 +5,7 @@ from pytest import approx
 
 from fixtures.gemma import GEMMA_27B, SMALL_SIZES
 from fixtures.introduction import PUBLISHED_FIGURES
-from gps_metrics import Head, Inconclusive, attention, patch
-from gps_metrics.data.measurement import Count
+from gps_metrics import Count, Head, Inconclusive, attention, patch
 from gps_metrics.garden_path.curves import choose_top_heads, first_reaching, largest_absolute, relative_to_peak
 from gps_metrics.garden_path.screening import GATE
 from gps_metrics.garden_path.stimuli import READINGS

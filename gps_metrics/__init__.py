@@ -3,28 +3,46 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from gps_metrics.data.baseline import Baseline
 from gps_metrics.data.errors import CircuitError, CircuitWarning, Inconclusive
 from gps_metrics.data.introduction import Introduction
-from gps_metrics.data.measurement import Measurement
+from gps_metrics.data.measurement import Count, Measurement, mean_of
 from gps_metrics.data.pair_files import load_pairs
 from gps_metrics.data.pairs import Pair, Span
-from gps_metrics.data.sites import AttnOut, Head, Key, MlpOut, Query, ResidPost, Value, parse_site
+from gps_metrics.data.sites import (
+    AttnOut,
+    Head,
+    Key,
+    MlpOut,
+    Neuron,
+    Query,
+    ResidPost,
+    Value,
+    parse_site,
+)
 
 if TYPE_CHECKING:
+    from gps_metrics.engine.model import Model
     from gps_metrics.experiments.ablation import ablate, faithfulness, sweep_ablations
     from gps_metrics.experiments.chat import in_chat
-    from gps_metrics.experiments.controls import random_heads
+    from gps_metrics.experiments.controls import mediation, random_heads, random_vectors
+    from gps_metrics.experiments.fills import site_means
     from gps_metrics.experiments.metrics import Prediction, kl_from_clean, prob_diff
-    from gps_metrics.experiments.observation import attention, logit_diff, score, tokens_at
+    from gps_metrics.experiments.observation import attention, attention_by_word, logit_diff, score, tokens_at
     from gps_metrics.experiments.patching import patch, sweep
     from gps_metrics.experiments.paths import path_patch, sweep_paths
-    from gps_metrics.models.loading import load_model
-    from gps_metrics.models.model import Model
+    from gps_metrics.loading.load import load_model
+    from gps_metrics.plugin.claims import Claim
+    from gps_metrics.plugin.loading import gpus_can_hold
+    from gps_metrics.plugin.options import option_path
 
 __all__ = [
     "AttnOut",
+    "Baseline",
     "CircuitError",
     "CircuitWarning",
+    "Claim",
+    "Count",
     "Head",
     "Inconclusive",
     "Introduction",
@@ -32,6 +50,7 @@ __all__ = [
     "Measurement",
     "MlpOut",
     "Model",
+    "Neuron",
     "Pair",
     "Prediction",
     "Query",
@@ -40,40 +59,52 @@ __all__ = [
     "Value",
     "ablate",
     "attention",
+    "attention_by_word",
     "faithfulness",
+    "gpus_can_hold",
     "in_chat",
     "kl_from_clean",
     "load_model",
     "load_pairs",
     "logit_diff",
+    "mean_of",
+    "mediation",
+    "option_path",
     "parse_site",
     "patch",
     "path_patch",
     "prob_diff",
     "random_heads",
+    "random_vectors",
     "score",
+    "site_means",
     "sweep",
     "sweep_ablations",
     "sweep_paths",
     "tokens_at",
 ]
 
-# pytest imports this package in every project, so what needs torch is imported on first use.
-_NEED_TORCH = {
+# pytest imports this package in every project, and a notebook needs no pytest. So what needs
+# torch or pytest is imported on first use.
+_ON_FIRST_USE = {
+    "engine.model": ("Model",),
     "experiments.ablation": ("ablate", "faithfulness", "sweep_ablations"),
     "experiments.chat": ("in_chat",),
-    "experiments.controls": ("random_heads",),
+    "experiments.controls": ("mediation", "random_heads", "random_vectors"),
+    "experiments.fills": ("site_means",),
     "experiments.metrics": ("Prediction", "kl_from_clean", "prob_diff"),
-    "experiments.observation": ("attention", "logit_diff", "score", "tokens_at"),
+    "experiments.observation": ("attention", "attention_by_word", "logit_diff", "score", "tokens_at"),
     "experiments.patching": ("patch", "sweep"),
     "experiments.paths": ("path_patch", "sweep_paths"),
-    "models.loading": ("load_model",),
-    "models.model": ("Model",),
+    "loading.load": ("load_model",),
+    "plugin.claims": ("Claim",),
+    "plugin.loading": ("gpus_can_hold",),
+    "plugin.options": ("option_path",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _NEED_TORCH.items():
+    for module, names in _ON_FIRST_USE.items():
         if name in names:
             return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

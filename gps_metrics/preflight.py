@@ -18,12 +18,11 @@ from transformers.utils import logging
 
 from gps_metrics import CircuitError, Head, Pair, ResidPost, load_model, sweep
 from gps_metrics.data.model_names import ModelName, is_path
-from gps_metrics.models.hardware import allowed_devices, choose_device, choose_dtype
-from gps_metrics.models.load_errors import one_message, refusal_by_the_hub
-from gps_metrics.models.loading import Plan, plan
-from gps_metrics.models.model import ENGINES
-from gps_metrics.models.placement import gigabytes, place, weight_bytes
-from gps_metrics.models.tokens import require_vocabulary
+from gps_metrics.engine.tokens import require_vocabulary
+from gps_metrics.loading.hardware import allowed_devices, choose_device, choose_dtype
+from gps_metrics.loading.load import Plan, plan
+from gps_metrics.loading.load_errors import one_message, refusal_by_the_hub
+from gps_metrics.loading.placement import gigabytes, place, weight_bytes
 
 # The oldest NVIDIA driver that runs each major version of CUDA.
 _DRIVER_FOR = {"12": 525, "13": 580}
@@ -105,7 +104,7 @@ def _check_engines(device: str | None, dtype: str | None) -> str:
             _save_tiny_gemma(folder, precision)
             model = load_model(folder, dtype=precision, device=device)
             fast, reference = (
-                sweep(model.with_engine(name), [pair], sites, at="last", unit="logits") for name in ENGINES
+                sweep(model.with_engine(name), [pair], sites, at="last", unit="logits") for name in ("fast", "transformer_lens")
             )
     except Exception as error:
         fact = str(error.__cause__ or error).partition("\n")[0].rstrip(".")
@@ -115,6 +114,11 @@ def _check_engines(device: str | None, dtype: str | None) -> str:
         raise CircuitError(
             f"a tiny Gemma-3 does not run ({fact}). {remedy}, and check that the device is free."
         ) from None
+    if why_not_packed := model.executors.get("general"):
+        raise CircuitError(
+            f"a tiny Gemma-3 cannot be packed, since {why_not_packed}, so the study would take many "
+            "times as long. Reinstall the pinned packages, or try another build of torch."
+        )
     difference = max((fast[site] - reference[site]).largest for site in sites)
     effect = max(measured.largest for measured in reference.values())
     if not difference <= _ROUNDING[precision] < effect:

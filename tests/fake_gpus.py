@@ -105,7 +105,7 @@ def _device_of(tensor):
 @contextmanager
 def fake_gpus(*capacities):
     """Cards with that many bytes each."""
-    import gps_metrics.models.loading  # noqa: F401 (what these libraries learn on import should be the truth)
+    import gps_metrics.loading.load  # noqa: F401 (what these libraries learn on import should be the truth)
 
     gpus = FakeGpus(capacities)
 

@@ -12,7 +12,7 @@ from suite import run
 from tiny import hooked, tiny_module, word_tokenizer
 
 from gps_metrics import CircuitError, CircuitWarning, Head, Pair, ablate, load_model, logit_diff
-from gps_metrics.models.loading import size_of
+from gps_metrics.loading.load import size_of
 
 PAIR = Pair("w3 w4 w5", None, " w1", " w2")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -60,7 +60,7 @@ def test_a_loaded_peft_model_works_unless_its_unembedding_is_adapted(tmp_path):
 
 
 def test_a_small_update_is_not_rounded_away(tmp_path, monkeypatch):
-    monkeypatch.setattr("gps_metrics.models.hardware.HAS_BFLOAT16", True)
+    monkeypatch.setattr("gps_metrics.loading.hardware.HAS_BFLOAT16", True)
     module = tiny_module("llama", hidden_size=256).bfloat16()
     module.save_pretrained(tmp_path / "base")
     word_tokenizer().save_pretrained(tmp_path / "base")

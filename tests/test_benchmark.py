@@ -4,6 +4,7 @@ import json
 from importlib.util import find_spec
 
 import pytest
+from broken_engine import misread
 from fake_gpus import fake_gpus
 from planted import STIMULI
 from tiny import WORDS, tiny_model
@@ -15,7 +16,6 @@ from benchmarks.random_gemma import gemma_config
 from benchmarks.workloads import Workload
 from gps_metrics import Pair
 from gps_metrics.garden_path.stimuli import load_stimuli
-from gps_metrics.models.trace import Trace
 
 SMALL = {"num_hidden_layers": 8, "hidden_size": 32, "head_dim": 8, "intermediate_size": 8, "vocab_size": 256}
 
@@ -34,8 +34,7 @@ def test_it_prints_time_memory_and_agreement(capsys):
 
 
 def test_it_notices_an_engine_that_is_wrong(monkeypatch):
-    read = Trace.read
-    monkeypatch.setattr(Trace, "read", lambda *args: 1.05 * read(*args))
+    misread(monkeypatch, lambda values: 1.05 * values)
     assert not agrees("cpu")
 
 
@@ -69,6 +68,5 @@ def test_the_peers_give_the_fast_engines_answers(kind):
 
 
 def test_the_comparison_notices_an_engine_that_is_wrong(monkeypatch):
-    read = Trace.read
-    monkeypatch.setattr(Trace, "read", lambda *args: 1.05 * read(*args))
+    misread(monkeypatch, lambda values: 1.05 * values)
     assert not side_by_side.compare(small_workload("heads"), {side_by_side.HOOKS: WithHooks}, rounds=1)["agrees"]

@@ -1,18 +1,33 @@
-"""Both engines against plain hooked forward passes, on every family."""
+"""Every engine against plain hooked forward passes, on the families that are packed."""
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import CONFIGS, WORDS, activation, hooked, overwritten, tiny_model
+from tiny import CONFIGS, ENGINES, WORDS, activation, hooked, overwritten, tiny_model
 
-from gps_metrics import AttnOut, Head, MlpOut, Pair, ResidPost, ablate, attention, logit_diff, patch, sweep
-from gps_metrics.models import fast
+from gps_metrics import (
+    AttnOut,
+    Head,
+    MlpOut,
+    Neuron,
+    Pair,
+    ResidPost,
+    ablate,
+    attention,
+    load_model,
+    logit_diff,
+    patch,
+    sweep,
+)
 
 quick = settings(max_examples=20, deadline=None, derandomize=True, database=None)
 words = st.lists(st.sampled_from(WORDS[:6]), min_size=1, max_size=5)
 layers = st.integers(0, 3)
-sites = st.one_of(st.builds(Head, layers, layers), *(st.builds(kind, layers) for kind in (ResidPost, AttnOut, MlpOut)))
+sites = st.one_of(
+    *(st.builds(kind, layers, layers) for kind in (Head, Neuron)),
+    *(st.builds(kind, layers) for kind in (ResidPost, AttnOut, MlpOut)),
+)
 placed = st.builds(lambda site, at: site.at(at), sites, st.sampled_from(["a", "b", "last"]))
 groups = st.lists(placed, min_size=1, max_size=3, unique_by=lambda site: site.name).map(tuple)
 EVEN = [Pair("w3 w4 w5 w6 w7 w8 w9", "w3 w4 w10 w6 w11 w8 w9", " w1", " w2")]
@@ -32,7 +47,7 @@ def model(request):
     return tiny_model(request.param)
 
 
-@pytest.fixture(params=["fast", "transformer_lens"])
+@pytest.fixture(params=ENGINES)
 def engine(request, model):
     return model.with_engine(request.param)
 
@@ -41,7 +56,16 @@ def index_of(pair, site, side):
     return -1 if site.position == "last" else pair.place(site.position, side)
 
 
-def test_generated_patches_equal_hooked_passes(engine):
+def hooked_scores(model, pair, group, donor, into):
+    source, cells = getattr(pair, donor), []
+    for site in group:
+        values = activation(model, source, site, index_of(pair, site, donor))
+        cells.append((site, index_of(pair, site, into), values))
+    patched = overwritten(model, getattr(pair, into), cells)
+    return hooked(model, pair.clean, []), hooked(model, pair.corrupted, []), patched
+
+
+def test_generated_patches_equal_hooked_passes(model):
     @quick
     @given(
         st.lists(pairs(), min_size=1, max_size=3),
@@ -49,28 +73,33 @@ def test_generated_patches_equal_hooked_passes(engine):
         st.permutations(["clean", "corrupted"]),
     )
     def check(batch, patches, sides):
-        donor, into = sides
-        measured = sweep(engine, batch, patches, into=into, unit="logits")
-        for group in patches:
-            for pair, scores in zip(batch, measured[group].scores.values(), strict=True):
-                source, target = getattr(pair, donor), getattr(pair, into)
-                cells = [
-                    (s, index_of(pair, s, into), activation(engine, source, s, index_of(pair, s, donor))) for s in group
-                ]
-                expected = hooked(engine, pair.clean, []), hooked(engine, pair.corrupted, [])
-                assert scores == pytest.approx((*expected, overwritten(engine, target, cells)), abs=1e-4)
+        expected = {g: [hooked_scores(model, pair, g, *sides) for pair in batch] for g in patches}
+        for engine in ENGINES:
+            swept = sweep(model.with_engine(engine), batch, patches, into=sides[1], unit="logits")
+            for group, scores in expected.items():
+                found = torch.tensor(list(swept[group].scores.values()))
+                assert (found - torch.tensor(scores)).abs().max() < 1e-4, engine
 
     check()
+    assert dict(model.executors) == {"packed": None, "general": None, "reference": None}
 
 
-@pytest.mark.parametrize("site", [Head(0, 1), ResidPost(1), AttnOut(1), MlpOut(0)], ids=str)
-@pytest.mark.parametrize(("at", "index"), [("all", slice(None)), (4, 4), ("first_difference", 2), ("last-2", 4)])
-def test_each_kind_of_site_and_position_lands(engine, site, at, index):
+def assert_lands(model, site, at, index):
     (pair,) = EVEN
-    cells = [(site, index, activation(engine, pair.clean, site, index))]
-    shift = overwritten(engine, pair.corrupted, cells) - hooked(engine, pair.corrupted, [])
+    cells = [(site, index, activation(model, pair.clean, site, index))]
+    shift = overwritten(model, pair.corrupted, cells) - hooked(model, pair.corrupted, [])
     assert abs(shift) > 5e-4
-    assert patch(engine, EVEN, [site], at=at, unit="logits").value == pytest.approx(shift, abs=1e-4)
+    assert patch(model, EVEN, [site], at=at, unit="logits").value == pytest.approx(shift, abs=1e-4)
+
+
+def test_each_kind_of_site_lands(engine):
+    for site in [Head(0, 1), ResidPost(1), AttnOut(1), MlpOut(0), Neuron(0, 7)]:
+        assert_lands(engine, site, "all", slice(None))
+
+
+@pytest.mark.parametrize(("at", "index"), [(4, 4), ("first_difference", 2), ("last-2", 4)])
+def test_each_kind_of_position_lands(at, index):
+    assert_lands(tiny_model(), ResidPost(1), at, index)
 
 
 @pytest.mark.parametrize("to", ["zero", "mean"])
@@ -93,7 +122,7 @@ def test_attention_equals_the_models_own(engine, layer):
 
 
 def test_a_long_prompt_is_attended_in_tiles(model, monkeypatch):
-    monkeypatch.setattr("gps_metrics.models.layers._TILE", 3)
+    monkeypatch.setattr("gps_metrics.engine.packed.layers._TILE", 3)
     (pair,) = EVEN
     for head, measured in sweep(model, EVEN, model.heads[:8], at=3, unit="logits").items():
         expected = overwritten(model, pair.corrupted, [(head, 3, activation(model, pair.clean, head, 3))])
@@ -103,20 +132,18 @@ def test_a_long_prompt_is_attended_in_tiles(model, monkeypatch):
 def test_batching_and_packing_change_nothing(model, monkeypatch):
     batch = [Pair(f"w3 w4 w5 {w} w7", f"w3 w4 w9 w9 {w} w8", " w1", " w2") for w in WORDS[10:16] * 2]
     whole = sweep(model, batch, model.heads, at="first_difference", unit="logits")
-    monkeypatch.setattr(fast, "CPU_TOKENS", 5)
-    model._engines.pop("fast")
+    monkeypatch.setattr(model._runner.memory, "tokens_at_once", 5)
     split = sweep(model, batch, model.heads, at="first_difference", unit="logits")
-    model._engines.pop("fast")
     for head in model.heads:
         assert split[head].by_item == pytest.approx(whole[head].by_item, abs=1e-4)
 
 
 def test_the_reference_engine_shares_the_weights_and_leaves_the_model_as_it_was(model):
-    model._engines.pop("transformer_lens", None)
+    model = load_model(model.module, model.tokenizer)
     before = hooked(model, EVEN[0].clean, [])
     logit_diff(model.with_engine("transformer_lens"), EVEN)
     assert hooked(model, EVEN[0].clean, []) == before
-    twin = model._engines["transformer_lens"]._bridge.original_model
+    twin = model._runner.executors.checked("reference", []).bridge.original_model
     # TransformerLens copies a fused query-key-value weight in order to split it.
     unfused = [p for n, p in model.module.named_parameters() if "c_attn" not in n and "query_key" not in n]
     assert {p.data_ptr() for p in twin.parameters()} >= {p.data_ptr() for p in unfused}

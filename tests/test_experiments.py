@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers as hf
-from tiny import SHAPE, activation, hooked, overwritten, tiny_model, tiny_module, word_tokenizer
+from tiny import ENGINES, SHAPE, activation, hooked, overwritten, tiny_model, tiny_module, word_tokenizer
 
 from gps_metrics import (
     CircuitError,
@@ -22,9 +22,9 @@ from gps_metrics import (
     path_patch,
     sweep,
 )
+from gps_metrics.engine import cpu_products
 from gps_metrics.experiments import controls, running
-from gps_metrics.experiments.instrument import footprint, log_odds, self_patch
-from gps_metrics.models import cpu_products
+from gps_metrics.garden_path.instrument import footprint, log_odds, self_patch
 
 PAIR = Pair("w3 w4 w5 w6 w7", "w3 w4 w10 w11 w7", " w1", " w2", positions={"shared": "w4"})
 UNEVEN = Pair("w3 w4 w5", "w3 w4 w6 w7", " w1", " w2", positions={"shared": "w4"})
@@ -130,7 +130,7 @@ def test_a_fault_that_many_pairs_share_is_reported_once(model):
         logit_diff(model, [Pair("w3", None, " w1 w4", " w2")] * 50)
 
 
-@pytest.mark.parametrize("engine", ["fast", "transformer_lens"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_nan_weights_are_an_error(engine):
     model = tiny_model().with_engine(engine)
     model.module.model.layers[2].mlp.up_proj.weight.data[0, 0] = float("nan")
@@ -168,18 +168,6 @@ def test_layers_that_return_tuples_work():
     assert isinstance(outputs[0], tuple)
     patched = patch(model, [PAIR], [ResidPost(1)], at="all", unit="logits").scores["0"].patched
     assert patched == pytest.approx(expected, abs=1e-4)
-
-
-def test_a_model_that_the_fast_engine_cannot_reproduce_is_refused():
-    leaky = tiny_model("gemma3", use_bidirectional_attention=True)
-    with pytest.raises(CircuitError, match="--circuit-engine=transformer_lens"):
-        logit_diff(leaky, [PAIR])
-
-
-def test_an_unknown_layout_is_refused():
-    module = hf.AutoModelForCausalLM.from_config(hf.BloomConfig(**SHAPE))
-    with pytest.raises(CircuitError, match="fast engine cannot reproduce"):
-        logit_diff(load_model(module, word_tokenizer()), [PAIR])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

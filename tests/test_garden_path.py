@@ -9,9 +9,9 @@ from hypothesis import given, settings
 
 from gps_metrics import Head, Inconclusive, Measurement
 from gps_metrics.data.measurement import Scores
-from gps_metrics.experiments.properties import Trial, draw_distinct
 from gps_metrics.garden_path import curves, screening, strategies
 from gps_metrics.garden_path.prompts import Prompts
+from gps_metrics.garden_path.properties import Trial, draw_distinct
 from gps_metrics.garden_path.stimuli import load_stimuli
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -6,16 +6,15 @@ from contextlib import contextmanager
 import pytest
 import torch
 from fake_gpus import fake_gpus
-from tiny import WORDS, tiny_module, word_tokenizer
+from tiny import ENGINES, WORDS, tiny_module, word_tokenizer
 
 from gps_metrics import CircuitError, Head, Pair, ablate, attention, load_model, logit_diff, sweep
+from gps_metrics.engine.memory import GPU_TOKENS
 from gps_metrics.experiments.controls import random_vectors
-from gps_metrics.experiments.instrument import footprint, log_odds
-from gps_metrics.models.fast import GPU_TOKENS
-from gps_metrics.models.loading import size_of
+from gps_metrics.garden_path.instrument import footprint, log_odds
+from gps_metrics.loading.load import size_of
 
 PAIRS = [Pair(f"w3 w4 {w} w6 w7 w8 w9", f"w3 w4 {w} w5 w5 w7 w8 w9", " w1", " w2") for w in WORDS[10:14]]
-ENGINES = ["fast", "transformer_lens"]
 
 
 @pytest.fixture(scope="module", params=["gemma3", "gemma3-multimodal"])
@@ -115,7 +114,7 @@ def test_a_sweep_that_runs_out_of_memory_goes_on_in_smaller_chunks(fake, checkpo
     logit_diff(model, PAIRS)  # CUDA's libraries take their workspace on first use
     with memory_limited(fake, spare=40e6):  # a full pack's attention weights are 67 MB
         measured = shifts(model)
-    assert 1 < model._engines["fast"].budget < GPU_TOKENS
+    assert 1 < model._runner.memory.tokens_at_once < GPU_TOKENS
     assert measured == pytest.approx(shifts(load_model(checkpoint, device="cpu", dtype="float32")), abs=1e-3)
 
 
@@ -125,7 +124,7 @@ def test_when_one_prompt_does_not_fit_the_error_says_so(fake, checkpoint):
     with memory_limited(fake, spare=20e6), pytest.raises(CircuitError, match="even one prompt at a time"):
         logit_diff(model, [Pair(long, None, " w1", " w2")])
     # The next sweep starts at a useful size again.
-    assert model._engines["fast"].budget == GPU_TOKENS
+    assert model._runner.memory.tokens_at_once == GPU_TOKENS
 
 
 def test_a_model_that_is_let_go_leaves_the_gpu(fake, gemma):

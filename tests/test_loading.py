@@ -3,14 +3,15 @@
 import shutil
 
 import pytest
+import safetensors
 import torch
 import transformers as hf
 from huggingface_hub.errors import GatedRepoError
 from tiny import hooked, tiny_module, word_tokenizer
 
 from gps_metrics import CircuitError, Head, Pair, load_model, logit_diff, sweep
+from gps_metrics.engine.tokens import Encoder
 from gps_metrics.experiments.observation import tokens_at
-from gps_metrics.models.tokens import Encoder
 
 PAIR = Pair("w3 w4 w5", None, " w1", " w2")
 
@@ -121,3 +122,20 @@ def test_a_sweep_of_real_weights_finds_a_known_name_mover(gpt2):
     clean, corrupted = (f"When Ann and Bob met, {name} gave a pen to" for name in ("Bob", "Ann"))
     recovered = sweep(gpt2, [Pair(clean, corrupted, " Ann", " Bob")], gpt2.heads, at="last")
     assert Head(9, 9) in sorted(recovered, key=lambda head: -recovered[head].value)[:5]
+
+
+@pytest.mark.parametrize(("dtype", "backend"), [("float32", "pread"), ("bfloat16", "mmap")])
+def test_a_file_is_not_mapped_beside_the_weights_converted_from_it(tmp_path, monkeypatch, dtype, backend):
+    module, opened = tiny_module("llama").bfloat16(), []
+    module.save_pretrained(tmp_path)
+    word_tokenizer().save_pretrained(tmp_path)
+
+    def watched(*args, **options):
+        opened.append(options["backend"])
+        return safetensors.safe_open(*args, **options)
+
+    monkeypatch.setattr("gps_metrics.loading.load.safe_open", watched)
+    monkeypatch.setattr("transformers.modeling_utils.safe_open", watched)
+    loaded = load_model(tmp_path, dtype=dtype, device="cpu").module
+    assert opened == [backend]
+    assert loaded.lm_head.weight.bfloat16().equal(module.lm_head.weight)

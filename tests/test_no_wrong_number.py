@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from suite import run
-from tiny import WORDS, hooked, tiny_model, tiny_module, word_tokenizer
+from tiny import ENGINES, WORDS, hooked, tiny_model, tiny_module, word_tokenizer
 
 from gps_metrics import (
     CircuitError,
@@ -20,13 +20,12 @@ from gps_metrics import (
     patch,
     score,
 )
-from gps_metrics.experiments.instrument import log_odds
-from gps_metrics.models import hardware
+from gps_metrics.garden_path.instrument import log_odds
+from gps_metrics.loading import hardware
 
 pytestmark = pytest.mark.filterwarnings("error::gps_metrics.CircuitWarning")
 PAIR = Pair("w3 w4 w5", "w3 w6 w5", " w1", " w2")
 PAIRS = [Pair(f"w3 {word} w5", "w3 w6 w5", " w1", " w2") for word in WORDS[10:14]]
-ENGINES = ["fast", "transformer_lens"]
 
 
 @pytest.fixture(scope="module")
@@ -81,10 +80,10 @@ def switches():
 )
 def test_torchs_shortcuts_are_off_while_measuring_and_as_they_were_after(turn_on):
     model, seen = tiny_model(), set()
-    expected = logit_diff(model, PAIRS).by_item
     model.module.model.norm.register_forward_hook(
         lambda *_: seen.add((*switches(), torch.backends.cuda.matmul.allow_tf32))
     )
+    expected = logit_diff(model, PAIRS).by_item
     try:
         turn_on()
         with torch.autocast("cpu"):

@@ -1,8 +1,8 @@
-"""Fills, faithfulness, metrics and chat templates, on both engines."""
+"""Fills, faithfulness, metrics and chat templates, on every engine."""
 
 import pytest
 import torch
-from tiny import WORDS, activation, hooked, overwritten, tiny_model
+from tiny import ENGINES, WORDS, activation, hooked, overwritten, tiny_model
 
 from gps_metrics import (
     CircuitError,
@@ -20,13 +20,13 @@ from gps_metrics import (
     score,
     tokens_at,
 )
-from gps_metrics.models.trace import Trace
+from gps_metrics.engine.packed.unpatched import ActivationCache
 
 PAIR = Pair("w3 w4 w5 w6 w7", "w3 w9 w10 w11 w7", " w1", " w2", positions={"S": ("w4", "w9")})
 HEAD, EVERY = Head(1, 2), slice(None)
 
 
-@pytest.fixture(scope="module", params=["fast", "transformer_lens"])
+@pytest.fixture(scope="module", params=ENGINES)
 def model(request):
     return tiny_model("gemma3").with_engine(request.param)
 
@@ -103,13 +103,13 @@ def test_a_prompt_past_the_context_is_reported_with_its_file_and_row(model, tmp_
 
 
 def test_10_000_pairs_hold_no_more_activations_than_100(monkeypatch):
-    model, init, rows = tiny_model("llama", num_hidden_layers=1, hidden_size=128), Trace.__init__, []
+    model, init, rows = tiny_model("llama", num_hidden_layers=1, hidden_size=128), ActivationCache.__init__, []
 
     def measured(self, *args):
         init(self, *args)
         rows.append(len(self.positions))
 
-    monkeypatch.setattr(Trace, "__init__", measured)
+    monkeypatch.setattr(ActivationCache, "__init__", measured)
     texts = [f"{a} {b} {c} w5 w6" for a in WORDS[:25] for b in WORDS[:20] for c in WORDS[:20]]
     largest = []
     for some in (texts[::100], texts):

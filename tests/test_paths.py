@@ -1,10 +1,10 @@
-"""Path patching on both engines, against the method's three hooked passes."""
+"""Path patching on every engine, against the method's three hooked passes."""
 
 import sys
 from unittest import mock
 
 import pytest
-from tiny import CONFIGS, activation, hooked, overwritten, tiny_model
+from tiny import CONFIGS, ENGINES, activation, hooked, overwritten, tiny_model
 
 from gps_metrics import CircuitError, Head, Key, MlpOut, Pair, Query, ResidPost, Value, patch, path_patch, sweep_paths
 
@@ -17,7 +17,7 @@ def model(request):
     return tiny_model(request.param)
 
 
-@pytest.fixture(params=["fast", "transformer_lens"])
+@pytest.fixture(params=ENGINES)
 def engine(request, model):
     return model.with_engine(request.param)
 
@@ -42,7 +42,9 @@ def with_head_inputs(model, visit, run):
 
 def sent(model, sender, index):
     """Every head held at its corrupted output, and then the sender given its clean one."""
-    held = [(head, EVERY, activation(model, PAIR.corrupted, head, EVERY)) for head in model.heads]
+    held = []
+    visits = [(h, EVERY, lambda seen, h=h: held.append((h, EVERY, seen.clone()))) for h in model.heads]
+    hooked(model, PAIR.corrupted, visits)
     return [*held, (sender, index, activation(model, PAIR.clean, sender, index))]
 
 
@@ -56,23 +58,28 @@ def sent(model, sender, index):
     ],
     ids=str,
 )
-def test_a_path_to_heads_equals_hooked_passes(engine, receivers):
-    senders, rows = [Head(0, 1), MlpOut(0)], {r.name: EVERY if r.position is None else -1 for r in receivers}
-    measured = sweep_paths(engine, [PAIR], senders, to=receivers, at="all", unit="logits")
-    for sender in senders:
-        cells, arrived = sent(engine, sender, EVERY), {}
+def test_a_path_to_heads_equals_hooked_passes(model, receivers):
+    senders = [Head(0, 1), MlpOut(0)]
+    rows = {site.name: EVERY if site.position is None else -1 for site in receivers}
 
-        def keep(site, values, arrived=arrived):
+    def by_hand(sender):
+        cells, arrived = sent(model, sender, EVERY), {}
+
+        def keep(site, values):
             arrived[site] = values.clone()
 
-        def put(site, values, arrived=arrived):
+        def put(site, values):
             if site.name in rows:
                 values[rows[site.name]] = arrived[site][rows[site.name]]
 
-        with_head_inputs(engine, keep, lambda cells=cells: overwritten(engine, PAIR.corrupted, cells))
-        expected = with_head_inputs(engine, put, lambda: hooked(engine, PAIR.corrupted, []))
-        assert measured[sender].scores["0"].patched == pytest.approx(expected, abs=2e-5)
-    assert max(each.largest for each in measured.values()) > 2e-4
+        with_head_inputs(model, keep, lambda: overwritten(model, PAIR.corrupted, cells))
+        return with_head_inputs(model, put, lambda: hooked(model, PAIR.corrupted, []))
+
+    expected = list(map(by_hand, senders))
+    for engine in map(model.with_engine, ENGINES):
+        swept = sweep_paths(engine, [PAIR], senders, to=receivers, at="all", unit="logits").values()
+        assert [each.scores["0"].patched for each in swept] == pytest.approx(expected, abs=2e-5)
+        assert max(each.largest for each in swept) > 2e-4
 
 
 def test_a_path_to_the_output_equals_a_hooked_pass(engine):
@@ -97,5 +104,5 @@ def test_attention_that_hides_its_inputs_is_refused_and_never_gives_no_effect():
     model = tiny_model("gpt2")
     for block in model.module.transformer.h:
         block.attn.reorder_and_upcast_attn = True
-    with pytest.raises(CircuitError, match="does not hand on its queries"):
+    with pytest.raises(CircuitError, match=r"shows layer \d's Value 0 times"):
         path_patch(model, [PAIR], Head(0, 1), to=Value(2, 1), at="all")

@@ -1,6 +1,7 @@
 """Where gemma-3's real shapes go on pretend hardware, and what a user is told when they cannot."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
@@ -13,9 +14,10 @@ from benchmarks.random_gemma import gemma_config
 from fixtures.gemma import GEMMA_27B, PARAMETERS_OF_27B, SMALL_SIZES
 from fixtures.options import WITHOUT_A_GPU, pytest_circuit_default_models
 from gps_metrics import CircuitError, Head, Pair, ablate, load_model
-from gps_metrics.experiments import ablation
-from gps_metrics.models.hardware import allowed_devices, largest_gpu_bytes
-from gps_metrics.models.placement import place, skeleton_of, weight_bytes
+from gps_metrics.engine.packed.unpatched import ActivationCache
+from gps_metrics.experiments import fills
+from gps_metrics.loading.hardware import allowed_devices, largest_gpu_bytes
+from gps_metrics.loading.placement import place, skeleton_of, weight_bytes
 from gps_metrics.plugin.options import SETTINGS
 
 SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
@@ -129,14 +131,16 @@ def test_a_broken_driver_leaves_the_stand_in_as_the_default(monkeypatch, call):
 CUBLAS = RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
 
 
-@pytest.mark.parametrize(("error", "message"), [(CUBLAS, "too little memory"), (RuntimeError("mine"), "reproduce")])
-def test_cublas_running_out_of_memory_is_not_blamed_on_the_model(checkpoint, monkeypatch, error, message):
-    def fail(*_):
-        raise error
+def test_cublas_running_out_of_memory_is_not_blamed_on_the_model(checkpoint, monkeypatch):
+    def ablated_despite(error):
+        monkeypatch.setattr(ActivationCache, "_compute", mock.Mock(side_effect=error))
+        model = load_model(checkpoint)
+        ablate(model, [Pair("w3 w4", None, " w1", " w2")], Head(1, 0), at="last")
+        return model
 
-    monkeypatch.setattr("gps_metrics.models.trace.Trace._compute", fail)
-    with pytest.raises(CircuitError, match=message):
-        ablate(load_model(checkpoint), [Pair("w3 w4", None, " w1", " w2")], Head(1, 0), at="last")
+    with pytest.raises(CircuitError, match="too little memory"):
+        ablated_despite(CUBLAS)
+    assert "RuntimeError: mine" in ablated_despite(RuntimeError("mine")).executors["general"]
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError(), CUBLAS])
@@ -144,12 +148,12 @@ def test_an_item_that_is_read_again_counts_once_in_a_mean(checkpoint, monkeypatc
     model, heads = load_model(checkpoint, dtype="float32"), [Head(1, 0), Head(2, 1)]
     pairs = [Pair(f"w3 {word} w5", "w3 w6 w5", " w1", " w2") for word in WORDS[10:13]]
     expected = ablate(model, pairs, heads, at="last", to="mean").by_item
-    read, calls = ablation.read, iter(range(1000))
+    read, calls = fills.read, iter(range(1000))
 
     def short_of_memory_once(*args):
         if next(calls) == 6:
             raise error
         return read(*args)
 
-    monkeypatch.setattr(ablation, "read", short_of_memory_once)
+    monkeypatch.setattr(fills, "read", short_of_memory_once)
     assert ablate(model, pairs, heads, at="last", to="mean").by_item == pytest.approx(expected, abs=1e-4)

@@ -6,11 +6,11 @@ import tomllib
 
 import pytest
 import torch
+from broken_engine import misread
 from fake_gpus import fake_gpus
 from suite import ROOT
 
 from gps_metrics import preflight
-from gps_metrics.models.trace import Trace
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -33,11 +33,13 @@ def test_the_engines_run_on_the_named_gpu():
     assert gpus.peak[0] == 0 < gpus.peak[1]
 
 
-def test_an_engine_that_is_wrong_there_is_found(monkeypatch, capsys):
-    read = Trace.read
-    monkeypatch.setattr(Trace, "read", lambda *args: 3 * read(*args))
+@pytest.mark.parametrize(
+    ("longest", "message"), [(9, "the engines differ"), (99, "cannot be packed, since its")]
+)
+def test_an_engine_that_is_wrong_there_is_found(monkeypatch, capsys, longest, message):
+    misread(monkeypatch, lambda values: 3 * values, lambda length: length <= longest)
     assert preflight.main(["--device=cpu"]) == 1
-    assert "FAILED  engines: on a tiny Gemma-3 the engines differ" in capsys.readouterr().out
+    assert re.search(f"FAILED  engines: .*a tiny Gemma-3 {message}", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,11 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import WORDS, tiny_model
+from tiny import ENGINES, WORDS, tiny_model
 
 from benchmarks.meters import counting
 from gps_metrics import AttnOut, Head, MlpOut, Pair, ResidPost, ablate, logit_diff, sweep
-from gps_metrics.models import fast
+from gps_metrics.engine import memory
 
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 PAIRS = [Pair(f"w3 w4 {word} w6 w7 w8", f"w3 w4 {word} w5 w7 w8", " w1", " w2") for word in WORDS[10:16]]
@@ -25,9 +25,9 @@ def products(model, work):
     return counted.operations
 
 
-@pytest.mark.parametrize("engine", ["fast", "transformer_lens"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_any_sequence_of_experiments_gives_what_each_gives_alone(engine, monkeypatch):
-    monkeypatch.setattr("gps_metrics.models.model._REUSED_TOKENS", 40)  # so that passes are forgotten too
+    monkeypatch.setattr("gps_metrics.engine.model._REUSED_TOKENS", 40)  # so that passes are forgotten too
     model, sites = tiny_model("gemma3").with_engine(engine), [Head(1, 2), MlpOut(0).at(3)]
     pairs = [*PAIRS, *LONG]
     alone = {pair: scores(model, [pair], sites) for pair in pairs}
@@ -57,18 +57,18 @@ def test_a_pass_is_run_once_within_the_block_and_anew_after_it():
 
 
 def test_what_is_kept_stays_within_its_limit(monkeypatch):
-    monkeypatch.setattr("gps_metrics.models.model._REUSED_TOKENS", 20)
+    monkeypatch.setattr("gps_metrics.engine.model._REUSED_TOKENS", 20)
     model = tiny_model()
     with model.reusing_passes():
         for pair in PAIRS:
             logit_diff(model, [pair])
-        assert [kept.n_tokens for kept in model._memory.of_kind(object)] == [7, 7]
+        assert [kept.n_tokens for kept in model._runner.memory.passes(object)] == [7, 7]
 
 
 @pytest.mark.parametrize("budget", [512, 9])
 @pytest.mark.parametrize("family", ["gemma3", "gpt2"])
 def test_patches_that_start_alike_give_what_the_reference_gives(family, budget, monkeypatch):
-    monkeypatch.setattr(fast, "CPU_TOKENS", budget)
+    monkeypatch.setattr(memory, "CPU_TOKENS", budget)
     model, layers = tiny_model(family), st.integers(0, 3)
     kinds = st.one_of(st.builds(Head, layers, layers), *(st.builds(k, layers) for k in (ResidPost, AttnOut, MlpOut)))
     placed = st.builds(lambda site, index: site.at(index), kinds, st.integers(1, 7))

@@ -15,8 +15,8 @@ from suite import ROOT, run
 from watch_loads import loads_in
 
 from gps_metrics import CircuitError
-from gps_metrics.models.loading import size_of
-from gps_metrics.models.sharing import most_workers, share_of_machine
+from gps_metrics.loading.load import size_of
+from gps_metrics.loading.sharing import most_workers, share_of_machine
 from gps_metrics.plugin.workers import _machine_of
 
 CLAIMS = """

@@ -2,11 +2,13 @@
 
 import torch
 import transformers as hf
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from gps_metrics import AttnOut, Head, MlpOut, load_model
+from benchmarks.families.tiny_models import WORDS as WORDS
+from benchmarks.families.tiny_models import word_tokenizer
+from gps_metrics import AttnOut, Head, MlpOut, Neuron, load_model
 
-WORDS = [f"w{n}" for n in range(40)]
+ENGINES = ["fast", "general", "transformer_lens"]
+
 SHAPE = {
     "vocab_size": 48,
     "hidden_size": 32,
@@ -39,15 +41,6 @@ CONFIGS = {
 }
 
 
-def word_tokenizer(bos=True):
-    vocabulary = {token: n for n, token in enumerate(["<s>", "</s>", "<unk>", *(f"▁{w}" for w in WORDS)])}
-    core = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    if bos:
-        core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
-    return hf.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", unk_token="<unk>", padding_side="left")
-
-
 def tiny_module(family, **more):
     torch.manual_seed(0)
     return hf.AutoModelForCausalLM.from_config(CONFIGS[family](**more), attn_implementation="eager").eval()
@@ -60,15 +53,15 @@ def tiny_model(family="llama", **more):
 def _parts(module, site):
     """The module to hook, spelt out here so that a wrong look-up in the library cannot hide."""
     kind, n = module.config.model_type, site.layer
-    gemma = ("self_attn.o_proj", "post_attention_layernorm", "post_feedforward_layernorm")
+    gemma = ("self_attn.o_proj", "post_attention_layernorm", "post_feedforward_layernorm", "mlp.down_proj")
     layer, *parts = {
-        "gpt2": (f"transformer.h.{n}", "attn.c_proj", "attn.c_proj", "mlp"),
-        "gpt_neox": (f"gpt_neox.layers.{n}", "attention.dense", "attention.dense", "mlp"),
+        "gpt2": (f"transformer.h.{n}", "attn.c_proj", "attn.c_proj", "mlp", "mlp.c_proj"),
+        "gpt_neox": (f"gpt_neox.layers.{n}", "attention.dense", "attention.dense", "mlp", "mlp.dense_4h_to_h"),
         "gemma2": (f"model.layers.{n}", *gemma),
         "gemma3_text": (f"model.layers.{n}", *gemma),
         "gemma3": (f"model.language_model.layers.{n}", *gemma),
-    }.get(kind, (f"model.layers.{n}", "self_attn.o_proj", "self_attn.o_proj", "mlp"))
-    part = dict(zip((Head, AttnOut, MlpOut), parts, strict=True)).get(type(site))
+    }.get(kind, (f"model.layers.{n}", "self_attn.o_proj", "self_attn.o_proj", "mlp", "mlp.down_proj"))
+    part = dict(zip((Head, AttnOut, MlpOut, Neuron), parts, strict=True)).get(type(site))
     return module.get_submodule(f"{layer}.{part}" if part else layer)
 
 
@@ -76,10 +69,11 @@ def hooked(model, text, visits):
     """logit(w1) - logit(w2), after `visit(cells)` has seen or changed each (site, own token index)."""
     handles = []
     for site, index, visit in visits:
-        if isinstance(site, Head):
+        if isinstance(site, Head | Neuron):
 
             def before(_, inputs, site=site, index=index, visit=visit):
-                visit(inputs[0][0, 1:].unflatten(-1, (model.n_heads, -1))[index, site.head])
+                parts = (model.n_heads, -1) if isinstance(site, Head) else (-1, 1)
+                visit(inputs[0][0, 1:].unflatten(-1, parts)[index, site.part])
 
             handles.append(_parts(model.module, site).register_forward_pre_hook(before))
         else:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from gps_metrics.models import loading
+from gps_metrics.plugin import loading
 
 _weights = []
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from gps_metrics import Head, Model, Pair
 from gps_metrics.data.pairs import Side
 from gps_metrics.data.sites import Site
-from gps_metrics.experiments.running import position_of
-from gps_metrics.models.tokens import Item
+from gps_metrics.engine.items import Item
+from gps_metrics.experiments.arguments import position_of
 
 
 class Prompts(NamedTuple):
@@ -23,7 +23,7 @@ class Prompts(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, pairs: Sequence[Pair]) -> "Prompts":
-        return cls(model._items(pairs), model.n_heads)
+        return cls(model.encode(pairs), model.n_heads)
 
     def tokens(self, side: Side) -> Tensor:
         """Padded on the right, where no real token can see it."""

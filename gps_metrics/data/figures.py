@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.sites import Head, Site
+from gps_metrics.data.sites import Site
 
 Series = dict[str, list[float]]
 
@@ -19,7 +19,11 @@ def as_series(data: Mapping[Any, Any]) -> Mapping[Any, Any]:
         return data
     rows: dict[str, dict[int, Any]] = defaultdict(dict)
     for site, value in sorted(data.items(), key=lambda entry: entry[0].layer):
-        name, place = (f"L{site.layer}", site.head) if isinstance(site, Head) else (site._suffix, site.layer)
+        # Kinds of which a layer has many get a row for each layer, and the others one row.
+        if "{}" in site.suffix:
+            name, place = site.name.removesuffix(str(site.part)).removesuffix("H"), site.part
+        else:
+            name, place = site.suffix, site.layer
         placed = site.position is not None and len({each.position for each in data}) > 1
         rows[f"{name}@{site.position}" if placed else name][place] = value
     for name, row in rows.items():

@@ -152,6 +152,8 @@ class ModelRecord(Origin):
     by_hook: bool = False
     device: str | None = None
     engine: str | None = None
+    # Those that ran it. Where the general one stood in for the packed one, its value says why.
+    executors: dict[str, str | None] = Field(default={}, exclude_if=operator.not_)
     bos: bool | None = None
     baseline: str | None = None
     baseline_origin: Origin | None = None

@@ -6,8 +6,8 @@ from jinja2 import TemplateError
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.pairs import Pair, Place, Side, Span
-from gps_metrics.models.model import Model
-from gps_metrics.models.tokens import Item
+from gps_metrics.engine.items import Item
+from gps_metrics.engine.model import Model
 
 _PLACEHOLDER = "\ue000"  # for private use, and so in no template
 
@@ -46,7 +46,7 @@ def in_chat(model: Model, pairs: Iterable[Pair], *, system: str | None = None, r
         new = Pair(*prompts, spelt(pair.answer), spelt(pair.foil), id=pair.id, positions=positions, extra=pair.extra)
         return new._noting(origin=pair._origin, names=pair._names, is_chat=True)
 
-    return list(map(converted, model._items(pairs)))
+    return list(map(converted, model.encode(pairs)))
 
 
 def _rendered(model: Model, system: str | None, text: str) -> str:

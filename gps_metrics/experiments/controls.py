@@ -6,26 +6,37 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.functional import normalize
 
 from gps_metrics.data.errors import Inconclusive
 from gps_metrics.data.measurement import SEED, Measurement
 from gps_metrics.data.pairs import Pair
 from gps_metrics.data.sites import Head, Position, Sites, as_sites
-from gps_metrics.experiments.patching import Plan, groups_by_key, measure_patches, transplant
-from gps_metrics.experiments.running import Group, describe, located, read, write
-from gps_metrics.models.engine import Edit, Runs
-from gps_metrics.models.model import Model
-from gps_metrics.models.tokens import Item
+from gps_metrics.engine.items import Item
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.request import Edit, Runs
+from gps_metrics.experiments.arguments import Group, describe, groups_by_key, located, sites_in
+from gps_metrics.experiments.patching import measure_patches, transplant
+from gps_metrics.experiments.running import Plan, read, write
 
 DRAWS = 20
 
 
-def random_heads(pool: Iterable[Head], like: Sites, *, draws: int = DRAWS, seed: int = SEED) -> list[tuple[Head, ...]]:
-    """Draws of as many heads as `like` has, and at their positions, from the pool less those heads."""
+def random_heads(
+    pool: Iterable[Head], like: Sites, *, draws: int = DRAWS, seed: int = SEED
+) -> list[tuple[Head, ...]]:
+    """Tuples of other heads, to sweep as a control for the heads in `like`.
+
+    Each of the `draws` has as many heads as `like`, at the same positions, from `pool` less those
+    heads. The same `seed` gives the same draws.
+    """
     chosen = as_sites(like)
-    others = [head for head in as_sites(pool) if isinstance(head, Head) and head.name not in {c.name for c in chosen}]
+    names = {site.name for site in chosen}
+    others = [site for site in as_sites(pool) if isinstance(site, Head) and site.name not in names]
     if len(others) < len(chosen):
-        raise Inconclusive(f"Only {len(others)} other heads are left, too few to draw {len(chosen)} at random.")
+        raise Inconclusive(
+            f"Only {len(others)} other heads are left, too few to draw {len(chosen)} at random."
+        )
     generator = random.Random(seed)
 
     def draw() -> tuple[Head, ...]:
@@ -44,39 +55,54 @@ def random_vectors(
     draws: int = DRAWS,
     seed: int = SEED,
 ) -> list[Measurement]:
-    """The share recovered, per draw, when each site moves as far as `patch` moves it, but at random."""
+    """A control for `patch`: each site moves as far as the patch moves it, but at random.
+
+    `model`, `pairs`, `sites` and `at` are as for `patch`. There is a measurement for each of the
+    `draws`: the share recovered in the corrupted prompts. The same `seed` gives the same draws.
+    """
     group = located(model, sites, at)
 
-    def jolt(draw: int, runs: Runs, item: Item) -> list[Edit]:
-        # Seeded per draw and item on the CPU, so that neither batching nor the device changes a draw.
-        generator = torch.Generator().manual_seed(random.Random(f"{seed} {draw} {item.name}").getrandbits(63))
+    def move_at_random(draw: int, runs: Runs, item: Item) -> list[Edit]:
+        # Seeded per draw and item on the CPU, so that neither batching nor device changes a draw.
+        own_seed = random.Random(f"{seed} {draw} {item.name}").getrandbits(63)
+        generator = torch.Generator().manual_seed(own_seed)
         edits = []
         for site in group:
             own = read(runs, item, site, "corrupted").float()
             distance = (read(runs, item, site, "clean").float() - own).norm(dim=-1, keepdim=True)
-            direction = torch.nn.functional.normalize(torch.randn(own.shape, generator=generator), dim=-1)
+            direction = normalize(torch.randn(own.shape, generator=generator), dim=-1)
             edits.append(write(item, site, "corrupted", own + distance * direction.to(own)))
         return edits
 
-    plans = [(f"random vectors at {describe(group)}", partial(jolt, draw)) for draw in range(draws)]
+    description = f"random vectors at {describe(group)}"
+    plans = [(description, partial(move_at_random, draw)) for draw in range(draws)]
     return measure_patches(model, pairs, group, plans, "corrupted", "share")
 
 
 def mediation(
-    model: Model, pairs: Iterable[Pair], sites: Sites, *, through: Iterable[Sites], at: Position | None = None
+    model: Model,
+    pairs: Iterable[Pair],
+    sites: Sites,
+    *,
+    through: Iterable[Sites],
+    at: Position | None = None,
 ) -> dict[Any, Measurement]:
-    """The share of the effect of patching `sites` that goes when a group keeps its unpatched values.
+    """How much of the effect of patching `sites` into the corrupted prompts goes through others.
 
-    Maps each site or tuple of sites in `through` to that share.
+    It maps each site, or tuple of sites, in `through` to the share of that effect which is lost
+    when it keeps its unpatched values: 1 if all goes through it, and 0 if none does. `at` is the
+    position of each site that has none of its own.
     """
     source, groups = located(model, sites, at), groups_by_key(model, through, at)
 
     def patch_and_hold(held: Group, runs: Runs, item: Item) -> list[Edit]:
-        holds = [write(item, site, "corrupted", read(runs, item, site, "corrupted")) for site in held]
+        holds = [write(item, at, "corrupted", read(runs, item, at, "corrupted")) for at in held]
         return transplant(source, "corrupted", runs, item) + holds
 
     plans: list[tuple[str, Plan]] = [(f"Patching {describe(source)}", partial(patch_and_hold, ()))]
-    plans += [(f"holding {describe(group)}", partial(patch_and_hold, group)) for group in groups.values()]
-    everywhere = [*source, *(site for group in groups.values() for site in group)]
-    whole, *remaining = measure_patches(model, pairs, everywhere, plans, "corrupted", "logits")
-    return {key: (whole - left).share_of(whole) for key, left in zip(groups, remaining, strict=True)}
+    for group in groups.values():
+        plans.append((f"holding {describe(group)}", partial(patch_and_hold, group)))
+    touched = sites_in([source, *groups.values()])
+    whole, *remaining = measure_patches(model, pairs, touched, plans, "corrupted", "logits")
+    lost = [(whole - left).share_of(whole) for left in remaining]
+    return dict(zip(groups, lost, strict=True))

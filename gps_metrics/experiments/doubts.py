@@ -3,22 +3,27 @@
 import math
 import warnings
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitWarning
 from gps_metrics.data.pairs import Side
+from gps_metrics.engine.items import Item
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.user_hooks import has_hooks
+from gps_metrics.experiments.arguments import and_more_pairs
 from gps_metrics.experiments.metrics import ROWS_AT_ONCE
-from gps_metrics.models.architecture import logits_of
-from gps_metrics.models.model import Model
-from gps_metrics.models.tokens import Item
 
 # A token is all but impossible if it is this many times less likely than under a blind guess.
 _BELOW_CHANCE = 100
+# For each model's weights, the answers and foils that were seen to be possible after some prompt.
+_PLAUSIBLE: WeakKeyDictionary[object, set[tuple[int, ...]]] = WeakKeyDictionary()
 
 
 def warn_of_hooks(model: Model) -> None:
-    if model.module._forward_hooks or model.module._forward_pre_hooks:
+    """Warn of a hook that no executor calls."""
+    if has_hooks(model.module):
         problem = "experiments run its layers, and do not call hooks on the model as a whole. Hook a layer, or lm_head."
         warnings.warn(f"{model.source}: {problem}", CircuitWarning, stacklevel=2)
 
@@ -44,16 +49,24 @@ def _splits_a_word(item: Item, side: Side) -> bool:
     return starts_a_word and getattr(item.pair, side).endswith(" ")
 
 
-def with_impossible_answers(model: Model, items: Sequence[Item], clean_states: Tensor) -> list[Item]:
-    """The items whose answers and foils the model all but rules out. Tokens that once passed are not checked again."""
+def with_impossible_answers(
+    model: Model, items: Sequence[Item], clean_states: Tensor
+) -> list[Item]:
+    """The items whose answers and foils the model all but rules out.
+
+    That takes all logits, so tokens that have once passed are not checked again.
+    """
+    plausible = _PLAUSIBLE.setdefault(model.module, set())
     tokens = [(*item.answer_tokens[0], *item.answer_tokens[1]) for item in items]
-    rows = [row for row, own in enumerate(tokens) if own not in model._plausible_answers]
-    for start in range(0, len(rows), ROWS_AT_ONCE):
-        some = rows[start : start + ROWS_AT_ONCE]
-        for row, log_probs in zip(some, logits_of(model.module, clean_states[some]).log_softmax(dim=1), strict=True):
-            if log_probs[list(tokens[row])].max() > -math.log(_BELOW_CHANCE * len(log_probs)):
-                model._plausible_answers.add(tokens[row])
-    return [items[row] for row in rows if tokens[row] not in model._plausible_answers]
+    unchecked = [row for row, own in enumerate(tokens) if own not in plausible]
+    for start in range(0, len(unchecked), ROWS_AT_ONCE):
+        rows = unchecked[start : start + ROWS_AT_ONCE]
+        log_probs = model.logits(clean_states[rows]).log_softmax(dim=1)
+        least = -math.log(_BELOW_CHANCE * log_probs.shape[1])
+        for row, own in zip(rows, log_probs, strict=True):
+            if own[list(tokens[row])].max() > least:
+                plausible.add(tokens[row])
+    return [items[row] for row in unchecked if tokens[row] not in plausible]
 
 
 def warn_of_answers(impossible: Sequence[Item], items: Sequence[Item]) -> None:
@@ -69,5 +82,5 @@ def warn_of_answers(impossible: Sequence[Item], items: Sequence[Item]) -> None:
 
 def _warn(items: Sequence[Item], problem: str) -> None:
     if items:
-        more = f" ({len(items) - 1} more pairs likewise.)" if len(items) > 1 else ""
+        more = and_more_pairs(len(items) - 1)
         warnings.warn(f"{items[0].subject}: {problem}{more}", CircuitWarning, stacklevel=2)

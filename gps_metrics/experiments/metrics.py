@@ -10,16 +10,14 @@ from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.pairs import Pair
-from gps_metrics.models.architecture import logits_of
-from gps_metrics.models.model import Model
-from gps_metrics.models.plain import require_finite
-from gps_metrics.models.tokens import Item
+from gps_metrics.engine.items import Item
+from gps_metrics.engine.model import Model
 
 ROWS_AT_ONCE = 64  # of the whole vocabulary's logits
 
 
 class Prediction:
-    """One run's prediction of the next token. The whole vocabulary is computed only if a metric asks for it.
+    """One run's prediction of the next token. All logits are computed only if a metric asks.
 
     `pair` is the pair that was run, and `clean` the prediction after its unpatched clean prompt.
     """
@@ -36,6 +34,7 @@ class Prediction:
 
     @cached_property
     def log_probs(self) -> Tensor:
+        """The natural logarithm of each token's probability."""
         return self.logits.log_softmax(dim=0)
 
     @property
@@ -45,6 +44,7 @@ class Prediction:
 
     @property
     def foil(self) -> list[int]:
+        """The ids of the pair's foils."""
         return self._item.tokens_of("foil")
 
     def token(self, text: str) -> int:
@@ -56,19 +56,24 @@ Metric = Callable[[Prediction], SupportsFloat]
 
 
 def prob_diff(prediction: Prediction) -> Tensor:
-    """The answers' total probability minus the foils'."""
+    """A metric: the answers' total probability minus the foils', from -1 to 1."""
     probabilities = prediction.log_probs.exp()
     return probabilities[prediction.answer].sum() - probabilities[prediction.foil].sum()
 
 
 def kl_from_clean(prediction: Prediction) -> Tensor:
-    """KL(clean run || this run), in nats."""
+    """A metric: KL(clean run || this run) in nats, which is 0 where they predict the same."""
     clean = prediction.clean.log_probs
     return (clean.exp() * (clean - prediction.log_probs)).sum()
 
 
 def name_of(metric: Metric | None) -> str:
     return "logit difference" if metric is None else getattr(metric, "__name__", "the metric")
+
+
+def by_metric(metric: Metric | None) -> str:
+    """How a measurement's method ends, if it has a metric of the user's choice."""
+    return f", by {name_of(metric)}" if metric else ""
 
 
 def unit_of(metric: Metric | None) -> str:
@@ -91,6 +96,14 @@ def _takes_one_argument(metric: Metric) -> bool:
     return True
 
 
+def logit_diffs(model: Model, states: Tensor, item: Item) -> list[float]:
+    """The item's logit difference at each final state."""
+    answers, foils = item.answer_tokens
+    # Row by row, so that equal states give equal bits wherever they stand in the batch.
+    rows = [model.logits(state, answers + foils) for state in states]
+    return [float(row[: len(answers)].mean() - row[len(answers) :].mean()) for row in rows]
+
+
 def scores_of(
     model: Model, states: Tensor, items: Sequence[Item], clean_column: int, metric: Metric
 ) -> Iterator[list[float]]:
@@ -99,7 +112,7 @@ def scores_of(
     @lru_cache(maxsize=2)
     def block(number: int) -> Tensor:
         some = states[number * ROWS_AT_ONCE : (number + 1) * ROWS_AT_ONCE]
-        return require_finite(logits_of(model.module, some), model.source)
+        return model.logits(some)
 
     def logits(row: int) -> Tensor:
         return block(row // ROWS_AT_ONCE)[row % ROWS_AT_ONCE]

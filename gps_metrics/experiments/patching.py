@@ -1,6 +1,6 @@
 """Activation patching: run one prompt of a pair with activations taken from the other."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -9,25 +9,22 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.measurement import Measurement, Scores
 from gps_metrics.data.pairs import Pair, Side, name_of_side
 from gps_metrics.data.sites import Position, Site, Sites, as_sites
-from gps_metrics.experiments.metrics import Metric, name_of, unit_of
-from gps_metrics.experiments.running import (
+from gps_metrics.engine.items import Item
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.request import Edit, Runs
+from gps_metrics.experiments.arguments import (
     Group,
     check,
-    contents,
     describe,
-    intervene,
-    located,
+    groups_by_key,
     position_of,
-    read,
     require_side,
-    write,
+    sites_in,
 )
-from gps_metrics.models.engine import Edit, Runs
-from gps_metrics.models.model import Model
-from gps_metrics.models.tokens import Item
+from gps_metrics.experiments.metrics import Metric, by_metric, unit_of
+from gps_metrics.experiments.running import Plan, Route, contents, intervene, read, write
 
 Unit = Literal["share", "logits", "raw"]
-Plan = Callable[[Runs, Item], list[Edit]]
 OTHER: dict[Side, Side] = {"clean": "corrupted", "corrupted": "clean"}
 
 
@@ -41,14 +38,25 @@ def patch(
     unit: Unit = "share",
     metric: Metric | None = None,
 ) -> Measurement:
-    """Patch the sites together, and measure how far the logit difference, or `metric`, moves toward the donor's.
+    """Give the sites their activations from each pair's other prompt, and see what that moves.
 
-    The share is the mean shift over the mean gap between the two prompts: 0 is no effect and 1 is all
-    of it. Into "corrupted" that is the share recovered, into "clean" the share lost. A gap too small to
-    divide by raises `Inconclusive`; `unit="logits"` (or "raw") gives patched minus unpatched, and needs no gap.
+    Args:
+        model: what `load_model` gives.
+        pairs: the items, each with a clean and a corrupted prompt.
+        sites: what to patch, all together.
+        at: the position of each site that has none of its own.
+        into: the prompt that is run. The activations come from the other, the source.
+        unit: "share", or else "logits" or "raw".
+        metric: what a run is scored by; by default the logit difference.
+
+    Returns:
+        As a "share", the mean shift toward the source's score over the mean gap between the two
+        prompts: 0 is no effect, and 1 is all of it. Into "corrupted" that is the share recovered,
+        and into "clean" the share lost. A gap too small to divide by raises `Inconclusive`.
+        Otherwise the patched score minus the unpatched one, in logits or the metric's unit.
     """
-    (measured,) = sweep(model, pairs, [as_sites(sites)], at=at, into=into, unit=unit, metric=metric).values()
-    return measured
+    group = as_sites(sites)
+    return sweep(model, pairs, [group], at=at, into=into, unit=unit, metric=metric)[group]
 
 
 def sweep(
@@ -61,24 +69,22 @@ def sweep(
     unit: Unit = "share",
     metric: Metric | None = None,
 ) -> dict[Any, Measurement]:
-    """`patch` each site alone, and map it to its measurement. A tuple of sites is patched together."""
+    """`patch` each of `sites` alone, and map it to its measurement. A tuple is patched together.
+
+    The other arguments, the sign and the unit are those of `patch`. The runs share their work, so
+    this is much faster than a loop.
+    """
     require_side("into", into)
     groups = groups_by_key(model, sites, at)
     plans = [(describe(group), partial(transplant, group, into)) for group in groups.values()]
-    everywhere = [site for group in groups.values() for site in group]
-    return dict(zip(groups, measure_patches(model, pairs, everywhere, plans, into, unit, metric), strict=True))
-
-
-def groups_by_key(model: Model, entries: Iterable[Sites], at: Position | None) -> dict[Hashable, Group]:
-    given = [entries] if isinstance(entries, Site | str) else list(entries)
-    keys = [e if isinstance(e, Site | str) else as_sites(e) for e in given] or [as_sites([])]
-    return {key: located(model, key, at) for key in keys}
+    measured = measure_patches(model, pairs, sites_in(groups.values()), plans, into, unit, metric)
+    return dict(zip(groups, measured, strict=True))
 
 
 def transplant(group: Group, into: Side, runs: Runs, item: Item) -> list[Edit]:
     """Edits that give the sites their values from the pair's other prompt."""
     if runs.shares_prefixes and all(_is_shared(item, position_of(site)) for site in group):
-        return []  # donor and target are the very same activations
+        return []  # source and target are the very same activations
     return [write(item, site, into, read(runs, item, site, OTHER[into])) for site in group]
 
 
@@ -95,29 +101,39 @@ def measure_patches(
     into: Side,
     unit: Unit,
     metric: Metric | None = None,
-    receivers: Group = (),
+    route: Route | None = None,
 ) -> list[Measurement]:
-    """A measurement for each described plan. `sites` are all those that the plans touch."""
+    """A measurement, as `patch` gives, for each described plan. `sites` are all that they touch."""
     if unit not in ("share", "logits", "raw"):
-        raise CircuitError(f'unit={unit!r} is not a unit. Use "share", or "logits" or "raw" for the shift itself.')
-    items, sides = model._items(pairs), [into, OTHER[into]]
-    check(items, sides, list(dict.fromkeys(map(position_of, sites))), answers=metric is None)
-    check(items, [into], list(map(position_of, receivers)), answers=False)
-    scores = intervene(model, items, sides, "patching", [plan for _, plan in plans], metric, receivers)
-    rows = {item.name: row for item, row in zip(items, scores, strict=True)}
-    gaps = {name: row[1] - row[0] for name, row in rows.items()}
-    gap = Measurement(gaps, unit_of(metric), "The gap between the prompts")
+        raise CircuitError(
+            f'unit={unit!r} is not a unit. Use "share", or "logits" or "raw" for the shift itself.'
+        )
+    items, sides = model.encode(pairs), [into, OTHER[into]]
+    check(items, sides, map(position_of, sites), answers=metric is None)
+    if route:
+        check(items, [into], map(position_of, route.sites), answers=False)
+    edits = [plan for _, plan in plans]
+    rows = intervene(
+        model, items, sides, "patching", plans=edits, sites=sites, metric=metric, route=route
+    )
+    # Each row has the target's score, the source's, and then each plan's.
+    row_of = {item.name: row for item, row in zip(items, rows, strict=True)}
     clean, corrupted = sides.index("clean"), sides.index("corrupted")
     target, source = (name_of_side([item.pair for item in items], side) for side in sides)
     digests = contents(items)
-    shifts = [
-        Measurement(
-            {name: row[column] - row[0] for name, row in rows.items()},
+
+    def shift(description: str, column: int) -> Measurement:
+        return Measurement(
+            {name: row[column] - row[0] for name, row in row_of.items()},
             unit_of(metric),
-            f"{description}, from {source} into {target}" + (f", by {name_of(metric)}" if metric else ""),
-            {name: Scores(row[clean], row[corrupted], row[column]) for name, row in rows.items()},
+            f"{description}, from {source} into {target}{by_metric(metric)}",
+            {name: Scores(row[clean], row[corrupted], row[column]) for name, row in row_of.items()},
             _contents=digests,
         )
-        for column, (description, _) in enumerate(plans, start=2)
-    ]
-    return [replace(shift.share_of(gap), _divisor="gap") for shift in shifts] if unit == "share" else shifts
+
+    shifts = [shift(description, n) for n, (description, _) in enumerate(plans, start=len(sides))]
+    if unit != "share":
+        return shifts
+    gaps = {name: row[1] - row[0] for name, row in row_of.items()}
+    gap = Measurement(gaps, unit_of(metric), "The gap between the prompts")
+    return [replace(each.share_of(gap), _divisor="gap") for each in shifts]

@@ -1,17 +1,27 @@
-"""Path patching, as in Wang et al. 2022 (arXiv 2211.00593): a patch that only chosen receivers see."""
+"""Path patching (Wang et al. 2022, arXiv 2211.00593): a patch that only chosen receivers see."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.measurement import Measurement
 from gps_metrics.data.pairs import Pair, Side
-from gps_metrics.data.sites import HeadInput, Position, ResidPost, Sites, as_sites
+from gps_metrics.data.sites import Head, HeadInput, Position, Site, Sites, as_sites
+from gps_metrics.engine.items import Item
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.request import Edit, Readout, Request, Runs
+from gps_metrics.experiments.arguments import (
+    Group,
+    describe,
+    groups_by_key,
+    position_of,
+    require_side,
+    sites_in,
+)
 from gps_metrics.experiments.metrics import Metric
-from gps_metrics.experiments.patching import Unit, groups_by_key, measure_patches, transplant
-from gps_metrics.experiments.running import Group, describe, require_side
-from gps_metrics.models.model import Model
+from gps_metrics.experiments.patching import Unit, measure_patches, transplant
 
 OUTPUT = "output"
 
@@ -27,14 +37,15 @@ def path_patch(
     unit: Unit = "share",
     metric: Metric | None = None,
 ) -> Measurement:
-    """`patch` the senders, but only along the paths that reach `to` through no other head.
+    """`patch` the `senders`, but only along the paths that reach `to` through no other head.
 
     `to` is "output", or later heads' `Query`, `Key` or `Value`: at every token, unless one has a
-    position of its own. MLPs on the way are recomputed, and so is everything after the receivers.
+    position of its own. MLPs and layers without heads are recomputed on the way, and so is
+    everything after the receivers. The other arguments, the sign and the unit are those of `patch`.
     """
-    paths = sweep_paths(model, pairs, [as_sites(senders)], to=to, at=at, into=into, unit=unit, metric=metric)
-    (measured,) = paths.values()
-    return measured
+    group = as_sites(senders)
+    swept = sweep_paths(model, pairs, [group], to=to, at=at, into=into, unit=unit, metric=metric)
+    return swept[group]
 
 
 def sweep_paths(
@@ -48,25 +59,72 @@ def sweep_paths(
     unit: Unit = "share",
     metric: Metric | None = None,
 ) -> dict[Any, Measurement]:
-    """`path_patch` from each sender alone, and map it to its measurement. A tuple of senders is patched together."""
+    """`path_patch` from each sender alone, and map it to its measurement. A tuple goes together.
+
+    The other arguments, the sign and the unit are those of `path_patch`.
+    """
     require_side("into", into)
     groups = groups_by_key(model, senders, at)
-    everywhere = [site for group in groups.values() for site in group]
-    receivers = (ResidPost(model.n_layers - 1).at("last"),) if to == OUTPUT else _receivers(model, to, everywhere)
-    target = "the output" if to == OUTPUT else describe(receivers)
-    plans = [(f"{describe(group)} to {target}", partial(transplant, group, into)) for group in groups.values()]
-    measured = measure_patches(model, pairs, everywhere, plans, into, unit, metric, receivers)
+    all_senders = sites_in(groups.values())
+    receivers = () if to == OUTPUT else _receivers(model, to, all_senders)
+    end = describe(receivers) if receivers else "the output"
+    plans = [
+        (f"{describe(group)} to {end}", partial(transplant, group, into))
+        for group in groups.values()
+    ]
+    route = _PastNoHead(model, receivers, into)
+    measured = measure_patches(model, pairs, all_senders, plans, into, unit, metric, route)
     return dict(zip(groups, measured, strict=True))
 
 
-def _receivers(model: Model, to: Sites, senders: Sites) -> Group:
+class _PastNoHead:
+    """The route to the receivers, or with none to the output, on which every head is held."""
+
+    def __init__(self, model: Model, receivers: Group, side: Side) -> None:
+        self._receivers, self._side = receivers, side
+        self.sites = [*receivers, *(head.at("all") for head in model.heads)]
+
+    def confine(self, runs: Runs, requests: list[tuple[Item, Request]]) -> list[Request]:
+        held = [replace(request, held=(Head,)) for _, request in requests]
+        if not self._receivers:
+            return held
+        # One pass finds what reaches the receivers, and a second gives them that and nothing else.
+        sending = [
+            replace(request, readouts=self._in_reach(runs, item, request.edits))
+            for (item, _), request in zip(requests, held, strict=True)
+        ]
+        receiving = []
+        for (_, request), sent, arrived in zip(requests, sending, runs.answer(sending), strict=True):
+            received = zip(sent.readouts, arrived, strict=True)
+            edits = [Edit(readout.site, readout.indices, values) for readout, values in received]
+            receiving.append(replace(request, edits=edits))
+        return receiving
+
+    def _in_reach(self, runs: Runs, item: Item, edits: Sequence[Edit]) -> list[Readout]:
+        """The receivers in later layers, less any tokens that are known not to see the edits."""
+        if not edits:
+            return []
+        first_layer = min(edit.site.layer for edit in edits)
+        first_token = min(min(edit.indices) for edit in edits) if runs.shares_prefixes else 0
+        readouts = []
+        for site in self._receivers:
+            tokens = [i for i in item.indices(position_of(site), self._side) if i >= first_token]
+            if tokens and site.layer > first_layer:
+                readouts.append(Readout(site, tokens))
+        return readouts
+
+
+def _receivers(model: Model, to: Sites, senders: Sequence[Site]) -> Group:
     receivers = as_sites(to)
     for site in receivers:
         if not isinstance(site, HeadInput):
-            raise CircuitError(f'A path cannot end at {site}. Use "{OUTPUT}", or a head\'s Query, Key or Value.')
-        model._require_site(site)
-    if max(site.layer for site in receivers) <= min(site.layer for site in as_sites(senders)):
+            raise CircuitError(
+                f'A path cannot end at {site}. Use "{OUTPUT}", or a head\'s Query, Key or Value.'
+            )
+        model.require_site(site)
+    if max(site.layer for site in receivers) <= min(site.layer for site in senders):
         raise CircuitError(
-            f"No sender is in a layer before {describe(receivers)}, so there is no path. Choose earlier senders."
+            f"No sender is in a layer before {describe(receivers)}, so there is no path. "
+            "Choose earlier senders."
         )
     return tuple(site.at("all") if site.position is None else site for site in receivers)

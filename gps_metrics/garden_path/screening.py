@@ -5,12 +5,17 @@ from typing import Any
 
 from gps_metrics.data.errors import Inconclusive
 from gps_metrics.data.measurement import Count
-from gps_metrics.experiments.observation import logit_diff, unpatched_scores
+from gps_metrics.engine.model import Model
+from gps_metrics.experiments.observation import logit_diff, require_answers, unpatched_scores
 from gps_metrics.garden_path.prompts import Prompts
 from gps_metrics.garden_path.stimuli import SPLITS, Control, Item, Stimuli
-from gps_metrics.models.model import Model
 
 GATE = 18
+
+
+def require_readable_answers(model: Model, stimuli: Stimuli) -> None:
+    """Raise unless the model reads each of the set's answers as one token."""
+    require_answers(model, Prompts(stimuli).pairs(stimuli.items[:1]))
 
 
 def is_right(control: Control, score: float) -> bool:

@@ -18,7 +18,7 @@ from gps_metrics.plugin.options import SETTINGS, Settings
 from gps_metrics.plugin.snapshots import Expected, Incomparable
 
 if TYPE_CHECKING:
-    from gps_metrics.models.model import Model
+    from gps_metrics.engine.model import Model
 
 
 @pytest.fixture(scope="session")
@@ -52,6 +52,7 @@ def circuit_model(pytestconfig: pytest.Config, _circuit_model_name: str) -> Iter
         with uncaptured() if terminal.isatty() else nullcontext():
             model = loading.load(settings, record, device)
         in_use.meet(record.shape)
+        settings.executors[record.name] = model.executors
         running.progress_stream = terminal
         yield model
         running.progress_stream = None

@@ -4,18 +4,20 @@ import gc
 import sys
 from contextlib import AbstractContextManager, nullcontext
 
+import pytest
 import torch
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.model_names import split_revision
 from gps_metrics.data.record import ModelRecord, Shape
 from gps_metrics.data.versions import installed_versions
-from gps_metrics.models.fingerprint import fingerprint_of
-from gps_metrics.models.hardware import allowed_devices, choose_dtype
-from gps_metrics.models.loading import load_model
-from gps_metrics.models.model import Model
-from gps_metrics.models.sharing import share_of_machine
-from gps_metrics.plugin.options import Settings
+from gps_metrics.engine.model import Model
+from gps_metrics.loading.fingerprint import fingerprint_of
+from gps_metrics.loading.hardware import allowed_devices, choose_dtype, gpus_among
+from gps_metrics.loading.load import load_model
+from gps_metrics.loading.placement import gpus_hold
+from gps_metrics.loading.sharing import share_of_machine
+from gps_metrics.plugin.options import SETTINGS, Settings
 
 _HOOK = "pytest_circuit_load_model"
 
@@ -54,6 +56,20 @@ def _require_as_asked(model: object, name: str, dtype: str | None, device: str |
     allowed = {str(torch.empty(0, device=d).device if d.index is None else d) for d in allowed_devices(device or "cpu")}
     if device and not set(model.device.split(",")) <= allowed:
         raise CircuitError(f"{name}: {_HOOK} put it on {model.device}, not {device}. Have it use its device argument.")
+
+
+def gpus_can_hold(config: pytest.Config, n_parameters: float) -> bool:
+    """Whether the GPUs that this run may use have room for a model with that many parameters.
+
+    It is for `pytest_circuit_default_models`, and follows `--circuit-device` and `--circuit-dtype`.
+    """
+    settings = config.stash[SETTINGS]
+    try:
+        gpus = gpus_among(allowed_devices(settings.get("device")))
+        dtype = choose_dtype(settings.get("dtype"), gpus[0]) if gpus else None
+    except CircuitError:  # a bad device or dtype is reported when the model loads
+        return False
+    return dtype is not None and gpus_hold(gpus, n_parameters * dtype.itemsize)
 
 
 def device_for(settings: Settings) -> AbstractContextManager[str | None]:

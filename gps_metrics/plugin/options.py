@@ -1,6 +1,7 @@
 """The flags and ini keys, and the settings that they add up to."""
 
 import os
+from collections.abc import Mapping
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -21,7 +22,7 @@ _OPTIONS = {
     "baseline": ("NAME", "hold the model to that model's baseline, and to the claims about it"),
     "device": ("DEVICE", "cpu, cuda, cuda:1, or a list like cuda:0,cuda:1 (default: the best available)"),
     "dtype": ("DTYPE", "bfloat16 or float32 (default: bfloat16 if the checkpoint is in it and the hardware has it)"),
-    "engine": ("ENGINE", "fast (default) or transformer_lens"),
+    "engine": ("ENGINE", "fast (default), general or transformer_lens"),
     "report": ("DIR", "where run.json, report.html and summary.md go (default: a new folder under reports/)"),
     "baseline_dir": ("DIR", "where baselines are kept (default: baselines/)"),
 }
@@ -53,7 +54,10 @@ def require_joined_flags(early_config: pytest.Config, args: list[str]) -> None:
 
 
 def option_path(config: pytest.Config, key: str) -> Path | None:
-    """A flag's path is relative to where pytest was started, an ini key's to the project."""
+    """The path in a suite's own flag or ini `key`, such as "my_stimuli"; None if neither is set.
+
+    A flag's path is relative to where pytest was started, and an ini key's to the project.
+    """
     if given := config.getoption(key, None) or getattr(config.known_args_namespace, key, None):
         return config.invocation_params.dir / Path(given).expanduser()
     return config.rootpath / Path(given).expanduser() if (given := config.getini(key)) else None
@@ -81,6 +85,7 @@ class Settings:
         self.baseline_dir = option_path(config, "circuit_baseline_dir") or config.rootpath / "baselines"
         self.models_with_claims: set[str] = set()
         self.baselines: dict[str, BaselineInUse] = {}  # of the models whose claims have asked for one
+        self.executors: dict[str, Mapping[str, str | None]] = {}  # of the models loaded so far
         self._inputs: dict[str, str] = {}
         if self.updating and self.held_to:
             raise pytest.UsageError(

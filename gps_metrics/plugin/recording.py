@@ -97,6 +97,7 @@ class Recorder:
             old = merged.get(model.name, model)
             both = {
                 "choices": old.choices | model.choices,
+                "executors": old.executors | model.executors,
                 "notes": list(dict.fromkeys(old.notes + model.notes)),
             }
             merged[model.name] = (model if model.dtype else old).model_copy(update=both)

@@ -131,6 +131,8 @@ class ResultMaker:
     def _model(self, claim: ClaimRecord, in_use: BaselineInUse | None) -> ModelRecord | None:
         """The claim's model as it stands, with what its baseline has that the suite no longer does."""
         model = self._settings.models[claim.model] if claim.model else None
+        if model:
+            model.executors = dict(self._settings.executors.get(model.name, {}))
         if model is None or in_use is None:
             return model
         stored, suite = in_use.stored, self._collector.suite[claim.model]

@@ -33,7 +33,7 @@ class Distributor:
             self._limit_workers()
 
     def _limit_workers(self) -> None:
-        from gps_metrics.models.sharing import most_workers
+        from gps_metrics.loading.sharing import most_workers
 
         settings, option = self._settings, self._settings.config.option
         sources, wanted = [model.source for model in settings.models.values()], len(option.tx)

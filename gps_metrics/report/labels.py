@@ -42,8 +42,12 @@ def heading(model: ModelRecord) -> list[str]:
 def notes(model: ModelRecord | None) -> list[str]:
     if model is None:
         return []
-    orphans = f"on record, but no longer in the suite: {', '.join(model.orphans)}. --snapshot-update drops them"
-    return [*model.notes, orphans] if model.orphans else model.notes
+    found = list(model.notes)
+    if why_not_packed := model.executors.get("general"):
+        found.append(f"the slower, general executor ran it, since {why_not_packed}")
+    if orphans := ", ".join(model.orphans):
+        found.append(f"on record, but no longer in the suite: {orphans}. --snapshot-update drops them")
+    return found
 
 
 def name(claim: ClaimRecord) -> str:

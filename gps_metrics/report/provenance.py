@@ -52,6 +52,7 @@ def facts_of(model: ModelRecord) -> dict[str, str]:
         "loaded by": model.by_hook and "the project's pytest_circuit_load_model",
         "shape": model.shape and str(model.shape),
         "run as": model.dtype and f"{model.dtype} on {model.device}, {model.engine} engine",
+        "executors": ", ".join(model.executors),
         "BOS": model.bos is not None and ("added" if model.bos else "not added"),
         "baseline": model.baseline,
         "its worker's versions": _versions(model.versions),

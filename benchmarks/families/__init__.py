@@ -1,0 +1,1 @@
+"""A survey of every causal family that transformers registers."""

@@ -1,0 +1,213 @@
+"""Hold every engine to plain hooked passes, on a tiny random model of each causal family.
+
+python -m benchmarks.families.survey [FAMILY ...] [--table=docs/families.md]
+"""
+
+import argparse
+import random
+import sys
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from textwrap import shorten
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.utils import logging
+
+from benchmarks.families.hooked import HookedModel
+from benchmarks.families.table import ENGINES, Finding, Outcome, summary, write_table
+from benchmarks.families.tiny_models import WORDS, families, tiny_module, word_tokenizer
+from gps_metrics import (
+    AttnOut,
+    CircuitError,
+    Head,
+    Key,
+    Measurement,
+    MlpOut,
+    Model,
+    Neuron,
+    Pair,
+    Prediction,
+    Query,
+    ResidPost,
+    Value,
+    attention,
+    load_model,
+    patch,
+    path_patch,
+    sweep,
+)
+
+TOLERANCE = 1e-4  # in logits
+# Agreement on a smaller effect would say little.
+_LEAST_EFFECT = 10 * TOLERANCE
+# The library tries a model on 10 tokens. The tiny models' windows and thresholds lie between that
+# and the long prompts, so that only the engine's design, and not that trial, can get them right.
+_SHORT, _LONG = 6, 40
+_INDEX: dict[object, int] = {"word": -2, "last": -1}
+
+
+def _pair(n_clean: int, n_corrupted: int) -> Pair:
+    """Prompts that start alike, with the position "word" shortly before the end of each."""
+    draw = partial(random.Random(f"{n_clean} {n_corrupted}").choices, WORDS)
+    clean, corrupted = (" ".join(WORDS[:2] + draw(k=n - 2)) for n in (n_clean, n_corrupted))
+    return Pair(clean, corrupted, " w1", " w2", positions={"word": _INDEX["word"]})
+
+
+PAIRS = [_pair(_SHORT, _SHORT), _pair(_LONG, _LONG), _pair(_LONG, _SHORT), _pair(_SHORT + 2, _LONG)]
+
+
+class Expected(NamedTuple):
+    """For each pair: the logits of its corrupted prompt, its clean one, and then each patch."""
+
+    sites: list[Head | ResidPost]
+    logits: Tensor
+
+
+def _expected(hooked: HookedModel, tokenizer: Callable[[str], dict[str, list[int]]]) -> Expected:
+    sites: list[Head | ResidPost] = [ResidPost(layer).at("word") for layer in hooked.layers]
+    for layer, (n_heads, _) in hooked.heads.items():
+        sites += [Head(layer, 0).at("word"), Head(layer, n_heads - 1).at("last")]
+    rows = []
+    for pair in PAIRS:
+        clean, corrupted = (tokenizer(str(p))["input_ids"] for p in (pair.clean, pair.corrupted))
+        patched = [hooked.patched(site, _INDEX[site.position], clean, corrupted) for site in sites]
+        rows.append(torch.stack([hooked.logits(corrupted), hooked.logits(clean), *patched]))
+    return Expected(sites, torch.stack(rows))
+
+
+def _against_hooks(model: Model, hooked: HookedModel, expected: Callable[[], Expected]) -> Outcome:
+    """All logits, unpatched and under a patch of each layer and of two heads in each."""
+    seen: list[Tensor] = []
+
+    def keep_logits(prediction: Prediction) -> float:
+        seen.append(prediction.logits)
+        return 0
+
+    patch(model, PAIRS[:1], ResidPost(0), at="word", unit="raw")  # so that a refusal comes first
+    heads = [Head(layer, n) for layer, (count, _) in hooked.heads.items() for n in range(count)]
+    if extra := set(model.heads) - set(heads):
+        return Outcome("wrong", f"it has no head {min(map(str, extra))}")
+    sites, logits = expected()
+    sweep(model, PAIRS, sites, unit="raw", metric=keep_logits)
+    if missing := set(heads) - set(model.heads):
+        return Outcome("wrong", f"model.heads lacks {min(map(str, missing))}")
+
+    error = float((torch.stack(seen).view(logits.shape) - logits).abs().max())
+    if not error <= TOLERANCE:
+        return Outcome("wrong", f"it is off by {error:.2g}")
+    effects = (logits[:, 2:] - logits[:, :1]).abs().amax(dim=(0, 2))
+    for kind in {type(site) for site in sites}:
+        if effects[[isinstance(site, kind) for site in sites]].max() < _LEAST_EFFECT:
+            return Outcome("wrong", f"no patch of a {kind.__name__} has an effect to compare")
+    return Outcome("right", error=error)
+
+
+def _other_experiments(model: Model) -> dict[str, Callable[[Model], Measurement]]:
+    """Those that have no version by hand here, and on which the engines must agree."""
+    patched = partial(patch, pairs=PAIRS, at="word", unit="logits")
+    sent = partial(path_patch, pairs=PAIRS, senders=ResidPost(0), at="last", unit="logits")
+    experiments = {
+        "MlpOut": partial(patched, sites=MlpOut(1)),
+        "Neuron": partial(patched, sites=[Neuron(1, neuron) for neuron in range(8)]),
+    }
+    if not model.heads:
+        return dict(experiments)
+    first, last = model.heads[0], model.heads[-1]
+    receivers = [kind(last.layer, last.head) for kind in (Query, Key, Value)]
+    return {
+        **experiments,
+        "AttnOut": partial(patched, sites=AttnOut(first.layer)),
+        "attention": partial(attention, pairs=PAIRS, head=last, query="last", key="word"),
+        "paths to the output": sent,
+        "paths to heads": partial(sent, to=receivers),
+    }
+
+
+def _attempt(work: Callable[[], Outcome]) -> Outcome:
+    try:
+        return work()
+    except CircuitError as refusal:
+        cause = str(refusal).partition("since ")[2] or str(refusal)
+        return Outcome("refused", cause.rpartition(". ")[0])
+    except Exception as error:
+        return Outcome("crashed", _first_line(error))
+
+
+def _first_line(error: Exception) -> str:
+    return shorten(f"{type(error).__name__}: {error}", 120)
+
+
+def _compare_engines(model: Model, outcomes: dict[str, Outcome]) -> list[str]:
+    """Mark the engines that differ from the first to answer, and list what the default refuses."""
+    refused = []
+    for name, experiment in _other_experiments(model).items():
+        answers: list[Measurement] = []
+        for engine in ENGINES:
+            outcome = _attempt(partial(_agrees, model.with_engine(engine), experiment, answers))
+            if outcome.verdict in ("wrong", "crashed"):
+                outcomes[engine] = outcome._replace(cause=f"{name}: {outcome.cause}")
+            if outcome.verdict == "refused" and engine == "fast":
+                refused.append(name)
+    return refused
+
+
+def _agrees(
+    model: Model, experiment: Callable[[Model], Measurement], answers: list[Measurement]
+) -> Outcome:
+    answers.append(experiment(model))
+    error = (answers[-1] - answers[0]).largest
+    return Outcome("right") if error <= TOLERANCE else Outcome("wrong", f"it is off by {error:.2g}")
+
+
+def examine(family: str) -> Finding:
+    """What each engine makes of a tiny random model of that family."""
+    try:
+        module = tiny_module(family)
+        hooked = HookedModel(module)
+    except Exception as error:
+        return Finding(family, not_built=_first_line(error))
+    tokenizer = word_tokenizer()
+    expected = cache(partial(_expected, hooked, tokenizer))
+    loaded = cache(partial(load_model, module, tokenizer))
+
+    def on(engine: str) -> Outcome:
+        return _against_hooks(loaded().with_engine(engine), hooked, expected)
+
+    outcomes = {"fast": _attempt(partial(on, "fast"))}
+    is_right = outcomes["fast"].verdict == "right"
+    executors = dict(loaded().executors) if is_right else {}
+    outcomes |= {engine: _attempt(partial(on, engine)) for engine in ENGINES if engine != "fast"}
+    lacks = _compare_engines(loaded(), outcomes) if is_right else []
+    return Finding(family, outcomes, executors, lacks)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("family", nargs="*", help="a model type, such as llama (default: all)")
+    parser.add_argument("--table", type=Path, help="a Markdown page whose results to rewrite")
+    options = parser.parse_args()
+    if unknown := set(options.family) - set(families()):
+        parser.error(f"transformers has no causal family {min(unknown)}")
+    if options.family and options.table:
+        parser.error("--table is for the whole survey, so name no family")
+    warnings.simplefilter("ignore")
+    logging.set_verbosity_error()
+
+    findings = []
+    for family in options.family or families():
+        findings.append(examine(family))
+        print(findings[-1], flush=True)
+    print(summary(findings))
+    if options.table:
+        write_table(options.table, findings)
+    sys.exit(any(finding.is_faulty for finding in findings))
+
+
+if __name__ == "__main__":
+    main()

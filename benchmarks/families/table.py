@@ -1,0 +1,102 @@
+"""What the survey found, as lines for a terminal and as tables for the docs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+ENGINES = ("fast", "general", "transformer_lens")
+_VERDICTS = ("right", "refused", "wrong", "crashed")
+_HEADING = "## Results\n"
+
+
+class Outcome(NamedTuple):
+    """How one engine did, and why if it was not right. `error` is in logits."""
+
+    verdict: Literal["right", "refused", "wrong", "crashed"]
+    cause: str = ""
+    error: float = 0
+
+
+@dataclass
+class Finding:
+    """One family's outcomes by engine, the default's executors, and the experiments it refuses."""
+
+    family: str
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    executors: dict[str, str | None] = field(default_factory=dict)
+    lacks: list[str] = field(default_factory=list)
+    not_built: str = ""
+
+    @property
+    def is_faulty(self) -> bool:
+        return any(each.verdict in ("wrong", "crashed") for each in self.outcomes.values())
+
+    def __str__(self) -> str:
+        if self.not_built:
+            return f"{self.family}: not built ({self.not_built})"
+        lines = [f"{self.family}: {' and '.join(self.executors) or 'no'} executor"]
+        lines += [f"not packed, since {why}" for why in self.executors.values() if why]
+        lines += [f"lacks {', '.join(self.lacks)}"] if self.lacks else []
+        for engine, (verdict, cause, _) in self.outcomes.items():
+            lines += [f"{engine} {verdict}: {cause}"] if verdict != "right" else []
+        return "\n    ".join(lines)
+
+
+def summary(findings: Sequence[Finding]) -> str:
+    """A Markdown table of how many families had each verdict, by engine."""
+    built = [finding for finding in findings if not finding.not_built]
+    lines = [
+        f"Of {len(findings)} families in transformers {version('transformers')}, {len(built)} "
+        "build and run as a tiny model.\n",
+        f"| engine | {' | '.join(_VERDICTS)} | largest error where right, in logits |",
+        "|---|--:|--:|--:|--:|--:|",
+    ]
+    for engine in ENGINES if built else ():
+        outcomes = [finding.outcomes[engine] for finding in built]
+        counts = Counter(outcome.verdict for outcome in outcomes)
+        right = f"{counts['right']} ({counts['right'] / len(built):.0%})"
+        others = " | ".join(str(counts[verdict]) for verdict in _VERDICTS[1:])  # type: ignore[index]
+        error = max(outcome.error for outcome in outcomes)
+        lines.append(f"| `{engine}` | {right} | {others} | {error:.0e} |")
+    return "\n".join(lines)
+
+
+def write_table(page: Path, findings: Sequence[Finding]) -> None:
+    """Replace what the page has under "Results"."""
+    introduction = page.read_text(encoding="utf-8").partition(_HEADING)[0]
+    tables = [
+        summary(findings),
+        _grouped("by default", findings, _by_default),
+        _grouped("also refused", findings, lambda finding: iter(finding.lacks)),
+        _grouped("under `transformer_lens`", findings, _under_the_reference),
+    ]
+    page.write_text(introduction + _HEADING + "\n" + "\n\n".join(tables) + "\n", encoding="utf-8")
+
+
+def _by_default(finding: Finding) -> Iterator[str]:
+    if finding.not_built:
+        yield f"not surveyed: its tiny model fails in transformers ({finding.not_built.split(':')[0]})"
+    elif (outcome := finding.outcomes["fast"]).verdict == "right":
+        yield f"right, on the {' or the '.join(finding.executors)} executor"
+    else:
+        yield f"{outcome.verdict}: {outcome.cause}"
+
+
+def _under_the_reference(finding: Finding) -> Iterator[str]:
+    if finding.executors and (verdict := finding.outcomes["transformer_lens"].verdict) != "right":
+        yield f"{verdict}, though right by default"
+
+
+def _grouped(
+    title: str, findings: Sequence[Finding], labels_of: Callable[[Finding], Iterator[str]]
+) -> str:
+    families: dict[str, list[str]] = defaultdict(list)
+    for finding in findings:
+        for label in labels_of(finding):
+            families[label].append(finding.family)
+    largest_first = sorted(families.items(), key=lambda row: -len(row[1]))
+    rows = [f"| {label} | {len(names)} | {', '.join(names)} |" for label, names in largest_first]
+    return "\n".join([f"| {title} | count | families |", "|---|--:|---|", *rows])

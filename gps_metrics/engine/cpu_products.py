@@ -1,0 +1,75 @@
+"""Matrix products at a CPU's full speed, where torch's defaults fall well short of it.
+
+On AMD CPUs the default float32 product is slower than oneDNN's, most of all for few tokens. Without
+bfloat16 instructions, bfloat16 products are several times slower still; widening them to float32
+and rounding the result is the arithmetic that those instructions do.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
+
+HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+_IS_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+_SMALLEST_WEIGHT = 2**16
+_WIDENED_AT_ONCE = 2**21  # weights; few enough to stay in the cache
+
+
+class CpuProducts(TorchFunctionMode):
+    """While active, it takes the faster route for each product that has one."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Any = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func in (linear, torch.matmul, torch.addmm) and not kwargs and args[0].is_cpu:
+            widen = args[0].dtype == torch.bfloat16 and not HAS_BFLOAT16
+            weight = args[2 if func is torch.addmm else 1]
+            is_layer = func is not torch.matmul and type(weight) is Parameter
+            is_large = is_layer and weight.numel() >= _SMALLEST_WEIGHT
+            if is_large and (widen or args[0].dtype == torch.float32):
+                operands = args if func is linear else (args[1], weight.T, args[0])
+                return float32_linear(*operands).to(args[0].dtype)
+            if func is not linear and widen:
+                return func(*(operand.float() for operand in args)).bfloat16()
+        return func(*args, **(kwargs or {}))
+
+
+def faster_products(module: Any) -> AbstractContextManager[Any]:
+    """`CpuProducts`, where it helps. It looks at every operation, which elsewhere costs time."""
+    if module.dtype == torch.bfloat16:
+        helps = not HAS_BFLOAT16
+    else:
+        helps = any(weight.numel() >= _SMALLEST_WEIGHT for weight in module.parameters())
+    return CpuProducts() if helps and module.device.type == "cpu" else nullcontext()
+
+
+def float32_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear` in float32, without ever holding a float32 copy of the whole weight."""
+    inputs = inputs.float().contiguous()
+    rows = len(weight) if weight.dtype == torch.float32 else _WIDENED_AT_ONCE // weight.shape[1]
+    parts = [_product(inputs, part.float()) for part in weight.split(rows)]
+    product = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+    return product if bias is None else product + bias
+
+
+def _product(inputs: Tensor, weight: Tensor) -> Tensor:
+    # On Intel, the default is faster for a transposed weight, such as GPT-2's. A slice of a wider
+    # weight, as TransformerLens makes of GPT-2's Q, K and V, is neither layout, and oneDNN is a
+    # thousand times slower on it.
+    suits_onednn = weight.is_contiguous() or (weight.T.is_contiguous() and not _IS_INTEL)
+    needs_backward = torch.is_grad_enabled() and (inputs.requires_grad or weight.requires_grad)
+    if needs_backward or not (_HAS_ONEDNN and inputs.is_cpu and suits_onednn):
+        return linear(inputs, weight)
+    # The operator that torch.compile uses. It copies neither operand, and has no backward.
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")

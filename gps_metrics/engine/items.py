@@ -1,0 +1,175 @@
+"""A pair as one model reads it: its prompts, its answers and its positions, as tokens."""
+
+import copy
+import re
+from functools import cached_property
+from itertools import groupby
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.pairs import Pair, Side, Span
+from gps_metrics.data.sites import Position
+from gps_metrics.engine.positions import Positions, count_shared, is_by_index
+from gps_metrics.engine.request import Prompt
+from gps_metrics.engine.tokens import Encoded, Encoder
+
+
+class Item:
+    """A pair under the `name` that measurements give it. Token indices count an added BOS."""
+
+    def __init__(self, name: str, pair: Pair, encoder: Encoder) -> None:
+        self.name, self.pair, self._encoder = name, pair, encoder
+        self._encoded: dict[Side, Encoded] = {}
+        self._found: dict[tuple[Position, Side], list[int]] = {}
+        self._next_tokens: dict[str, int | None] = {}
+        # Where a prompt is another item's, that item and its side.
+        self._borrowed: dict[Side, tuple[Item, Side]] = {}
+
+    def against(self, donor: "Item", side: Side) -> "Item":
+        """This item with another's prompt, and its positions, in place of its corrupted one."""
+        item = copy.copy(self)
+        item._encoded, item._found = {"corrupted": donor._encode(side)}, {}
+        item._borrowed = {"clean": (self, "clean"), "corrupted": (donor, side)}
+        return item
+
+    @property
+    def subject(self) -> str:
+        """How messages name it."""
+        return self.pair._origin or f'Pair "{self.name}"'
+
+    def error(self, problem: str) -> CircuitError:
+        """An error that names the pair, and then the problem."""
+        return CircuitError(f"{self.subject}: {problem}")
+
+    def prompt(self, side: Side) -> Prompt:
+        """The tokens of its clean or its corrupted prompt."""
+        return self._encode(side).tokens
+
+    @cached_property
+    def shared(self) -> int:
+        """How many tokens the two prompts start with in common."""
+        return count_shared(self.prompt("clean"), self.prompt("corrupted"))
+
+    def unknown_text(self, side: Side) -> str | None:
+        """The first part of the prompt that the tokenizer has no token for."""
+        encoded, tokenizer = self._encode(side), self._encoder.tokenizer
+        unknown = tokenizer.unk_token_id
+        spans = [encoded.span_of(i, i) for i in encoded.own if encoded.tokens[i] == unknown]
+        texts = (encoded.text[span.start : span.end].strip() for span in spans)
+        return next((text for text in texts if text != tokenizer.unk_token), None)
+
+    @cached_property
+    def answer_tokens(self) -> tuple[list[int], list[int]]:
+        """The tokens of the answers, and of the foils."""
+        answers, foils = self.tokens_of("answer"), self.tokens_of("foil")
+        for token in set(answers) & set(foils):
+            text = self._encoder.decode((token,))
+            raise self.error(f"answer and foil are both the token {text!r}. Make them differ.")
+        return answers, foils
+
+    def tokens_of(self, field: str) -> list[int]:
+        """The token of each text in the pair's "answer" or "foil"."""
+        texts = getattr(self.pair, field)
+        if not texts:
+            raise self.error(
+                f"it has no {field}. Give the next token as {field}=, or pass a metric= that "
+                "needs none."
+            )
+        texts = [texts] if isinstance(texts, str) else texts
+        return [self.next_token(text, field) for text in texts]
+
+    def next_token(self, text: str, role: str = "text") -> int:
+        """The one token that spells `text` after the clean prompt. Errors call it the `role`."""
+        if not isinstance(text, str):
+            raise self.error(
+                f"the {role} {text!r} is not text. Pass it as a str, with any leading space."
+            )
+        if text not in self._next_tokens:
+            self._next_tokens[text] = self._encoder.next_token(self.pair.clean, text)
+        if (token := self._next_tokens[text]) is None:
+            pieces = self._encoder.tokenizer.encode(text, add_special_tokens=False)
+            raise self.error(
+                f"the {role} {text!r} is not one token for this model, which reads it as "
+                f"{[self._encoder.decode((piece,)) for piece in pieces]}. "
+                "Choose a word that is, and mind its leading space."
+            )
+        self._require_embedded((token,))
+        return token
+
+    def require_aligned(self, position: Position) -> None:
+        """Raise unless the position means the same place in both prompts."""
+        lengths = len(self.prompt("clean")), len(self.prompt("corrupted"))
+        if is_by_index(position) and lengths[0] != lengths[1]:
+            raise self.error(
+                f"its prompts have {lengths[0]} and {lengths[1]} tokens, and at={position!r} needs "
+                "equal lengths. Make them equal, or use a named position."
+            )
+
+    def indices(self, position: Position, side: Side) -> list[int]:
+        """The tokens that an experiment at this position uses: a word's last, or else "all"."""
+        if position == "all":
+            return list(self._encode(side).own)
+        return self.tokens_at(position, side)[-1:]
+
+    def tokens_at(self, position: Position, side: Side) -> list[int]:
+        """Every token of the word at a position."""
+        if (position, side) not in self._found:
+            self._found[position, side] = self._positions(side).tokens_at(position)
+        return self._found[position, side]
+
+    def span_at(self, position: Position, side: Side) -> Span:
+        """The characters of the tokens at a position."""
+        tokens = self.tokens_at(position, side)
+        return self._encode(side).span_of(tokens[0], tokens[-1])
+
+    def pieces_at(self, position: Position, side: Side) -> list[str]:
+        """The text of each token of the word at a position, for reports."""
+        prompt = self.prompt(side)
+        return [self._encoder.decode((prompt[i],)) for i in self.tokens_at(position, side)]
+
+    def words(self, side: Side, start: int) -> list[tuple[str, list[int]]]:
+        """The prompt's words with their tokens. What precedes the character `start` is one word."""
+        encoded = self._encode(side)
+        words = re.finditer(r"\w+", encoded.text)
+        start_of_word = {at: word.start() for word in words for at in range(*word.span())}
+
+        def word_of(token: int) -> int | None:
+            last = encoded.span_of(token, token).end - 1
+            return None if last < start else start_of_word.get(last, last)
+
+        found = [("(BOS)", [0])] if encoded.own.start else []
+        for word, group in groupby(encoded.own, word_of):
+            tokens = list(group)
+            span = encoded.span_of(tokens[0], tokens[-1])
+            spelt = encoded.text[span.start : span.end]
+            found.append(("(earlier text)" if word is None else spelt.strip() or repr(spelt), tokens))
+        return found
+
+    def _positions(self, side: Side) -> Positions:
+        owner, owners_side = self._borrowed.get(side, (self, side))
+        return Positions(owner.pair, owners_side, owner._encode, owner.error)
+
+    def _encode(self, side: Side) -> Encoded:
+        if side not in self._encoded:
+            text, context = getattr(self.pair, side), self._encoder.context
+            if text is None:
+                raise self.error(
+                    "it has no corrupted prompt, and this experiment needs one. "
+                    "Add it, as corrupted=."
+                )
+            encoded = self._encoder.encode(text)
+            if not encoded.own or (context and len(encoded.tokens) > context):
+                raise self.error(
+                    f"the {side} prompt has {len(encoded.own)} tokens, and the model reads 1 to "
+                    f"{context}. Change its length."
+                )
+            self._require_embedded(encoded.tokens)
+            self._encoded[side] = encoded
+        return self._encoded[side]
+
+    def _require_embedded(self, tokens: Prompt) -> None:
+        if (token := max(tokens)) >= self._encoder.vocabulary:
+            raise self.error(
+                f"the token {self._encoder.decode((token,))!r} is number {token}, and the model has "
+                f"embeddings for {self._encoder.vocabulary}. Use the tokenizer that the model was "
+                "trained with."
+            )

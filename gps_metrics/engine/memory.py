@@ -1,0 +1,89 @@
+"""What bounds an executor's memory: the tokens that it runs at once, and the passes it keeps."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+# A CPU gains nothing from more tokens than it takes to keep the matrix products busy.
+CPU_TOKENS = 512
+GPU_TOKENS = 2048
+# CUDA's libraries allocate outside torch, and their failures come as a plain RuntimeError.
+_OUT_OF_MEMORY = ("out of memory", "_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_NOT_INITIALIZED")
+
+
+class UnpatchedPass(Protocol):
+    """The activations of some tokens."""
+
+    @property
+    def n_tokens(self) -> int: ...
+
+
+Kind = TypeVar("Kind", bound=UnpatchedPass)
+
+
+class Memory:
+    """How many tokens run at once, and the unpatched passes that were used most recently.
+
+    Passes are kept only while `tokens_to_keep` is above 0, and the latest whatever its size.
+    """
+
+    def __init__(self, module: Any) -> None:
+        embeddings = module.get_input_embeddings().weight
+        # In a very narrow model, attention outweighs the products sooner.
+        on_cpu = min(CPU_TOKENS, 3 * embeddings.shape[1])
+        self._most_at_once = on_cpu if embeddings.device.type == "cpu" else GPU_TOKENS
+        self.tokens_at_once = self._most_at_once
+        self.tokens_to_keep = 0
+        self._passes: list[UnpatchedPass] = []  # the latest first
+        # Once glibc has freed a block this large, it reuses smaller ones and maps no fresh pages.
+        torch.empty(31 << 20, dtype=torch.uint8)
+
+    def passes(self, kind: type[Kind]) -> list[Kind]:
+        """The kept passes of one executor."""
+        return [kept for kept in self._passes if isinstance(kept, kind)]
+
+    def keep(self, used: UnpatchedPass) -> None:
+        """Add a pass, or mark it as the latest."""
+        if self.tokens_to_keep:
+            self._passes = [used, *(kept for kept in self._passes if kept is not used)]
+
+    def make_room(self, n_tokens: int) -> None:
+        """Drop the oldest passes before a new one is computed, so that both are never held."""
+        room = self.tokens_to_keep - n_tokens
+        while self._passes and sum(kept.n_tokens for kept in self._passes) > room:
+            self._passes.pop()
+
+    def forget(self) -> None:
+        """Drop every pass, and keep no more."""
+        self.tokens_to_keep, self._passes = 0, []
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Within this block no pass is used, kept or dropped."""
+        kept = self.tokens_to_keep, self._passes
+        self.tokens_to_keep, self._passes = 0, []
+        try:
+            yield
+        finally:
+            self.tokens_to_keep, self._passes = kept
+
+    def shrink(self) -> bool:
+        """Need less from now on: keep no passes, or else run half as many tokens at once.
+
+        False if there is no less to need.
+        """
+        if self.tokens_to_keep:
+            self.forget()
+            return True
+        # Where no size helps, the size was not the trouble, and later work should not crawl for it.
+        halved = self.tokens_at_once // 2
+        self.tokens_at_once = halved or self._most_at_once
+        return halved > 0
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether torch, or one of CUDA's libraries, failed to allocate."""
+    says_so = any(sign in str(error) for sign in _OUT_OF_MEMORY)
+    return isinstance(error, torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and says_so)

@@ -1,0 +1,158 @@
+"""Points in a forward pass, and how to step in at each to read or replace its activation."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from unittest import mock
+
+from torch import Tensor, nn
+
+from gps_metrics.engine.request import Unsupported
+
+# Is given an activation as prompt by token by feature, and returns the one to go on with.
+Visit = Callable[[Tensor], Tensor]
+ATTENTION_FUNCTION = "eager_attention_forward"
+
+
+class PassShape(NamedTuple):
+    """How many prompts and tokens a pass computes, after how many tokens of a key-value cache."""
+
+    prompts: int
+    tokens: int
+    cached: int = 0
+
+
+class Point(ABC):
+    """A place that a forward pass goes through once."""
+
+    # Only eager attention shows its queries, keys, values and weights.
+    needs_eager_attention = False
+
+    @contextmanager
+    def visiting(self, visit: Visit, shape: PassShape, subject: str) -> Iterator[None]:
+        """Have `visit` see this point in the pass that runs within. Errors call it `subject`."""
+        visits = 0
+
+        def counted(activation: Tensor) -> Tensor:
+            nonlocal visits
+            visits += 1
+            return visit(activation)
+
+        with self._hooked(counted, shape):
+            yield
+        # A hook that does not land would measure "no effect".
+        if visits != 1:
+            raise Unsupported(f"a forward pass shows {subject} {visits} times, and not once")
+
+    @abstractmethod
+    def _hooked(self, visit: Visit, shape: PassShape) -> AbstractContextManager[Any]: ...
+
+
+def first_tensor(output: Any) -> Any:
+    """A module's main output. Some return it alone, and some before other things."""
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+def _visit_by_token(visit: Visit, activation: Tensor, shape: PassShape, batch_axis: int) -> Tensor:
+    """Show `visit` all that a token has as one row, also where there are several streams."""
+    axes = (batch_axis, batch_axis + 1)
+    batch_first = activation.movedim(axes, (0, 1))
+    is_flattened = activation.ndim == 2 and len(activation) == shape.prompts * shape.tokens
+    if not is_flattened and batch_first.shape[:2] != (shape.prompts, shape.tokens):
+        raise Unsupported("its activations do not have one row for each token of a prompt")
+    visited = visit(batch_first.reshape(shape.prompts, shape.tokens, -1))
+    return visited.reshape(batch_first.shape).movedim((0, 1), axes)
+
+
+@dataclass(frozen=True)
+class Input(Point):
+    """A module's input, before the user's own hooks see it."""
+
+    module: nn.Module
+
+    def _hooked(self, visit: Visit, shape: PassShape) -> AbstractContextManager[Any]:
+        def hook(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+            return _visit_by_token(visit, inputs[0], shape, 0), *inputs[1:]
+
+        return self.module.register_forward_pre_hook(hook, prepend=True)
+
+
+@dataclass(frozen=True)
+class Output(Point):
+    """A module's output, after the user's own hooks."""
+
+    module: nn.Module
+    batch_axis: int = 0
+
+    def _hooked(self, visit: Visit, shape: PassShape) -> AbstractContextManager[Any]:
+        def hook(_: nn.Module, __: Any, output: Any) -> Any:
+            if hasattr(output, "_fields"):
+                raise Unsupported("its layers hand on several streams as separate tensors")
+            visited = _visit_by_token(visit, first_tensor(output), shape, self.batch_axis)
+            return visited if isinstance(output, Tensor) else type(output)([visited, *output[1:]])
+
+        return self.module.register_forward_hook(hook)
+
+
+@dataclass(frozen=True)
+class AttentionWeights(Point):
+    """What an attention module returns beside its output: for each query, head after head."""
+
+    attention: nn.Module
+    n_heads: int
+    needs_eager_attention = True
+
+    def _hooked(self, visit: Visit, shape: PassShape) -> AbstractContextManager[Any]:
+        expected = (shape.prompts, self.n_heads, shape.tokens, shape.tokens)
+
+        def hook(_: nn.Module, __: Any, output: Any) -> None:
+            weights = output[1] if isinstance(output, tuple) and len(output) > 1 else None
+            if getattr(weights, "shape", None) != expected or weights is None:
+                raise Unsupported("its attention does not return a weight for each query and key")
+            visit(weights.transpose(1, 2).flatten(2))
+
+        return self.attention.register_forward_hook(hook)
+
+
+@dataclass(frozen=True)
+class AttentionArgument(Point):
+    """The queries (0), keys (1) or values (2) that a layer hands to its attention function.
+
+    Heads that share keys and values each get a copy, so that an edit is one head's alone.
+    """
+
+    attention: nn.Module
+    argument: int
+    needs_eager_attention = True
+
+    def _hooked(self, visit: Visit, shape: PassShape) -> AbstractContextManager[Any]:
+        family = family_of(self.attention)
+        attend = getattr(family, ATTENTION_FUNCTION, None)
+        if attend is None:
+            raise Unsupported("its attention does not hand on its queries, keys and values")
+        own_modules = set(self.attention.modules())
+
+        def attend_visited(caller: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if caller not in own_modules:
+                return attend(caller, *args, **kwargs)
+            n_heads = args[0].shape[1]
+            by_head = [each.repeat_interleave(n_heads // each.shape[1], dim=1) for each in args[:3]]
+            by_head[self.argument] = self._visited(visit, by_head[self.argument], shape)
+            with mock.patch.object(caller, "num_key_value_groups", 1, create=True):
+                return attend(caller, *by_head, *args[3:], **kwargs)
+
+        return mock.patch.object(family, ATTENTION_FUNCTION, attend_visited)
+
+    def _visited(self, visit: Visit, by_head: Tensor, shape: PassShape) -> Tensor:
+        n_cached = shape.cached if self.argument else 0
+        by_token = by_head.transpose(1, 2).contiguous()
+        by_token[:, n_cached:] = _visit_by_token(visit, by_token[:, n_cached:], shape, 0).clone()
+        return by_token.transpose(1, 2)
+
+
+def family_of(attention: nn.Module) -> Any:
+    """The Python module that defines a layer's attention, and with it the attention function."""
+    return sys.modules[type(attention).__module__]

@@ -1,0 +1,93 @@
+"""Measurements of the measuring tool itself, for the study's claims I1 to I3."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from gps_metrics.data.measurement import Measurement
+from gps_metrics.data.pairs import Pair
+from gps_metrics.data.sites import Position, Sites
+from gps_metrics.engine.items import Item
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.plain import plain_logits
+from gps_metrics.engine.request import Edit, Runs
+from gps_metrics.engine.settings import eager_attention, measuring
+from gps_metrics.engine.unembedding import require_finite
+from gps_metrics.experiments.arguments import (
+    Group,
+    check,
+    describe,
+    groups_by_key,
+    located,
+    position_of,
+    sites_in,
+)
+from gps_metrics.experiments.metrics import logit_diffs
+from gps_metrics.experiments.patching import OTHER, measure_patches, transplant
+from gps_metrics.experiments.running import (
+    at_last_token,
+    contents,
+    final_states,
+    observe,
+    read,
+    write,
+)
+
+
+def log_odds(model: Model, pairs: Iterable[Pair]) -> Measurement:
+    """ln P(answer) - ln P(foil) on the clean prompts, from the model's own forward pass."""
+    items = model.encode(pairs)
+    check(items, ["clean"], [], answers=True)
+    odds = {}
+    with measuring(model.module), eager_attention(model.module):
+        for item in items:
+            (logits,) = plain_logits(model.module, item.prompt("clean"))
+            log_probs = require_finite(logits, model.source).log_softmax(dim=0)
+            answers, foils = (log_probs[tokens].mean() for tokens in item.answer_tokens)
+            odds[item.name] = float(answers - foils)
+    method = "log odds from a plain forward pass"
+    return Measurement(odds, "logits", method, _contents=contents(items))
+
+
+def self_patch(
+    model: Model, pairs: Iterable[Pair], sites: Iterable[Sites], *, at: Position | None = None
+) -> list[Measurement]:
+    """The shift, in logits, when each site gets its own activations back: the noise floor."""
+    groups = groups_by_key(model, sites, at).values()
+
+    def put_back(group: Group, runs: Runs, item: Item) -> list[Edit]:
+        return [write(item, site, "clean", read(runs, item, site, "clean")) for site in group]
+
+    plans = [(f"self-patch of {describe(group)}", partial(put_back, group)) for group in groups]
+    return measure_patches(model, pairs, sites_in(groups), plans, "clean", "logits")
+
+
+def footprint(
+    model: Model, pairs: Iterable[Pair], sites: Sites, *, at: Position | None = None
+) -> tuple[Measurement, Measurement]:
+    """How far the two prompts' activations at the sites differ, and how far a patch moves logits.
+
+    Both are largest absolute values, the second over both directions. Exact zeros say something
+    only on the transformer_lens engine: the fast one shares the tokens that prompts start with.
+    """
+    group, items, sides = located(model, sites, at), model.encode(pairs), list(OTHER)
+    check(items, sides, map(position_of, group), answers=True)
+
+    def difference_and_effect(runs: Runs, item: Item) -> tuple[float, float]:
+        clean, corrupted = ([read(runs, item, site, side) for site in group] for side in sides)
+        difference = max(float((a - b).abs().max()) for a, b in zip(clean, corrupted, strict=True))
+        effects = []
+        for side in sides:
+            prompt, edits = item.prompt(side), transplant(group, side, runs, item)
+            states = final_states(runs, [at_last_token(prompt), at_last_token(prompt, edits)])
+            unpatched, patched = logit_diffs(model, states, item)
+            effects.append(abs(patched - unpatched))
+        return difference, max(effects)
+
+    seen = observe(model, items, sides, "comparing", difference_and_effect, group)
+    by_item = {item.name: both for item, both in zip(items, seen, strict=True)}
+    differences = {name: difference for name, (difference, _) in by_item.items()}
+    effects = {name: effect for name, (_, effect) in by_item.items()}
+    return (
+        Measurement(differences, "number", f"activation difference at {describe(group)}"),
+        Measurement(effects, "logits", f"{describe(group)}, in both directions"),
+    )

@@ -1,0 +1,114 @@
+"""LoRA adapter folders, as peft saves them. peft is needed only to load one."""
+
+import re
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.files import read_json
+from gps_metrics.data.measurement import SEED
+from gps_metrics.data.model_names import is_path
+from gps_metrics.loading.precision import rounded_without_bias, warn_of_rounding
+
+_CONFIG = "adapter_config.json"
+
+
+class _AdapterConfig(BaseModel):
+    peft_type: str
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+
+
+def base_of(folder: str) -> tuple[str, str | None] | None:
+    """The id or folder, and the revision, of the model under an adapter. None if `folder` is no adapter."""
+    path = Path(folder, _CONFIG)
+    has_own_weights = any(any(path.parent.glob(weights)) for weights in ("model*.safetensors", "pytorch_model*.bin"))
+    if not path.is_file() or has_own_weights:
+        return None
+    config = read_json(path, _AdapterConfig)
+    base = config.base_model_name_or_path
+    if config.peft_type != "LORA":
+        raise CircuitError(
+            f"{path}: the adapter is {config.peft_type}, and only LoRA is read. Merge it into its base model, "
+            "or load it in a pytest_circuit_load_model hook."
+        )
+    if not base or (is_path(base) and not Path(base).is_dir()):
+        fact = f'its base model "{base}" is not on this machine' if base else "it names no base model"
+        raise CircuitError(f"{path}: {fact}. Set base_model_name_or_path there to that model's id or folder.")
+    return base, config.revision
+
+
+def require_peft(name: str) -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise CircuitError(f"{name}: it is a LoRA adapter, which needs peft. Run: pip install 'peft>=0.22'") from None
+    return peft
+
+
+def merged(module: Any, folder: str, name: str) -> Any:
+    """`module` with the adapter added to its weights, so that both engines see a plain model."""
+    peft = require_peft(name)
+    # Or else peft would look for them on the Hub, under the folder's name.
+    if not any(Path(folder).glob("adapter_model.*")):
+        raise CircuitError(f"{name}: it has no adapter_model.safetensors. Save the adapter again.")
+    _make_room_for_added_tokens(module, peft.load_peft_weights(folder, device="cpu"), name)
+    is_narrow = module.dtype == torch.bfloat16
+    if is_narrow:
+        warn_of_rounding(name, "its LoRA weights are merged into the base model's")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="(?s).*(tie_word_embeddings|no longer tied|already merged)")
+        adapted = peft.PeftModel(module, peft.PeftConfig.from_pretrained(folder))
+        loaded = adapted.load_adapter(folder, "default", torch_device="cpu", strict_adapter_check="ignore")
+        _require_applied_in_full(loaded.missing_keys, loaded.unexpected_keys, name)
+        ends = module.get_input_embeddings(), module.get_output_embeddings()
+        for layer in (end.base_layer for end in ends if hasattr(end, "base_layer")):
+            # A tied weight would pass one end's change on to the other.
+            layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
+        if is_narrow:
+            _merge_into_bfloat16(each for each in adapted.modules() if isinstance(each, peft.tuners.lora.LoraLayer))
+        return adapted.merge_and_unload(safe_merge=True).eval()
+
+
+def _require_applied_in_full(missing: list[str], unexpected: list[str], name: str) -> None:
+    # peft saves what it keeps of a resized or tied embedding twice, and reads it once.
+    unused = [key for key in unexpected if not re.search(r"\.(modules_to_save|token_adapter)\.", key)]
+    for kind, keys in {"missing": missing, "unexpected": unused}.items():
+        if keys:
+            raise CircuitError(
+                f"{name}: it has {len(keys)} {kind} adapter keys, such as {keys[0]}. Check that "
+                "adapter_config.json names the model that it was trained on, or save it again."
+            )
+
+
+def _make_room_for_added_tokens(module: Any, saved: dict[str, Tensor], name: str) -> None:
+    """An adapter that was trained with more tokens than its base has brings both embeddings whole."""
+    ends = module.get_input_embeddings(), module.get_output_embeddings()
+    paths = {part: path for path, part in module.named_modules()}
+    # peft's wrappers put their names between the embedding's and "weight".
+    keys = {re.sub(r"\.(token_adapter|base_layer)", "", key): len(weight) for key, weight in saved.items()}
+    rows = [{count for key, count in keys.items() if key.endswith(f"{paths[end]}.weight")} for end in ends]
+    sizes = set.union(*rows) - {len(ends[0].weight)}
+    if sizes and not (all(rows) or ends[0].weight is ends[1].weight):
+        raise CircuitError(
+            f"{name}: it has added tokens, but only one of the two embeddings, so the other's new rows would be "
+            "random. Save it again with save_embedding_layers=True."
+        )
+    if sizes:
+        module.resize_token_embeddings(max(sizes), mean_resizing=False)
+
+
+def _merge_into_bfloat16(layers: Iterable[Any]) -> None:
+    """Layer by layer, so that the model never needs float32's memory."""
+    generator = torch.Generator().manual_seed(SEED)
+    for layer in layers:
+        base = layer.get_base_layer().float()
+        layer.merge(safe_merge=True)
+        for weight in base.parameters():
+            weight.data = rounded_without_bias(weight.data, generator)

@@ -1,0 +1,194 @@
+"""Loading a model, and refusing one whose measurements would mean nothing."""
+
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from safetensors import safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, modeling_utils
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+)
+from transformers.utils import cached_file
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.model_names import is_path, split_revision
+from gps_metrics.engine.model import Model, require_engine
+from gps_metrics.engine.tokens import require_vocabulary
+from gps_metrics.loading import adapters
+from gps_metrics.loading.hardware import allowed_devices, choose_device, choose_dtype
+from gps_metrics.loading.load_errors import one_message
+from gps_metrics.loading.placement import place, skeleton_of, weight_bytes
+from gps_metrics.loading.precision import stored_dtype, warn_of_rounding
+
+# An adapter's changes are often smaller than bfloat16's steps.
+_FOR_ADAPTERS = torch.float32
+
+
+def load_model(
+    source: str | Path | torch.nn.Module,
+    tokenizer: Any = None,
+    *,
+    dtype: str | torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    engine: str = "fast",
+    bos: bool | None = None,
+) -> Model:
+    """Make a causal language model ready for experiments.
+
+    Args:
+        source: a Hugging Face `id` or `id@revision`, a folder, a LoRA folder, or a loaded model.
+        tokenizer: needed with a loaded model; by default the one beside the weights.
+        dtype: "float32" or "bfloat16". The default is bfloat16 if the checkpoint is stored in it
+            and the hardware has it.
+        device: by default the best available. A model that fits no single GPU is spread over
+            those allowed: "cuda" is all of them, and "cuda:0,cuda:1" those two.
+        engine: "fast" packs its work where that is exact, and else runs as "general" does, with
+            whole forward passes. "transformer_lens" is the reference.
+        bos: whether prompts get a BOS token; by default, if the tokenizer would add one.
+    """
+    require_engine(engine)
+    if isinstance(source, torch.nn.Module):
+        name = _check_loaded(source, tokenizer, dtype, device)
+        return Model(source, tokenizer, source=name, revision=None, bos=bos, engine=engine)
+
+    name, revision = split_revision(str(source))
+    location = _location(name)
+    choose_dtype(dtype, choose_device(device))  # a bad one is refused before anything is fetched
+    base = adapters.base_of(location)
+    if base is None:
+        module, tokenizer, revision = _load(name, revision, tokenizer, dtype, device)
+        return Model(module, tokenizer, source=name, revision=revision, bos=bos, engine=engine)
+
+    adapters.require_peft(name)  # before the base model is downloaded
+    if tokenizer is None and Path(location, "tokenizer_config.json").is_file():
+        with one_message(name):
+            tokenizer = AutoTokenizer.from_pretrained(location)
+    try:
+        module, tokenizer, revision = _load(*base, tokenizer, dtype or _FOR_ADAPTERS, device)
+    except CircuitError as error:
+        raise CircuitError(f"{name}: its base model cannot be loaded. {error}") from error
+    with one_message(name):
+        module = adapters.merged(module, location, name)
+    model = Model(module, tokenizer, source=name, revision=None, bos=bos, engine=engine)
+    model.base = base[0] + (f"@{revision}" if revision else "")
+    return model
+
+
+def _load(
+    name: str, revision: str | None, tokenizer: Any, dtype: str | torch.dtype | None, device: str | torch.device | None
+) -> tuple[Any, Any, str | None]:
+    """The module, its tokenizer, and the commit that they came from."""
+    location = _location(name)
+    with one_message(name), ExitStack() as reading:
+        config = _causal_config(name, revision)
+        stored = stored_dtype(config)
+        precision = choose_dtype(dtype, choose_device(device), stored)
+        if precision == torch.bfloat16 and stored != torch.bfloat16:
+            warn_of_rounding(name, f"it is stored in {str(stored).removeprefix('torch.')}")
+        device_map = place(name, skeleton_of(config, precision), allowed_devices(device))
+        if not Path(location).is_dir():
+            # The cache files a download under its commit. Pinning to it keeps config and weights together.
+            revision = Path(str(cached_file(location, "config.json", revision=revision))).parent.name
+        tokenizer = tokenizer or AutoTokenizer.from_pretrained(location, revision=revision)
+        require_vocabulary(tokenizer, name)
+        if precision != stored:
+            reading.enter_context(_without_mapping_files())
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            location,
+            revision=revision,
+            dtype=precision,
+            device_map=device_map,
+            attn_implementation="eager",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    module, info = loaded
+    if unset := sorted({*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])}):
+        raise CircuitError(
+            f"{name}: {len(unset)} of its weights are missing or of the wrong shape ({', '.join(unset[:3])}"
+            f"{', ...' if len(unset) > 3 else ''}), and would be random. Save or download the checkpoint again."
+        )
+    return module, tokenizer, revision
+
+
+def size_of(source: str, dtype: str | torch.dtype | None, device: torch.device | None = None) -> int:
+    """The bytes that a model's weights take once loaded, from its config alone; 0 if that does not tell."""
+    return weight_bytes(plan(source, dtype, device or torch.device("cpu")).skeleton)
+
+
+class Plan(NamedTuple):
+    """What loading a model would take. For an adapter, `weights_from` is its base model."""
+
+    weights_from: str
+    stored: torch.dtype
+    skeleton: Any
+
+
+def plan(source: str, dtype: str | torch.dtype | None, device: torch.device) -> Plan:
+    """Fetches the config, and no weights."""
+    name, revision = split_revision(source)
+    if base := adapters.base_of(_location(name)):
+        (name, revision), dtype = base, dtype or _FOR_ADAPTERS
+    with one_message(name):
+        config = _causal_config(name, revision)
+        stored = stored_dtype(config)
+        return Plan(name, stored, skeleton_of(config, choose_dtype(dtype, device, stored)))
+
+
+def _causal_config(name: str, revision: str | None) -> Any:
+    config = AutoConfig.from_pretrained(_location(name), revision=revision)
+    _require_causal(config, name)
+    return config
+
+
+def _without_mapping_files() -> AbstractContextManager[Any]:
+    """Have transformers read weights one at a time, for which it has no argument.
+
+    A mapped file stays in memory until it is closed, beside the weights converted from it.
+    """
+
+    def open_unmapped(*args: Any, **options: Any) -> Any:
+        return safe_open(*args, **options | {"backend": "pread"})
+
+    return mock.patch.object(modeling_utils, "safe_open", open_unmapped)
+
+
+def _location(name: str) -> str:
+    location = str(Path(name).expanduser()) if name.startswith("~") else name
+    if is_path(name) and not Path(location).is_dir():
+        raise CircuitError(f"{name}: there is no such folder. Check the path.")
+    return location
+
+
+def _check_loaded(module: Any, tokenizer: Any, dtype: Any, device: Any) -> str:
+    name = getattr(module, "name_or_path", "") or type(module).__name__
+    if not hasattr(module, "get_output_embeddings") or module.get_output_embeddings() is None:
+        raise CircuitError(f"{name}: it has no language-model head. Load it with AutoModelForCausalLM.")
+    if hasattr(module.get_output_embeddings(), "base_layer"):
+        # Logits are taken from that layer's weight, which the adapter is no part of.
+        raise CircuitError(f"{name}: it has an adapter on its unembedding. Call merge_and_unload() on it first.")
+    _require_causal(module.config, name, type(module).__name__)
+    if tokenizer is None:
+        raise CircuitError(f"{name}: a loaded model needs its tokenizer. Call load_model(model, tokenizer).")
+    other_dtype = choose_dtype(dtype or module.dtype, module.device) != module.dtype
+    if other_dtype or (device and torch.empty(0, device=choose_device(device)).device != module.device):
+        # A later cast to bfloat16 would also round the rope frequencies.
+        raise CircuitError(f"{name}: it is {module.dtype} on {module.device}. Load it as you want it run.")
+    return name
+
+
+def _require_causal(config: Any, name: str, architecture: str = "") -> None:
+    kind, causal = config.model_type, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    # The text part of a multimodal model can have a type that is not registered on its own.
+    is_registered = kind in causal or architecture in causal.values()
+    encoder = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    if encoder or config.is_encoder_decoder or not is_registered:
+        what = "an encoder-only model" if encoder and not config.is_encoder_decoder else "another kind"
+        raise CircuitError(
+            f"{name}: a causal language model is needed, and this is {what} ({kind}). "
+            "Choose a decoder-only model, such as openai-community/gpt2."
+        )

@@ -1,1 +1,0 @@
-"""Loading and running models: the only code that knows architectures."""
