@@ -1,9 +1,8 @@
 """Before an executor is trusted with a model, it must reproduce the model's own forward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -45,7 +44,7 @@ class SelfCheck:
         self._module, self._layout, self._probe, self._general = module, layout, probe, general
         self._target, self._donor = sample, sample[:3] + sample[:2:-1]
         self._short = sample[:2] + sample[-3:]
-        self._edited_token = [len(sample) - 3]
+        self._edited = [len(sample) - 3]
         stride = max(1, probe.n_logits // _LOGITS_COMPARED)
         self._compared_tokens = list(range(0, probe.n_logits, stride))
 
@@ -55,8 +54,8 @@ class SelfCheck:
         alone = torch.cat([plain_logits(self._module, each, len(each)) for each in prompts])
         expected = require_finite(alone, model_name)[:, self._compared_tokens]
         _, runs = next(executor.batches([prompts], Needs()))
-        found = self._logits(runs, [_at_every_token(prompt) for prompt in prompts])
-        self._require_close(found, expected, "its logits")
+        requests = [Request(each, [Readout(FINAL_STATE, range(len(each)))]) for each in prompts]
+        self._require_close(torch.cat(self._logits(runs, requests)), expected, "its logits")
 
     def alone(self, executor: Executor, site: Site) -> None:
         """Sites like this one, in every layer that has one, do what that kind must."""
@@ -65,35 +64,49 @@ class SelfCheck:
             self._patterns(executor, sites)
             return
         # A positive control: an edit that the model went on to ignore would measure 0.
-        changed = self._patched(executor, sites, lambda values: 1 - values)
-        if changed.equal(self._patched(executor, sites)):
+        runs = self._runs(executor, sites)
+        edits = self._from_donor(runs, sites, self._edited)
+        others = [Edit(at, self._edited, 1 - runs.read(self._donor, at, self._edited)) for at in sites]
+        if torch.equal(*self._patched(runs, edits, others)):
             raise Unsupported(f"an edit of its {type(site).__name__} changes nothing")
+
         if isinstance(site, AttnOut):
-            self._require_made_by_heads(executor, sites)
+            outputs = sites[:: max(1, len(sites) - 1)]  # the first and the last
+            n_heads = {each.layer: self._layout.blocks[each.layer].n_heads for each in outputs}
+            heads = [Head(layer, head) for layer in n_heads for head in range(n_heads[layer])]
+            subject = "its patches of AttnOut and of all heads together"
+            self._require_same_effect(executor, outputs, heads, self._edited, subject)
         # The general executor edits the attention function's very arguments, and needs no proof.
         if isinstance(site, HeadInput) and executor is not self._general:
-            self._require_inputs_of_head(executor, Head(site.layer, site.head))
+            head, *inputs = (kind(site.layer, site.head) for kind in (Head, Query, Key, Value))
+            subject = "its patches of a head and of all that it reads"
+            self._require_same_effect(executor, inputs, [head], range(len(self._target)), subject)
 
     def against_general(self, executor: Executor, site: Site) -> None:
         """Sites like this one, in every layer that has one, give the general executor's results."""
         sites = self._in_every_layer(site)
-        measure = self._patterns if isinstance(site, Pattern) else self._patched
-        found, expected = (measure(each, sites) for each in (executor, self._general))
-        self._require_close(found, expected, f"its results for {type(site).__name__}")
 
-    def _require_inputs_of_head(self, executor: Executor, head: Head) -> None:
-        """Patching all that a head reads, at every token, equals patching its output."""
-        inputs = [kind(head.layer, head.head) for kind in (Query, Key, Value)]
-        patched = partial(self._patched, executor, tokens=range(len(self._target)))
-        self._require_close(patched(inputs), patched([head]), "its patches of a head's inputs")
+        def result(tried: Executor) -> Tensor:
+            if isinstance(site, Pattern):
+                return self._patterns(tried, sites)
+            runs = self._runs(tried, sites)
+            return self._patched(runs, self._from_donor(runs, sites, self._edited))[0]
 
-    def _require_made_by_heads(self, executor: Executor, outputs: Sequence[Site]) -> None:
-        """Patching all heads equals patching attention's output, unless that holds more."""
-        some = outputs[:: max(1, len(outputs) - 1)]  # the first and the last
-        n_heads = [block.n_heads for block in self._layout.blocks]
-        heads = [Head(site.layer, head) for site in some for head in range(n_heads[site.layer])]
-        found, expected = (self._patched(executor, sites) for sites in (some, heads))
-        self._require_close(found, expected, "its patches of AttnOut and of all heads together")
+        subject = f"its results for {type(site).__name__}"
+        self._require_close(result(executor), result(self._general), subject)
+
+    def _require_same_effect(
+        self,
+        executor: Executor,
+        sites: Sequence[Site],
+        others: Sequence[Site],
+        tokens: Sequence[int],
+        subject: str,
+    ) -> None:
+        runs = self._runs(executor, [*sites, *others])
+        edits = [self._from_donor(runs, group, tokens) for group in (sites, others)]
+        found, expected = self._patched(runs, *edits)
+        self._require_close(found, expected, subject)
 
     def _in_every_layer(self, site: Site) -> list[Site]:
         sites = []
@@ -107,32 +120,24 @@ class SelfCheck:
         _, runs = next(executor.batches([[self._target, self._donor]], Needs(sites)))
         return runs
 
-    def _patched(
-        self,
-        executor: Executor,
-        sites: Sequence[Site],
-        change: Callable[[Tensor], Tensor] = lambda values: values,
-        tokens: Sequence[int] = (),
-    ) -> Tensor:
-        """The target's logits, when the sites get the donor's activations: at one token, or those."""
-        runs, at = self._runs(executor, sites), tokens or self._edited_token
-        edits = [Edit(site, at, change(runs.read(self._donor, site, at))) for site in sites]
-        return self._logits(runs, [_at_every_token(self._target, edits)])
+    def _from_donor(self, runs: Runs, sites: Sequence[Site], tokens: Sequence[int]) -> list[Edit]:
+        return [Edit(site, tokens, runs.read(self._donor, site, tokens)) for site in sites]
+
+    def _patched(self, runs: Runs, *patches: Sequence[Edit]) -> list[Tensor]:
+        """The target's logits under each patch, from the edited token on."""
+        reached = Readout(FINAL_STATE, range(self._edited[0], len(self._target)))
+        return self._logits(runs, [Request(self._target, [reached], edits) for edits in patches])
 
     def _patterns(self, executor: Executor, heads: Sequence[Site]) -> Tensor:
-        readouts = [Readout(head, self._edited_token) for head in heads]
+        readouts = [Readout(head, self._edited) for head in heads]
         (patterns,) = self._runs(executor, heads).answer([Request(self._target, readouts)])
         return torch.cat([pattern.float().cpu() for pattern in patterns])
 
-    def _logits(self, runs: Runs, requests: Sequence[Request]) -> Tensor:
-        states = torch.cat([state for (state,) in runs.answer(requests)])
-        return logits_of(self._probe, states, self._compared_tokens)
+    def _logits(self, runs: Runs, requests: Sequence[Request]) -> list[Tensor]:
+        answers = runs.answer(requests)
+        return [logits_of(self._probe, states, self._compared_tokens) for (states,) in answers]
 
     def _require_close(self, found: Tensor, expected: Tensor, subject: str) -> None:
-        error = (found - expected).square().mean(dim=1).sqrt().max()
-        if not error <= _TOLERANCE[self._module.dtype] * expected.std(dim=1).max():
+        error, spread = (found - expected).square().mean().sqrt(), expected.std(dim=1).max()
+        if not error <= _TOLERANCE[self._module.dtype] * spread:
             raise Unsupported(f"{subject} are off by {error:.2g} in a trial")
-
-
-def _at_every_token(prompt: Prompt, edits: Sequence[Edit] = ()) -> Request:
-    return Request(prompt, [Readout(FINAL_STATE, range(len(prompt)))], edits)

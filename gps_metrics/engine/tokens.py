@@ -60,6 +60,8 @@ class Encoder:
         self, tokenizer: Any, bos: bool | None, context: int | None, vocabulary: float = math.inf
     ) -> None:
         self.tokenizer, self.context, self.vocabulary = tokenizer, context, vocabulary
+        # Each token's number is kept once. Thousands of long prompts would hold millions of copies.
+        self._one_int_for: dict[int, int] = {}
         if not getattr(tokenizer, "is_fast", False):
             raise CircuitError(
                 "The tokenizer gives no character offsets. Use one with a tokenizer.json."
@@ -74,7 +76,8 @@ class Encoder:
         own = self.tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
-        tokens, bos = tuple(own["input_ids"]), (self.tokenizer.bos_token_id,)
+        tokens = tuple(self._one_int_for.setdefault(token, token) for token in own["input_ids"])
+        bos = (self.tokenizer.bos_token_id,)
         lacks_bos = self.bos and tokens[:1] != bos
         offsets = np.array(own["offset_mapping"], dtype=np.int32).reshape(-1, 2)
         return Encoded(text, bos + tokens if lacks_bos else tokens, offsets)
