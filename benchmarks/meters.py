@@ -28,7 +28,9 @@ def timed(work: Callable[[], T]) -> tuple[float, T]:
 
 def peak_resident() -> int:
     """This process's largest size so far, in bytes."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 @dataclass
@@ -65,7 +67,9 @@ def counting(module: Any) -> Iterator[Products]:
 
 
 def product_rate(module: Any) -> float:
-    """Operations a second, through all the linear layers and nothing else, at the best size and by the best route."""
+    """Operations a second, through all the linear layers and nothing else, at the best size and by
+    the best route.
+    """
     layers: list[Any] = _linear_layers(module)
     widths = [getattr(layer, "in_features", None) or layer.nx for layer in layers]
     rates = []

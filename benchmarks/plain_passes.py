@@ -1,4 +1,6 @@
-"""A patch done the plain way, with hooks on whole forward passes, to check an engine's answer against."""
+"""A patch done the plain way, with hooks on whole forward passes, to check an engine's answer
+against.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -17,16 +19,32 @@ from gps_metrics.engine.settings import measuring
 from gps_metrics.experiments.arguments import position_of
 
 
-def plain_shift(model: Model, pair: Pair, sites: Sequence[Site], donor: Side | None, into: Side) -> float:
-    """The change in the logit difference, when the sites get the donor's activations or, with none, zeros."""
+def plain_shift(
+    model: Model, pair: Pair, sites: Sequence[Site], donor: Side | None, into: Side
+) -> float:
+    """The change in the logit difference, when the sites get the donor's activations or, with none,
+    zeros.
+    """
     taken: dict[Site, Tensor] = {}
     if donor:
         _score(model, pair, donor, sites, lambda site, cell: taken.update({site: cell.clone()}))
-    patched = _score(model, pair, into, sites, lambda site, cell: cell.copy_(taken[site]) if donor else cell.zero_())
+    patched = _score(
+        model,
+        pair,
+        into,
+        sites,
+        lambda site, cell: cell.copy_(taken[site]) if donor else cell.zero_(),
+    )
     return patched - _score(model, pair, into, [], lambda *_: None)
 
 
-def _score(model: Model, pair: Pair, side: Side, sites: Sequence[Site], visit: Callable[[Site, Tensor], Any]) -> float:
+def _score(
+    model: Model,
+    pair: Pair,
+    side: Side,
+    sites: Sequence[Site],
+    visit: Callable[[Site, Tensor], Any],
+) -> float:
     (item,), layers = model.encode(pair), blocks_of(model.module)
 
     def hook(site: Site, _: Any, inputs: tuple[Tensor], output: Any = None) -> None:
@@ -40,7 +58,11 @@ def _score(model: Model, pair: Pair, side: Side, sites: Sequence[Site], visit: C
         for site in sites:
             block: Any = layers[site.layer]
             is_head = isinstance(site, Head)
-            register = block.output_projection.register_forward_pre_hook if is_head else block.layer.register_forward_hook
+            register = (
+                block.output_projection.register_forward_pre_hook
+                if is_head
+                else block.layer.register_forward_hook
+            )
             hooks.enter_context(register(partial(hook, site)))
         (logits,) = plain_logits(model.module, item.prompt(side))
     answers, foils = item.answer_tokens

@@ -26,7 +26,10 @@ SHAPES = {
 
 
 def gemma_config(shape: str, **changes: Any) -> Gemma3TextConfig:
-    """The text model of that size. From 4b up the checkpoints also have a vision tower, which no sweep runs."""
+    """The text model of that size.
+
+    From 4b up the checkpoints also have a vision tower, which no sweep runs.
+    """
     fields: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=True))
     if shape != "1b":
         fields["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
@@ -34,11 +37,18 @@ def gemma_config(shape: str, **changes: Any) -> Gemma3TextConfig:
 
 
 def word_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerFast:
-    """A token for each word and mark of the texts. As in Gemma's, it holds its leading space, and BOS is added."""
+    """A token for each word and mark of the texts.
+
+    As in Gemma's, it holds its leading space, and BOS is added.
+    """
     split = pre_tokenizers.Split(Regex(r" ?\w+| ?[^\w\s]|\s"), "isolated")
     words = sorted({word for text in texts for word, _ in split.pre_tokenize_str(text)})
-    vocabulary = {token: number for number, token in enumerate(["<pad>", "<eos>", "<bos>", "<unk>", *words])}
+    vocabulary = {
+        token: number for number, token in enumerate(["<pad>", "<eos>", "<bos>", "<unk>", *words])
+    }
     core = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     core.pre_tokenizer, core.decoder = split, decoders.Fuse()
-    core.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 2)])
+    core.post_processor = processors.TemplateProcessing(
+        single="<bos> $A", special_tokens=[("<bos>", 2)]
+    )
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<bos>", unk_token="<unk>")

@@ -1,4 +1,5 @@
-"""Run the same cells on the fast engine and on its peers, on the CPU, and check that the answers agree.
+"""Run the same cells on the fast engine and on its peers, on the CPU, and check that the answers
+agree.
 
 python -m benchmarks.side_by_side --json=speed.json
 """
@@ -94,12 +95,17 @@ def compare(work: Workload, peers: Mapping[str, type[Peer]], rounds: int) -> dic
             own, sample = (pairs, work.cached_sample) if name == HOOKS else slow
             peer = loaded[name] = loaded.get(name) or kind(model.module, Prompts.of(model, own))
             once, _ = timed(partial(peer.prepare, sites))
-            # Untimed: it warms the peer up, and agreement where there is no effect would say nothing.
+            # Untimed: it warms the peer up, and agreement where there is no effect would say
+            # nothing.
             loud = peer.shifts(strongest)
             seconds, shifts = timed(partial(peer.shifts, sample))
             seen[name].append((once / len(sites) + seconds / len(sample)) / len(own))
             if name not in rows:
-                error = (torch.cat([loud, shifts]) - fast_shifts(model, own, strongest + sample)).abs().max()
+                error = (
+                    (torch.cat([loud, shifts]) - fast_shifts(model, own, strongest + sample))
+                    .abs()
+                    .max()
+                )
                 rows[name] = {"cells_timed": shifts.numel(), "largest_difference": float(error)}
 
     for name, row in rows.items():
@@ -114,27 +120,38 @@ def compare(work: Workload, peers: Mapping[str, type[Peer]], rounds: int) -> dic
         **{name: median(values) for name, values in seen.items()},
         "contenders": rows,
         "largest_effect": effect,
-        "agrees": all(rows[name]["largest_difference"] <= bound < effect for name in [GENERAL, *peers]),
+        "agrees": all(
+            rows[name]["largest_difference"] <= bound < effect for name in [GENERAL, *peers]
+        ),
     }
 
 
 def table(name: str, result: dict[str, Any]) -> str:
     lines = [
         "",
-        "{name}: {model}, {dtype}, {sites} sites on {pairs} pairs of {tokens} tokens".format(name=name, **result),
+        "{name}: {model}, {dtype}, {sites} sites on {pairs} pairs of {tokens} tokens".format(
+            name=name, **result
+        ),
         f"{'':<22}{'ms a cell':>10}{'ratio':>8}{'cells timed':>13}{'largest difference':>20}",
     ]
     for contender, row in result["contenders"].items():
         ratio = row["ms_per_cell"] / result["contenders"][FAST]["ms_per_cell"]
         error = f"{row['largest_difference']:.2g}" if contender != FAST else ""
-        lines.append(f"{contender:<22}{row['ms_per_cell']:>10.1f}{ratio:>8.1f}{row['cells_timed']:>13}{error:>20}")
+        lines.append(
+            f"{contender:<22}{row['ms_per_cell']:>10.1f}{ratio:>8.1f}{row['cells_timed']:>13}{error:>20}"
+        )
     lines += [
-        f"the answers {'agree' if result['agrees'] else 'ARE NOT SEEN TO AGREE'}; "
-        f"the largest effect is {result['largest_effect']:.2g} logits",
+        (
+            f"the answers {'agree' if result['agrees'] else 'ARE NOT SEEN TO AGREE'}; "
+            f"the largest effect is {result['largest_effect']:.2g} logits"
+        ),
         "{share_of_product_rate:.0%} of the matrix-product rate of {product_gflops:.0f} GFLOP/s; "
         "{share_of_time_in_products:.0%} of the time is in products".format(**result),
         "peak memory {peak_gb:.2f} GB, for {weights_gb:.2f} GB of weights".format(**result),
-        "; ".join("{pairs} pairs: {seconds:.2f} s, {peak_gb:.2f} GB".format(**each) for each in result["scaling"]),
+        "; ".join(
+            "{pairs} pairs: {seconds:.2f} s, {peak_gb:.2f} GB".format(**each)
+            for each in result["scaling"]
+        ),
     ]
     return "\n".join(lines)
 
@@ -144,21 +161,44 @@ def run(name: str, rounds: int) -> dict[str, Any]:
     from benchmarks.peers.with_lens import WithLens
     from benchmarks.peers.with_nnsight import WithNnsight
 
-    return compare(WORKLOADS[name](), {"TransformerLens": WithLens, "nnsight": WithNnsight, HOOKS: WithHooks}, rounds)
+    return compare(
+        WORKLOADS[name](),
+        {"TransformerLens": WithLens, "nnsight": WithNnsight, HOOKS: WithHooks},
+        rounds,
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", action="append", choices=WORKLOADS, help="a workload; repeatable (default: all)")
-    parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3, help="the median is shown (default: 3)")
-    parser.add_argument("--json", type=Path, default=Path("reports/speed/speed.json"), help="default: %(default)s")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--only", action="append", choices=WORKLOADS, help="a workload; repeatable (default: all)"
+    )
+    parser.add_argument(
+        "--rounds",
+        type=int,
+        choices=range(1, 10),
+        default=3,
+        help="the median is shown (default: 3)",
+    )
+    parser.add_argument(
+        "--json", type=Path, default=Path("reports/speed/speed.json"), help="default: %(default)s"
+    )
     options = parser.parse_args()
     if not find_spec("nnsight"):
-        sys.exit('nnsight is one of the peers, and is not installed. Run: pip install ".[benchmark]"')
+        sys.exit(
+            'nnsight is one of the peers, and is not installed. Run: pip install ".[benchmark]"'
+        )
     options.json.parent.mkdir(parents=True, exist_ok=True)
     record: dict[str, Any] = {
-        "cpu": f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads",
-        "versions": {name: version(name) for name in ("torch", "transformers", "transformer-lens", "nnsight")},
+        "cpu": (
+            f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()},"
+            f" {torch.get_num_threads()} threads"
+        ),
+        "versions": {
+            name: version(name) for name in ("torch", "transformers", "transformer-lens", "nnsight")
+        },
         "workloads": {},
     }
     for name in options.only or WORKLOADS:

@@ -19,7 +19,18 @@ from transformers import AutoModelForCausalLM
 from benchmarks.meters import ROUNDING, peak_resident
 from benchmarks.plain_passes import plain_shift
 from benchmarks.random_gemma import SHAPES, gemma_config, word_tokenizer
-from gps_metrics import CircuitError, Head, Inconclusive, Measurement, Model, Pair, ResidPost, ablate, load_model, sweep
+from gps_metrics import (
+    CircuitError,
+    Head,
+    Inconclusive,
+    Measurement,
+    Model,
+    Pair,
+    ResidPost,
+    ablate,
+    load_model,
+    sweep,
+)
 from gps_metrics.data.pairs import Side
 from gps_metrics.data.sites import Site
 from gps_metrics.experiments.ablation import site_means, sweep_ablations
@@ -36,7 +47,8 @@ from gps_metrics.loading.placement import place, skeleton_of, weight_bytes
 
 STIMULI = Path(__file__).parents[1] / "fixtures" / "english"
 SENTENCES: tuple[Sentence, ...] = ("garden_path", "clear", "twin")
-# F17 patches, from the clear sentence, the heads that recover 2%. In SmolLM2-1.7B they are this many.
+# F17 patches, from the clear sentence, the heads that recover 2%. In SmolLM2-1.7B they are this
+# many.
 ACTIVE_HEADS = 15
 
 
@@ -60,7 +72,9 @@ def random_model(config: Any, stimuli: Stimuli, device: str | None, dtype: str |
     texts = [stimuli.study.answers.verb, stimuli.study.answers.noun]
     for prompts in (Prompts(stimuli, phrasing) for phrasing in stimuli.study.phrasings):
         texts += [pair.clean for pair in prompts.controls(stimuli.controls)]
-        texts += [pair.clean for sentence in SENTENCES for pair in prompts.pairs(stimuli.items, sentence)]
+        texts += [
+            pair.clean for sentence in SENTENCES for pair in prompts.pairs(stimuli.items, sentence)
+        ]
     return load_model(module, word_tokenizer(texts))
 
 
@@ -73,9 +87,13 @@ def timed(label: str) -> Iterator[None]:
 
 
 def run_sweeps(model: Model, stimuli: Stimuli) -> list[Cell]:
-    """The study's work on the first items of each split, in logits, since random weights leave no gap to divide by."""
+    """The study's work on the first items of each split, in logits, since random weights leave no
+    gap to divide by.
+    """
     phrasings = [Prompts(stimuli, phrasing) for phrasing in stimuli.study.phrasings]
-    sample = {split: stimuli.split(split)[: getattr(stimuli.study.sample, split)] for split in SPLITS}
+    sample = {
+        split: stimuli.split(split)[: getattr(stimuli.study.sample, split)] for split in SPLITS
+    }
     prompts, cells = phrasings[0], []
     dev, holdout = (prompts.pairs(sample[split]) for split in SPLITS)
 
@@ -90,7 +108,10 @@ def run_sweeps(model: Model, stimuli: Stimuli) -> list[Cell]:
         with timed(f"curves, {split}, {direction}: {len(sites)} sites, {len(pairs)} pairs"):
             shifts = sweep(model, pairs, sites, into=into, unit="logits")
         for position in ("disambiguating", "quoted", "last"):
-            site = max((site for site in sites if site.position == position), key=lambda site: shifts[site].largest)
+            site = max(
+                (site for site in sites if site.position == position),
+                key=lambda site: shifts[site].largest,
+            )
             cells.append(Cell(shifts[site], pairs, [site], OTHER[into], into))
 
     # The post's layers 20-32 of 62, at this depth.
@@ -98,9 +119,18 @@ def run_sweeps(model: Model, stimuli: Stimuli) -> list[Cell]:
     band = [head for head in model.heads if head.layer in layers]
     with timed(f"heads of layers {layers[0]}-{layers[-1]}: {len(band)} heads, {len(dev)} pairs"):
         shifts = sweep(model, dev, [*band, tuple(band)], at="quoted", unit="logits")
-        sweep(model, prompts.pairs(sample["dev"], "clear"), band[:ACTIVE_HEADS], at="quoted", unit="logits")
+        sweep(
+            model,
+            prompts.pairs(sample["dev"], "clear"),
+            band[:ACTIVE_HEADS],
+            at="quoted",
+            unit="logits",
+        )
     top = choose_top_heads({head: shifts[head] for head in band})
-    cells += [Cell(shifts[top[0]], dev, at_quoted(top[:1])), Cell(shifts[tuple(band)], dev, at_quoted(band))]
+    cells += [
+        Cell(shifts[top[0]], dev, at_quoted(top[:1])),
+        Cell(shifts[tuple(band)], dev, at_quoted(band)),
+    ]
 
     groups = [tuple(top), *random_heads(band, like=top)]
     with timed("top 4, random heads and vectors, attention, mediation"):
@@ -110,7 +140,13 @@ def run_sweeps(model: Model, stimuli: Stimuli) -> list[Cell]:
                 random_vectors(model, each.pairs(sample["holdout"]), top, at="quoted")
         attention_by_head(model, dev + holdout, top, query="quoted", key="disambiguating")
         with suppress(Inconclusive):
-            mediation(model, holdout, ResidPost(layers[0] - 1).at("disambiguating"), through=groups, at="quoted")
+            mediation(
+                model,
+                holdout,
+                ResidPost(layers[0] - 1).at("disambiguating"),
+                through=groups,
+                at="quoted",
+            )
 
     with timed("ablation: zero and mean, three kinds of sentence"):
         means = site_means(model, dev, [head for group in groups for head in group], at="quoted")
@@ -126,26 +162,41 @@ def at_quoted(heads: list[Head]) -> list[Site]:
 
 
 def loud_cell(model: Model, pairs: list[Pair]) -> Cell:
-    """With random weights, all of the study's effects may be below bfloat16's rounding. This one is not."""
+    """With random weights, all of the study's effects may be below bfloat16's rounding.
+
+    This one is not.
+    """
     site = model.layers[model.n_layers // 2].at("last")
     return Cell(ablate(model, pairs, site), pairs, [site], None, "clean")
 
 
 def compare(model: Model, cells: list[Cell]) -> tuple[float, float]:
-    """The largest effect in plain passes, and the largest error. Each cell is redone on its strongest pair."""
+    """The largest effect in plain passes, and the largest error.
+
+    Each cell is redone on its strongest pair.
+    """
     effects, errors = [], []
     for cell in cells:
-        measured, pair = max(zip(cell.measured.by_item.values(), cell.pairs, strict=True), key=lambda x: abs(x[0]))
+        measured, pair = max(
+            zip(cell.measured.by_item.values(), cell.pairs, strict=True), key=lambda x: abs(x[0])
+        )
         expected = plain_shift(model, pair, cell.sites, cell.donor, cell.into)
         effects.append(abs(expected))
         errors.append(abs(measured - expected))
-    return max(effects), float(torch.tensor(errors).max())  # unlike the built-in, this passes a NaN on
+    return max(effects), float(
+        torch.tensor(errors).max()
+    )  # unlike the built-in, this passes a NaN on
 
 
 def benchmark(model: Model, stimuli: Stimuli) -> bool:
-    """Print time, peak memory and agreement. False if the answers disagree, or are too small to tell."""
+    """Print time, peak memory and agreement.
+
+    False if the answers disagree, or are too small to tell.
+    """
     on_gpu = model.device.startswith("cuda")
-    hardware = torch.cuda.get_device_name(model.device) if on_gpu else f"{torch.get_num_threads()} threads"
+    hardware = (
+        torch.cuda.get_device_name(model.device) if on_gpu else f"{torch.get_num_threads()} threads"
+    )
     weights = weight_bytes(model.module) / 1e9
     print(f"{weights:.1f} GB of random weights in {model.dtype}, on {model.device} ({hardware})")
     with timed("all the sweeps"):
@@ -156,17 +207,22 @@ def benchmark(model: Model, stimuli: Stimuli) -> bool:
     (effect, error), bound = compare(model, cells), ROUNDING[model.dtype]
     agrees = error <= bound < effect
     print(
-        f"{'agrees' if agrees else 'IS NOT SEEN TO AGREE'} with plain forward passes at {len(cells)} cells: "
-        f"largest error {error:.2g} logits (bound {bound}), largest effect {effect:.2g}"
+        f"{'agrees' if agrees else 'IS NOT SEEN TO AGREE'} with plain forward passes at"
+        f" {len(cells)} cells: largest error {error:.2g} logits (bound {bound}), largest effect"
+        f" {effect:.2g}"
     )
     return agrees
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--device", help="one device (default: the best available)")
-    parser.add_argument("--dtype", help="bfloat16 or float32 (default: bfloat16 where the hardware has it)")
+    parser.add_argument(
+        "--dtype", help="bfloat16 or float32 (default: bfloat16 where the hardware has it)"
+    )
     options = parser.parse_args()
     try:
         stimuli = load_stimuli(STIMULI)

@@ -13,12 +13,16 @@ from gps_metrics.garden_path.stimuli import load_stimuli
 
 
 class Workload(NamedTuple):
-    """A cell is one site on one pair. Each contender takes the first pairs, as many as fill its passes."""
+    """A cell is one site on one pair.
+
+    Each contender takes the first pairs, as many as fill its passes.
+    """
 
     model: Model
     sites: list[Site]
     pairs: list[Pair]
-    # For the peers that run whole prompts, whose cost is the same at every site: how many pairs and sites.
+    # For the peers that run whole prompts, whose cost is the same at every site: how many pairs and
+    # sites.
     slow_sample: tuple[int, int]
     # For the peer that caches: sites that fill its batches, and stand for the rest.
     cached_sample: list[Site]
@@ -47,7 +51,15 @@ def ioi() -> Workload:
     pairs = ioi_pairs(60, templates=TEMPLATES[:1])
     length = len(model.tokenizer.encode(pairs[0].clean))
     sites: list[Site] = [head.at(token) for token in range(length) for head in model.heads]
-    return Workload(model, sites, pairs, (32, 6), [site for site in sites if site.position in range(1, length, 3)])
+    return Workload(
+        model,
+        sites,
+        pairs,
+        (32, 6),
+        [site for site in sites if site.position in range(1, length, 3)],
+    )
 
 
-WORKLOADS: dict[str, Callable[[], Workload]] = {each.__name__: each for each in (heads, residual, ioi)}
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    each.__name__: each for each in (heads, residual, ioi)
+}

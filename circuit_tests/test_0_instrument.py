@@ -1,4 +1,4 @@
-"""Is the measuring tool sound? These hold on any causal model, whether or not it passes the gate."""
+"""Is the measuring tool sound? These hold on any causal model, even one that fails the gate."""
 
 import pytest
 
@@ -67,7 +67,10 @@ def test_nor_has_it_in_generated_sentences(reference, stimuli, prompts, claim):
     """Patching the ambiguous word has no effect in generated sentences."""
 
     def largest_trace(items):
-        traces = [footprint(reference, prompts.pairs([item]), reference.layers, at="ambiguous") for item in items]
+        traces = [
+            footprint(reference, prompts.pairs([item]), reference.layers, at="ambiguous")
+            for item in items
+        ]
         return [max(difference.largest, effect.largest) for difference, effect in traces]
 
     items = strategies.items(stimuli)
@@ -97,17 +100,28 @@ def test_patching_the_last_state_restores_everything(circuit_model, few, roundin
 def test_the_engines_agree_where_effects_are_real(circuit_model, reference, few, rounding, claim):
     """The fast engine agrees with TransformerLens where effects are real."""
     fast, pairs, layers = circuit_model.with_engine("fast"), few[-2:], some_layers(circuit_model)
-    kinds = [[layer.at(position) for layer in layers] for position in ("disambiguating", "quoted", "last")]
+    kinds = [
+        [layer.at(position) for layer in layers]
+        for position in ("disambiguating", "quoted", "last")
+    ]
     kinds.append([head.at("quoted") for site in layers for head in heads_of(fast, site.layer)])
     survey = sweep(fast, pairs, [site for kind in kinds for site in kind], unit="logits")
     strongest = [max(kind, key=lambda site: survey[site].largest) for kind in kinds]
-    # Cells that the fast engine has no say in, and that matter even where the two sentences score alike.
-    fixed = [tuple(head.at("last") for head in heads_of(fast, fast.n_layers - 1)), fast.layers[-2].at("last")]
+    # Cells that the fast engine has no say in, and that matter even where the two sentences score
+    # alike.
+    fixed = [
+        tuple(head.at("last") for head in heads_of(fast, fast.n_layers - 1)),
+        fast.layers[-2].at("last"),
+    ]
 
     measured = {cell: survey[cell] for cell in strongest} | sweep_ablations(fast, pairs, fixed)
-    expected = sweep(reference, pairs, strongest, unit="logits") | sweep_ablations(reference, pairs, fixed)
+    expected = sweep(reference, pairs, strongest, unit="logits") | sweep_ablations(
+        reference, pairs, fixed
+    )
     for effect in expected.values():
         claim.explain(f"{effect.method}: up to {effect.largest:.2g} logits")
     if max(effect.largest for effect in expected.values()) <= rounding:
-        raise Inconclusive("No cell's effect is above rounding on this model, so agreement would say nothing.")
+        raise Inconclusive(
+            "No cell's effect is above rounding on this model, so agreement would say nothing."
+        )
     assert claim(max((measured[cell] - expected[cell]).largest for cell in expected)) <= rounding

@@ -19,7 +19,7 @@ every_sweep = pytest.mark.parametrize(
 @pytest.mark.finding("F4a")
 @every_sweep
 def test_the_disambiguating_word_matters(model, prompts, sample, curves, split, direction, claim):
-    """Patching the disambiguating word moves the answer, at its best layer ({split}, {direction})."""
+    """Patching the disambiguating word moves the answer, at its best layer ({split}, {direction})."""  # noqa: E501 (a title is one line)
     if direction == "restore":
         list_tokens(claim, model, prompts.pairs(sample[split]))
     assert claim(peak(curves(split, direction)["disambiguating"])) >= 0.50
@@ -43,7 +43,7 @@ def test_the_reading_leaves_the_disambiguating_word(curves, split, claim):
 @pytest.mark.finding("F6a")
 @both_splits
 def test_it_travels_to_the_quoted_word_and_then_to_the_last(curves, split, claim):
-    """The reading passes disambiguating, quoted and last in order, so many layers apart ({split})."""
+    """The reading passes disambiguating, quoted and last in order, so many layers apart ({split})."""  # noqa: E501 (a title is one line)
     centroids = {at: centroid(curves(split)[at]) for at in ("disambiguating", "quoted", "last")}
     claim.explain(
         "The value is the smaller step between the mean layers of the curves: "

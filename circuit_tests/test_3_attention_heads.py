@@ -47,7 +47,9 @@ def test_random_patches_do_almost_nothing(restored_at_random, control, phrasing,
 
 @pytest.mark.finding("F12b")
 @both_controls
-def test_no_random_draw_reaches_the_four_heads(restored, restored_at_random, control, phrasing, claim):
+def test_no_random_draw_reaches_the_four_heads(
+    restored, restored_at_random, control, phrasing, claim
+):
     """The best draw of random {control} recovers less than the top 4 ({phrasing} phrasing)."""
     draws = restored_at_random(control, phrasing)
     claim.attach("draws", [{"draw": draw.method, "recovered": draw} for draw in draws])
@@ -56,7 +58,9 @@ def test_no_random_draw_reaches_the_four_heads(restored, restored_at_random, con
 
 
 @pytest.mark.finding("F13")
-def test_one_of_them_attends_to_the_disambiguating_word(model, dev, holdout, top_heads, baseline, claim):
+def test_one_of_them_attends_to_the_disambiguating_word(
+    model, dev, holdout, top_heads, baseline, claim
+):
     """One of the top 4 heads attends to the disambiguating word (holdout)."""
     plot_attention(claim, model, holdout, top_heads)
     between = {"query": "quoted", "key": "disambiguating"}

@@ -32,11 +32,17 @@ def test_no_head_serves_garden_paths_alone(model, prompts, sample, head_sweep, c
     clear = sweep(model, prompts.pairs(sample["dev"], "clear"), active, at="quoted")
     alone = Count({str(head): clear[head].value < head_sweep[head].value / 10 for head in active})
     rows = [
-        {"head": h, "alone": "yes" if alone.by_item[str(h)] else None, "garden path": head_sweep[h], "clear": clear[h]}
+        {
+            "head": h,
+            "alone": "yes" if alone.by_item[str(h)] else None,
+            "garden path": head_sweep[h],
+            "clear": clear[h],
+        }
         for h in active
     ]
     caption = (
-        "What each head recovers from each kind of sentence, on dev. Alone: under a tenth as much from clear ones."
+        "What each head recovers from each kind of sentence, on dev. Alone: under a tenth as much"
+        " from clear ones."
     )
     claim.attach("heads", rows, caption=caption, flag="alone")
     assert claim(alone, published=0) == 0
@@ -44,7 +50,7 @@ def test_no_head_serves_garden_paths_alone(model, prompts, sample, head_sweep, c
 
 @pytest.fixture(scope="session")
 def removed(model, holdout, band, top_heads, draws):
-    """The share of the disambiguating word's effect that goes when heads keep their unpatched values."""
+    """The share of the disambiguating word's effect that goes when heads keep their unpatched values."""  # noqa: E501 (a title is one line)
     if band[0] == 0:
         raise Inconclusive("The band starts at layer 0, so there is no layer below it to patch.")
     cue = ResidPost(band[0] - 1).at("disambiguating")

@@ -1,4 +1,4 @@
-"""Do the post's own figures come out, layer for layer and head for head? These are about gemma-3 alone."""
+"""Do the post's own figures come out, layer for layer and head for head? For gemma-3 alone."""
 
 import pytest
 from pytest import approx
@@ -6,7 +6,12 @@ from pytest import approx
 from fixtures.gemma import GEMMA_27B, SMALL_SIZES
 from fixtures.introduction import PUBLISHED_FIGURES
 from gps_metrics import Count, Head, Inconclusive, attention, patch
-from gps_metrics.garden_path.curves import choose_top_heads, first_reaching, largest_absolute, relative_to_peak
+from gps_metrics.garden_path.curves import (
+    choose_top_heads,
+    first_reaching,
+    largest_absolute,
+    relative_to_peak,
+)
 from gps_metrics.garden_path.screening import GATE
 from gps_metrics.garden_path.stimuli import READINGS
 
@@ -19,7 +24,11 @@ THE_FOUR = [Head(23, 18), Head(29, 25), Head(29, 18), Head(29, 30)]
 
 @pytest.fixture(scope="session")
 def worst_controls(controls_right, stimuli):
-    counts = [controls_right(reading, phrasing) for reading in READINGS for phrasing in stimuli.study.phrasings]
+    counts = [
+        controls_right(reading, phrasing)
+        for reading in READINGS
+        for phrasing in stimuli.study.phrasings
+    ]
     return min(counts, key=lambda count: count.value)
 
 
@@ -28,8 +37,8 @@ def gemma(model):
     """The model, if the post's layer and head numbers mean something in it."""
     if (model.n_layers, model.n_heads) != (62, 32):
         raise Inconclusive(
-            f"The model has {model.n_layers} layers of {model.n_heads} heads, and the post's numbers are for "
-            '27b\'s 62 of 32. Leave these claims out with -m "not published".'
+            f"The model has {model.n_layers} layers of {model.n_heads} heads, and the post's"
+            ' numbers are for 27b\'s 62 of 32. Leave these claims out with -m "not published".'
         )
     return model
 
@@ -121,8 +130,13 @@ def test_the_best_four_are_the_posts(gemma, recovered_alone, claim):
     """The best four heads are the post's four."""
     recovered = recovered_alone(BAND)
     best = choose_top_heads(recovered)
-    claim.explain("the best four: " + ", ".join(f"{head} {recovered[head].value:.1%}" for head in best))
-    claim.attach("heads", [{"head": head, "recovered": recovered[head]} for head in dict.fromkeys(best + THE_FOUR)])
+    claim.explain(
+        "the best four: " + ", ".join(f"{head} {recovered[head].value:.1%}" for head in best)
+    )
+    claim.attach(
+        "heads",
+        [{"head": head, "recovered": recovered[head]} for head in dict.fromkeys(best + THE_FOUR)],
+    )
     assert claim(Count({str(head): head in best for head in THE_FOUR}), published=4) == 4
 
 

@@ -28,7 +28,13 @@ if TYPE_CHECKING:
     from gps_metrics.experiments.controls import mediation, random_heads, random_vectors
     from gps_metrics.experiments.fills import site_means
     from gps_metrics.experiments.metrics import Prediction, kl_from_clean, prob_diff
-    from gps_metrics.experiments.observation import attention, attention_by_word, logit_diff, score, tokens_at
+    from gps_metrics.experiments.observation import (
+        attention,
+        attention_by_word,
+        logit_diff,
+        score,
+        tokens_at,
+    )
     from gps_metrics.experiments.patching import patch, sweep
     from gps_metrics.experiments.paths import path_patch, sweep_paths
     from gps_metrics.loading.load import load_model
@@ -93,7 +99,13 @@ _ON_FIRST_USE = {
     "experiments.controls": ("mediation", "random_heads", "random_vectors"),
     "experiments.fills": ("site_means",),
     "experiments.metrics": ("Prediction", "kl_from_clean", "prob_diff"),
-    "experiments.observation": ("attention", "attention_by_word", "logit_diff", "score", "tokens_at"),
+    "experiments.observation": (
+        "attention",
+        "attention_by_word",
+        "logit_diff",
+        "score",
+        "tokens_at",
+    ),
     "experiments.patching": ("patch", "sweep"),
     "experiments.paths": ("path_patch", "sweep_paths"),
     "loading.load": ("load_model",),

@@ -13,7 +13,12 @@ import torch
 from huggingface_hub import constants
 from huggingface_hub.file_download import repo_folder_name
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3TextConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Gemma3TextConfig,
+    PreTrainedTokenizerFast,
+)
 from transformers.utils import logging
 
 from gps_metrics import CircuitError, Head, Pair, ResidPost, load_model, sweep
@@ -40,15 +45,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
     plans: dict[str, Plan] = {}
 
     has_device = _passes("device", partial(_check_device, options.device))
-    passed = [has_device, has_device and _passes("engines", partial(_check_engines, options.device, options.dtype))]
+    passed = [
+        has_device,
+        has_device and _passes("engines", partial(_check_engines, options.device, options.dtype)),
+    ]
     device = choose_device(options.device if has_device else "cpu")
     for model in options.models:
-        passed.append(_passes(f"access to {model}", partial(_check_access, model, options.dtype, device, plans)))
+        passed.append(
+            _passes(
+                f"access to {model}", partial(_check_access, model, options.dtype, device, plans)
+            )
+        )
         if has_device and model in plans:
-            passed.append(_passes(f"memory for {model}", partial(_check_memory, plans[model], options.device)))
+            passed.append(
+                _passes(f"memory for {model}", partial(_check_memory, plans[model], options.device))
+            )
     if plans:
         passed.append(_passes("disk", partial(_check_disk, list(plans.values()))))
-    print("Ready." if all(passed) else "Not ready. Mend that, and check again: some checks depend on others.")
+    print(
+        "Ready."
+        if all(passed)
+        else "Not ready. Mend that, and check again: some checks depend on others."
+    )
     return 0 if all(passed) else 1
 
 
@@ -77,12 +95,15 @@ def _cuda_remedy() -> str | None:
         return f"torch {torch.__version__} is built without CUDA. Install a CUDA build of it."
     driver, needed = _driver_version(), _DRIVER_FOR.get(torch.version.cuda.partition(".")[0], 0)
     if driver is None:
-        return f"nvidia-smi is missing, or finds no driver. Install NVIDIA's driver, version {needed} or later."
+        return (
+            f"nvidia-smi is missing, or finds no driver. Install NVIDIA's driver, version {needed}"
+            " or later."
+        )
     if driver < needed:
         return (
-            f"torch is built for CUDA {torch.version.cuda}, which needs driver {needed}, and this machine has "
-            f"{driver}. Upgrade the driver, or install torch from the index for an older CUDA, such as "
-            "https://download.pytorch.org/whl/cu126."
+            f"torch is built for CUDA {torch.version.cuda}, which needs driver {needed}, and this"
+            f" machine has {driver}. Upgrade the driver, or install torch from the index for an"
+            " older CUDA, such as https://download.pytorch.org/whl/cu126."
         )
     return None
 
@@ -104,34 +125,39 @@ def _check_engines(device: str | None, dtype: str | None) -> str:
             _save_tiny_gemma(folder, precision)
             model = load_model(folder, dtype=precision, device=device)
             fast, reference = (
-                sweep(model.with_engine(name), [pair], sites, at="last", unit="logits") for name in ("fast", "transformer_lens")
+                sweep(model.with_engine(name), [pair], sites, at="last", unit="logits")
+                for name in ("fast", "transformer_lens")
             )
     except Exception as error:
         fact = str(error.__cause__ or error).partition("\n")[0].rstrip(".")
         remedy = (
-            "Reinstall the pinned packages" if shutil.which("gcc") else "Install gcc, with which torch compiles kernels"
+            "Reinstall the pinned packages"
+            if shutil.which("gcc")
+            else "Install gcc, with which torch compiles kernels"
         )
         raise CircuitError(
             f"a tiny Gemma-3 does not run ({fact}). {remedy}, and check that the device is free."
         ) from None
     if why_not_packed := model.executors.get("general"):
         raise CircuitError(
-            f"a tiny Gemma-3 cannot be packed, since {why_not_packed}, so the study would take many "
-            "times as long. Reinstall the pinned packages, or try another build of torch."
+            f"a tiny Gemma-3 cannot be packed, since {why_not_packed}, so the study would take many"
+            " times as long. Reinstall the pinned packages, or try another build of torch."
         )
     difference = max((fast[site] - reference[site]).largest for site in sites)
     effect = max(measured.largest for measured in reference.values())
     if not difference <= _ROUNDING[precision] < effect:
         raise CircuitError(
-            f"on a tiny Gemma-3 the engines differ by {difference:.2g} logits, where the effect is {effect:.2g}. "
-            "Try --dtype=float32, or another build of torch."
+            f"on a tiny Gemma-3 the engines differ by {difference:.2g} logits, where the effect is"
+            f" {effect:.2g}. Try --dtype=float32, or another build of torch."
         )
     return f"both agree on a tiny random Gemma-3 in {model.dtype}, within {difference:.1g} logits"
 
 
 def _save_tiny_gemma(folder: str, dtype: torch.dtype) -> None:
     words = ["<unk>", *(f"▁{letter}" for letter in "abcde")]
-    core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="<unk>"))
+    core = Tokenizer(
+        models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="<unk>")
+    )
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>").save_pretrained(folder)
     config = Gemma3TextConfig(
@@ -151,7 +177,9 @@ def _save_tiny_gemma(folder: str, dtype: torch.dtype) -> None:
     AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
 
 
-def _check_access(model: str, dtype: str | None, device: torch.device, plans: dict[str, Plan]) -> str:
+def _check_access(
+    model: str, dtype: str | None, device: torch.device, plans: dict[str, Plan]
+) -> str:
     planned = plans[model] = plan(ModelName.parse(model).source, dtype, device)
     if is_path(planned.weights_from):
         return _check_folder(planned.weights_from)
@@ -163,7 +191,9 @@ def _check_access(model: str, dtype: str | None, device: torch.device, plans: di
 def _check_folder(name: str) -> str:
     folder = Path(name).expanduser()
     if not any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir()):
-        raise CircuitError("it has no weights. The folder should hold the whole output of save_pretrained.")
+        raise CircuitError(
+            "it has no weights. The folder should hold the whole output of save_pretrained."
+        )
     with one_message(name):
         require_vocabulary(AutoTokenizer.from_pretrained(folder), name)
     return "it has a config, weights and a tokenizer"
@@ -178,19 +208,34 @@ def _check_memory(planned: Plan, device: str | None) -> str:
 
 def _check_disk(plans: Sequence[Plan]) -> str:
     cache = Path(constants.HF_HUB_CACHE)
-    from_the_hub = {each.weights_from: each for each in plans if each.skeleton and not is_path(each.weights_from)}
+    from_the_hub = {
+        each.weights_from: each
+        for each in plans
+        if each.skeleton and not is_path(each.weights_from)
+    }
     needed = sum(_bytes_to_fetch(each, cache) for each in from_the_hub.values())
-    free = shutil.disk_usage(next(folder for folder in (cache, *cache.absolute().parents) if folder.exists())).free
-    facts = f"{gigabytes(needed)} are still to be downloaded, and {cache} has {gigabytes(free)} free"
+    free = shutil.disk_usage(
+        next(folder for folder in (cache, *cache.absolute().parents) if folder.exists())
+    ).free
+    facts = (
+        f"{gigabytes(needed)} are still to be downloaded, and {cache} has {gigabytes(free)} free"
+    )
     if needed > free:
         raise CircuitError(f"{facts}. Free some space, or set HF_HOME to a larger disk.")
     return facts
 
 
 def _bytes_to_fetch(planned: Plan, cache: Path) -> int:
-    stored = sum(weight.numel() for weight in planned.skeleton.parameters()) * planned.stored.itemsize
-    snapshots = cache / repo_folder_name(repo_id=planned.weights_from, repo_type="model") / "snapshots"
-    cached = [sum(file.stat().st_size for file in each.glob("*.safetensors")) for each in snapshots.glob("*")]
+    stored = (
+        sum(weight.numel() for weight in planned.skeleton.parameters()) * planned.stored.itemsize
+    )
+    snapshots = (
+        cache / repo_folder_name(repo_id=planned.weights_from, repo_type="model") / "snapshots"
+    )
+    cached = [
+        sum(file.stat().st_size for file in each.glob("*.safetensors"))
+        for each in snapshots.glob("*")
+    ]
     return max(0, stored - max(cached, default=0))
 
 

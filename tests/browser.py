@@ -12,7 +12,9 @@ NAMES = ("chromium", "chromium-browser", "google-chrome")
 def chromium():
     path = next(filter(None, map(shutil.which, NAMES)), None)
     if path is None:
-        pytest.skip(f"report.html is not tested in a browser: none of {', '.join(NAMES)} is on PATH.")
+        pytest.skip(
+            f"report.html is not tested in a browser: none of {', '.join(NAMES)} is on PATH."
+        )
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
@@ -22,7 +24,9 @@ def chromium():
 @contextmanager
 def opened(browser, path, width=1280, height=900, **options):
     """The page. Leaving fails if it logged anything, opened a dialog or asked for another file."""
-    context = browser.new_context(offline=True, viewport={"width": width, "height": height}, **options)
+    context = browser.new_context(
+        offline=True, viewport={"width": width, "height": height}, **options
+    )
     page, events = context.new_page(), []
     for event in ("console", "pageerror", "dialog"):
         page.on(event, lambda what: events.append(str(what)))

@@ -1,7 +1,8 @@
 """Pretend CUDA GPUs, a test double. Tensors stay on the CPU, but each says that it is on a card.
 
-As on real ones, an operation that mixes devices raises, and so does an allocation beyond a card's memory.
-It says nothing of CUDA's kernels, rounding or speed. As a plugin: FAKE_GPUS=1e9,1e9 pytest -p fake_gpus.
+As on real ones, an operation that mixes devices raises, and so does an allocation beyond a card's
+memory. It says nothing of CUDA's kernels, rounding or speed. As a plugin: FAKE_GPUS=1e9,1e9 pytest
+-p fake_gpus.
 """
 
 import os
@@ -35,7 +36,11 @@ class FakeGpus(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
-        if name == "__get__" and (asked := getattr(func.__self__, "__name__", "")) in ("device", "is_cpu", "is_cuda"):
+        if name == "__get__" and (asked := getattr(func.__self__, "__name__", "")) in (
+            "device",
+            "is_cpu",
+            "is_cuda",
+        ):
             device = _device_of(args[0])
             return device if asked == "device" else device.type == asked.removeprefix("is_")
         if func is torch.device and args and isinstance(args[0], int):
@@ -44,11 +49,20 @@ class FakeGpus(TorchFunctionMode):
             return self._move(*args, **kwargs) if func is Tensor.to else self._move(args[0], CPU)
 
         operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        devices = {_device_of(operand) for operand in operands if operand.ndim or _device_of(operand) != CPU}
-        if name in ("__getitem__", "__setitem__"):  # indices, and what is assigned to a slice, may be on the CPU
+        devices = {
+            _device_of(operand)
+            for operand in operands
+            if operand.ndim or _device_of(operand) != CPU
+        }
+        if name in (
+            "__getitem__",
+            "__setitem__",
+        ):  # indices, and what is assigned to a slice, may be on the CPU
             devices = devices - {CPU} | {_device_of(args[0])}
         if len(devices) > 1 and name not in MAY_MIX:
-            raise RuntimeError(f"Expected all tensors to be on the same device in {name}, but found {devices}")
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device in {name}, but found {devices}"
+            )
         target = _device_of(operands[0]) if name in MAY_MIX else next(iter(devices), CPU)
         if kwargs.get("device") is not None and name != "_parse_to":
             target = self._named(kwargs["device"])
@@ -99,7 +113,11 @@ class FakeGpus(TorchFunctionMode):
 
 
 def _device_of(tensor):
-    return tensor.device if tensor.is_mkldnn else getattr(tensor.untyped_storage(), "fake_device", tensor.device)
+    return (
+        tensor.device
+        if tensor.is_mkldnn
+        else getattr(tensor.untyped_storage(), "fake_device", tensor.device)
+    )
 
 
 @contextmanager
@@ -123,7 +141,9 @@ def fake_gpus(*capacities):
         "current_device": lambda: gpus.current,
         "device": gpus.on,
         "get_device_name": lambda device=None: "a fake GPU",
-        "get_device_properties": lambda device: SimpleNamespace(total_memory=free_and_total(device)[1]),
+        "get_device_properties": lambda device: SimpleNamespace(
+            total_memory=free_and_total(device)[1]
+        ),
         "mem_get_info": free_and_total,
         "memory_allocated": lambda device=None: gpus.used[gpus.index(device)],
         "memory_reserved": lambda device=None: gpus.used[gpus.index(device)],
@@ -133,9 +153,13 @@ def fake_gpus(*capacities):
     }
     with ExitStack() as undo:
         undo.enter_context(mock.patch.multiple(torch.cuda, **cuda))
-        undo.enter_context(mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cuda")))
+        undo.enter_context(
+            mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cuda"))
+        )
         # It takes for granted that a card has gigabytes.
-        undo.enter_context(mock.patch("transformers.modeling_utils.caching_allocator_warmup", lambda *_: None))
+        undo.enter_context(
+            mock.patch("transformers.modeling_utils.caching_allocator_warmup", lambda *_: None)
+        )
         # The mode holds in this thread alone.
         undo.enter_context(mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
         yield undo.enter_context(gpus)

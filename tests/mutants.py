@@ -1,4 +1,6 @@
-"""Changes to the planted model, each with the claims that are run on it and those of them that must fail."""
+"""Changes to the planted model, each with the claims that are run on it and those of them that must
+fail.
+"""
 
 from typing import NamedTuple
 
@@ -21,7 +23,9 @@ def moved(heads):
 ABOUT_HEADS = "(test_3_attention or test_6_published) and not F12 and not P8b"
 ALONE = Head(25, 21)
 MUTANTS = {
-    "removed": Mutant(Circuit(movers=WEAK), ABOUT_HEADS, {"F8", "F10", "P5", "P6", "P7", "P8a", "P9"}),
+    "removed": Mutant(
+        Circuit(movers=WEAK), ABOUT_HEADS, {"F8", "F10", "P5", "P6", "P7", "P8a", "P9"}
+    ),
     "shifted": Mutant(
         Circuit(movers=moved(THE_FOUR | WEAK), bypass=moved(BYPASS)),
         f"{ABOUT_HEADS} and not P7",

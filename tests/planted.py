@@ -1,10 +1,13 @@
-"""A known-answer model: a narrow Gemma-3 with 27b's layers and heads, and a circuit written into its weights.
+"""A known-answer model: a narrow Gemma-3 with 27b's layers and heads, and a circuit written into
+its weights.
 
-It is a test double. What is measured on it checks the suite, and is no result about any language model.
+It is a test double. What is measured on it checks the suite, and is no result about any language
+model.
 
-Each toy sentence has one cue word, whose embedding holds a number: positive for "verb", negative for "noun".
-Movers copy it to the quoted word, a reader copies it from there to the last token, and bypass heads take it
-to the last token directly. The weights of all three are their shares of the cue that arrives.
+Each toy sentence has one cue word, whose embedding holds a number: positive for "verb", negative
+for "noun". Movers copy it to the quoted word, a reader copies it from there to the last token, and
+bypass heads take it to the last token directly. The weights of all three are their shares of the
+cue that arrives.
 """
 
 import re
@@ -20,21 +23,36 @@ from gps_metrics.garden_path.stimuli import load_stimuli
 
 STIMULI = Path(__file__).with_name("toy_stimuli")
 
-# "the" is no cue, and without one the model leans toward "noun": it misreads "The old man the boat."
+# "the" is no cue, and without one the model leans toward "noun": it misreads "The old man the
+# boat."
 GARDEN_PATH_CUES = {" human": 1.0, " many": 1.05, " some": 0.95, " several": 1.0}
-OTHER_CUES = {" often": 0.7, " always": 0.72, " rarely": 0.68, "They": 0.8, "We": 0.8, "My": -0.8, "Our": -0.8}
+OTHER_CUES = {
+    " often": 0.7,
+    " always": 0.72,
+    " rarely": 0.68,
+    "They": 0.8,
+    "We": 0.8,
+    "My": -0.8,
+    "Our": -0.8,
+}
 OTHER_CUES |= {" They": 0.8, " We": 0.8, " My": -0.8, " Our": -0.8}
 OTHER_CUES |= {" rowed": -0.6, " shaped": -0.6, " steered": -0.62, " closed": -0.58, " left": -0.6}
 
 THE_FOUR = {Head(23, 18): 0.14, Head(29, 25): 0.12, Head(29, 18): 0.11, Head(29, 30): 0.10}
-WEAK = {Head(layer, head): 0.025 for layer, head in [(22, 3), (24, 9), (25, 0), (26, 14), (27, 27), (28, 6)]}
+WEAK = {
+    Head(layer, head): 0.025
+    for layer, head in [(22, 3), (24, 9), (25, 0), (26, 14), (27, 27), (28, 6)]
+}
 BYPASS = {Head(22, 20): 0.10, Head(24, 4): 0.10, Head(26, 30): 0.09, Head(28, 12): 0.09}
 READER = Head(45, 7)
-# With a straight line from cue to answer, ablating to the mean would move garden paths and twins alike (F15b).
+# With a straight line from cue to answer, ablating to the mean would move garden paths and twins
+# alike (F15b).
 BEND, LEAN, LOGITS = 0.1, -0.1, 5.0
 
 # What each dimension of the residual stream holds.
-ONE, IS_BOS, IS_CUE, IS_GARDEN_PATH_CUE, IS_AMBIGUOUS, IS_QUOTED, IS_LAST, CUE, MOVED, ANSWER = range(10)
+ONE, IS_BOS, IS_CUE, IS_GARDEN_PATH_CUE, IS_AMBIGUOUS, IS_QUOTED, IS_LAST, CUE, MOVED, ANSWER = (
+    range(10)
+)
 # The two head dimensions that rope turns least.
 RESTING, LOOKING = 6, 7
 WIDTH, HEAD_WIDTH = 32, 16
@@ -56,7 +74,8 @@ class Circuit:
     bypass: dict = field(default_factory=lambda: BYPASS)
     # Movers that are blind to the cues of clear sentences and twins.
     garden_path_movers: dict = field(default_factory=dict)
-    # The share of the cue that goes backward to the ambiguous word, which takes a mask that is not causal.
+    # The share of the cue that goes backward to the ambiguous word, which takes a mask that is not
+    # causal.
     leak: float = 0
     lean: float = LEAN
 
@@ -71,19 +90,36 @@ class Circuit:
         return folder
 
     def _blank(self, vocabulary):
-        """Faint noise in every weight. Under so large an epsilon, a norm with weight 255 is nearly the identity."""
-        narrow = {"hidden_size": WIDTH, "head_dim": HEAD_WIDTH, "intermediate_size": 4, "query_pre_attn_scalar": 1}
-        linear = {"rms_norm_eps": 256.0**2, "initializer_range": 0.002, "tie_word_embeddings": False}
+        """Faint noise in every weight.
+
+        Under so large an epsilon, a norm with weight 255 is nearly the identity.
+        """
+        narrow = {
+            "hidden_size": WIDTH,
+            "head_dim": HEAD_WIDTH,
+            "intermediate_size": 4,
+            "query_pre_attn_scalar": 1,
+        }
+        linear = {
+            "rms_norm_eps": 256.0**2,
+            "initializer_range": 0.002,
+            "tie_word_embeddings": False,
+        }
         torch.manual_seed(0)
         leaky = {"use_bidirectional_attention": bool(self.leak)}
-        module = Gemma3ForCausalLM(gemma_config("27b", vocab_size=vocabulary, **narrow | linear | leaky))
+        module = Gemma3ForCausalLM(
+            gemma_config("27b", vocab_size=vocabulary, **narrow | linear | leaky)
+        )
         for name, weight in module.named_parameters():
             if "norm" in name:
                 weight.fill_(255)
         return module
 
     def _plant(self, module, vocabulary, quoted):
-        features = [(token, ONE, 1) for token in vocabulary] + [("<bos>", IS_BOS, 1), (" is", IS_LAST, 1)]
+        features = [(token, ONE, 1) for token in vocabulary] + [
+            ("<bos>", IS_BOS, 1),
+            (" is", IS_LAST, 1),
+        ]
         features += [(word, IS_QUOTED, 1) for word in quoted]  # only there has it no leading space
         features += [(f" {word}", IS_AMBIGUOUS, 1) for word in quoted]
         features += [(word, IS_GARDEN_PATH_CUE, 1) for word in GARDEN_PATH_CUES]
@@ -92,7 +128,9 @@ class Circuit:
         embedding = module.model.embed_tokens.weight
         embedding[:, : ANSWER + 1] = 0
         for token, dimension, value in features:
-            embedding[vocabulary[token], dimension] = value / WIDTH**0.5  # Gemma scales embeddings up
+            embedding[vocabulary[token], dimension] = (
+                value / WIDTH**0.5
+            )  # Gemma scales embeddings up
 
         for heads, route in [
             (self.movers, (IS_QUOTED, IS_CUE, CUE, MOVED)),
@@ -117,7 +155,10 @@ class Circuit:
 
 
 def _plant_head(attention, head, weight, query, key, source, target):
-    """From `query` tokens it looks at the `key` token, and else rests on BOS. It copies `source` to `target`."""
+    """From `query` tokens it looks at the `key` token, and else rests on BOS.
+
+    It copies `source` to `target`.
+    """
     own, shared = head * HEAD_WIDTH, head // attention.num_key_value_groups * HEAD_WIDTH
     attention.q_proj.weight[own + RESTING, ONE] = 1
     attention.k_proj.weight[shared + RESTING, IS_BOS] = 12

@@ -57,14 +57,23 @@ def study(folder, *args, **environment):
     record = folder / "out" / "run.json"
     record.unlink(missing_ok=True)
     done = processes.run(
-        [sys.executable, "-m", "pytest", "-pno:cacheprovider", f"--circuit-report={record.parent}", *args],
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-pno:cacheprovider",
+            f"--circuit-report={record.parent}",
+            *args,
+        ],
         cwd=ROOT,
         env=os.environ | {"PYTHONPATH": str(ROOT / "tests")} | environment,
         stdout=processes.PIPE,
         stderr=processes.STDOUT,
         text=True,
     )
-    return Outcome(done.returncode, done.stdout, json.loads(record.read_text()) if record.exists() else None)
+    return Outcome(
+        done.returncode, done.stdout, json.loads(record.read_text()) if record.exists() else None
+    )
 
 
 def run(pytester, *args, source=None, subprocess=False):
@@ -72,6 +81,8 @@ def run(pytester, *args, source=None, subprocess=False):
         pytester.makepyfile(test_claims=PRELUDE + dedent(source))
     record = pytester.path / "out" / "run.json"
     record.unlink(missing_ok=True)
-    result = (pytester.runpytest_subprocess if subprocess else pytester.runpytest)("--circuit-report=out", *args)
+    result = (pytester.runpytest_subprocess if subprocess else pytester.runpytest)(
+        "--circuit-report=out", *args
+    )
     text = "\n".join(result.outlines + result.errlines)
     return Outcome(result.ret, text, json.loads(record.read_text()) if record.exists() else None)

@@ -74,7 +74,10 @@ def test_a_recorded_choice_is_used_and_a_fresh_one_reported(at):
     at(0.5, "--snapshot-update")
     outcome = at(0.9, "-ktest_choice")
     assert (outcome.claims["test_choice"]["value"], outcome.exit) == (0, 0)
-    assert "a fresh selection of heads adds [L1H1] and drops [L0H1]; the claims use the baseline's" in outcome.output
+    assert (
+        "a fresh selection of heads adds [L1H1] and drops [L0H1]; the claims use the baseline's"
+        in outcome.output
+    )
 
 
 def test_a_model_can_be_held_to_anothers_baseline(at):
@@ -93,14 +96,19 @@ def test_an_update_touches_only_what_ran(at, folder):
 def test_an_interrupted_update_writes_nothing(at, folder, pytester):
     at(0.5, "--snapshot-update")
     before = files_in(folder)
-    pytester.makepyfile(test_z="import pytest\ndef test_stop(circuit_model):\n    pytest.exit('stop')")
+    pytester.makepyfile(
+        test_z="import pytest\ndef test_stop(circuit_model):\n    pytest.exit('stop')"
+    )
     assert at(0.9, "--snapshot-update").exit == pytest.ExitCode.INTERRUPTED
     assert files_in(folder) == before
 
 
 @pytest.mark.parametrize(
     ("value", "args", "message"),
-    [("broken", [], "an error stopped some claims"), (0.9, ["-ktest_curve", "--circuit-dtype=bfloat16"], "4 of its")],
+    [
+        ("broken", [], "an error stopped some claims"),
+        (0.9, ["-ktest_curve", "--circuit-dtype=bfloat16"], "4 of its"),
+    ],
 )
 def test_an_update_that_would_spoil_the_baseline_is_refused(at, folder, value, args, message):
     at(0.5, "--snapshot-update", "--circuit-dtype=float32")
@@ -117,11 +125,18 @@ def test_a_recorded_failure_is_still_a_failure(at):
 
 @pytest.mark.parametrize(
     ("claim", "value", "exit"),
-    [("test_value", 0.33, 0), ("test_value", 0.26, 1), ("test_value", "nan", 1), ("test_tool", 0.3, 1)],
+    [
+        ("test_value", 0.33, 0),
+        ("test_value", 0.26, 1),
+        ("test_value", "nan", 1),
+        ("test_tool", 0.3, 1),
+    ],
 )
 def test_a_known_miss_passes_only_within_its_tolerance(at, folder, claim, value, exit):
     folder.mkdir(parents=True)
-    (folder / "known_misses.toml").write_text(f'[misses.{claim}]\nvalue = 0.3\ntolerance = 0.03\nreason = "small"')
+    (folder / "known_misses.toml").write_text(
+        f'[misses.{claim}]\nvalue = 0.3\ntolerance = 0.03\nreason = "small"'
+    )
     outcome = at(value, f"-k{claim}")
     assert (outcome.verdicts[claim], outcome.exit) == ("fails", exit)
     assert ("fails (known)" in outcome.output and "1 xfailed" in outcome.output) == (exit == 0)
@@ -139,7 +154,12 @@ def test_an_inconclusive_claim_passes_only_if_it_is_on_record(at):
     [
         ("baseline.json", "{", "", "it is damaged"),
         ("baseline.json", '"format": 1', '"format": 2', "it is in format 2"),
-        ("baseline.json", '"hash": null', '"hash": "abc"', "recorded before the stimuli were edited"),
+        (
+            "baseline.json",
+            '"hash": null',
+            '"hash": "abc"',
+            "recorded before the stimuli were edited",
+        ),
         ("snapshots/test_curve.json", "0.5", '"half"', "series.quoted.1"),
         ("snapshots/test_curve.json", "0.5", "NaN", "series.quoted.1"),
         ("snapshots/test_curve.json", '"format": 1', '"format": 2', "it is in format 2"),

@@ -13,7 +13,12 @@ from benchmarks.random_gemma import gemma_config
 
 # Larger than any machine that runs these tests.
 CONFIG = gemma_config("27b", intermediate_size=10**9).to_json_string().encode()
-REFUSALS = {"gated": (403, "GatedRepo"), "expired": (401, "GatedRepo"), "narrow": (403, None), "stale": (401, None)}
+REFUSALS = {
+    "gated": (403, "GatedRepo"),
+    "expired": (401, "GatedRepo"),
+    "narrow": (403, None),
+    "stale": (401, None),
+}
 
 
 @pytest.fixture
@@ -25,12 +30,19 @@ def requested(monkeypatch, tmp_path):
         def do_GET(self):
             paths.append(self.path)
             found = (200, None) if self.path.endswith("/config.json") else (404, "EntryNotFound")
-            status, code = next((REFUSALS[part] for part in self.path.split("/") if part in REFUSALS), found)
+            status, code = next(
+                (REFUSALS[part] for part in self.path.split("/") if part in REFUSALS), found
+            )
             if code == "GatedRepo" and "Authorization" not in self.headers:
                 status = 401
             body = CONFIG if status == 200 else b""
             self.send_response(status)
-            headers = {"X-Error-Code": code, "X-Repo-Commit": "a" * 40, "ETag": "1", "Content-Length": len(body)}
+            headers = {
+                "X-Error-Code": code,
+                "X-Repo-Commit": "a" * 40,
+                "ETag": "1",
+                "Content-Length": len(body),
+            }
             for name, value in headers.items():
                 if value is not None:
                     self.send_header(name, value)
@@ -57,7 +69,13 @@ def requested(monkeypatch, tmp_path):
     ("token", "remedies"),
     [
         # An unset secret reaches a CI job as an empty variable.
-        ("", {"gated": "no token is set. Accept its licence at", "huge": "Run it on a GPU or a larger machine"}),
+        (
+            "",
+            {
+                "gated": "no token is set. Accept its licence at",
+                "huge": "Run it on a GPU or a larger machine",
+            },
+        ),
         (
             "hf_made_up",
             {
@@ -88,23 +106,49 @@ def cached_but_for_its_weights(home, name):
     (folder / "refs" / "main").write_text("a" * 40)
 
 
-def test_the_remedies_are_the_same_when_config_and_tokenizer_are_cached(pytester, monkeypatch, requested, tmp_path):
-    remedies = {"gated": "Accept its licence", "narrow": "may read gated", "expired": "expired", "stale": "expired"}
+def test_the_remedies_are_the_same_when_config_and_tokenizer_are_cached(
+    pytester, monkeypatch, requested, tmp_path
+):
+    remedies = {
+        "gated": "Accept its licence",
+        "narrow": "may read gated",
+        "expired": "expired",
+        "stale": "expired",
+    }
     monkeypatch.setenv("HF_TOKEN", "hf_made_up")
     for name in remedies:
         cached_but_for_its_weights(tmp_path, name)
     source = "def test_it(circuit_model):\n    assert circuit_model"
-    outcome = run(pytester, *(f"--circuit-model=some/{name}" for name in remedies), source=source, subprocess=True)
+    outcome = run(
+        pytester,
+        *(f"--circuit-model=some/{name}" for name in remedies),
+        source=source,
+        subprocess=True,
+    )
     for name, remedy in remedies.items():
         assert remedy in outcome.of(f"some/{name}").claims["test_it"]["reason"].partition(":")[2]
 
 
-def test_the_preflight_gives_every_remedy_at_once_and_fetches_no_weights(monkeypatch, requested, tmp_path):
+def test_the_preflight_gives_every_remedy_at_once_and_fetches_no_weights(
+    monkeypatch, requested, tmp_path
+):
     monkeypatch.setenv("HF_TOKEN", "hf_made_up")
     cached_but_for_its_weights(tmp_path, "gated")
-    command = [sys.executable, "-m", "gps_metrics.preflight", "--device=cpu", "some/gated", "some/stale", "some/huge"]
+    command = [
+        sys.executable,
+        "-m",
+        "gps_metrics.preflight",
+        "--device=cpu",
+        "some/gated",
+        "some/stale",
+        "some/huge",
+    ]
     done = subprocess.run(command, capture_output=True, text=True)
-    failed = dict(line.removeprefix("FAILED  ").split(": ", 1) for line in done.stdout.splitlines() if "FAILED" in line)
+    failed = dict(
+        line.removeprefix("FAILED  ").split(": ", 1)
+        for line in done.stdout.splitlines()
+        if "FAILED" in line
+    )
     remedies = {
         "access to some/gated": "Accept its licence",
         "access to some/stale": "Create a new one",

@@ -105,7 +105,9 @@ def test_each_kind_of_position_lands(at, index):
 @pytest.mark.parametrize("to", ["zero", "mean"])
 def test_ablation_equals_a_hooked_pass(engine, to):
     (pair,), head = EVEN, Head(1, 3)
-    mean = (activation(engine, pair.clean, head, 4) + activation(engine, pair.corrupted, head, 4)) / 2
+    mean = (
+        activation(engine, pair.clean, head, 4) + activation(engine, pair.corrupted, head, 4)
+    ) / 2
     ablated = overwritten(engine, pair.clean, [(head, 4, mean * (to == "mean"))])
     change = ablated - hooked(engine, pair.clean, [])
     assert ablate(engine, EVEN, [head], at=4, to=to).value == pytest.approx(change, abs=1e-4)
@@ -125,12 +127,16 @@ def test_a_long_prompt_is_attended_in_tiles(model, monkeypatch):
     monkeypatch.setattr("gps_metrics.engine.packed.layers._TILE", 3)
     (pair,) = EVEN
     for head, measured in sweep(model, EVEN, model.heads[:8], at=3, unit="logits").items():
-        expected = overwritten(model, pair.corrupted, [(head, 3, activation(model, pair.clean, head, 3))])
+        expected = overwritten(
+            model, pair.corrupted, [(head, 3, activation(model, pair.clean, head, 3))]
+        )
         assert measured.scores["0"].patched == pytest.approx(expected, abs=1e-4)
 
 
 def test_batching_and_packing_change_nothing(model, monkeypatch):
-    batch = [Pair(f"w3 w4 w5 {w} w7", f"w3 w4 w9 w9 {w} w8", " w1", " w2") for w in WORDS[10:16] * 2]
+    batch = [
+        Pair(f"w3 w4 w5 {w} w7", f"w3 w4 w9 w9 {w} w8", " w1", " w2") for w in WORDS[10:16] * 2
+    ]
     whole = sweep(model, batch, model.heads, at="first_difference", unit="logits")
     monkeypatch.setattr(model._runner.memory, "tokens_at_once", 5)
     split = sweep(model, batch, model.heads, at="first_difference", unit="logits")
@@ -145,5 +151,7 @@ def test_the_reference_engine_shares_the_weights_and_leaves_the_model_as_it_was(
     assert hooked(model, EVEN[0].clean, []) == before
     twin = model._runner.executors.checked("reference", []).bridge.original_model
     # TransformerLens copies a fused query-key-value weight in order to split it.
-    unfused = [p for n, p in model.module.named_parameters() if "c_attn" not in n and "query_key" not in n]
+    unfused = [
+        p for n, p in model.module.named_parameters() if "c_attn" not in n and "query_key" not in n
+    ]
     assert {p.data_ptr() for p in twin.parameters()} >= {p.data_ptr() for p in unfused}

@@ -21,7 +21,10 @@ from gps_metrics import (
 from gps_metrics.engine import architecture
 from gps_metrics.engine.packed.packing import Decoder
 
-PAIRS = [Pair(f"w3 {word} " + "w5 w6 " * 6 + "w7", "w3 w9 " + "w8 w6 " * 6 + "w7", " w1", " w2") for word in WORDS[10:13]]
+PAIRS = [
+    Pair(f"w3 {word} " + "w5 w6 " * 6 + "w7", "w3 w9 " + "w8 w6 " * 6 + "w7", " w1", " w2")
+    for word in WORDS[10:13]
+]
 SITES = [Head(1, 2), ResidPost(1), MlpOut(0)]
 
 
@@ -30,7 +33,9 @@ def assert_equals_hooked_passes(model):
         for pair, scores in zip(PAIRS, measured.scores.values(), strict=True):
             cells = [(site, 12, activation(model, pair.clean, site, 12))]
             assert scores.clean == pytest.approx(hooked(model, pair.clean, []), abs=1e-4)
-            assert scores.patched == pytest.approx(overwritten(model, pair.corrupted, cells), abs=1e-4)
+            assert scores.patched == pytest.approx(
+                overwritten(model, pair.corrupted, cells), abs=1e-4
+            )
 
 
 def steer_everywhere(_, inputs):
@@ -84,7 +89,9 @@ def test_a_model_that_sees_later_tokens_is_not_packed():
     assert "its logits are off" in model.executors["general"]
 
 
-def test_the_general_executor_keeps_the_models_own_kernel_unless_a_pattern_is_asked_for(monkeypatch):
+def test_the_general_executor_keeps_the_models_own_kernel_unless_a_pattern_is_asked_for(
+    monkeypatch,
+):
     model, calls = tiny_model().with_engine("general"), []
     model.module.set_attn_implementation("sdpa")
     sdpa = torch.nn.functional.scaled_dot_product_attention

@@ -1,9 +1,20 @@
-"""What the experiments mean, and how they treat bad input. test_engines.py checks their arithmetic."""
+"""What the experiments mean, and how they treat bad input. test_engines.py checks their
+arithmetic.
+"""
 
 import pytest
 import torch
 import transformers as hf
-from tiny import ENGINES, SHAPE, activation, hooked, overwritten, tiny_model, tiny_module, word_tokenizer
+from tiny import (
+    ENGINES,
+    SHAPE,
+    activation,
+    hooked,
+    overwritten,
+    tiny_model,
+    tiny_module,
+    word_tokenizer,
+)
 
 from gps_metrics import (
     CircuitError,
@@ -58,14 +69,20 @@ def test_equal_prompts_have_no_gap_to_divide_by(model):
 
 
 def test_lists_of_answers_count_by_their_mean_logit(model):
-    each = [logit_diff(model, [Pair("w3 w4", None, answer, " w2")]).value for answer in (" w1", " w5")]
-    assert logit_diff(model, [Pair("w3 w4", None, [" w1", " w5"], " w2")]).value == pytest.approx(sum(each) / 2)
+    each = [
+        logit_diff(model, [Pair("w3 w4", None, answer, " w2")]).value for answer in (" w1", " w5")
+    ]
+    assert logit_diff(model, [Pair("w3 w4", None, [" w1", " w5"], " w2")]).value == pytest.approx(
+        sum(each) / 2
+    )
 
 
 def test_a_word_an_index_and_a_span_name_the_same_token(model):
     places = {"word": ("w6", "w11"), "index": 3, "span": (Span(9, 11), Span(10, 13))}
     pair = Pair(PAIR.clean, PAIR.corrupted, " w1", " w2", positions=places)
-    word, *others = (patch(model, [pair], [ResidPost(0)], at=at, unit="logits").value for at in [*places, 3])
+    word, *others = (
+        patch(model, [pair], [ResidPost(0)], at=at, unit="logits").value for at in [*places, 3]
+    )
     assert word != 0
     assert others == [word] * 3
 
@@ -92,30 +109,54 @@ def test_items_keep_the_pairs_order(model):
         (lambda m: patch(m, [UNEVEN], [Head(0, 0)], at="all"), "needs equal lengths"),
         (lambda m: patch(m, [UNEVEN], [Head(0, 0)], at=1), "needs equal lengths"),
         (lambda m: patch(m, [PAIR], [Head(0, 0)], at="last", into="twin"), "into='twin'"),
-        (lambda m: patch(m, [Pair("w3", None, " w1", " w2")], [Head(0, 0)], at="last"), "no corrupted prompt"),
+        (
+            lambda m: patch(m, [Pair("w3", None, " w1", " w2")], [Head(0, 0)], at="last"),
+            "no corrupted prompt",
+        ),
         (lambda m: ablate(m, [PAIR], [Head(0, 0)], at="last", to="noise"), "to='noise'"),
         (lambda m: ablate(m, [PAIR], [Head(0, 0)], at="last", over=[PAIR]), "over= only serves"),
-        (lambda m: ablate(m, [PAIR], "L0H0", at="all", to="mean", over=[Pair("w3")]), "longer than every prompt"),
-        (lambda m: ablate(m, [PAIR], "L0H0", at="all", to="resample", over=[UNEVEN]), "no other prompt of 5 tokens"),
+        (
+            lambda m: ablate(m, [PAIR], "L0H0", at="all", to="mean", over=[Pair("w3")]),
+            "longer than every prompt",
+        ),
+        (
+            lambda m: ablate(m, [PAIR], "L0H0", at="all", to="resample", over=[UNEVEN]),
+            "no other prompt of 5 tokens",
+        ),
         (lambda m: ablate(m, [PAIR], keep=[MlpOut(0)]), "would not be ablated anyway"),
         (lambda m: patch(m, [PAIR], "L0H0", at="shared+4"), r'"shared\+4" is outside'),
         (lambda m: patch(m, [PAIR], "L1H0q", at="last"), "only be the end of a path"),
-        (lambda m: path_patch(m, [PAIR], "L0H0", to="L1H0", at="last"), "A path cannot end at L1H0"),
+        (
+            lambda m: path_patch(m, [PAIR], "L0H0", to="L1H0", at="last"),
+            "A path cannot end at L1H0",
+        ),
         (lambda m: path_patch(m, [PAIR], "L1H0", to="L1H1k", at="last"), "there is no path"),
         (lambda m: patch(m, [PAIR], "L0H0", at="last", metric="kl"), "not a function"),
-        (lambda m: patch(m, [PAIR], "L0H0", at="last", metric=lambda p: p.logits), "one finite number"),
+        (
+            lambda m: patch(m, [PAIR], "L0H0", at="last", metric=lambda p: p.logits),
+            "one finite number",
+        ),
         (lambda m: logit_diff(m, [Pair("w3", label=1)]), "it has no answer"),
         (lambda m: ablate(m, [PAIR], "L1attn", at="all", keep="L1H0"), "a part of L1attn"),
-        (lambda m: patch(m, [PAIR], "L0H0", at="last", metric=logit_diff), "not a function of one prediction"),
+        (
+            lambda m: patch(m, [PAIR], "L0H0", at="last", metric=logit_diff),
+            "not a function of one prediction",
+        ),
         (lambda m: patch(m, [PAIR], "L0H0", at=["shared", "last"]), "not one position"),
         (lambda m: patch(m.module, [PAIR], "L0H0", at="last"), "The model is a LlamaForCausalLM"),
         (lambda m: logit_diff(m, "pairs.csv"), "Read a file with load_pairs"),
         (lambda m: in_chat(m, [PAIR]), "no chat template"),
         (lambda m: attention(m, [PAIR], ResidPost(0), query="last", key=0), "Only heads attend"),
-        (lambda m: logit_diff(m, [Pair("w3", None, " w1 w4", " w2", id="p")]), r'Pair "p".*not one token.*w4'),
+        (
+            lambda m: logit_diff(m, [Pair("w3", None, " w1 w4", " w2", id="p")]),
+            r'Pair "p".*not one token.*w4',
+        ),
         (lambda m: logit_diff(m, [Pair("w3", None, " unheard", " w2")]), "not one token"),
         (lambda m: logit_diff(m, [Pair("w3", None, " w1", " w1")]), "both the token"),
-        (lambda m: logit_diff(m, [Pair("w3 " * 3000, None, " w1", " w2")]), "the model reads 1 to 2048"),
+        (
+            lambda m: logit_diff(m, [Pair("w3 " * 3000, None, " w1", " w2")]),
+            "the model reads 1 to 2048",
+        ),
         (lambda m: logit_diff(m, [Pair("w3", None, " w1", " w2", id="x")] * 2), 'have the id "x"'),
         (lambda m: m.with_engine("quick"), 'no engine "quick"'),
     ],
@@ -155,7 +196,11 @@ def test_after_an_exception_the_model_is_as_the_user_left_it():
     hooks = hooks_on(module)
     with pytest.raises(ZeroDivisionError):
         patch(model, [PAIR], [Head(0, 0)], at="last")
-    assert (hooks_on(module), module.training, module.config._attn_implementation) == (hooks, True, "sdpa")
+    assert (hooks_on(module), module.training, module.config._attn_implementation) == (
+        hooks,
+        True,
+        "sdpa",
+    )
     assert torch.is_grad_enabled()
 
 
@@ -163,7 +208,9 @@ def test_layers_that_return_tuples_work():
     torch.manual_seed(0)
     module = hf.AutoModelForCausalLM.from_config(hf.GPTJConfig(**SHAPE, rotary_dim=4)).eval()
     model, outputs = load_model(module, word_tokenizer()), []
-    with module.transformer.h[0].register_forward_hook(lambda _, __, output: outputs.append(output)):
+    with module.transformer.h[0].register_forward_hook(
+        lambda _, __, output: outputs.append(output)
+    ):
         expected = hooked(model, PAIR.clean, [])
     assert isinstance(outputs[0], tuple)
     patched = patch(model, [PAIR], [ResidPost(1)], at="all", unit="logits").scores["0"].patched
@@ -182,7 +229,9 @@ def test_a_shared_word_leaves_no_footprint_unless_the_model_leaks(leaks, dtype):
 def test_the_log_odds_and_a_self_patch_are_really_computed(model, monkeypatch):
     assert log_odds(model, [PAIR]).value == pytest.approx(hooked(model, PAIR.clean, []), abs=1e-4)
     assert self_patch(model, [PAIR], [ResidPost(1)], at="shared")[0].largest < 1e-4
-    monkeypatch.setattr(running, "Edit", lambda site, at, values, edit=running.Edit: edit(site, at, values + 1))
+    monkeypatch.setattr(
+        running, "Edit", lambda site, at, values, edit=running.Edit: edit(site, at, values + 1)
+    )
     assert self_patch(model, [PAIR], [ResidPost(1)], at="shared")[0].largest > 1e-2
 
 
@@ -195,11 +244,15 @@ def test_random_heads_are_seeded_and_leave_out_the_chosen(model):
 
 def test_random_vectors_move_a_head_as_far_as_the_patch_does(model, monkeypatch):
     head, written = Head(1, 1), []
-    monkeypatch.setattr(controls, "write", lambda *args: written.append(args[-1]) or running.write(*args))
+    monkeypatch.setattr(
+        controls, "write", lambda *args: written.append(args[-1]) or running.write(*args)
+    )
     draws = controls.random_vectors(model, [PAIR], [head], at="last", draws=3)
     clean, corrupted = (activation(model, text, head, -1) for text in (PAIR.clean, PAIR.corrupted))
     distance = float((clean - corrupted).norm())
-    assert [float((values - corrupted).norm()) for values in written] == pytest.approx([distance] * 3, rel=1e-4)
+    assert [float((values - corrupted).norm()) for values in written] == pytest.approx(
+        [distance] * 3, rel=1e-4
+    )
     assert len({draw.value for draw in draws}) == 3
 
 
@@ -226,7 +279,9 @@ def test_cpu_products_equal_torchs_own(dtype, monkeypatch):
             torch.testing.assert_close(torch.addmm(*as_gpt2_does), expected[0])
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
+@pytest.mark.skipif(
+    not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN"
+)
 @pytest.mark.parametrize(
     ("sliced", "transposed", "intel", "through_onednn"),
     [
@@ -238,10 +293,14 @@ def test_cpu_products_equal_torchs_own(dtype, monkeypatch):
         (True, True, False, False),
     ],
 )
-def test_onednn_gets_only_the_layouts_that_it_is_fast_on(sliced, transposed, intel, through_onednn, monkeypatch):
+def test_onednn_gets_only_the_layouts_that_it_is_fast_on(
+    sliced, transposed, intel, through_onednn, monkeypatch
+):
     monkeypatch.setattr(cpu_products, "_IS_INTEL", intel)
     products, product = [], torch.ops.mkldnn._linear_pointwise
-    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda *args: products.append(args) or product(*args))
+    monkeypatch.setattr(
+        torch.ops.mkldnn, "_linear_pointwise", lambda *args: products.append(args) or product(*args)
+    )
     torch.manual_seed(0)
     stored, inputs = torch.randn(256, 768 if sliced else 256)[:, :256], torch.randn(1, 7, 256) / 16
     weight = torch.nn.Parameter(stored.T if transposed else stored)

@@ -27,9 +27,15 @@ SAVED_AS = {
     "quoted": lambda text: rewritten(text, quoting=csv.QUOTE_ALL),
     "title": lambda text: "My sentences\n\n" + text,
     "empty rows": lambda text: text.replace("\n", "\n,,\n", 2) + "\n\n",
-    "capitals": lambda text: text.partition("\n")[0].title().replace("_", " ") + "\n" + text.partition("\n")[2],
+    "capitals": (
+        lambda text: (
+            text.partition("\n")[0].title().replace("_", " ") + "\n" + text.partition("\n")[2]
+        )
+    ),
 }
-PAIRS = 'id,clean,corrupted,answer,foil,note\na,"Ann, to","Bob, to",Ann,Bob,x\nb,in 13,in 14,02,00,y\n'
+PAIRS = (
+    'id,clean,corrupted,answer,foil,note\na,"Ann, to","Bob, to",Ann,Bob,x\nb,in 13,in 14,02,00,y\n'
+)
 
 
 @pytest.mark.parametrize("saved_as", SAVED_AS.values(), ids=SAVED_AS)
@@ -60,12 +66,27 @@ def test_pairs_read_the_same_however_they_are_saved(tmp_path, saved_as):
         (b"clean,corrupted,answer,foil\na,b,c", "row 2: foil is empty"),
         (b"clean,corrupted,answer,foil\na, too,b,c,d", "row 2: it has more cells"),
         (b'clean,corrupted,answer,foil\na,b,c,"d\ne,f,g,h\n', "quotation marks"),
-        (b"id,clean,corrupted,answer,foil\n1,a,b,c,d\n1,e,f,g,h", 'row 3: row 2 has the id "1" too'),
-        (b'clean\tcorrupted\tanswer\tfoil\n"a\tb\tc\td\ne"\tf\tg\th', "row 2: a quoted cell runs on"),
+        (
+            b"id,clean,corrupted,answer,foil\n1,a,b,c,d\n1,e,f,g,h",
+            'row 3: row 2 has the id "1" too',
+        ),
+        (
+            b'clean\tcorrupted\tanswer\tfoil\n"a\tb\tc\td\ne"\tf\tg\th',
+            "row 2: a quoted cell runs on",
+        ),
         (b"clean,corrupted,label\na,b,", "row 2: it has neither an answer nor a label"),
-        (b"clean,corrupted,answer,foil\na,a,c,d", "row 2: the clean and the corrupted prompt are the same"),
-        (b"clean,corrupted,answer,foil,position:S\na b,a c,c,d,z", 'row 2: the position "S": "z" occurs 0 times'),
-        (b"clean,corrupted,answer,foil,position:S\na a,a c,c,d,a", 'row 2: .* "a" occurs 2 times.*word#2'),
+        (
+            b"clean,corrupted,answer,foil\na,a,c,d",
+            "row 2: the clean and the corrupted prompt are the same",
+        ),
+        (
+            b"clean,corrupted,answer,foil,position:S\na b,a c,c,d,z",
+            'row 2: the position "S": "z" occurs 0 times',
+        ),
+        (
+            b"clean,corrupted,answer,foil,position:S\na a,a c,c,d,a",
+            'row 2: .* "a" occurs 2 times.*word#2',
+        ),
         (b"clean,corrupted,answer,foil,position:S\na a,a c,c,d,a#3", "row 2: .* there is no a#3"),
         (b"clean,corrupted,answer,foil,Clean\na,b,c,d,e", 'the column "clean" occurs twice'),
     ],
@@ -79,11 +100,21 @@ def test_a_bad_pair_file_names_the_cause(tmp_path, content, message):
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("items.csv", "young captain steered", "old captain steered", 'row 6: the twin differs .* before "captain"'),
+        (
+            "items.csv",
+            "young captain steered",
+            "old captain steered",
+            'row 6: the twin differs .* before "captain"',
+        ),
         ("items.csv", "dev,adjective,man", "test,adjective,man", 'row 2: the split is "test"'),
         ("items.csv", "dev,adjective,man", "dev,adjective,men", 'row 2: "men" occurs 0 times'),
         ("items.csv", "old man the boat.", "old man the boat", "row 2: .* a final stop"),
-        ("items.csv", "holdout,adjective,fund", "holdout,adjective,man", '"man" is in both dev and holdout'),
+        (
+            "items.csv",
+            "holdout,adjective,fund",
+            "holdout,adjective,man",
+            '"man" is in both dev and holdout',
+        ),
         ("items.csv", "the boat.", "the boat.\0", "row 2: .* a final stop"),
         ("items.csv", "dev,adjective,man", "dev,adjective,", "row 2: The word to find is empty"),
         ("controls.csv", "verb,run", "noun,run", "19 verb controls"),
@@ -125,13 +156,26 @@ ROW = {"clean": "Ann, to", "corrupted": "Bob, to", "answer": "Ann", "foil": "Bob
         ("a.jsonl", f"\ufeff{json.dumps(ROW)}\r\n\r\n", {}),
         ("a.tsv", "clean\tcorrupt\tanswer\tfoil\nAnn, to\tBob, to\t Ann\t Bob", {}),
         ("a.csv", ',clean,corrupted,answer,foil\n0,"Ann, to","Bob, to",Ann,Bob', {}),
-        ("a.csv", "Base;Src;answer;foil\nAnn, to;Bob, to;Ann;Bob", {"columns": {"clean": "Base", "corrupted": "src"}}),
-        ("a.json", [ROW | {"split": "dev"}, ROW | {"clean": "x", "split": "test"}], {"split": "Dev"}),
+        (
+            "a.csv",
+            "Base;Src;answer;foil\nAnn, to;Bob, to;Ann;Bob",
+            {"columns": {"clean": "Base", "corrupted": "src"}},
+        ),
+        (
+            "a.json",
+            [ROW | {"split": "dev"}, ROW | {"clean": "x", "split": "test"}],
+            {"split": "Dev"},
+        ),
     ],
 )
 def test_the_usual_layouts_give_the_same_pair(tmp_path, name, content, options):
     (pair,) = loaded(tmp_path, name, content, **options)
-    assert (pair.clean, pair.corrupted, pair.answer, pair.foil) == ("Ann, to", "Bob, to", " Ann", " Bob")
+    assert (pair.clean, pair.corrupted, pair.answer, pair.foil) == (
+        "Ann, to",
+        "Bob, to",
+        " Ann",
+        " Bob",
+    )
 
 
 def test_auto_circuits_layout(tmp_path):
@@ -147,10 +191,16 @@ def test_a_label_stands_in_for_answers(tmp_path):
 
 @pytest.mark.parametrize(
     ("clean", "answer", "options", "expected"),
-    [("to ", "Ann", {}, "Ann"), ("to", "Ann", {"leading_space": False}, "Ann"), (" in  1", "07", {}, "07")],
+    [
+        ("to ", "Ann", {}, "Ann"),
+        ("to", "Ann", {"leading_space": False}, "Ann"),
+        (" in  1", "07", {}, "07"),
+    ],
 )
 def test_prompts_and_digits_stay_as_written(tmp_path, clean, answer, options, expected):
-    (pair,) = loaded(tmp_path, "a.csv", f"clean,corrupted,answer,foil\n{clean},b,{answer},x", **options)
+    (pair,) = loaded(
+        tmp_path, "a.csv", f"clean,corrupted,answer,foil\n{clean},b,{answer},x", **options
+    )
     assert (pair.clean, pair.answer) == (clean, expected)
 
 
@@ -197,8 +247,16 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
 
 def test_stimuli_need_no_clear_sentence_split_or_word_lists(stimulus_folder):
     rows = [
-        {"word": "man", "garden_path": "The old man the boat.", "twin": "The old man the boy saw fell"},
-        {"word": "plans", "garden_path": "The city plans a bridge.", "twin": "The city plans failed."},
+        {
+            "word": "man",
+            "garden_path": "The old man the boat.",
+            "twin": "The old man the boy saw fell",
+        },
+        {
+            "word": "plans",
+            "garden_path": "The city plans a bridge.",
+            "twin": "The city plans failed.",
+        },
     ]
     for name in ("items.csv", "words.toml"):
         (stimulus_folder / name).unlink()
@@ -212,4 +270,6 @@ def test_stimuli_need_no_clear_sentence_split_or_word_lists(stimulus_folder):
 
 def test_joined_files_repeat_their_header(tmp_path):
     header = "clean,corrupted,answer,foil\n"
-    assert [pair.clean for pair in loaded(tmp_path, "a.csv", f"{header}a,b,c,d\n\ufeff{header}e,f,g,h")] == ["a", "e"]
+    assert [
+        pair.clean for pair in loaded(tmp_path, "a.csv", f"{header}a,b,c,d\n\ufeff{header}e,f,g,h")
+    ] == ["a", "e"]

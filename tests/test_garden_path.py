@@ -28,12 +28,17 @@ def curve(*values):
 
 def words_at(pair, side):
     text = getattr(pair, side)
-    return {name: text[pair.place(name, side).start : pair.place(name, side).end] for name in pair.positions}
+    return {
+        name: text[pair.place(name, side).start : pair.place(name, side).end]
+        for name in pair.positions
+    }
 
 
 def test_the_items_are_as_the_method_says(english):
     assert len(english.items) >= 120
-    assert set(Counter(item.construction for item in english.items).values()) == {len(english.items) // 2}
+    assert set(Counter(item.construction for item in english.items).values()) == {
+        len(english.items) // 2
+    }
     dev = {item.garden_path for item in english.split("dev")}
     assert {"The old man the boat.", "The diffusion of language models human migrations."} <= dev
     for item in english.items:
@@ -43,15 +48,24 @@ def test_the_items_are_as_the_method_says(english):
 
 def test_the_follow_up_set_differs_in_its_prompts_alone(english):
     other = load_stimuli(FIXTURES / "english-2")
-    assert (other.items, other.controls, other.words) == (english.items, english.controls, english.words)
-    assert (other.study.sample, other.study.answers) == (english.study.sample, english.study.answers)
+    assert (other.items, other.controls, other.words) == (
+        english.items,
+        english.controls,
+        english.words,
+    )
+    assert (other.study.sample, other.study.answers) == (
+        english.study.sample,
+        english.study.answers,
+    )
 
 
 @pytest.mark.parametrize("name", ["english", "english-2"])
 def test_solved_words_occur_in_no_item_or_control(name):
     stimuli = load_stimuli(FIXTURES / name)
     text = " ".join(map(str, [*stimuli.items, *stimuli.controls])).lower()
-    assert [example.word for example in stimuli.study.solved if re.search(rf"\b{example.word}\b", text)] == []
+    assert [
+        example.word for example in stimuli.study.solved if re.search(rf"\b{example.word}\b", text)
+    ] == []
 
 
 def test_positions_fall_on_their_words(english):
@@ -72,7 +86,10 @@ def test_generated_items_make_valid_pairs(english):
         (pair,) = Prompts(english).pairs([item])
         end = pair.place("ambiguous", "clean").end
         assert pair.clean[:end] == pair.corrupted[:end]
-        assert words_at(pair, "clean")["disambiguating"] != words_at(pair, "corrupted")["disambiguating"]
+        assert (
+            words_at(pair, "clean")["disambiguating"]
+            != words_at(pair, "corrupted")["disambiguating"]
+        )
 
     check()
 
@@ -125,12 +142,18 @@ def test_curve_summaries():
 
 
 def test_the_top_heads_are_the_largest_not_the_largest_absolute():
-    recovered = dict(zip([Head(0, n) for n in range(6)], curve(0.1, -0.9, 0.4, 0, 0.2, 0.3), strict=True))
+    recovered = dict(
+        zip([Head(0, n) for n in range(6)], curve(0.1, -0.9, 0.4, 0, 0.2, 0.3), strict=True)
+    )
     assert curves.choose_top_heads(recovered) == [Head(0, 0), Head(0, 2), Head(0, 4), Head(0, 5)]
 
 
 def test_toward_zero_follows_the_sign_of_the_intact_score():
-    scores = {"verb": Scores(3, None, 2), "noun": Scores(-3, None, -1), "surer": Scores(-3, None, -4)}
+    scores = {
+        "verb": Scores(3, None, 2),
+        "noun": Scores(-3, None, -1),
+        "surer": Scores(-3, None, -4),
+    }
     ablated = Measurement({item: s.patched - s.clean for item, s in scores.items()}, scores=scores)
     assert curves.toward_zero(ablated).by_item == {"verb": 1, "noun": 2, "surer": -1}
 
@@ -143,7 +166,9 @@ def test_the_sample_is_the_first_items_understood_in_every_phrasing(english, mon
         return scores | ({dev[0]: [-1, -1]} if "Here" in pairs[0].clean else {dev[2]: [1, 1]})
 
     monkeypatch.setattr(screening, "unpatched_scores", made_up)
-    monkeypatch.setattr(screening, "logit_diff", lambda _, pairs: Measurement({pair.id: 1 for pair in pairs}))
+    monkeypatch.setattr(
+        screening, "logit_diff", lambda _, pairs: Measurement({pair.id: 1 for pair in pairs})
+    )
     screened = screening.Screening(None, english)
     assert screened.sample()["dev"] == [dev[1], *dev[3:14]]
     reasons = [row["left out"] for row in screened.table("dev")]

@@ -1,4 +1,7 @@
-"""On CUDA, where there is a GPU. Each test also runs on pretend GPUs, so that it is never dead code."""
+"""On CUDA, where there is a GPU.
+
+Each test also runs on pretend GPUs, so that it is never dead code.
+"""
 
 import gc
 from contextlib import contextmanager
@@ -14,7 +17,9 @@ from gps_metrics.experiments.controls import random_vectors
 from gps_metrics.garden_path.instrument import footprint, log_odds
 from gps_metrics.loading.load import size_of
 
-PAIRS = [Pair(f"w3 w4 {w} w6 w7 w8 w9", f"w3 w4 {w} w5 w5 w7 w8 w9", " w1", " w2") for w in WORDS[10:14]]
+PAIRS = [
+    Pair(f"w3 w4 {w} w6 w7 w8 w9", f"w3 w4 {w} w5 w5 w7 w8 w9", " w1", " w2") for w in WORDS[10:14]
+]
 
 
 @pytest.fixture(scope="module", params=["gemma3", "gemma3-multimodal"])
@@ -85,7 +90,9 @@ def test_by_default_it_is_bfloat16_on_the_gpu_and_a_shared_start_is_bit_equal(fa
         pytest.skip("needs a GPU with bfloat16")
     model = load_model(gemma, engine="transformer_lens")
     assert (model.device, model.dtype) == ("cuda:0", "bfloat16")
-    pairs = [Pair(pair.clean, pair.corrupted, " w1", " w2", positions={"word": 2}) for pair in PAIRS]
+    pairs = [
+        Pair(pair.clean, pair.corrupted, " w1", " w2", positions={"word": 2}) for pair in PAIRS
+    ]
     assert [each.largest for each in footprint(model, pairs, model.layers, at="word")] == [0, 0]
     assert (logit_diff(model.with_engine("fast"), pairs) - logit_diff(model, pairs)).largest <= 0.3
 
@@ -107,21 +114,32 @@ def test_a_model_too_large_for_one_card_is_spread(fake, gemma, monkeypatch):
 def test_a_sweep_that_runs_out_of_memory_goes_on_in_smaller_chunks(fake, checkpoint):
     def shifts(model):
         sites = [head.at(index) for head in model.heads for index in range(7)]
-        even = [Pair(pair.clean, pair.clean.replace("w3", "w5"), " w1", " w2") for pair in PAIRS * 2]
-        return [value for each in sweep(model, even, sites, unit="logits").values() for value in each.by_item.values()]
+        even = [
+            Pair(pair.clean, pair.clean.replace("w3", "w5"), " w1", " w2") for pair in PAIRS * 2
+        ]
+        return [
+            value
+            for each in sweep(model, even, sites, unit="logits").values()
+            for value in each.by_item.values()
+        ]
 
     model = load_model(checkpoint, device="cuda:0", dtype="float32")
     logit_diff(model, PAIRS)  # CUDA's libraries take their workspace on first use
     with memory_limited(fake, spare=40e6):  # a full pack's attention weights are 67 MB
         measured = shifts(model)
     assert 1 < model._runner.memory.tokens_at_once < GPU_TOKENS
-    assert measured == pytest.approx(shifts(load_model(checkpoint, device="cpu", dtype="float32")), abs=1e-3)
+    assert measured == pytest.approx(
+        shifts(load_model(checkpoint, device="cpu", dtype="float32")), abs=1e-3
+    )
 
 
 def test_when_one_prompt_does_not_fit_the_error_says_so(fake, checkpoint):
     model, long = load_model(checkpoint, device="cuda:0", dtype="float32"), " ".join(["w3"] * 2000)
     logit_diff(model, PAIRS)
-    with memory_limited(fake, spare=20e6), pytest.raises(CircuitError, match="even one prompt at a time"):
+    with (
+        memory_limited(fake, spare=20e6),
+        pytest.raises(CircuitError, match="even one prompt at a time"),
+    ):
         logit_diff(model, [Pair(long, None, " w1", " w2")])
     # The next sweep starts at a useful size again.
     assert model._runner.memory.tokens_at_once == GPU_TOKENS

@@ -1,4 +1,6 @@
-"""What a suite of its own can tell the report: an introduction, terms, groups, titles, names and captions."""
+"""What a suite of its own can tell the report: an introduction, terms, groups, titles, names and
+captions.
+"""
 
 import pytest
 from suite import ROOT, run
@@ -10,7 +12,8 @@ HOOK = """
 from gps_metrics import Introduction
 
 def pytest_circuit_introduction():
-    return Introduction(title="Agreement", paragraphs=["1. Which heads?"], result="main[7]", terms={"foil": "Wrong."})
+    return Introduction(title="Agreement", paragraphs=["1. Which heads?"],
+            result="main[7]", terms={"foil": "Wrong."})
 """
 SUITE = '''
     pytestmark = pytest.mark.circuit_group("Heads", about="Who moves it?")
@@ -21,7 +24,8 @@ SUITE = '''
         """Layer {layer} carries the {number}."""
         measured = Measurement({"a": 0.163497}, "share")
         claim.name_items({"a": "The keys"})
-        claim.attach("heads", [{"wrong": None, "x": 0.5}, {"wrong": "too low", "x": measured}], flag="wrong")
+        claim.attach("heads", [{"wrong": None, "x": 0.5},
+            {"wrong": "too low", "x": measured}], flag="wrong")
         claim.plot("Effect", {"row": measured}, caption="One dot a sentence.")
         claim.plot_words("Effect", ["keys"], {"head": [0.163497]})
         assert claim(measured, published=0.2) >= 0.1
@@ -35,13 +39,28 @@ SUITE = '''
 def test_all_of_it_reaches_the_views(pytester):
     pytester.makeconftest(HOOK)
     outcome = run(pytester, "--circuit-model=m", source=SUITE)
-    page, summary = ((pytester.path / "out" / name).read_text() for name in ("report.html", "summary.md"))
+    page, summary = (
+        (pytester.path / "out" / name).read_text() for name in ("report.html", "summary.md")
+    )
     assert outcome.claims["main[7]"]["title"] == "Layer 7 carries the {number}"
     for view in (page, summary.replace("\\", "")):
-        for text in ("Agreement", "1. Which heads?", "Wrong.", "Heads", "holds: measured 16.3%", "figure is 20%"):
+        for text in (
+            "Agreement",
+            "1. Which heads?",
+            "Wrong.",
+            "Heads",
+            "holds: measured 16.3%",
+            "figure is 20%",
+        ):
             assert text in view
     assert "1\\. Which" in summary
-    for text in ("Who moves it?", "One dot a sentence.", "The keys: 16.3%", 'name="effect"', 'name="effect-2"'):
+    for text in (
+        "Who moves it?",
+        "One dot a sentence.",
+        "The keys: 16.3%",
+        'name="effect"',
+        'name="effect-2"',
+    ):
         assert text in page
     assert page.index("too low") < page.index(">50%<")
     assert "1. L6H1 30%, 2. L6H0 16.3%" in outcome.output
@@ -58,7 +77,10 @@ def test_a_slip_in_the_introduction_is_red_and_loses_no_measurement(pytester):
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [("about=", "abuot=", "circuit_group marker is malformed"), ('flag="wrong"', 'flag="bad"', 'no column "bad"')],
+    [
+        ("about=", "abuot=", "circuit_group marker is malformed"),
+        ('flag="wrong"', 'flag="bad"', 'no column "bad"'),
+    ],
 )
 def test_other_slips_name_their_remedy(pytester, old, new, message):
     outcome = run(pytester, "--circuit-model=m", source=SUITE.replace(old, new))
@@ -69,7 +91,8 @@ def test_results_call_the_prompts_what_the_pairs_do(pytester, checkpoint):
     source = """
         def test_it(circuit_model, claim):
             pairs = [pair.with_names("plural", "singular") for pair in PAIRS]
-            assert claim(patch(circuit_model, pairs, Head(1, 1), at="last", into="clean", unit="logits")) != 0
+            assert claim(patch(circuit_model, pairs, Head(1, 1), at="last",
+                into="clean", unit="logits")) != 0
     """
     outcome = run(pytester, f"--circuit-model={checkpoint}", source=source)
     assert outcome.claims["test_it"]["method"] == "L1H1@last, from singular into plural"
@@ -77,6 +100,8 @@ def test_results_call_the_prompts_what_the_pairs_do(pytester, checkpoint):
 
 def test_the_studys_stored_reasons_carry_no_figures():
     files = ROOT.glob("fixtures/baselines/*/*/known_misses.toml")
-    reasons = [miss.reason for file in files for miss in read_toml(file, KnownMisses).misses.values()]
+    reasons = [
+        miss.reason for file in files for miss in read_toml(file, KnownMisses).misses.values()
+    ]
     assert reasons
     assert [reason for reason in reasons if any(map(str.isdigit, reason))] == []

@@ -16,10 +16,17 @@ quick = settings(derandomize=True, deadline=None, database=None, max_examples=30
 numbers = st.integers(-20, 20).map(lambda tenths: tenths / 10)
 bounds = st.builds(Bound, op=st.sampled_from(["<", "<=", "==", ">=", ">"]), value=numbers)
 verdicts = st.sampled_from(["holds", "fails", "inconclusive"])
-entries = st.builds(RecordedClaim, verdict=verdicts, value=numbers, reason=st.sampled_from([None, "no gap"]))
+entries = st.builds(
+    RecordedClaim, verdict=verdicts, value=numbers, reason=st.sampled_from([None, "no gap"])
+)
 listed = st.builds(KnownMiss, value=numbers, tolerance=numbers.map(abs), reason=st.just("small"))
-published = {"published_miss": st.sampled_from([None, "as published"]), "published_inconclusive": st.booleans()}
-knowledge = st.fixed_dictionaries({"recorded": st.none() | entries, "listed": st.none() | listed} | published)
+published = {
+    "published_miss": st.sampled_from([None, "as published"]),
+    "published_inconclusive": st.booleans(),
+}
+knowledge = st.fixed_dictionaries(
+    {"recorded": st.none() | entries, "listed": st.none() | listed} | published
+)
 endings = st.builds(Ending, st.sampled_from(get_args(How)), st.sampled_from(["no gap", "no gate"]))
 
 
@@ -49,12 +56,18 @@ def test_moving_away_from_the_bound_never_turns_red_to_green(value, further, bou
     away = -1 if bound.op[0] == ">" or (bound.op == "==" and value < bound.value) else 1
     moved = value + away * abs(further)
     # A listed miss names one value, so a claim may move into its range, from either side.
-    assume(not known["listed"] or abs(moved - known["listed"].value) > known["listed"].tolerance + 1e-9)
+    assume(
+        not known["listed"] or abs(moved - known["listed"].value) > known["listed"].tolerance + 1e-9
+    )
     assert is_green(claim_of(value, bound), known) or not is_green(claim_of(moved, bound), known)
 
 
 @quick
-@given(knowledge, st.sampled_from(["skipped", "error", "unchecked", "failed"]), st.sampled_from(["no gap", ""]))
+@given(
+    knowledge,
+    st.sampled_from(["skipped", "error", "unchecked", "failed"]),
+    st.sampled_from(["no gap", ""]),
+)
 def test_a_claim_that_is_not_run_is_red_whatever_is_known(known, how, message):
     assert not is_green(claim_of(None, None), known, Ending(how, message))
 
@@ -73,7 +86,11 @@ def test_what_holds_of_every_judgement(value, bound, known, ending, kind):
     before, result = claim.model_dump(), judged(claim, known, ending)
     assert claim.model_dump() == before
     assert (result.verdict == "holds") == (meets_bound(claim) and ending.how == "passed")
-    assert meets_bound(claim) or not result.expected or (ending.how, result.verdict) == ("assertion", "fails")
+    assert (
+        meets_bound(claim)
+        or not result.expected
+        or (ending.how, result.verdict) == ("assertion", "fails")
+    )
     assert not (result.known and (kind == "instrument" or value is None))
     assert is_green(claim, known, ending, strict=True) == (result.verdict in ("holds", "not run"))
 
@@ -82,7 +99,9 @@ def test_what_holds_of_every_judgement(value, bound, known, ending, kind):
 @given(st.lists(st.booleans()), st.lists(st.just("a problem")), st.integers(0, 5))
 def test_the_exit_code_is_0_only_if_nothing_at_all_is_wrong(expected, problems, of_pytest):
     claims = [claim_of(0, None, expected=each) for each in expected]
-    assert (exit_code(claims, problems, of_pytest) == 0) == (all(expected) and not problems and not of_pytest)
+    assert (exit_code(claims, problems, of_pytest) == 0) == (
+        all(expected) and not problems and not of_pytest
+    )
 
 
 NEAR_0 = Bound(op="==", value=0, tolerance=0.1)
@@ -117,9 +136,14 @@ def test_a_listed_miss_does_not_excuse_an_interval_that_widens_around_its_value(
 
 def test_a_published_miss_never_excuses_a_snapshot():
     drawn = Attachment(
-        title="", kind="snapshot", data={"series": {"a": [50]}, "baseline": {"a": [0.5]}, "tolerance": 1}
+        title="",
+        kind="snapshot",
+        data={"series": {"a": [50]}, "baseline": {"a": [0.5]}, "tolerance": 1},
     )
-    assert not is_green(claim_of(49.5, Bound(op="<=", value=1), attachments=[drawn]), {"published_miss": "published"})
+    assert not is_green(
+        claim_of(49.5, Bound(op="<=", value=1), attachments=[drawn]),
+        {"published_miss": "published"},
+    )
 
 
 @pytest.mark.parametrize(

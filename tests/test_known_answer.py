@@ -1,10 +1,21 @@
-"""The study's suite, unmodified and run as a user runs it, on a model whose circuit is known (planted.py)."""
+"""The study's suite, unmodified and run as a user runs it, on a model whose circuit is known
+(planted.py).
+"""
 
 import shutil
 
 import pytest
 from mutants import ALONE, MUTANTS, moved
-from planted import GARDEN_PATH_CUES, OTHER_CUES, STIMULI, THE_FOUR, WEAK, Circuit, logit_difference, toy_tokenizer
+from planted import (
+    GARDEN_PATH_CUES,
+    OTHER_CUES,
+    STIMULI,
+    THE_FOUR,
+    WEAK,
+    Circuit,
+    logit_difference,
+    toy_tokenizer,
+)
 from suite import study
 from tiny import tiny_module
 from watch_loads import loads_in
@@ -20,7 +31,9 @@ DEV_SNAPSHOTS = "as_on_record and not break and not holdout"
 def toy_study(folder, *args, **environment):
     fixed = [f"--gps-stimuli={STIMULI}", "--circuit-device=cpu", "--circuit-dtype=float32"]
     (folder / "baselines").mkdir(exist_ok=True)
-    return study(folder, *fixed, f"--circuit-baseline-dir={folder / 'baselines'}", *args, **environment)
+    return study(
+        folder, *fixed, f"--circuit-baseline-dir={folder / 'baselines'}", *args, **environment
+    )
 
 
 def choices(outcome, model):
@@ -30,7 +43,9 @@ def choices(outcome, model):
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    """A folder with the planted model, its mutants, and a random Gemma-3 that cannot pass the gate."""
+    """A folder with the planted model, its mutants,
+    and a random Gemma-3 that cannot pass the gate.
+    """
     folder = tmp_path_factory.mktemp("known-answer")
     Circuit().save(folder / "planted")
     for name, mutant in MUTANTS.items():
@@ -55,7 +70,10 @@ def as_published(models, four_sizes):
 
 @pytest.fixture(scope="module")
 def distributed(tmp_path_factory, four_sizes):
-    """Some of the same on two workers. It records the baselines, in the folder that it also gives."""
+    """Some of the same on two workers.
+
+    It records the baselines, in the folder that it also gives.
+    """
     folder = tmp_path_factory.mktemp("distributed")
     selected = f"-ktest_the_gate or F3 or F10 or P1 or P8 or ({DEV_SNAPSHOTS})"
     return toy_study(folder, *four_sizes, "-n2", selected, "--snapshot-update"), folder
@@ -63,10 +81,15 @@ def distributed(tmp_path_factory, four_sizes):
 
 @pytest.fixture(scope="module")
 def mutated(models):
-    """Each mutant, held to the claims about 27b. There is no baseline, so its heads are chosen afresh."""
+    """Each mutant, held to the claims about 27b.
+
+    There is no baseline, so its heads are chosen afresh.
+    """
     selected = " or ".join(f"({name} and ({mutant.selected}))" for name, mutant in MUTANTS.items())
     named = [f"--circuit-model={models / name}" for name in MUTANTS]
-    return toy_study(models, *named, f"--circuit-baseline={GEMMA_27B}", "-n2", "-pbroken_engine", f"-k{selected}")
+    return toy_study(
+        models, *named, f"--circuit-baseline={GEMMA_27B}", "-n2", "-pbroken_engine", f"-k{selected}"
+    )
 
 
 def test_a_run_that_comes_out_as_the_post_says_exits_0(as_published):
@@ -74,7 +97,9 @@ def test_a_run_that_comes_out_as_the_post_says_exits_0(as_published):
     large = as_published.of(GEMMA_27B)
     assert set(large.verdicts.values()) == {"holds", "not run"}
     assert large.labels("not run") == SNAPSHOTS
-    assert {label.rstrip("abc") for label in large.labels("holds")} >= {f"P{n}" for n in range(1, 10)}
+    assert {label.rstrip("abc") for label in large.labels("holds")} >= {
+        f"P{n}" for n in range(1, 10)
+    }
 
 
 @pytest.mark.parametrize("size", SMALL_SIZES)
@@ -93,7 +118,8 @@ def test_the_planted_heads_are_found_unaided(as_published):
 
 
 @pytest.mark.parametrize(
-    ("claim", "heads"), [("F10[long]", THE_FOUR), ("P8a", THE_FOUR), ("F8", THE_FOUR | WEAK), ("P5", THE_FOUR | WEAK)]
+    ("claim", "heads"),
+    [("F10[long]", THE_FOUR), ("P8a", THE_FOUR), ("F8", THE_FOUR | WEAK), ("P5", THE_FOUR | WEAK)],
 )
 def test_each_sentence_recovers_what_the_weights_say(as_published, claim, heads):
     measured = as_published.of(GEMMA_27B).claims[claim]["by_item"]
@@ -108,7 +134,9 @@ def test_each_sentence_recovers_what_the_weights_say(as_published, claim, heads)
         return logit_difference(noun + share * (verb - noun)) - logit_difference(noun)
 
     gap = sum(shift(sentence, 1) for sentence in measured) / len(measured)
-    assert measured == pytest.approx({each: shift(each, sum(heads.values())) / gap for each in measured}, abs=0.002)
+    assert measured == pytest.approx(
+        {each: shift(each, sum(heads.values())) / gap for each in measured}, abs=0.002
+    )
 
 
 def test_the_attention_figure_shows_the_planted_heads_looking_at_the_cue(as_published):
@@ -132,7 +160,9 @@ def test_two_workers_give_the_same_claims_in_one_record(as_published, distribute
     alone = [claim for claim in as_published.record["claims"] if claim["id"] in outcome.claims]
     assert len(alone) == 4 * 11 + 2
     fields = ("model", "id", "test", "verdict", "expected")
-    assert [[claim[f] for f in fields] for claim in outcome.record["claims"]] == [[c[f] for f in fields] for c in alone]
+    assert [[claim[f] for f in fields] for claim in outcome.record["claims"]] == [
+        [c[f] for f in fields] for c in alone
+    ]
     values = [claim["value"] for claim in outcome.record["claims"]]
     assert values == pytest.approx([claim["value"] for claim in alone], abs=1e-4)
     assert outcome.exit == 0
@@ -143,17 +173,23 @@ def test_a_mutant_fails_the_right_claims_and_no_others(mutated, name):
     outcome = mutated.of(name)
     assert outcome.labels("fails") == MUTANTS[name].fails
     assert not outcome.labels("inconclusive")
-    assert not any(claim["expected"] for claim in outcome.record["claims"] if claim["verdict"] == "fails")
+    assert not any(
+        claim["expected"] for claim in outcome.record["claims"] if claim["verdict"] == "fails"
+    )
 
 
 def test_the_failures_point_at_what_was_changed(mutated):
     assert mutated.exit == 1
     assert set(choices(mutated, "shifted")["heads"]) == set(moved(THE_FOUR))
-    assert [head for head, alone in mutated.of("specialised").claims["F17"]["by_item"].items() if alone] == [str(ALONE)]
+    assert [
+        head for head, alone in mutated.of("specialised").claims["F17"]["by_item"].items() if alone
+    ] == [str(ALONE)]
     assert mutated.of("leaking").claims["I2b"]["value"] > 0.5
 
 
-def test_the_snapshots_hold_for_a_copy_and_name_the_missing_heads_even_past_a_failed_gate(distributed, models):
+def test_the_snapshots_hold_for_a_copy_and_name_the_missing_heads_even_past_a_failed_gate(
+    distributed, models
+):
     _, folder = distributed
     copy = shutil.copytree(models / "planted", folder / "copy")
     # It reads every noun as a verb, and so fails the gate.
@@ -171,7 +207,11 @@ def test_the_gate_coming_out_otherwise_than_published_turns_the_run_red(models, 
     swapped = {GEMMA_27B: "random", SMALL_SIZES[0]: "planted"}
     named = [f"--circuit-model={name}={models / folder}" for name, folder in swapped.items()]
     outcome = toy_study(tmp_path, *named, "-ktest_the_gate or P1 or (P9 and 27b)")
-    red = {(c["model"], c["id"].partition("[")[0], c["verdict"]) for c in outcome.record["claims"] if not c["expected"]}
+    red = {
+        (c["model"], c["id"].partition("[")[0], c["verdict"])
+        for c in outcome.record["claims"]
+        if not c["expected"]
+    }
     assert red == {
         (GEMMA_27B, "F1", "fails"),
         (GEMMA_27B, "P1a", "fails"),
@@ -182,11 +222,15 @@ def test_the_gate_coming_out_otherwise_than_published_turns_the_run_red(models, 
 
 
 def test_claims_that_need_an_optional_part_of_the_stimuli_are_not_run(models, tmp_path):
-    folder = shutil.copytree(STIMULI, tmp_path / "bare", ignore=shutil.ignore_patterns("words.toml"))
+    folder = shutil.copytree(
+        STIMULI, tmp_path / "bare", ignore=shutil.ignore_patterns("words.toml")
+    )
     items = folder / "items.csv"
     items.write_text(items.read_text().replace("clear", "remark", 1))
     selected = "-kI2c or F2 or F3 or F10 or F16"
-    outcome = toy_study(tmp_path, f"--gps-stimuli={folder}", f"--circuit-model={models / 'planted'}", selected)
+    outcome = toy_study(
+        tmp_path, f"--gps-stimuli={folder}", f"--circuit-model={models / 'planted'}", selected
+    )
     assert outcome.exit == 0, outcome.output
     assert (outcome.labels("holds"), outcome.labels("not run")) == (
         {"F3", "F10"},

@@ -27,7 +27,9 @@ def test_a_saved_gemma_loads_with_its_own_weights(family, tmp_path):
     module.save_pretrained(tmp_path)
     word_tokenizer().save_pretrained(tmp_path)
     expected = hooked(load_model(module, word_tokenizer()), PAIR.clean, [])
-    assert logit_diff(load_model(tmp_path, dtype="float32"), [PAIR]).value == pytest.approx(expected, abs=1e-4)
+    assert logit_diff(load_model(tmp_path, dtype="float32"), [PAIR]).value == pytest.approx(
+        expected, abs=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -48,7 +50,10 @@ def test_bad_options_are_refused(checkpoint, options, message):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"), "could not be loaded"),
+        (
+            lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"),
+            "could not be loaded",
+        ),
         (lambda folder: (folder / "model.safetensors").unlink(), "could not be loaded"),
         (lambda folder: (folder / "config.json").unlink(), "could not be loaded"),
         (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
@@ -64,10 +69,14 @@ def test_a_damaged_folder_is_refused(checkpoint, tmp_path, damage, message):
 
 def test_a_gated_model_names_the_remedy(monkeypatch):
     def refuse(*_, **__):
-        raise OSError("You are trying to access a gated repo.") from GatedRepoError.__new__(GatedRepoError)
+        raise OSError("You are trying to access a gated repo.") from GatedRepoError.__new__(
+            GatedRepoError
+        )
 
     monkeypatch.setattr(hf.AutoConfig, "from_pretrained", refuse)
-    with pytest.raises(CircuitError, match=r"Accept its licence at .*/some/model, and set HF_TOKEN"):
+    with pytest.raises(
+        CircuitError, match=r"Accept its licence at .*/some/model, and set HF_TOKEN"
+    ):
         load_model("some/model")
 
 
@@ -103,7 +112,9 @@ def test_digits_do_not_merge_with_the_prompt(gpt2):
     with torch.no_grad():
         logits = gpt2.module(torch.tensor([tokens], device=gpt2.device)).logits[0, -1]
     answer, foil = logits[gpt2.tokenizer.convert_tokens_to_ids(["02", "00"])]
-    assert logit_diff(gpt2, [Pair(prompt, None, "02", "00")]).value == pytest.approx(float(answer - foil), abs=1e-3)
+    assert logit_diff(gpt2, [Pair(prompt, None, "02", "00")]).value == pytest.approx(
+        float(answer - foil), abs=1e-3
+    )
 
 
 def test_a_word_of_several_tokens_shows_them_all(gpt2):
@@ -125,7 +136,9 @@ def test_a_sweep_of_real_weights_finds_a_known_name_mover(gpt2):
 
 
 @pytest.mark.parametrize(("dtype", "backend"), [("float32", "pread"), ("bfloat16", "mmap")])
-def test_a_file_is_not_mapped_beside_the_weights_converted_from_it(tmp_path, monkeypatch, dtype, backend):
+def test_a_file_is_not_mapped_beside_the_weights_converted_from_it(
+    tmp_path, monkeypatch, dtype, backend
+):
     module, opened = tiny_module("llama").bfloat16(), []
     module.save_pretrained(tmp_path)
     word_tokenizer().save_pretrained(tmp_path)

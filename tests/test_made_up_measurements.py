@@ -17,7 +17,10 @@ from gps_metrics.data.record import ClaimRecord
 from gps_metrics.garden_path.stimuli import Control
 from gps_metrics.plugin.claims import Claim, ClaimState
 
-MODULES = [import_module(f"circuit_tests.{path.stem}") for path in sorted(ROOT.glob("circuit_tests/test_*.py"))]
+MODULES = [
+    import_module(f"circuit_tests.{path.stem}")
+    for path in sorted(ROOT.glob("circuit_tests/test_*.py"))
+]
 CLAIMS = {
     mark.args[0]: function
     for module in MODULES
@@ -40,7 +43,11 @@ def giving(value):
 
 
 def curves(**values):
-    return {"curves": giving({position: [measured(v) for v in curve] for position, curve in values.items()})}
+    return {
+        "curves": giving(
+            {position: [measured(v) for v in curve] for position, curve in values.items()}
+        )
+    }
 
 
 def right(count, of):
@@ -51,10 +58,15 @@ def generated(*scores):
     """50 words' scores as a verb and as a noun. Those not given are right."""
     scores = [*scores, *[(1, -1)] * (50 - len(scores))]
     controls = [(Control(f"v{n}", "", "verb"), Control(f"n{n}", "", "noun")) for n in range(50)]
-    outcomes = {pair: dict(zip(pair, each, strict=True)) for pair, each in zip(controls, scores, strict=True)}
+    outcomes = {
+        pair: dict(zip(pair, each, strict=True))
+        for pair, each in zip(controls, scores, strict=True)
+    }
     trial = SimpleNamespace(
         outcomes=outcomes,
-        smallest=lambda is_wrong: next((pair for pair in outcomes if is_wrong(outcomes[pair])), None),
+        smallest=lambda is_wrong: next(
+            (pair for pair in outcomes if is_wrong(outcomes[pair])), None
+        ),
         measure=lambda pairs: [outcomes[pair] for pair in pairs],
     )
     return {"generated": trial}
@@ -62,15 +74,26 @@ def generated(*scores):
 
 def ablated(garden_path=(-1,), clear=(-0.5,), draws=(0,)):
     tops = {"garden_path": measured(*garden_path), "clear": measured(*clear)}
-    return {"ablated": lambda sentence, _: AgainstRandom(tops[sentence], [measured(draw) for draw in draws])}
+    return {
+        "ablated": lambda sentence, _: AgainstRandom(
+            tops[sentence], [measured(draw) for draw in draws]
+        )
+    }
 
 
 def at_random(*draws):
-    return {"restored_at_random": giving([measured(draw) for draw in draws]), "restored": giving(measured(0.4))}
+    return {
+        "restored_at_random": giving([measured(draw) for draw in draws]),
+        "restored": giving(measured(0.4)),
+    }
 
 
 def screening(**answers):
-    return {"screening": SimpleNamespace(table=giving([]), **{name: giving(each) for name, each in answers.items()})}
+    return {
+        "screening": SimpleNamespace(
+            table=giving([]), **{name: giving(each) for name, each in answers.items()}
+        )
+    }
 
 
 DEFAULTS = {
@@ -87,10 +110,19 @@ DEFAULTS = {
     "baseline": SimpleNamespace(compare=giving(None), keep=lambda _, choose: choose()),
 }
 
-# For each claim: what stands in for its fixtures and experiments, given x; an x that holds; and those that fail.
+# For each claim: what stands in for its fixtures and experiments, given x; an x that holds; and
+# those that fail.
 CASES = {
-    "I1": (lambda x: {"logit_diff": giving(measured(x, -x, 0)), "log_odds": giving(measured(0))}, 0.0009, 0.0011),
-    "F1": (lambda x: {"controls_right": giving(right(x, 20)), "control_scores": giving({})}, 18, 17),
+    "I1": (
+        lambda x: {"logit_diff": giving(measured(x, -x, 0)), "log_odds": giving(measured(0))},
+        0.0009,
+        0.0011,
+    ),
+    "F1": (
+        lambda x: {"controls_right": giving(right(x, 20)), "control_scores": giving({})},
+        18,
+        17,
+    ),
     "F2a": (lambda x: generated(*[(2, 1)] * x), 10, 11),
     "F2b": (lambda x: generated((x, -1)), -0.9, -1),
     "F3": (lambda x: screening(understood=right(x, 60)), 12, 11),
@@ -98,7 +130,9 @@ CASES = {
     "F4b": (lambda x: curves(end=[0.1, x]), 0.14, 0.16, -0.16),
     "F5": (lambda x: curves(disambiguating=[1] * 6 + [x, 0]), 0.04, 0.06, -0.06),
     "F6a": (
-        lambda x: curves(disambiguating=[0, 1, 0, 0, 0], quoted=[n == x for n in range(5)], last=[0, 0, 0, 1, 0]),
+        lambda x: curves(
+            disambiguating=[0, 1, 0, 0, 0], quoted=[n == x for n in range(5)], last=[0, 0, 0, 1, 0]
+        ),
         *(2, 0, 1, 3, 4, None),
     ),
     "F6b": (lambda x: curves(quoted=[0, x, -0.9]), 0.26, 0.24),
@@ -108,7 +142,10 @@ CASES = {
     "F12a": (lambda x: at_random(2 * x, 0), 0.04, 0.06, -0.06),
     "F12b": (lambda x: at_random(0, x), 0.39, 0.4),
     "F13": (
-        lambda x: {"attention_by_head": giving({HEADS[0]: measured(1)}), "attention": giving(measured(x))},
+        lambda x: {
+            "attention_by_head": giving({HEADS[0]: measured(1)}),
+            "attention": giving(measured(x)),
+        },
         *(0.51, 0.49),
     ),
     "F14a": (lambda x: ablated(garden_path=x), (-1, -1, -0.1), (-1, -1, 1), (1,)),
@@ -116,9 +153,17 @@ CASES = {
     "F15a": (lambda x: ablated(clear=x, draws=(-0.2, 0)), (-0.11,), (-0.09,), (-1, -1, 1)),
     "F15b": (lambda x: ablated(clear=x), (-0.9,), (-1.1,), (0, 0, -2)),
     "F16a": (lambda x: {"restored": giving(measured(*x))}, (1, 1, 0.1), (1, 1, -1)),
-    "F16b": (lambda x: {"restored": {"clear": measured(x), "garden_path": measured(0.4)}.get}, 0.21, 0.19),
+    "F16b": (
+        lambda x: {"restored": {"clear": measured(x), "garden_path": measured(0.4)}.get},
+        0.21,
+        0.19,
+    ),
     "F18a": (lambda x: {"removed": {tuple(HEADS): measured(x)}}, 0.26, 0.24),
-    "F18b": (lambda x: {"removed": {tuple(HEADS): measured(0.5), "a draw": measured(x)}}, 0.49, 0.5),
+    "F18b": (
+        lambda x: {"removed": {tuple(HEADS): measured(0.5), "a draw": measured(x)}},
+        0.49,
+        0.5,
+    ),
     "P1a": (lambda x: {"worst_controls": right(x, 20)}, 18, 17),
     "P1b": (lambda x: {"worst_controls": right(x, 20)}, 17, 18),
     "P2a": (lambda x: screening(readings=right(x, 4)), 4, 3),
@@ -132,8 +177,13 @@ CASES = {
 
 
 def holds(label, made_up):
-    function, record = CLAIMS[label], ClaimRecord(id=label, title="", test="", model=None, kind="finding")
-    arguments = {name: (DEFAULTS | made_up).get(name) for name in inspect.signature(function).parameters}
+    function, record = (
+        CLAIMS[label],
+        ClaimRecord(id=label, title="", test="", model=None, kind="finding"),
+    )
+    arguments = {
+        name: (DEFAULTS | made_up).get(name) for name in inspect.signature(function).parameters
+    }
     experiments = {name: value for name, value in made_up.items() if name not in arguments}
     experiments["plot_attention"] = giving(None)
     try:

@@ -65,5 +65,10 @@ def test_sites_print_and_parse(site, text):
 
 def test_a_measurement_orders_and_formats_as_its_value():
     low, high = Measurement({"a": 0.25}, "share"), Measurement({"a": 2.0})
-    assert (max(low, high) is high, low < 0.3, low >= 0.3, f"{low:.0%}") == (True, True, False, "25%")
+    assert (max(low, high) is high, low < 0.3, low >= 0.3, f"{low:.0%}") == (
+        True,
+        True,
+        False,
+        "25%",
+    )
     assert (high - low).unit == "number"

@@ -1,4 +1,6 @@
-"""Input that would give a wrong number without a word: it gives the right one, a warning or an error."""
+"""Input that would give a wrong number without a word: it gives the right one, a warning or an
+error.
+"""
 
 import json
 
@@ -40,23 +42,40 @@ def saved(folder, dtype, family="llama"):
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
-def test_bfloat16_is_the_default_only_for_a_checkpoint_that_is_stored_in_it(tmp_path, monkeypatch, stored):
+def test_bfloat16_is_the_default_only_for_a_checkpoint_that_is_stored_in_it(
+    tmp_path, monkeypatch, stored
+):
     monkeypatch.setattr(hardware, "HAS_BFLOAT16", True)
     folder = saved(tmp_path, stored)
-    assert load_model(folder, device="cpu").dtype == ("bfloat16" if stored == torch.bfloat16 else "float32")
+    assert load_model(folder, device="cpu").dtype == (
+        "bfloat16" if stored == torch.bfloat16 else "float32"
+    )
     if stored != torch.bfloat16:
         with pytest.warns(CircuitWarning, match="stored in float.*bfloat16 can change its results"):
             assert load_model(folder, dtype="bfloat16").dtype == "bfloat16"
 
 
-def test_a_baseline_in_bfloat16_still_compares_and_the_warning_is_in_every_view(pytester, checkpoint):
-    source = "def test_it(circuit_model, claim):\n    assert claim(logit_diff(circuit_model, PAIRS)) != 0"
+def test_a_baseline_in_bfloat16_still_compares_and_the_warning_is_in_every_view(
+    pytester, checkpoint
+):
+    source = (
+        "def test_it(circuit_model, claim):\n    assert claim(logit_diff(circuit_model, PAIRS))"
+        " != 0"
+    )
     model = f"--circuit-model={checkpoint}"
-    asked = run(pytester, model, "--circuit-dtype=bfloat16", "--snapshot-update", "-Wdefault", source=source)
-    views = [asked.output.partition("circuit claims")[2], *(p.read_text() for p in (pytester.path / "out").iterdir())]
+    asked = run(
+        pytester, model, "--circuit-dtype=bfloat16", "--snapshot-update", "-Wdefault", source=source
+    )
+    views = [
+        asked.output.partition("circuit claims")[2],
+        *(p.read_text() for p in (pytester.path / "out").iterdir()),
+    ]
     assert ["bfloat16 can change its results" in view for view in views] == [True] * 4
     later = run(pytester, model)
-    assert (later.exit, later.claims["test_it"]["change"]["value_was"]) == (0, asked.claims["test_it"]["value"])
+    assert (later.exit, later.claims["test_it"]["change"]["value_was"]) == (
+        0,
+        asked.claims["test_it"]["value"],
+    )
 
 
 def switches():
@@ -107,9 +126,13 @@ def test_text_that_the_tokenizer_lacks_is_warned_of():
         logit_diff(tiny_model(), [Pair("w3 zebra w5", None, " w1", " w2")])
 
 
-@pytest.mark.parametrize("pair", [Pair("w3 w30", None, " w1", " w2"), Pair("w3 w4", None, " w30", " w2")])
+@pytest.mark.parametrize(
+    "pair", [Pair("w3 w30", None, " w1", " w2"), Pair("w3 w4", None, " w30", " w2")]
+)
 def test_a_token_past_the_embedding_is_named(pair):
-    with pytest.raises(CircuitError, match="'w30' is number 33, and the model has embeddings for 20"):
+    with pytest.raises(
+        CircuitError, match="'w30' is number 33, and the model has embeddings for 20"
+    ):
         logit_diff(tiny_model(vocab_size=20), [pair])
 
 
@@ -129,14 +152,23 @@ def test_so_are_answers_that_the_model_rules_out_but_not_rare_ones(gpt2):
 
 
 @pytest.mark.parametrize(("n_labels", "is_refused"), [(3, False), (2, True), (4, True)])
-def test_token_indices_that_were_counted_with_another_tokenizer_are_refused(tmp_path, n_labels, is_refused):
-    row = {"clean": PAIR.clean, "corrupt": PAIR.corrupted, "answers": [" w1"], "wrong_answers": [" w2"]}
+def test_token_indices_that_were_counted_with_another_tokenizer_are_refused(
+    tmp_path, n_labels, is_refused
+):
+    row = {
+        "clean": PAIR.clean,
+        "corrupt": PAIR.corrupted,
+        "answers": [" w1"],
+        "wrong_answers": [" w2"],
+    }
     content = {"seq_labels": ["word"] * n_labels, "word_idxs": {"second": 1}, "prompts": [row]}
     (tmp_path / "pairs.json").write_text(json.dumps(content))
     model, pairs = tiny_model(), load_pairs(tmp_path / "pairs.json")
     expected = patch(model, pairs, Head(1, 1), at=1, unit="logits").value
     if is_refused:
-        with pytest.raises(CircuitError, match=rf"row 1: .* a prompt of {n_labels} tokens.* this model reads 3"):
+        with pytest.raises(
+            CircuitError, match=rf"row 1: .* a prompt of {n_labels} tokens.* this model reads 3"
+        ):
             patch(model, pairs, Head(1, 1), at="second", unit="logits")
     else:
         assert patch(model, pairs, Head(1, 1), at="second", unit="logits").value == expected
@@ -157,10 +189,14 @@ def test_the_same_pair_at_two_indices_is_refused_unless_ids_say_what_is_meant(ot
 def test_other_prompts_in_the_same_order_are_still_matched_by_index():
     model, others = tiny_model(), [Pair(pair.clean + " w7", None, " w1", " w2") for pair in PAIRS]
     first, second = logit_diff(model, PAIRS), logit_diff(model, others)
-    assert (first - second).by_item == {item: value - second.by_item[item] for item, value in first.by_item.items()}
+    assert (first - second).by_item == {
+        item: value - second.by_item[item] for item, value in first.by_item.items()
+    }
 
 
-@pytest.mark.parametrize("stated", ["claim(measured.count(lambda each: each >= third)) == 3", "claim(measured) != 0"])
+@pytest.mark.parametrize(
+    "stated", ["claim(measured.count(lambda each: each >= third)) == 3", "claim(measured) != 0"]
+)
 def test_a_reordered_file_changes_nothing_against_its_baseline(pytester, checkpoint, stated):
     source = """
         def test_it(circuit_model, claim):
@@ -169,11 +205,19 @@ def test_a_reordered_file_changes_nothing_against_its_baseline(pytester, checkpo
             third = sorted(measured.by_item.values())[-3]
             assert {}
     """
-    run(pytester, f"--circuit-model={checkpoint}", "--snapshot-update", source=source.format("+1", stated))
-    change = run(pytester, f"--circuit-model={checkpoint}", source=source.format("-1", stated)).claims["test_it"][
-        "change"
-    ]
-    assert (change["flipped"], change["interval"] or [0, 0]) == ({}, pytest.approx([0, 0], abs=1e-5))
+    run(
+        pytester,
+        f"--circuit-model={checkpoint}",
+        "--snapshot-update",
+        source=source.format("+1", stated),
+    )
+    change = run(
+        pytester, f"--circuit-model={checkpoint}", source=source.format("-1", stated)
+    ).claims["test_it"]["change"]
+    assert (change["flipped"], change["interval"] or [0, 0]) == (
+        {},
+        pytest.approx([0, 0], abs=1e-5),
+    )
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -187,8 +231,12 @@ def test_the_users_change_to_the_unembedding_counts_once(engine, how):
         head.register_forward_pre_hook(lambda _, inputs: 3 * inputs[0])
     else:
         head.forward = lambda states: 3 * states @ head.weight.T
-    by_metric = score(model, [PAIR], metric=lambda prediction: prediction.logits[4] - prediction.logits[5])
-    measured = [each.value for each in (logit_diff(model, [PAIR]), log_odds(model, [PAIR]), by_metric)]
+    by_metric = score(
+        model, [PAIR], metric=lambda prediction: prediction.logits[4] - prediction.logits[5]
+    )
+    measured = [
+        each.value for each in (logit_diff(model, [PAIR]), log_odds(model, [PAIR]), by_metric)
+    ]
     assert measured == pytest.approx([hooked(model, PAIR.clean, [])] * 3, abs=1e-4)
     assert ablate(model, [PAIR], Head(1, 1), at="last").value == pytest.approx(3 * before, abs=1e-4)
 
@@ -202,7 +250,9 @@ def test_a_hook_on_the_whole_model_is_not_ignored_in_silence():
 
 def test_the_chat_template_is_never_applied_twice():
     model = tiny_model()
-    model.tokenizer.chat_template = "{% for turn in messages %}w30 {{ turn.content }} w31 {% endfor %}w32"
+    model.tokenizer.chat_template = (
+        "{% for turn in messages %}w30 {{ turn.content }} w31 {% endfor %}w32"
+    )
     (once,) = in_chat(model, [PAIR])
     for pair, more in [(once, {"system": "w9"}), (Pair(once.clean, None, " w1", " w2"), {})]:
         with pytest.raises(CircuitError, match="in the chat template already"):

@@ -6,7 +6,19 @@ from unittest import mock
 import pytest
 from tiny import CONFIGS, ENGINES, activation, hooked, overwritten, tiny_model
 
-from gps_metrics import CircuitError, Head, Key, MlpOut, Pair, Query, ResidPost, Value, patch, path_patch, sweep_paths
+from gps_metrics import (
+    CircuitError,
+    Head,
+    Key,
+    MlpOut,
+    Pair,
+    Query,
+    ResidPost,
+    Value,
+    patch,
+    path_patch,
+    sweep_paths,
+)
 
 PAIR = Pair("w3 w4 w5 w6 w7 w8 w9", "w3 w4 w10 w6 w11 w8 w9", " w1", " w2")
 EVERY = slice(None)
@@ -23,13 +35,19 @@ def engine(request, model):
 
 
 def with_head_inputs(model, visit, run):
-    """`run()`, while `visit` sees each head's own queries, keys and values, a row for each token."""
+    """`run()`, while `visit` sees each head's own queries, keys and values,
+    a row for each token.
+    """
     family = sys.modules[type(model.module.get_decoder()).__module__]
     own = family.eager_attention_forward
 
     def attend(attention, queries, keys, values, *rest, **options):
         shared = queries.shape[1] // keys.shape[1]
-        inputs = [queries.clone(), keys.repeat_interleave(shared, 1), values.repeat_interleave(shared, 1)]
+        inputs = [
+            queries.clone(),
+            keys.repeat_interleave(shared, 1),
+            values.repeat_interleave(shared, 1),
+        ]
         for kind, tensor in zip((Query, Key, Value), inputs, strict=True):
             for head in range(model.n_heads):
                 visit(kind(attention.layer_idx, head), tensor[0, head, 1:])
@@ -43,7 +61,9 @@ def with_head_inputs(model, visit, run):
 def sent(model, sender, index):
     """Every head held at its corrupted output, and then the sender given its clean one."""
     held = []
-    visits = [(h, EVERY, lambda seen, h=h: held.append((h, EVERY, seen.clone()))) for h in model.heads]
+    visits = [
+        (h, EVERY, lambda seen, h=h: held.append((h, EVERY, seen.clone()))) for h in model.heads
+    ]
     hooked(model, PAIR.corrupted, visits)
     return [*held, (sender, index, activation(model, PAIR.clean, sender, index))]
 
@@ -95,7 +115,9 @@ def test_an_earlier_token_reaches_the_output_only_through_heads(engine):
 
 
 def test_a_sender_after_some_receivers_reaches_the_others(engine):
-    both = sweep_paths(engine, [PAIR], [Head(0, 0), Head(2, 0)], to=["L1H1q", "L3H1q"], at="last", unit="logits")
+    both = sweep_paths(
+        engine, [PAIR], [Head(0, 0), Head(2, 0)], to=["L1H1q", "L3H1q"], at="last", unit="logits"
+    )
     alone = path_patch(engine, [PAIR], Head(2, 0), to="L3H1q", at="last", unit="logits")
     assert both[Head(2, 0)].value == pytest.approx(alone.value, abs=1e-5)
 

@@ -20,18 +20,29 @@ from gps_metrics.loading.hardware import allowed_devices, largest_gpu_bytes
 from gps_metrics.loading.placement import place, skeleton_of, weight_bytes
 from gps_metrics.plugin.options import SETTINGS
 
-SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+SIGLIP = {
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+}
 
 
 @pytest.fixture(scope="module")
 def large():
     vision = SIGLIP | {"image_size": 896, "patch_size": 14, "vision_use_head": False}
-    return skeleton_of(hf.Gemma3Config(text_config=gemma_config("27b"), vision_config=vision), torch.bfloat16)
+    return skeleton_of(
+        hf.Gemma3Config(text_config=gemma_config("27b"), vision_config=vision), torch.bfloat16
+    )
 
 
-@pytest.mark.parametrize(("shape", "gigabytes"), [("1b", 2.0), ("4b", 7.8), ("12b", 23.5), ("27b", 54.0)])
+@pytest.mark.parametrize(
+    ("shape", "gigabytes"), [("1b", 2.0), ("4b", 7.8), ("12b", 23.5), ("27b", 54.0)]
+)
 def test_the_shapes_have_the_published_sizes(shape, gigabytes):
-    assert round(weight_bytes(skeleton_of(gemma_config(shape), torch.bfloat16)) / 1e9, 1) == gigabytes
+    assert (
+        round(weight_bytes(skeleton_of(gemma_config(shape), torch.bfloat16)) / 1e9, 1) == gigabytes
+    )
 
 
 def test_the_default_is_chosen_by_the_size_of_27b_with_its_vision_tower(large):
@@ -60,12 +71,19 @@ def test_27b_goes_on_one_card_if_it_can_and_else_on_several(large, cards, device
         placed = place("27b", large, allowed_devices(device))
     assert (set(placed.values()) if isinstance(placed, dict) else {placed.index}) == used
     if isinstance(placed, dict):
-        assert not any(".self_attn" in name or ".mlp" in name for name in placed), "a layer is split"
+        assert not any(".self_attn" in name or ".mlp" in name for name in placed), (
+            "a layer is split"
+        )
 
 
-@pytest.mark.parametrize(("cards", "device"), [([40], None), ([24, 24], "cuda"), ([40, 80], "cuda:0"), ([55.5], None)])
+@pytest.mark.parametrize(
+    ("cards", "device"), [([40], None), ([24, 24], "cuda"), ([40, 80], "cuda:0"), ([55.5], None)]
+)
 def test_too_little_gpu_memory_gives_the_figures_and_the_remedy(large, cards, device):
-    message = rf"27b: its weights take 54.9 GB in bfloat16.* cuda:0 has {cards[0]} GB free.* larger or more GPUs"
+    message = (
+        rf"27b: its weights take 54.9 GB in bfloat16.* cuda:0 has {cards[0]} GB free.* larger or"
+        r" more GPUs"
+    )
     with fake_gpus(*(size * 1e9 for size in cards)), pytest.raises(CircuitError, match=message):
         place("27b", large, allowed_devices(device))
 
@@ -73,7 +91,9 @@ def test_too_little_gpu_memory_gives_the_figures_and_the_remedy(large, cards, de
 def test_too_little_main_memory_does_too(monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=30e9))
     monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(total=2e9))
-    with pytest.raises(CircuitError, match=r"has 32 GB\. .* use --circuit-dtype=bfloat16 \(23.5 GB\)"):
+    with pytest.raises(
+        CircuitError, match=r"has 32 GB\. .* use --circuit-dtype=bfloat16 \(23.5 GB\)"
+    ):
         place("12b", skeleton_of(gemma_config("12b"), torch.float32), allowed_devices("cpu"))
 
 
@@ -125,7 +145,9 @@ def test_a_broken_driver_leaves_the_stand_in_as_the_default(monkeypatch, call):
 
     with fake_gpus(80e9), monkeypatch.context() as patched:
         patched.setattr(torch.cuda, call, broken)
-        assert pytest_circuit_default_models(SimpleNamespace(stash={SETTINGS: {}}))[0] == [WITHOUT_A_GPU]
+        assert pytest_circuit_default_models(SimpleNamespace(stash={SETTINGS: {}}))[0] == [
+            WITHOUT_A_GPU
+        ]
 
 
 CUBLAS = RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
@@ -156,4 +178,6 @@ def test_an_item_that_is_read_again_counts_once_in_a_mean(checkpoint, monkeypatc
         return read(*args)
 
     monkeypatch.setattr(fills, "read", short_of_memory_once)
-    assert ablate(model, pairs, heads, at="last", to="mean").by_item == pytest.approx(expected, abs=1e-4)
+    assert ablate(model, pairs, heads, at="last", to="mean").by_item == pytest.approx(
+        expected, abs=1e-4
+    )

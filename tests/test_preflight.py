@@ -1,4 +1,6 @@
-"""The preflight's checks of the machine, on the CPU and on pretend GPUs. test_before_the_download.py has the Hub's."""
+"""The preflight's checks of the machine, on the CPU and on pretend GPUs.
+test_before_the_download.py has the Hub's.
+"""
 
 import re
 import shutil
@@ -20,7 +22,9 @@ def test_a_sound_machine_is_ready(checkpoint, capsys, dtype):
     assert checks == ["device", "engines", "access", "memory", "disk"]
 
 
-@pytest.mark.parametrize(("files", "message"), [("*.safetensors", "no weights"), ("tokenizer*", "tokenizer")])
+@pytest.mark.parametrize(
+    ("files", "message"), [("*.safetensors", "no weights"), ("tokenizer*", "tokenizer")]
+)
 def test_a_folder_that_lacks_a_part_is_not(checkpoint, tmp_path, capsys, files, message):
     folder = shutil.copytree(checkpoint, tmp_path / "model", ignore=shutil.ignore_patterns(files))
     assert preflight.main([str(folder), "--device=cpu"]) == 1
@@ -60,6 +64,8 @@ def test_a_gpu_that_torch_cannot_use_has_its_remedy(monkeypatch, capsys, build, 
 
 @pytest.mark.parametrize("package", ["torch", "transformers"])
 def test_the_lowest_version_allowed_is_the_one_that_is_tested(package):
-    required = " ".join(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    required = " ".join(
+        tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    )
     lowest = re.search(rf"\b{package}>=([\d.]+)", required)[1]
     assert f"\n{package}=={lowest}." in (ROOT / "constraints.txt").read_text()

@@ -1,4 +1,6 @@
-"""The committed records' pages, as a reader who has not seen the study meets them: on a desk, a phone, in the dark."""
+"""The committed records' pages, as a reader who has not seen the study meets them: on a desk, a
+phone, in the dark.
+"""
 
 import re
 
@@ -16,7 +18,9 @@ OPEN_ALL = "document.querySelectorAll('details').forEach(each => each.open = tru
 
 def recorded(stimuli, tmp_path_factory):
     run = read_json(ROOT / "reports" / "default" / stimuli / "run.json", Run)
-    return {claim.id: claim for claim in run.claims}, write_views(run, tmp_path_factory.mktemp(stimuli))
+    return {claim.id: claim for claim in run.claims}, write_views(
+        run, tmp_path_factory.mktemp(stimuli)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +35,8 @@ def failed_gate(tmp_path_factory):
 
 def text_on_the_first_screen(page):
     visible = (
-        "all => all.filter(each => each.getBoundingClientRect().bottom <= innerHeight).map(each => each.innerText)"
+        "all => all.filter(each => each.getBoundingClientRect().bottom <= innerHeight).map(each =>"
+        " each.innerText)"
     )
     return " ".join(page.locator("p:visible, li:visible").evaluate_all(visible))
 
@@ -39,7 +44,11 @@ def text_on_the_first_screen(page):
 @pytest.mark.parametrize("screen", [{"height": 720}, PHONE], ids=["desk", "phone"])
 def test_a_failed_gate_is_explained_on_the_first_screen(browser, failed_gate, screen):
     claims, path = failed_gate
-    wrong = [item.partition(" (")[0] for item, is_right in claims["F1[post-noun]"].by_item.items() if not is_right]
+    wrong = [
+        item.partition(" (")[0]
+        for item, is_right in claims["F1[post-noun]"].by_item.items()
+        if not is_right
+    ]
     with opened(browser, path, **screen) as page:
         shown = text_on_the_first_screen(page)
         assert "good" not in page.locator(".outcome").get_attribute("class")
@@ -54,16 +63,27 @@ def test_a_failed_gate_is_explained_on_the_first_screen(browser, failed_gate, sc
 
 def test_it_says_what_was_studied_and_defines_its_words(browser, verified):
     with opened(browser, verified[1]) as page:
-        introduction, terms = page.inner_text("#introduction"), page.locator("#terms dt").all_text_contents()
+        introduction, terms = (
+            page.inner_text("#introduction"),
+            page.locator("#terms dt").all_text_contents(),
+        )
         chapters = page.locator(".chapter > h3").all_text_contents()
         page.evaluate(OPEN_ALL)
         methods = " ".join(page.locator(".inside > p:not(.quiet)").all_text_contents())
         assert "F10[post]), holds" in page.inner_text(".result")
-    for part in ("The young captain steered the ship.", 'the word "captain" is a', "gemma-3-27b", "second attempt"):
+    for part in (
+        "The young captain steered the ship.",
+        'the word "captain" is a',
+        "gemma-3-27b",
+        "second attempt",
+    ):
         assert part in introduction
     assert set(terms) >= {"twin", "gate", "band", "draw", "dev", "holdout", "(known)"}
     assert chapters[2:5] == ["The residual stream", "Attention heads", "Ablation"]
-    assert ("from garden path into twin" in methods, re.findall("clean|corrupted", methods)) == (True, [])
+    assert ("from garden path into twin" in methods, re.findall("clean|corrupted", methods)) == (
+        True,
+        [],
+    )
 
 
 def test_each_figure_has_a_caption_and_a_file_name_of_its_own(browser, verified):
@@ -73,9 +93,14 @@ def test_each_figure_has_a_caption_and_a_file_name_of_its_own(browser, verified)
     assert len(set(names)) == len(list(filter(None, captions))) == 11
 
 
-def test_the_leading_heads_are_ranked_before_any_claim_and_rounded_as_in_the_figure(browser, verified):
+def test_the_leading_heads_are_ranked_before_any_claim_and_rounded_as_in_the_figure(
+    browser, verified
+):
     with opened(browser, verified[1]) as page:
-        assert page.locator(".ranking").bounding_box()["y"] < page.locator(".claims").first.bounding_box()["y"]
+        assert (
+            page.locator(".ranking").bounding_box()["y"]
+            < page.locator(".claims").first.bounding_box()["y"]
+        )
         rows = [row.split() for row in page.locator(".ranking tbody tr").all_inner_texts()]
         for _, head, _, value, _ in rows:
             assert page.locator(f'path[aria-label^="{head}: {value}"]').count() == 1
@@ -85,13 +110,17 @@ def test_the_leading_heads_are_ranked_before_any_claim_and_rounded_as_in_the_fig
 
 def test_a_share_is_given_of_the_mean_gap_and_of_the_items_own(browser, verified):
     claim = verified[0]["F4a[dev-restore]"]
-    (sentence, share), weight = max(zip(claim.by_item.items(), claim.weights, strict=True), key=lambda each: each[1])
+    (sentence, share), weight = max(
+        zip(claim.by_item.items(), claim.weights, strict=True), key=lambda each: each[1]
+    )
     with opened(browser, verified[1]) as page:
         row = page.locator(".claim", has_text=claim.id)
         row.locator("summary").click()
         assert "divided by the mean gap" in row.inner_text()
         cells = row.locator("tr", has_text=sentence).locator("td").all_inner_texts()
-    assert [float(cell.rstrip("%")) / 100 for cell in cells[:2]] == pytest.approx([share, share / weight], abs=0.001)
+    assert [float(cell.rstrip("%")) / 100 for cell in cells[:2]] == pytest.approx(
+        [share, share / weight], abs=0.001
+    )
     assert share > 1.5 * share / weight
 
 
@@ -100,23 +129,34 @@ def test_misread_sentences_come_first_with_the_models_answer(browser, verified):
         for title in ("F1[post-noun]: controls", "F3[dev]: items"):
             rows = page.locator("details.table", has_text=title).locator("tbody tr")
             flagged = rows.evaluate_all("all => all.map(each => each.className == 'flagged')")
-            assert (flagged[0], flagged[-1], flagged) == (True, False, sorted(flagged, reverse=True))
+            assert (flagged[0], flagged[-1], flagged) == (
+                True,
+                False,
+                sorted(flagged, reverse=True),
+            )
             assert "read as a" in rows.first.locator(".flag").text_content()
         against = page.locator(".claim", has_text="F3[dev]").locator(".flagged").all_text_contents()
     assert against
     assert all(re.search("Misread: (twin|garden path) read as a", row) for row in against)
 
 
-def test_an_ablation_figure_has_the_bound_on_its_own_row_and_each_dot_its_own_sentence(browser, verified):
+def test_an_ablation_figure_has_the_bound_on_its_own_row_and_each_dot_its_own_sentence(
+    browser, verified
+):
     claim = verified[0]["F15a[twin-zero]"]
     with opened(browser, verified[1]) as page:
         figure = page.locator("figure[data-name*=to-zero]")
         heights = "all => all.map(each => each.getBBox().height)"
         (bound,) = figure.locator("[stroke-dasharray]").evaluate_all(heights)
-        assert bound == pytest.approx(max(figure.locator(".mark-rule.role-mark line").evaluate_all(heights)) / 6, abs=2)
+        assert bound == pytest.approx(
+            max(figure.locator(".mark-rule.role-mark line").evaluate_all(heights)) / 6, abs=2
+        )
         for garden_path in claim.by_item:
             twin = claim.item_names[garden_path]
-            assert [figure.locator(f'path[aria-label^="{each}"]').count() for each in (garden_path, twin)] == [1, 1]
+            assert [
+                figure.locator(f'path[aria-label^="{each}"]').count()
+                for each in (garden_path, twin)
+            ] == [1, 1]
 
 
 def test_on_a_phone_no_verdict_is_out_of_sight_and_figures_keep_their_size(browser, verified):
@@ -148,11 +188,18 @@ def test_it_follows_the_readers_colour_scheme_and_stays_legible(browser, verifie
     def luminance(selector, part):
         colour = page.locator(selector).first.evaluate(f"each => getComputedStyle(each).{part}")
         channels = [(int(value) / 255) ** 2.2 for value in re.findall(r"\d+", colour)[:3]]
-        return sum(weight * channel for weight, channel in zip((0.21, 0.72, 0.07), channels, strict=True))
+        return sum(
+            weight * channel for weight, channel in zip((0.21, 0.72, 0.07), channels, strict=True)
+        )
 
     with opened(browser, verified[1], color_scheme=scheme) as page:
         assert (luminance("body", "backgroundColor") < 0.1) == is_dark
-        assert (page.locator("figure svg").first.evaluate("each => getComputedStyle(each).filter") != "none") == is_dark
+        assert (
+            page.locator("figure svg").first.evaluate("each => getComputedStyle(each).filter")
+            != "none"
+        ) == is_dark
         for selector in ("body", ".verdict.good", ".verdict.known", ".verdict.bad"):
-            darker, lighter = sorted(luminance(selector, part) for part in ("color", "backgroundColor"))
+            darker, lighter = sorted(
+                luminance(selector, part) for part in ("color", "backgroundColor")
+            )
             assert (lighter + 0.05) / (darker + 0.05) >= 4.5

@@ -31,7 +31,13 @@ from gps_metrics.report.provenance import repeat_command
 from gps_metrics.report.writing import write_views
 
 RECORDED = ROOT / "reports" / "default"
-TEXTS = ['</script><b id="x">"\'&amp;{{7*7}}', "<img src=x onerror=alert(1)>", "a.b[0]\\", "__proto__", "toString"]
+TEXTS = [
+    '</script><b id="x">"\'&amp;{{7*7}}',
+    "<img src=x onerror=alert(1)>",
+    "a.b[0]\\",
+    "__proto__",
+    "toString",
+]
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +50,21 @@ def default_report(tmp_path_factory):
 
 
 def run_of(claims, models, command="pytest", text="default"):
-    made = {"stimuli": StimulusSet(name=text), "seed": 0, "versions": {text: text}, "started": "", "seconds": 0}
-    introduction = Introduction(title=text, paragraphs=[text], example={text: text}, result=text, terms={text: text})
-    return Run(provenance=Provenance(models=models, command=command, **made), introduction=introduction, claims=claims)
+    made = {
+        "stimuli": StimulusSet(name=text),
+        "seed": 0,
+        "versions": {text: text},
+        "started": "",
+        "seconds": 0,
+    }
+    introduction = Introduction(
+        title=text, paragraphs=[text], example={text: text}, result=text, terms={text: text}
+    )
+    return Run(
+        provenance=Provenance(models=models, command=command, **made),
+        introduction=introduction,
+        claims=claims,
+    )
 
 
 def full_of(text):
@@ -54,19 +72,38 @@ def full_of(text):
     measured = Measurement({text: 0.2, "b": 0.4}, "share", text)
     curve = Snapshot(series={text: [0, 1]}, baseline={text: [0, 0]}, tolerance=0.1, over=text)
     attachments = [
-        Attachment(title=text, kind="table", data=[{text: text, "list": [text]}], caption=text, flag=text),
+        Attachment(
+            title=text, kind="table", data=[{text: text, "list": [text]}], caption=text, flag=text
+        ),
         Attachment(title=text, kind="snapshot", data=curve.model_dump(), caption=text),
         plots.dots(text, {text: measured, "draws": [measured]}, text, text),
         plots.words(text, [text, text], {text: [0.3, 0.7]}, text),
     ]
-    shared = {"id": text, "title": text, "test": text, "kind": "finding", "verdict": "fails", "expected": False}
-    shared |= {"value": 0.3, "bound": Bound(op=">", value=1), "by_item": measured.by_item, "attachments": attachments}
+    shared = {
+        "id": text,
+        "title": text,
+        "test": text,
+        "kind": "finding",
+        "verdict": "fails",
+        "expected": False,
+    }
+    shared |= {
+        "value": 0.3,
+        "bound": Bound(op=">", value=1),
+        "by_item": measured.by_item,
+        "attachments": attachments,
+    }
     shared |= {"reason": text, "method": text, "details": [text], "item_names": {"b": text}}
     shared |= {"group": Group(title=text, about=text), "divisor": text, "weights": [1, 1]}
     change = Change(verdict_was="holds", value_was=2, flipped={text: (1, -1)})
     names = [text, "other"]
-    models = [ModelRecord(name=name, source=text, dtype=text, baseline=text, notes=[text], why=text) for name in names]
-    return run_of([ClaimRecord(model=name, change=change, **shared) for name in names], models, text, text)
+    models = [
+        ModelRecord(name=name, source=text, dtype=text, baseline=text, notes=[text], why=text)
+        for name in names
+    ]
+    return run_of(
+        [ClaimRecord(model=name, change=change, **shared) for name in names], models, text, text
+    )
 
 
 @pytest.mark.parametrize("width", [1280, 360])
@@ -74,16 +111,29 @@ def test_the_default_report_shows_everything_offline_and_fits(browser, default_r
     record = json.loads((default_report / "run.json").read_text())
     with opened(browser, default_report / "report.html", width) as page:
         titles = page.locator("figure .role-title-text").all_text_contents()
-        kinds = {"Restore": 2, "Break": 1, "Each head": 1, "Garden path": 2, "Attention": 3, "Heads ablated": 2}
+        kinds = {
+            "Restore": 2,
+            "Break": 1,
+            "Each head": 1,
+            "Garden path": 2,
+            "Attention": 3,
+            "Heads ablated": 2,
+        }
         assert {kind: sum(title.startswith(kind) for title in titles) for kind in kinds} == kinds
-        chapters = [each.locator(".verdict").all_text_contents() for each in page.locator(".claims").all()]
+        chapters = [
+            each.locator(".verdict").all_text_contents() for each in page.locator(".claims").all()
+        ]
         assert chapters == [sorted(verdicts) for verdicts in chapters]
-        assert sum(map(len, chapters)) == sum(claim["verdict"] in ("holds", "fails") for claim in record["claims"])
+        assert sum(map(len, chapters)) == sum(
+            claim["verdict"] in ("holds", "fails") for claim in record["claims"]
+        )
         page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
         assert page.evaluate("document.documentElement.scrollWidth") == width
         shown = page.inner_text("body")
     stimuli = load_stimuli(ROOT / "fixtures" / "english-2")
-    sentences = [sentence for item in stimuli.items for sentence in (item.garden_path, item.twin, item.clear)]
+    sentences = [
+        sentence for item in stimuli.items for sentence in (item.garden_path, item.twin, item.clear)
+    ]
     sentences += [control.sentence for control in stimuli.controls]
     assert len(sentences) == 3 * 122 + 40
     assert [sentence for sentence in sentences if sentence not in shown] == []
@@ -92,12 +142,16 @@ def test_the_default_report_shows_everything_offline_and_fits(browser, default_r
 
 
 def test_the_figures_show_the_recorded_values(browser, default_report):
-    claims = {claim["id"]: claim for claim in json.loads((default_report / "run.json").read_text())["claims"]}
+    claims = {
+        claim["id"]: claim
+        for claim in json.loads((default_report / "run.json").read_text())["claims"]
+    }
     with opened(browser, default_report / "report.html") as page:
         figure = page.locator("figure[data-name*=post-phrasing]")
         centre = "el => el.getBoundingClientRect().x + el.getBoundingClientRect().width / 2"
         zero, bound = (
-            figure.locator(line).first.evaluate(centre) for line in (".role-mark line", "[stroke-dasharray]")
+            figure.locator(line).first.evaluate(centre)
+            for line in (".role-mark line", "[stroke-dasharray]")
         )
         for sentence, share in claims["F10[post]"]["by_item"].items():
             x = figure.locator(f'path[aria-label^="{sentence}"]').evaluate(centre)
@@ -121,20 +175,30 @@ def test_a_figure_can_be_saved(browser, default_report, kind, start):
 
 def test_the_committed_views_are_those_of_the_committed_records(default_report):
     def marks(path):  # where text sits depends on a machine's fonts
-        return [(mark.get("d"), mark.get("aria-label")) for mark in ElementTree.parse(path).iterfind(".//{*}path")]
+        return [
+            (mark.get("d"), mark.get("aria-label"))
+            for mark in ElementTree.parse(path).iterfind(".//{*}path")
+        ]
 
     (figure,) = re.findall(r"!\[.*\]\((.*\.svg)\)", (ROOT / "README.md").read_text())
     drawn = default_report / "figures" / figure.rpartition("/")[2]
     assert [m for m in marks(ROOT / figure) if m[1]] == [m for m in marks(drawn) if m[1]] != []
     for record in [*RECORDED.glob("*/run.json"), ROOT / "reports" / "olmo-2" / "run.json"]:
-        assert markdown(Run.model_validate_json(record.read_text())) == record.with_name("summary.md").read_text()
+        assert (
+            markdown(Run.model_validate_json(record.read_text()))
+            == record.with_name("summary.md").read_text()
+        )
 
 
 def test_users_text_stays_text(browser, tmp_path):
     def structure_and_text(text):
         with opened(browser, write_views(full_of(text), tmp_path)) as page:
-            tags = page.evaluate("[...document.querySelectorAll('body *:not(tspan)')].map(each => each.tagName)")
-            figures = [" ".join(each.split()) for each in page.locator("figure").all_text_contents()]
+            tags = page.evaluate(
+                "[...document.querySelectorAll('body *:not(tspan)')].map(each => each.tagName)"
+            )
+            figures = [
+                " ".join(each.split()) for each in page.locator("figure").all_text_contents()
+            ]
             return tags, page.locator("td").all_text_contents(), figures
 
     plain_tags, plain_cells, _ = structure_and_text("plain")
@@ -170,11 +234,17 @@ def test_several_models_get_a_grid_and_a_line_in_their_order(browser, pytester):
         assert len(points) == 3
         assert points[0]["y"] > points[1]["y"] > points[2]["y"]
         assert "Failed: 1 claim (test_it). Verified: 2 claims hold." in page.inner_text("header")
-    assert "| **fails 2%** | holds 90% | holds 100% |" in (pytester.path / "out" / "summary.md").read_text()
+    assert (
+        "| **fails 2%** | holds 90% | holds 100% |"
+        in (pytester.path / "out" / "summary.md").read_text()
+    )
 
 
 def test_curves_are_drawn_for_a_model_without_a_baseline(pytester):
-    source = "def test_it(circuit_snapshot):\n    assert {'a': [0, 0.5]} == circuit_snapshot(0.1, over='step')"
+    source = (
+        "def test_it(circuit_snapshot):\n    assert {'a': [0, 0.5]} == circuit_snapshot(0.1,"
+        " over='step')"
+    )
     assert run(pytester, "--circuit-model=m", source=source).verdicts == {"test_it": "not run"}
     assert "a, step 1: 50%" in (pytester.path / "out" / "report.html").read_text()
 
@@ -195,7 +265,11 @@ def test_a_figure_that_cannot_be_drawn_is_refused_where_it_is_asked_for(pytester
 @pytest.mark.parametrize(
     ("command", "name", "repeated"),
     [
-        ("pytest -k 'F1 or F2'", "org/m", "--circuit-model=org/m@abc --circuit-dtype=bfloat16 -k 'F1 or F2'"),
+        (
+            "pytest -k 'F1 or F2'",
+            "org/m",
+            "--circuit-model=org/m@abc --circuit-dtype=bfloat16 -k 'F1 or F2'",
+        ),
         (
             "pytest --circuit-model old=org/m --snapshot-update -x --circuit-report=out",
             "old",
@@ -205,12 +279,19 @@ def test_a_figure_that_cannot_be_drawn_is_refused_where_it_is_asked_for(pytester
 )
 def test_the_command_to_repeat_a_run_pins_what_defaults_chose(command, name, repeated):
     model = ModelRecord(name=name, source="org/m", revision="abc", dtype="bfloat16")
-    assert shlex.split(repeat_command(run_of([], [model], command))) == ["pytest", *shlex.split(repeated)]
+    assert shlex.split(repeat_command(run_of([], [model], command))) == [
+        "pytest",
+        *shlex.split(repeated),
+    ]
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [("{", "", "it is damaged"), ('"format":1', '"format":2', "in format 2"), ('"rows"', '"r"', "attachments.2")],
+    [
+        ("{", "", "it is damaged"),
+        ('"format":1', '"format":2', "in format 2"),
+        ('"rows"', '"r"', "attachments.2"),
+    ],
 )
 def test_an_unusable_record_is_refused_with_the_cause(tmp_path, old, new, message):
     (tmp_path / "run.json").write_text(full_of("a").model_dump_json().replace(old, new, 1))

@@ -31,7 +31,9 @@ EVERY = range(len(PROMPT))
 
 
 def answer(model, request, gradients=False, then=lambda values: values):
-    touched = [each.site for each in [*request.edits, *request.readouts] if each.site != FINAL_STATE]
+    touched = [
+        each.site for each in [*request.edits, *request.readouts] if each.site != FINAL_STATE
+    ]
     held = [kind(layer) for kind in request.held for layer in range(model.n_layers)]
     needs = Needs([*touched, *held], gradients)
     return model.run([[PROMPT]], needs, lambda runs, _: [then(runs.answer([request])[0])])[0]
@@ -58,7 +60,9 @@ def test_a_patched_run_is_read_at_any_site_and_token(engine):
     for found, site in zip(activations, places, strict=True):
         torch.testing.assert_close(found, seen[site][[5, 1, 3]], atol=1e-4, rtol=0)
     torch.testing.assert_close(model.logits(states), logits[[5, 1, 3]], atol=1e-4, rtol=0)
-    assert set(model.executors) == {{"fast": "packed", "general": "general"}.get(engine, "reference")}
+    assert set(model.executors) == {
+        {"fast": "packed", "general": "general"}.get(engine, "reference")
+    }
 
 
 def test_an_edit_may_use_an_earlier_site_of_its_own_pass():
@@ -148,6 +152,8 @@ def test_a_new_kind_of_site_is_refused_until_the_layout_has_an_entry(engine, mon
     assert ablate(model, [PAIR], site, at=3).value == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("site", [Neuron(10, 1234), Neuron(0, 0).at("S1+1"), Key(3, 2).at(-1)], ids=str)
+@pytest.mark.parametrize(
+    "site", [Neuron(10, 1234), Neuron(0, 0).at("S1+1"), Key(3, 2).at(-1)], ids=str
+)
 def test_a_site_is_parsed_from_what_it_prints(site):
     assert parse_site(str(site)) == site

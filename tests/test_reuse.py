@@ -10,7 +10,9 @@ from gps_metrics import AttnOut, Head, MlpOut, Pair, ResidPost, ablate, logit_di
 from gps_metrics.engine import memory
 
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
-PAIRS = [Pair(f"w3 w4 {word} w6 w7 w8", f"w3 w4 {word} w5 w7 w8", " w1", " w2") for word in WORDS[10:16]]
+PAIRS = [
+    Pair(f"w3 w4 {word} w6 w7 w8", f"w3 w4 {word} w5 w7 w8", " w1", " w2") for word in WORDS[10:16]
+]
 LONG = [Pair("w3 w4 w5 w6 w7 w8 w9 w3", "w3 w9 w5 w4 w7 w6 w9 w3", " w1", " w2")]
 
 
@@ -27,17 +29,26 @@ def products(model, work):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_any_sequence_of_experiments_gives_what_each_gives_alone(engine, monkeypatch):
-    monkeypatch.setattr("gps_metrics.engine.model._REUSED_TOKENS", 40)  # so that passes are forgotten too
+    monkeypatch.setattr(
+        "gps_metrics.engine.model._REUSED_TOKENS", 40
+    )  # so that passes are forgotten too
     model, sites = tiny_model("gemma3").with_engine(engine), [Head(1, 2), MlpOut(0).at(3)]
     pairs = [*PAIRS, *LONG]
     alone = {pair: scores(model, [pair], sites) for pair in pairs}
 
     @settings(quick, max_examples=25 if engine == "fast" else 5)
-    @given(st.lists(st.lists(st.sampled_from(pairs), min_size=1, max_size=3), min_size=2, max_size=4))
+    @given(
+        st.lists(st.lists(st.sampled_from(pairs), min_size=1, max_size=3), min_size=2, max_size=4)
+    )
     def check(batches):
         with model.reusing_passes():
             for batch in batches:
-                expected = [value for site in (0, 3) for pair in batch for value in alone[pair][site : site + 3]]
+                expected = [
+                    value
+                    for site in (0, 3)
+                    for pair in batch
+                    for value in alone[pair][site : site + 3]
+                ]
                 assert scores(model, batch, sites) == pytest.approx(expected, abs=1e-4)
 
     check()
@@ -70,7 +81,10 @@ def test_what_is_kept_stays_within_its_limit(monkeypatch):
 def test_patches_that_start_alike_give_what_the_reference_gives(family, budget, monkeypatch):
     monkeypatch.setattr(memory, "CPU_TOKENS", budget)
     model, layers = tiny_model(family), st.integers(0, 3)
-    kinds = st.one_of(st.builds(Head, layers, layers), *(st.builds(k, layers) for k in (ResidPost, AttnOut, MlpOut)))
+    kinds = st.one_of(
+        st.builds(Head, layers, layers),
+        *(st.builds(k, layers) for k in (ResidPost, AttnOut, MlpOut)),
+    )
     placed = st.builds(lambda site, index: site.at(index), kinds, st.integers(1, 7))
 
     @settings(quick, max_examples=12)

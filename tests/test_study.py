@@ -4,12 +4,18 @@ from suite import study
 
 
 def test_on_gpt2_the_instrument_holds_and_the_gate_stops_the_rest(tmp_path):
-    outcome = study(tmp_path, "--circuit-model=openai-community/gpt2", "--gps-stimuli=fixtures/english")
+    outcome = study(
+        tmp_path, "--circuit-model=openai-community/gpt2", "--gps-stimuli=fixtures/english"
+    )
     claims = outcome.record["claims"]
     assert outcome.exit == 1
     assert {claim["verdict"] for claim in claims if claim["kind"] == "instrument"} == {"holds"}
     assert "fails" in {claim["verdict"] for claim in claims if claim["id"].startswith("F1[")}
-    rest = [claim for claim in claims if claim["kind"] == "finding" and not claim["id"].startswith("F1[")]
+    rest = [
+        claim
+        for claim in claims
+        if claim["kind"] == "finding" and not claim["id"].startswith("F1[")
+    ]
     assert {claim["verdict"] for claim in rest} == {"inconclusive"}
     assert outcome.output.count("The gate (F1) fails") == 1
     assert "Claims about other models, deselected: 14" in outcome.output
@@ -21,5 +27,7 @@ def test_on_gpt2_the_instrument_holds_and_the_gate_stops_the_rest(tmp_path):
 def test_an_answer_of_several_tokens_stops_the_study_with_one_message(tmp_path, stimulus_folder):
     path = stimulus_folder / "study.toml"
     path.write_text(path.read_text().replace('" verb"', '" doing word"'))
-    outcome = study(tmp_path, "--circuit-model=openai-community/gpt2", f"--gps-stimuli={stimulus_folder}")
+    outcome = study(
+        tmp_path, "--circuit-model=openai-community/gpt2", f"--gps-stimuli={stimulus_folder}"
+    )
     assert (outcome.exit, outcome.output.count("is not one token")) == (1, 1)

@@ -1,4 +1,6 @@
-"""The package in another project: what a wheel holds, and the tutorial as a reader follows it, on real GPT-2."""
+"""The package in another project: what a wheel holds, and the tutorial as a reader follows it, on
+real GPT-2.
+"""
 
 import re
 import subprocess
@@ -14,20 +16,28 @@ import gps_metrics
 
 def test_the_tutorial_works_as_written(tmp_path):
     def output_of(*command):
-        done = subprocess.run([sys.executable, *command], cwd=tmp_path, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, *command], cwd=tmp_path, capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
     printed = []
     page = (ROOT / "docs" / "tutorial.md").read_text()
-    for language, title, code in re.findall(r'```(\w+)(?: title="(.*?)")?\n(.*?)```', page, re.DOTALL):
+    for language, title, code in re.findall(
+        r'```(\w+)(?: title="(.*?)")?\n(.*?)```', page, re.DOTALL
+    ):
         if title == "prints":
             assert output_of("explore.py") == code
         elif title:
             (tmp_path / title).write_text(code)
         elif language == "sh":
             printed += [output_of("-m", *line.split()) for line in code.splitlines()]
-    assert [re.search(r"holds: \d+", each)[0] for each in printed] == ["holds: 1", "holds: 2", "holds: 3"]
+    assert [re.search(r"holds: \d+", each)[0] for each in printed] == [
+        "holds: 1",
+        "holds: 2",
+        "holds: 3",
+    ]
     assert "resid@subject, layer 0" in max(tmp_path.glob("reports/*/report.html")).read_text()
 
 
@@ -35,7 +45,9 @@ def test_a_wheel_has_every_file_of_the_package_and_the_plugin(tmp_path):
     (built,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     wheel = zipfile.Path(built)
     files = [path for path in (ROOT / "gps_metrics").rglob("*.*") if path.suffix != ".pyc"]
-    assert [path for path in files if not (wheel / path.relative_to(ROOT).as_posix()).exists()] == []
+    assert [
+        path for path in files if not (wheel / path.relative_to(ROOT).as_posix()).exists()
+    ] == []
     package, metadata = sorted(wheel.iterdir(), key=lambda folder: folder.name)
     assert package.name == "gps_metrics"
     assert "gps_metrics.plugin" in (metadata / "entry_points.txt").read_text()

@@ -27,13 +27,22 @@ SOURCE = """
     def test_curve(circuit_model, circuit_snapshot):
         assert {"quoted": [VALUE]} == circuit_snapshot(tolerance=0.03)
 """
-OLD = {"baseline.json": "old", "snapshots/a.json": "old", "snapshots/gone.json": "old", "notes.txt": "mine"}
+OLD = {
+    "baseline.json": "old",
+    "snapshots/a.json": "old",
+    "snapshots/gone.json": "old",
+    "notes.txt": "mine",
+}
 CHANGE = {"baseline.json": "new", "snapshots/a.json": "new", "snapshots/gone.json": None}
 NEW = {"baseline.json": "new", "snapshots/a.json": "new", "notes.txt": "mine"}
 
 
 def content(folder):
-    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+    return {
+        str(path.relative_to(folder)): path.read_text()
+        for path in folder.rglob("*")
+        if path.is_file()
+    }
 
 
 @pytest.fixture
@@ -48,7 +57,12 @@ def update(pytester, checkpoint, monkeypatch):
 
 @pytest.mark.parametrize(
     ("names", "args"),
-    [(["new"], []), (["new"], ["-kcurve"]), (["other", "new"], ["-knew"]), (["other", "new"], ["-n2", "-knew"])],
+    [
+        (["new"], []),
+        (["new"], ["-kcurve"]),
+        (["other", "new"], ["-knew"]),
+        (["other", "new"], ["-n2", "-knew"]),
+    ],
 )
 def test_an_update_never_touches_another_models_baseline(update, pytester, names, args):
     update(0.5, ["other", "new"])
@@ -76,14 +90,19 @@ def test_a_name_of_dots_stays_in_its_own_folder(tmp_path):
 def test_an_update_makes_no_miss_known_and_no_known_miss_wider(update, pytester):
     misses = pytester.path / "baselines" / "default" / "m" / "known_misses.toml"
     assert (update(0.3, "m").exit, update(0.3, "m").exit, misses.exists()) == (1, 1, False)
-    misses.write_text(text := '[misses.test_value]\nvalue = 0.3\ntolerance = 0.03\nreason = "small"')
+    misses.write_text(
+        text := '[misses.test_value]\nvalue = 0.3\ntolerance = 0.03\nreason = "small"'
+    )
     assert [update(value, "m").exit for value in (0.3, 0.2, 0.2)] == [0, 1, 1]
     assert misses.read_text() == text
 
 
 def test_snapshots_of_two_dtypes_are_never_mixed(update, pytester):
     update(0.5, "m", "--circuit-dtype=float32")
-    assert "1 of its claims did not run" in update(0.51, "m", "--circuit-dtype=bfloat16", "-kvalue").output
+    assert (
+        "1 of its claims did not run"
+        in update(0.51, "m", "--circuit-dtype=bfloat16", "-kvalue").output
+    )
     update(0.51, "m", "--circuit-dtype=bfloat16")
     assert "0.51" in content(pytester.path / "baselines")["default/m/snapshots/test_curve.json"]
 
@@ -106,7 +125,12 @@ def test_an_update_cut_short_at_any_step_leaves_one_whole_baseline(tmp_path, mon
             return call
 
         with monkeypatch.context() as patched:
-            for owner, name in [(Path, "rename"), (Path, "write_text"), (Path, "unlink"), (shutil, "rmtree")]:
+            for owner, name in [
+                (Path, "rename"),
+                (Path, "write_text"),
+                (Path, "unlink"),
+                (shutil, "rmtree"),
+            ]:
                 patched.setattr(owner, name, cut(getattr(owner, name)))
             try:
                 change_together(root / "default" / "m", CHANGE)
@@ -127,14 +151,22 @@ def test_two_folders_with_one_name_do_not_share_a_baseline(pytester, checkpoint,
         shutil.copytree(checkpoint, pytester.path / parent / "final")
     assert run(pytester, "--circuit-model=./a/final", "--snapshot-update", source=SOURCE).exit == 0
     before = content(pytester.path / "baselines")
-    assert 'belongs to "./a/final"' in run(pytester, "--circuit-model=./b/final", "--snapshot-update").output
+    assert (
+        'belongs to "./a/final"'
+        in run(pytester, "--circuit-model=./b/final", "--snapshot-update").output
+    )
     assert content(pytester.path / "baselines") == before
     assert run(pytester, "--circuit-model=./b/final", "--circuit-baseline=./a/final").exit == 0
-    assert "of another folder" in run(pytester, "--circuit-model=./a/final", "--circuit-baseline=./b/final").output
+    assert (
+        "of another folder"
+        in run(pytester, "--circuit-model=./a/final", "--circuit-baseline=./b/final").output
+    )
 
 
 @pytest.mark.parametrize(("value", "exit"), [(0.3, 0), (0.2, 0), (0.1, 1)])
-def test_a_published_miss_that_gets_worse_than_its_baseline_fails(pytester, checkpoint, value, exit):
+def test_a_published_miss_that_gets_worse_than_its_baseline_fails(
+    pytester, checkpoint, value, exit
+):
     source = """
         def test_other(claim):
             assert claim(1) > 0
@@ -155,7 +187,9 @@ def test_a_model_without_a_baseline_is_told_of_the_others(update, pytester, chec
 
 
 def recorded(pytester):
-    return json.loads((pytester.path / "baselines" / "default" / "m" / "baseline.json").read_text())["claims"]
+    return json.loads(
+        (pytester.path / "baselines" / "default" / "m" / "baseline.json").read_text()
+    )["claims"]
 
 
 UPDATER = """
@@ -169,7 +203,8 @@ input()
 for name in (f"{sys.argv[1]}{n}" for n in range(25)):
     claim = ClaimRecord(id=name, title="", test="", model="m", kind="finding", verdict="holds")
     snapshots = {f"curve-{name}": '{"series": {"a": [0]}}'}
-    update_baseline(Path("baselines/default/m"), StimulusSet(), ModelRecord(name="m", source="m"), [claim], snapshots)
+    update_baseline(Path("baselines/default/m"), StimulusSet(),
+        ModelRecord(name="m", source="m"), [claim], snapshots)
 """
 
 
@@ -184,11 +219,18 @@ def test_updates_at_the_same_time_lose_nothing(pytester):
         os.write(updater.stdin.fileno(), b"\n")
     assert [updater.communicate() and updater.returncode for updater in updaters] == [0] * 3
     assert len(recorded(pytester)) == len(list(folder.glob("snapshots/*"))) == 75
-    assert (content(folder)["known_misses.toml"], list(folder.parent.iterdir())) == ("# mine", [folder])
+    assert (content(folder)["known_misses.toml"], list(folder.parent.iterdir())) == (
+        "# mine",
+        [folder],
+    )
 
 
-@pytest.mark.parametrize(("choice", "claims"), [(1, {"test_first", "test_second"}), (2, {"test_second"})])
-def test_an_update_merges_with_one_that_finished_while_it_measured(pytester, checkpoint, choice, claims):
+@pytest.mark.parametrize(
+    ("choice", "claims"), [(1, {"test_first", "test_second"}), (2, {"test_second"})]
+)
+def test_an_update_merges_with_one_that_finished_while_it_measured(
+    pytester, checkpoint, choice, claims
+):
     source = f"""
         import subprocess, sys
 
@@ -200,28 +242,45 @@ def test_an_update_merges_with_one_that_finished_while_it_measured(pytester, che
         def test_second(circuit_model, baseline, claim):
             assert claim(baseline.keep("layer", lambda: {choice})) > 0
     """
-    outcome = run(pytester, f"--circuit-model=m={checkpoint}", "--snapshot-update", "-kfirst", source=source)
+    outcome = run(
+        pytester, f"--circuit-model=m={checkpoint}", "--snapshot-update", "-kfirst", source=source
+    )
     assert (set(recorded(pytester)), outcome.exit) == (claims, choice != 1)
 
 
 def test_a_skip_blocks_an_update_and_is_never_known(pytester, checkpoint):
     def exit_of(body, *args):
-        source = f"def test_other(claim):\n    assert claim(1) > 0\ndef test_it(circuit_model, claim):\n    {body}"
+        source = (
+            "def test_other(claim):\n    assert claim(1) > 0\ndef test_it(circuit_model, claim):\n"
+            f"    {body}"
+        )
         return run(pytester, f"--circuit-model=m={checkpoint}", *args, source=source).exit
 
     exit_of("assert claim(0.5) > 0", "--snapshot-update")
     for body in ("pytest.skip('no gap')", "pytest.xfail('no gap')", "pass"):
-        assert (exit_of(body, "--snapshot-update"), recorded(pytester)["test_it"]["value"]) == (1, 0.5)
+        assert (exit_of(body, "--snapshot-update"), recorded(pytester)["test_it"]["value"]) == (
+            1,
+            0.5,
+        )
     exit_of("raise Inconclusive('no gap')", "--snapshot-update")
-    bodies = ["raise Inconclusive('no gap')", "raise Inconclusive('no gate')", "pytest.skip('no gap')"]
+    bodies = [
+        "raise Inconclusive('no gap')",
+        "raise Inconclusive('no gate')",
+        "pytest.skip('no gap')",
+    ]
     assert list(map(exit_of, bodies)) == [0, 1, 1]
 
 
-def test_new_weights_in_the_same_folder_are_not_mixed_with_the_old(pytester, checkpoint, monkeypatch):
+def test_new_weights_in_the_same_folder_are_not_mixed_with_the_old(
+    pytester, checkpoint, monkeypatch
+):
     monkeypatch.setenv("VALUE", "0.5")
     folder = shutil.copytree(checkpoint, pytester.path / "m")
     update = ["--circuit-model=./m", "--snapshot-update"]
-    assert (run(pytester, *update, source=SOURCE).exit, run(pytester, *update, "-kvalue").exit) == (0, 0)
+    assert (run(pytester, *update, source=SOURCE).exit, run(pytester, *update, "-kvalue").exit) == (
+        0,
+        0,
+    )
     module = tiny_module("llama")
     module.model.layers[2].mlp.up_proj.weight.data[7, 3] += 1e-3
     module.save_pretrained(folder)
@@ -245,19 +304,29 @@ def test_an_unfiltered_run_lists_what_is_gone_and_its_update_prunes_it(
 ):
     update(0.5, "m")
     folder = pytester.path / "baselines" / "default" / "m"
-    (folder / "known_misses.toml").write_text(misses := '[misses.test_old]\nvalue = 0\ntolerance = 0\nreason = "small"')
+    (folder / "known_misses.toml").write_text(
+        misses := '[misses.test_old]\nvalue = 0\ntolerance = 0\nreason = "small"'
+    )
     source = "@pytest.mark.finding\ndef test_new(circuit_model, claim):\n    assert claim(1) > 0"
     args = [f"--circuit-model=m={checkpoint}", *args, "--snapshot-update"]
     outcome = run(pytester, *args, source=source, subprocess="-n1" in args)
-    notes = ["no longer in the suite: test_value, snapshots/test_curve.json", "test_old is no claim of this suite"]
+    notes = [
+        "no longer in the suite: test_value, snapshots/test_curve.json",
+        "test_old is no claim of this suite",
+    ]
     assert (outcome.exit, [note in outcome.output for note in notes]) == (0, [is_unfiltered] * 2)
-    assert ("test_value" in recorded(pytester), any(folder.glob("snapshots/*"))) == (not is_unfiltered,) * 2
+    assert ("test_value" in recorded(pytester), any(folder.glob("snapshots/*"))) == (
+        not is_unfiltered,
+    ) * 2
     assert (folder / "known_misses.toml").read_text() == misses
 
 
 @pytest.mark.parametrize(
     "files",
-    [{"conftest": "collect_ignore = ['test_more.py']"}, {"test_more": "import pytest\npytest.importorskip('no_such')"}],
+    [
+        {"conftest": "collect_ignore = ['test_more.py']"},
+        {"test_more": "import pytest\npytest.importorskip('no_such')"},
+    ],
 )
 def test_nothing_is_pruned_while_a_file_is_left_out(update, pytester, checkpoint, files):
     update(0.5, "m")

@@ -33,7 +33,11 @@ HOLDS = "def test_holds(claim):\n    assert claim(1) > 0\n"
         ("assert abs(claim(Measurement({'a': -5, 'b': -4}))).high < 0.1", "inconclusive", 1),
         ("assert abs(claim(Measurement({'a': -5, 'b': -4})).high) < 0.1", "inconclusive", 1),
         ("assert claim(Measurement({'a': 0, 'b': float('nan')}).largest) == 0", "fails", 1),
-        ("assert claim(Measurement({'a': float('nan')}).count(lambda x: x > 0)) == 0", "inconclusive", 1),
+        (
+            "assert claim(Measurement({'a': float('nan')}).count(lambda x: x > 0)) == 0",
+            "inconclusive",
+            1,
+        ),
         ("claim(0.3) >= 0.4 or pytest.skip('not today')", "fails", 1),
         ("claim(0.3) >= 0.4", "fails", 1),
         ("assert not claim(0.3) >= 0.4", "fails", 1),
@@ -53,16 +57,25 @@ def test_the_verdict_and_the_exit_code(pytester, body, verdict, exit):
 
 
 def test_an_xfail_marker_does_not_excuse_a_claim(pytester):
-    assert run(pytester, source="@pytest.mark.xfail\ndef test_it(claim):\n    assert claim(0) > 1").exit == 1
+    assert (
+        run(
+            pytester, source="@pytest.mark.xfail\ndef test_it(claim):\n    assert claim(0) > 1"
+        ).exit
+        == 1
+    )
 
 
 def test_a_skip_marker_does_not_either(pytester):
-    outcome = run(pytester, source=f"{HOLDS}@pytest.mark.skip\ndef test_it(claim):\n    assert claim(1) > 0")
+    outcome = run(
+        pytester, source=f"{HOLDS}@pytest.mark.skip\ndef test_it(claim):\n    assert claim(1) > 0"
+    )
     assert (outcome.verdicts["test_it"], outcome.exit) == ("inconclusive", 1)
 
 
 def test_a_run_whose_claims_are_all_about_other_models_is_red(pytester):
-    source = "@pytest.mark.circuit_model('big')\ndef test_it(circuit_model):\n    assert circuit_model"
+    source = (
+        "@pytest.mark.circuit_model('big')\ndef test_it(circuit_model):\n    assert circuit_model"
+    )
     outcome = run(pytester, "--circuit-model=small", source=source)
     assert outcome.exit == pytest.ExitCode.NO_TESTS_COLLECTED
     assert "Claims about other models, deselected: 1 (big)" in outcome.output
@@ -85,7 +98,13 @@ def test_the_record_and_the_summary_give_the_numbers(pytester, checkpoint):
             claim.explain("the heads are L1H1")
             assert claim(Measurement({"good": 0.4, "poor": 0.2}, "share"), published=0.41) >= 0.4
     '''
-    outcome = run(pytester, f"--circuit-model=mine={checkpoint}", "--circuit-dtype=float32", "-kF10", source=source)
+    outcome = run(
+        pytester,
+        f"--circuit-model=mine={checkpoint}",
+        "--circuit-dtype=float32",
+        "-kF10",
+        source=source,
+    )
     claim, (model,) = outcome.claims["F10[a]"], outcome.record["provenance"]["models"]
     assert (outcome.record["format"], claim["model"], claim["kind"]) == (1, "mine", "finding")
     assert [claim["value"], *claim["interval"]] == pytest.approx([0.3, 0.2, 0.4])
@@ -119,7 +138,10 @@ def test_models_run_in_order_and_each_is_freed_before_the_next(pytester, checkpo
 
 
 def test_a_claim_about_one_model_runs_on_it_or_on_one_held_to_it(pytester, checkpoint):
-    source = HOLDS + "@pytest.mark.circuit_model('big')\ndef test_it(circuit_model, claim):\n    assert claim(1) > 0"
+    source = HOLDS + (
+        "@pytest.mark.circuit_model('big')\ndef test_it(circuit_model, claim):\n    assert"
+        " claim(1) > 0"
+    )
     model = f"--circuit-model={checkpoint}"
     assert run(pytester, model, source=source).verdicts == {"test_holds": "holds"}
     assert run(pytester, model, "--circuit-baseline=big").verdicts["test_it"] == "holds"
@@ -127,8 +149,15 @@ def test_a_claim_about_one_model_runs_on_it_or_on_one_held_to_it(pytester, check
 
 
 def test_a_tolerance_is_on_record(pytester):
-    outcome = run(pytester, source="def test_it(claim):\n    assert claim(30) == pytest.approx(29, abs=2)")
-    assert outcome.claims["test_it"]["bound"] == {"op": "==", "value": 29, "of": "value", "tolerance": 2}
+    outcome = run(
+        pytester, source="def test_it(claim):\n    assert claim(30) == pytest.approx(29, abs=2)"
+    )
+    assert outcome.claims["test_it"]["bound"] == {
+        "op": "==",
+        "value": 29,
+        "of": "value",
+        "tolerance": 2,
+    }
     assert "== 29 +-2" in outcome.output
 
 
@@ -151,19 +180,28 @@ def test_a_published_miss_is_known_on_its_own_model_alone(pytester, kind, body, 
     assert run(pytester, "--circuit-model=small", *args, source=source).exit == exit
 
 
-@pytest.mark.parametrize("body", ["assert claim(0) > 1", "raise Inconclusive('no gate', known_on='small')"])
-def test_a_published_miss_does_not_excuse_a_claim_that_held_in_the_baseline(pytester, checkpoint, body):
+@pytest.mark.parametrize(
+    "body", ["assert claim(0) > 1", "raise Inconclusive('no gate', known_on='small')"]
+)
+def test_a_published_miss_does_not_excuse_a_claim_that_held_in_the_baseline(
+    pytester, checkpoint, body
+):
     source = HOLDS + "@pytest.mark.circuit_miss('small')\ndef test_it(circuit_model, claim):\n    "
     small, mine = (f"--circuit-model={name}={checkpoint}" for name in ("small", "mine"))
     assert run(pytester, small, source=source + body).exit == 0
-    assert run(pytester, small, mine, "--snapshot-update", source=source + "assert claim(2) > 1").exit == 0
+    assert (
+        run(pytester, small, mine, "--snapshot-update", source=source + "assert claim(2) > 1").exit
+        == 0
+    )
     assert run(pytester, small, source=source + body).exit == 1
     assert run(pytester, small, "--circuit-baseline=mine").exit == 1
 
 
 def without_a_weight(folder):
     module = tiny_module("llama")
-    module.save_pretrained(folder, state_dict={k: v for k, v in module.state_dict().items() if "1.mlp.up" not in k})
+    module.save_pretrained(
+        folder, state_dict={k: v for k, v in module.state_dict().items() if "1.mlp.up" not in k}
+    )
 
 
 def with_a_nan(folder):
@@ -180,14 +218,20 @@ def as_an_encoder(folder):
     ("damage", "measure", "message"),
     [
         (shutil.rmtree, "logit_diff(m, PAIRS)", "there is no such folder"),
-        (without_a_weight, "logit_diff(m, PAIRS)", "missing or of the wrong shape (model.layers.1.mlp.up_proj"),
+        (
+            without_a_weight,
+            "logit_diff(m, PAIRS)",
+            "missing or of the wrong shape (model.layers.1.mlp.up_proj",
+        ),
         (as_an_encoder, "logit_diff(m, PAIRS)", "this is an encoder-only model"),
         (with_a_nan, "logit_diff(m, PAIRS)", "gave NaN"),
         (str, "logit_diff(m, [Pair('w3', None, ' w1 w1', ' w2')])", "is not one token"),
         (str, "patch(m, PAIRS, [Head(40, 0)], at='last')", "L40H0 is out of range"),
     ],
 )
-def test_an_error_is_told_once_however_many_claims_it_stops(pytester, checkpoint, damage, measure, message):
+def test_an_error_is_told_once_however_many_claims_it_stops(
+    pytester, checkpoint, damage, measure, message
+):
     folder = shutil.copytree(checkpoint, pytester.path / "model")
     damage(folder)
     source = f"""
@@ -204,7 +248,10 @@ def test_an_error_is_told_once_however_many_claims_it_stops(pytester, checkpoint
 
 def test_an_unreachable_model_is_told_once(pytester, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    source = "@pytest.mark.parametrize('n', range(3))\ndef test_it(circuit_model, n):\n    assert circuit_model"
+    source = (
+        "@pytest.mark.parametrize('n', range(3))\ndef test_it(circuit_model, n):\n    assert"
+        " circuit_model"
+    )
     outcome = run(pytester, "--circuit-model=openai-community/gtp2", source=source, subprocess=True)
     assert (outcome.exit, outcome.output.count("Check the spelling and the network")) == (1, 1)
 
@@ -227,9 +274,13 @@ def test_bad_options_name_the_remedy(pytester, args, message):
 
 
 def test_a_flag_overrides_its_ini_key(pytester, checkpoint):
-    pytester.makeini(f"[pytest]\ncircuit_model = {checkpoint}\ncircuit_dtype = bfloat16\ncircuit_device = cpu")
+    pytester.makeini(
+        f"[pytest]\ncircuit_model = {checkpoint}\ncircuit_dtype = bfloat16\ncircuit_device = cpu"
+    )
     source = "def test_it(circuit_model, claim):\n    assert claim(1) > 0"
-    (model,) = run(pytester, "--circuit-dtype=float32", source=source).record["provenance"]["models"]
+    (model,) = run(pytester, "--circuit-dtype=float32", source=source).record["provenance"][
+        "models"
+    ]
     assert (model["name"], model["dtype"], model["device"]) == ("tiny", "float32", "cpu")
 
 

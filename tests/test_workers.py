@@ -54,7 +54,9 @@ def remote_worker(folder):
     """A socket gateway on 127.0.0.1 that works in `folder`. Gives the flag that selects it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    with subprocess.Popen([sys.executable, "-u", socketserver.__file__, address], stdout=subprocess.PIPE) as server:
+    with subprocess.Popen(
+        [sys.executable, "-u", socketserver.__file__, address], stdout=subprocess.PIPE
+    ) as server:
         try:
             assert b"Accept loop" in server.stdout.readline()
             yield f"--tx=socket={address}//chdir={folder}"
@@ -62,10 +64,14 @@ def remote_worker(folder):
             server.kill()
 
 
-def test_a_local_and_a_remote_worker_share_the_cores_and_write_one_record(pytester, checkpoint, loads, tmp_path):
+def test_a_local_and_a_remote_worker_share_the_cores_and_write_one_record(
+    pytester, checkpoint, loads, tmp_path
+):
     args = [*named(checkpoint, "zab"), "--circuit-device=cpu", "--circuit-dtype=float32"]
     alone = run(pytester, *args, source=CLAIMS)
-    elsewhere = shutil.copytree(pytester.path, tmp_path / "elsewhere", ignore=shutil.ignore_patterns("out"))
+    elsewhere = shutil.copytree(
+        pytester.path, tmp_path / "elsewhere", ignore=shutil.ignore_patterns("out")
+    )
     with remote_worker(elsewhere) as remote:
         workers = ["-d", "--tx=popen", remote, "-pwatch_loads"]
         together = run(pytester, *args, *workers, "--snapshot-update", subprocess=True)
@@ -91,14 +97,27 @@ def test_a_remote_checkout_that_differs_turns_the_run_red(pytester, tmp_path, di
         (pytester.path / "baselines/set/tiny/baseline.json").write_text("{}")
     with remote_worker(tmp_path) as remote:
         outcome = run(pytester, "--circuit-model=/only/there/tiny", "-d", remote, subprocess=True)
-    assert (verdicts(outcome), outcome.exit) == ([("tiny", "test_it", "holds")], int(bool(differs_in)))
+    assert (verdicts(outcome), outcome.exit) == (
+        [("tiny", "test_it", "holds")],
+        int(bool(differs_in)),
+    )
     assert ("other stimuli or another baseline" in outcome.output) == bool(differs_in)
 
 
-def test_workers_take_a_gpu_each_and_are_no_more_than_the_gpus(pytester, checkpoint, loads, monkeypatch):
+def test_workers_take_a_gpu_each_and_are_no_more_than_the_gpus(
+    pytester, checkpoint, loads, monkeypatch
+):
     monkeypatch.setenv("FAKE_GPUS", "1e9,1e9")
     plugins = ["-pfake_gpus", "-pwatch_loads"]
-    outcome = run(pytester, *named(checkpoint, "abc"), *plugins, "-n8", "-keffect", source=CLAIMS, subprocess=True)
+    outcome = run(
+        pytester,
+        *named(checkpoint, "abc"),
+        *plugins,
+        "-n8",
+        "-keffect",
+        source=CLAIMS,
+        subprocess=True,
+    )
     assert (len(verdicts(outcome)), outcome.exit) == (12, 0), outcome.output
     assert "circuit workers: 2 instead of 8, one for each GPU" in outcome.output
     assert "warning" not in outcome.output
@@ -118,10 +137,15 @@ def test_workers_take_a_gpu_each_and_are_no_more_than_the_gpus(pytester, checkpo
         ([0.7] * 3, None, 4, 1),
     ],
 )
-def test_each_worker_gets_the_gpus_for_the_largest_model(checkpoint, cards, device, models, workers):
+def test_each_worker_gets_the_gpus_for_the_largest_model(
+    checkpoint, cards, device, models, workers
+):
     size = size_of(str(checkpoint), torch.float32)
     with fake_gpus(*(share * size for share in cards)):
-        assert most_workers(8, ["./missing"] + [str(checkpoint)] * (models - 1), device, None)[0] == workers
+        assert (
+            most_workers(8, ["./missing"] + [str(checkpoint)] * (models - 1), device, None)[0]
+            == workers
+        )
 
 
 def test_no_more_models_run_at_once_than_there_are_cores():
@@ -154,10 +178,15 @@ def test_workers_are_counted_by_machine():
 
 @pytest.mark.parametrize("dies_in", ["pytest_runtest_call", "pytest_sessionfinish"])
 def test_a_lost_worker_is_red_and_is_not_replaced(pytester, dies_in):
-    pytester.makeconftest(f"import os\ndef {dies_in}():\n    if 'PYTEST_XDIST_WORKER' in os.environ: os._exit(1)")
+    pytester.makeconftest(
+        f"import os\ndef {dies_in}():\n    if 'PYTEST_XDIST_WORKER' in os.environ: os._exit(1)"
+    )
     pytester.makepyfile(test_claims=WITHOUT_TORCH)
     outcome = run(pytester, "--circuit-model=a", "--tx=popen", "-d", subprocess=True)
-    (problem, *_), summary = outcome.record["problems"], (pytester.path / "out" / "summary.md").read_text()
+    (problem, *_), summary = (
+        outcome.record["problems"],
+        (pytester.path / "out" / "summary.md").read_text(),
+    )
     assert (outcome.exit, "was lost" in problem, summary.count("was lost")) == (1, True, 1)
 
 

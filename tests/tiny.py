@@ -21,9 +21,20 @@ SHAPE = {
     "pad_token_id": 2,
 }
 GROUPED = SHAPE | {"num_key_value_heads": 2, "head_dim": 12}
-WINDOWED = GROUPED | {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"] * 2}
-GEMMA3 = WINDOWED | {"query_pre_attn_scalar": 10, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
-VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+WINDOWED = GROUPED | {
+    "sliding_window": 3,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
+GEMMA3 = WINDOWED | {
+    "query_pre_attn_scalar": 10,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
 
 CONFIGS = {
     "gemma3": lambda **more: hf.Gemma3TextConfig(**GEMMA3 | more),
@@ -33,7 +44,9 @@ CONFIGS = {
         mm_tokens_per_image=4,
         initializer_range=0.2,
     ),
-    "gemma2": lambda: hf.Gemma2Config(**WINDOWED, attn_logit_softcapping=2.0, final_logit_softcapping=3.0),
+    "gemma2": lambda: hf.Gemma2Config(
+        **WINDOWED, attn_logit_softcapping=2.0, final_logit_softcapping=3.0
+    ),
     "llama": lambda **more: hf.LlamaConfig(**GROUPED | more),
     "qwen3": lambda: hf.Qwen3Config(**GROUPED),
     "gpt2": lambda: hf.GPT2Config(**SHAPE, max_position_embeddings=64),
@@ -43,7 +56,9 @@ CONFIGS = {
 
 def tiny_module(family, **more):
     torch.manual_seed(0)
-    return hf.AutoModelForCausalLM.from_config(CONFIGS[family](**more), attn_implementation="eager").eval()
+    return hf.AutoModelForCausalLM.from_config(
+        CONFIGS[family](**more), attn_implementation="eager"
+    ).eval()
 
 
 def tiny_model(family="llama", **more):
@@ -53,20 +68,35 @@ def tiny_model(family="llama", **more):
 def _parts(module, site):
     """The module to hook, spelt out here so that a wrong look-up in the library cannot hide."""
     kind, n = module.config.model_type, site.layer
-    gemma = ("self_attn.o_proj", "post_attention_layernorm", "post_feedforward_layernorm", "mlp.down_proj")
+    gemma = (
+        "self_attn.o_proj",
+        "post_attention_layernorm",
+        "post_feedforward_layernorm",
+        "mlp.down_proj",
+    )
     layer, *parts = {
         "gpt2": (f"transformer.h.{n}", "attn.c_proj", "attn.c_proj", "mlp", "mlp.c_proj"),
-        "gpt_neox": (f"gpt_neox.layers.{n}", "attention.dense", "attention.dense", "mlp", "mlp.dense_4h_to_h"),
+        "gpt_neox": (
+            f"gpt_neox.layers.{n}",
+            "attention.dense",
+            "attention.dense",
+            "mlp",
+            "mlp.dense_4h_to_h",
+        ),
         "gemma2": (f"model.layers.{n}", *gemma),
         "gemma3_text": (f"model.layers.{n}", *gemma),
         "gemma3": (f"model.language_model.layers.{n}", *gemma),
-    }.get(kind, (f"model.layers.{n}", "self_attn.o_proj", "self_attn.o_proj", "mlp", "mlp.down_proj"))
+    }.get(
+        kind, (f"model.layers.{n}", "self_attn.o_proj", "self_attn.o_proj", "mlp", "mlp.down_proj")
+    )
     part = dict(zip((Head, AttnOut, MlpOut, Neuron), parts, strict=True)).get(type(site))
     return module.get_submodule(f"{layer}.{part}" if part else layer)
 
 
 def hooked(model, text, visits):
-    """logit(w1) - logit(w2), after `visit(cells)` has seen or changed each (site, own token index)."""
+    """logit(w1) - logit(w2), after `visit(cells)` has seen or changed each (site,
+    own token index).
+    """
     handles = []
     for site, index, visit in visits:
         if isinstance(site, Head | Neuron):
@@ -102,4 +132,6 @@ def activation(model, text, site, index):
 
 def overwritten(model, text, cells):
     """The logit difference with each (site, index) set to its value."""
-    return hooked(model, text, [(site, i, lambda old, new=new: old.copy_(new)) for site, i, new in cells])
+    return hooked(
+        model, text, [(site, i, lambda old, new=new: old.copy_(new)) for site, i, new in cells]
+    )

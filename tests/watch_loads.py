@@ -22,7 +22,10 @@ def pytest_configure():
         _weights.append(weakref.ref(next(model.module.parameters())))
         line = {"model": Path(source).name, "process": os.getpid(), "others alive": alive}
         with Path(os.environ["LOADS"]).open("a") as log:
-            print(json.dumps(line | {"device": model.device, "threads": torch.get_num_threads()}), file=log)
+            print(
+                json.dumps(line | {"device": model.device, "threads": torch.get_num_threads()}),
+                file=log,
+            )
         return model
 
     loading.load_model = watched

@@ -49,8 +49,10 @@ def summary(findings: Sequence[Finding]) -> str:
     """A Markdown table of how many families had each verdict, by engine."""
     built = [finding for finding in findings if not finding.not_built]
     lines = [
-        f"Of {len(findings)} families in transformers {version('transformers')}, {len(built)} "
-        "build and run as a tiny model.\n",
+        (
+            f"Of {len(findings)} families in transformers {version('transformers')}, {len(built)} "
+            "build and run as a tiny model.\n"
+        ),
         f"| engine | {' | '.join(_VERDICTS)} | largest error where right, in logits |",
         "|---|--:|--:|--:|--:|--:|",
     ]
@@ -78,7 +80,10 @@ def write_table(page: Path, findings: Sequence[Finding]) -> None:
 
 def _by_default(finding: Finding) -> Iterator[str]:
     if finding.not_built:
-        yield f"not surveyed: its tiny model fails in transformers ({finding.not_built.split(':')[0]})"
+        yield (
+            "not surveyed: its tiny model fails in transformers"
+            f" ({finding.not_built.split(':')[0]})"
+        )
     elif (outcome := finding.outcomes["fast"]).verdict == "right":
         yield f"right, on the {' or the '.join(finding.executors)} executor"
     else:

@@ -32,16 +32,23 @@ class Prompts(NamedTuple):
 
     def at(self, site: Site, side: Side) -> tuple[list[int], list[int]]:
         """Indexes the site's token in each row of `tokens`."""
-        return list(range(len(self.items))), [item.indices(position_of(site), side)[0] for item in self.items]
+        return list(range(len(self.items))), [
+            item.indices(position_of(site), side)[0] for item in self.items
+        ]
 
     def part(self, site: Site, activation: Tensor) -> Tensor:
         """A view of the site's features."""
-        return activation.unflatten(-1, (self.n_heads, -1))[..., site.head, :] if isinstance(site, Head) else activation
+        return (
+            activation.unflatten(-1, (self.n_heads, -1))[..., site.head, :]
+            if isinstance(site, Head)
+            else activation
+        )
 
     def logit_diffs(self, logits: Tensor) -> Tensor:
         """From the logits of the corrupted `tokens`."""
         rows = [
-            (row[len(i.prompt("corrupted")) - 1], *i.answer_tokens) for row, i in zip(logits, self.items, strict=True)
+            (row[len(i.prompt("corrupted")) - 1], *i.answer_tokens)
+            for row, i in zip(logits, self.items, strict=True)
         ]
         return torch.cat([last[answer].float() - last[foil].float() for last, answer, foil in rows])
 
@@ -66,6 +73,10 @@ def twin_of(module: Any, attention: str) -> Any:
 def path_of(module: Any, site: Site) -> str:
     """The module whose input is a head's output, or whose output is the residual stream."""
     layer, projection = (
-        ("transformer.h", "attn.c_proj") if module.config.model_type == "gpt2" else ("model.layers", "self_attn.o_proj")
+        ("transformer.h", "attn.c_proj")
+        if module.config.model_type == "gpt2"
+        else ("model.layers", "self_attn.o_proj")
     )
-    return f"{layer}.{site.layer}.{projection}" if isinstance(site, Head) else f"{layer}.{site.layer}"
+    return (
+        f"{layer}.{site.layer}.{projection}" if isinstance(site, Head) else f"{layer}.{site.layer}"
+    )

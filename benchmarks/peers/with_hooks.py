@@ -1,4 +1,6 @@
-"""What a careful user writes: hooks, cells batched, keys and values cached up to the patched token, two logits."""
+"""What a careful user writes: hooks, cells batched, keys and values cached up to the patched token,
+two logits.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -41,8 +43,13 @@ class WithHooks:
             decoder(prompts.tokens("clean"), use_cache=False)
         output = decoder(prompts.tokens("corrupted"), use_cache=True)
         self._cache = output.past_key_values
-        states = [output.last_hidden_state[row, len(i.prompt("corrupted")) - 1] for row, i in enumerate(prompts.items)]
-        self._unpatched = torch.stack([self._logit_diffs(row, state) for row, state in enumerate(states)])
+        states = [
+            output.last_hidden_state[row, len(i.prompt("corrupted")) - 1]
+            for row, i in enumerate(prompts.items)
+        ]
+        self._unpatched = torch.stack(
+            [self._logit_diffs(row, state) for row, state in enumerate(states)]
+        )
 
     def shifts(self, sites: Sequence[Site]) -> Tensor:
         patched = torch.zeros(len(sites), len(self._prompts.items))
@@ -60,7 +67,10 @@ class WithHooks:
     def _batch(self, row: int, token: int, sites: list[Site]) -> Tensor:
         prompts, cache = self._prompts, DynamicCache()
         for number, layer in enumerate(self._cache.layers if token else []):
-            earlier = (each[row, :, :token].expand(len(sites), -1, -1, -1) for each in (layer.keys, layer.values))
+            earlier = (
+                each[row, :, :token].expand(len(sites), -1, -1, -1)
+                for each in (layer.keys, layer.values)
+            )
             cache.update(next(earlier), next(earlier), number)
 
         def write(place: int, site: Site, activation: Tensor) -> None:
@@ -71,5 +81,7 @@ class WithHooks:
         with ExitStack() as hooks:
             for place, site in enumerate(sites):
                 hooks.enter_context(self._hook(site, partial(write, place, site)))
-            states = self._module.get_decoder()(rest, past_key_values=cache).last_hidden_state[:, -1]
+            states = self._module.get_decoder()(rest, past_key_values=cache).last_hidden_state[
+                :, -1
+            ]
         return self._logit_diffs(row, states)

@@ -1,4 +1,6 @@
-"""nnsight's recipe for a map of cells: save the clean run once, then batch cells as invokes of one trace."""
+"""nnsight's recipe for a map of cells: save the clean run once, then batch cells as invokes of one
+trace.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +29,9 @@ class WithNnsight:
     def prepare(self, sites: Sequence[Site]) -> None:
         of_layer = {site.layer: site for site in sites}
         with self._model.trace(self._prompts.tokens("clean")):
-            clean = nnsight.save({layer: self._activation(of_layer[layer]) for layer in sorted(of_layer)})
+            clean = nnsight.save(
+                {layer: self._activation(of_layer[layer]) for layer in sorted(of_layer)}
+            )
         with self._model.trace(self._prompts.tokens("corrupted")):
             unpatched = nnsight.save(self._prompts.logit_diffs(self._model.output.logits))
         self._clean, self._unpatched = clean, unpatched
@@ -40,8 +44,12 @@ class WithNnsight:
                 found = nnsight.save({})
                 for site in sites[start : start + at_once]:
                     with tracer.invoke(tokens):
-                        donor = prompts.part(site, self._clean[site.layer])[prompts.at(site, "clean")]
-                        prompts.part(site, self._activation(site))[prompts.at(site, "corrupted")] = donor
+                        donor = prompts.part(site, self._clean[site.layer])[
+                            prompts.at(site, "clean")
+                        ]
+                        prompts.part(site, self._activation(site))[
+                            prompts.at(site, "corrupted")
+                        ] = donor
                         found[site] = prompts.logit_diffs(self._model.output.logits)
             patched += [found[site] for site in sites[start : start + at_once]]
         return torch.stack(patched) - self._unpatched

@@ -1,4 +1,7 @@
-"""The findings of Wang et al. 2022 (arXiv 2211.00593) on GPT-2 small. README.md has the method and the results."""
+"""The findings of Wang et al. 2022 (arXiv 2211.00593) on GPT-2 small.
+
+README.md has the method and the results.
+"""
 
 import pytest
 from ioi_prompts import ioi_pairs
@@ -28,8 +31,13 @@ NEGATIVE_NAME_MOVERS = heads("10.7 11.10")
 BACKUP_NAME_MOVERS = heads("9.0 9.7 10.1 10.2 10.6 10.10 11.2 11.9")
 S_INHIBITION = heads("7.3 7.9 8.6 8.10")
 CIRCUIT = [
-    *(head.at("last") for head in NAME_MOVERS + NEGATIVE_NAME_MOVERS + BACKUP_NAME_MOVERS + S_INHIBITION),
-    *(head.at("S2") for head in heads("0.1 0.10 3.0 5.5 5.8 5.9 6.9")),  # duplicate token and induction
+    *(
+        head.at("last")
+        for head in NAME_MOVERS + NEGATIVE_NAME_MOVERS + BACKUP_NAME_MOVERS + S_INHIBITION
+    ),
+    *(
+        head.at("S2") for head in heads("0.1 0.10 3.0 5.5 5.8 5.9 6.9")
+    ),  # duplicate token and induction
     *(head.at("S1+1") for head in heads("2.2 4.11")),  # previous token
 ]
 MANY = ioi_pairs(960)
@@ -58,7 +66,9 @@ def to_output(circuit_model):
 @pytest.fixture(scope="session")
 def to_queries(circuit_model):
     earlier = [head for head in circuit_model.heads if head.layer < 9]
-    return sweep_paths(circuit_model, SOME, earlier, to=of_name_movers(Query), at="last", into="clean")
+    return sweep_paths(
+        circuit_model, SOME, earlier, to=of_name_movers(Query), at="last", into="clean"
+    )
 
 
 @pytest.mark.finding("W1")
@@ -89,7 +99,11 @@ def test_the_answer_is_likely(circuit_model, claim):
 def test_the_name_movers_write_the_answer(to_output, claim):
     """Name movers in the top 3, to the output."""
     first = ranked(to_output)[:3]
-    claim.plot("Direct effect on the output", {str(head): to_output[head] for head in first}, axis="share lost")
+    claim.plot(
+        "Direct effect on the output",
+        {str(head): to_output[head] for head in first},
+        axis="share lost",
+    )
     assert claim(len(set(first) & set(NAME_MOVERS)), published=3) == 3
 
 
@@ -97,14 +111,20 @@ def test_the_name_movers_write_the_answer(to_output, claim):
 def test_the_negative_name_movers_write_against_it(to_output, claim):
     """Negative name movers in the last 2."""
     last = ranked(to_output)[-2:]
-    claim.plot("Direct effect on the output", {str(head): to_output[head] for head in last}, axis="share lost")
+    claim.plot(
+        "Direct effect on the output",
+        {str(head): to_output[head] for head in last},
+        axis="share lost",
+    )
     assert claim(len(set(last) & set(NEGATIVE_NAME_MOVERS)), published=2) == 2
 
 
 @pytest.mark.finding("W6")
 def test_the_name_movers_attend_to_the_answer(circuit_model, claim):
     """Their mean attention to IO."""
-    weights = [attention(circuit_model, SOME, head, query="last", key="IO").value for head in NAME_MOVERS]
+    weights = [
+        attention(circuit_model, SOME, head, query="last", key="IO").value for head in NAME_MOVERS
+    ]
     assert claim(sum(weights) / 3, unit="share", published=0.59) == pytest.approx(0.59, abs=0.1)
 
 
@@ -112,7 +132,11 @@ def test_the_name_movers_attend_to_the_answer(circuit_model, claim):
 def test_the_s_inhibition_heads_act_through_their_queries(to_queries, claim):
     """S-inhibition in the top 4, to the queries."""
     first = ranked(to_queries)[:4]
-    claim.plot("Effect through the name movers' queries", {str(h): to_queries[h] for h in first}, axis="share lost")
+    claim.plot(
+        "Effect through the name movers' queries",
+        {str(h): to_queries[h] for h in first},
+        axis="share lost",
+    )
     assert claim(len(set(first) & set(S_INHIBITION)), published=4) == 4
 
 
@@ -120,7 +144,9 @@ def test_the_s_inhibition_heads_act_through_their_queries(to_queries, claim):
 @pytest.mark.parametrize("kind", [Key, Value])
 def test_and_not_through_their_keys_or_values(circuit_model, kind, claim):
     """S-inhibition, at every token."""
-    lost = path_patch(circuit_model, SOME, S_INHIBITION, to=of_name_movers(kind), at="all", into="clean")
+    lost = path_patch(
+        circuit_model, SOME, S_INHIBITION, to=of_name_movers(kind), at="all", into="clean"
+    )
     assert abs(claim(lost)) <= 0.05
 
 
@@ -132,14 +158,22 @@ def test_the_circuit_is_faithful(circuit_model, claim):
     for frame in {pair.frame for pair in MANY}:
         pairs = [pair for pair in MANY if pair.frame == frame]
         ablated = ablate(
-            circuit_model, pairs[:6], keep=CIRCUIT, to="mean", over=[Pair(p.corrupted) for p in pairs[:20]]
+            circuit_model,
+            pairs[:6],
+            keep=CIRCUIT,
+            to="mean",
+            over=[Pair(p.corrupted) for p in pairs[:20]],
         )
         for item, scores in ablated.scores.items():
             left[f"{frame}.{item}"], whole[f"{frame}.{item}"] = scores.patched, scores.clean
-    assert claim(Measurement(left).share_of(Measurement(whole)), published=0.87) == pytest.approx(0.87, abs=0.1)
+    assert claim(Measurement(left).share_of(Measurement(whole)), published=0.87) == pytest.approx(
+        0.87, abs=0.1
+    )
 
 
 @pytest.mark.finding("head-grid")
 def test_every_heads_direct_effect_is_as_on_record(to_output, circuit_snapshot):
     """Drift from baseline."""
-    assert to_output == circuit_snapshot(tolerance=0.02, title="Each head's direct effect on the output")
+    assert to_output == circuit_snapshot(
+        tolerance=0.02, title="Each head's direct effect on the output"
+    )

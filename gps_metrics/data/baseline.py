@@ -1,4 +1,6 @@
-"""A run's use of a baseline, and the `baseline` fixture through which a suite keeps its choices there."""
+"""A run's use of a baseline, and the `baseline` fixture through which a suite keeps its choices
+there.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,7 +17,9 @@ T = TypeVar("T")
 
 @dataclass
 class BaselineInUse:
-    """A stored baseline as it applies to the model under test, with what the run has chosen and noted so far."""
+    """A stored baseline as it applies to the model under test, with what the run has chosen and
+    noted so far.
+    """
 
     stored: StoredBaseline
     # If the model has none: the sign that it was looked for in the wrong place.
@@ -32,8 +36,9 @@ class BaselineInUse:
         self.other_shape = bool(recorded and recorded.shape not in (None, shape))
         if self.other_shape and self.bound_to_shape:
             raise CircuitError(
-                f'The choice "{self.bound_to_shape[0]}" was taken from the baseline before the model was loaded, and '
-                "the model is of another shape. Have the fixture that keeps it ask for circuit_model."
+                f'The choice "{self.bound_to_shape[0]}" was taken from the baseline before the'
+                " model was loaded, and the model is of another shape. Have the fixture that keeps"
+                " it ask for circuit_model."
             )
 
     def recorded_choices(self, any_shape: bool) -> dict[str, Any]:
@@ -43,7 +48,11 @@ class BaselineInUse:
     def recorded_claim(self, claim: str) -> RecordedClaim | None:
         """For a model of another shape, only the verdict and its reason."""
         entry = self.stored.recorded.claims.get(claim) if self.stored.recorded else None
-        return RecordedClaim(verdict=entry.verdict, reason=entry.reason) if entry and self.other_shape else entry
+        return (
+            RecordedClaim(verdict=entry.verdict, reason=entry.reason)
+            if entry and self.other_shape
+            else entry
+        )
 
     def snapshot(self, claim: str) -> Series | None:
         return None if self.other_shape else self.stored.snapshots.get(snapshot_name(claim))
@@ -60,8 +69,8 @@ class Baseline:
     def keep(self, name: str, choose: Callable[[], T], *, any_shape: bool = False) -> T:
         """The recorded choice of that name, or else `choose()`. Sequences come back as lists.
 
-        A model of another shape than the baseline's chooses anew, unless the choice suits `any_shape`, as
-        sentences do.
+        A model of another shape than the baseline's chooses anew, unless the choice suits
+        `any_shape`, as sentences do.
         """
         in_use = self._in_use
         if name not in in_use.choices:
@@ -72,20 +81,30 @@ class Baseline:
         return from_plain(in_use.choices[name])
 
     def compare(self, name: str, fresh: Any, *, any_shape: bool = False) -> None:
-        """Report it if a fresh selection differs from the recorded choice. The recorded one stays in use."""
+        """Report it if a fresh selection differs from the recorded choice.
+
+        The recorded one stays in use.
+        """
         recorded = self._in_use.recorded_choices(any_shape)
         if name in recorded and to_plain(fresh) != recorded[name]:
             difference = _difference(from_plain(to_plain(fresh)), from_plain(recorded[name]))
-            self._in_use.notes.append(f"a fresh selection of {name} {difference}; the claims use the baseline's")
+            self._in_use.notes.append(
+                f"a fresh selection of {name} {difference}; the claims use the baseline's"
+            )
 
 
 def _difference(fresh: Any, recorded: Any) -> str:
     """Only the entries that differ, since a sample is too long to compare by eye."""
     if isinstance(fresh, dict) and isinstance(recorded, dict) and fresh.keys() == recorded.keys():
         differing = [key for key in fresh if fresh[key] != recorded[key]]
-        return ", and ".join(f"in {key} {_difference(fresh[key], recorded[key])}" for key in differing)
+        return ", and ".join(
+            f"in {key} {_difference(fresh[key], recorded[key])}" for key in differing
+        )
     if isinstance(fresh, list) and isinstance(recorded, list):
-        added, dropped = [e for e in fresh if e not in recorded], [e for e in recorded if e not in fresh]
+        added, dropped = (
+            [e for e in fresh if e not in recorded],
+            [e for e in recorded if e not in fresh],
+        )
         if added or dropped:
             parts = {"adds": added, "drops": dropped}
             return " and ".join(f"{verb} {entries}" for verb, entries in parts.items() if entries)

@@ -23,7 +23,9 @@ class RecordedClaim(BaseModel):
     verdict: Verdict
     value: FiniteFloat | None = None
     by_item: dict[str, FiniteFloat | None] = {}
-    weights: list[FiniteFloat] | None = Field(default=None, exclude_if=lambda weights: weights is None)
+    weights: list[FiniteFloat] | None = Field(
+        default=None, exclude_if=lambda weights: weights is None
+    )
     contents: dict[str, str] = Field(default={}, exclude_if=operator.not_)
     # Why it is inconclusive.
     reason: str | None = Field(default=None, exclude_if=operator.not_)
@@ -83,7 +85,9 @@ def to_plain(choice: Any) -> Any:
             return {"site": str(value)}
         if isinstance(value, range):
             return list(value)
-        raise CircuitError(f"A baseline cannot keep {value!r}. Choose sites, numbers, text, lists or dicts.")
+        raise CircuitError(
+            f"A baseline cannot keep {value!r}. Choose sites, numbers, text, lists or dicts."
+        )
 
     return json.loads(json.dumps(choice, default=encode))
 
@@ -108,13 +112,20 @@ def names_on_record(root: Path, stimuli: StimulusSet) -> list[str]:
     return sorted(file.parent.name.replace("--", "/") for file in files)
 
 
-def why_misplaced(root: Path, stimuli: StimulusSet, name: str, *, root_is_named: bool) -> str | None:
-    """For a model that has no baseline: the sign, if there is one, that it is looked for in the wrong place."""
+def why_misplaced(
+    root: Path, stimuli: StimulusSet, name: str, *, root_is_named: bool
+) -> str | None:
+    """For a model that has no baseline: the sign, if there is one, that it is looked for in the
+    wrong place.
+    """
     holds_baselines = any(root.glob(f"*/*/{RECORD}")) or any(root.glob(f"*/*/{MISSES}"))
     is_empty = root.is_dir() and not any(root.glob("[!.]*"))
     if root_is_named and not (holds_baselines or is_empty):
         fact = "it holds no baselines" if root.is_dir() else "there is no such folder"
-        return f"{root}: {fact}. Check --circuit-baseline-dir, or record a first baseline with --snapshot-update."
+        return (
+            f"{root}: {fact}. Check --circuit-baseline-dir, or record a first baseline with"
+            " --snapshot-update."
+        )
     for file in sorted(root.glob(f"*/{slug(name)}/{RECORD}")):
         try:
             recorded = read_json(file, Recorded).stimuli
@@ -122,21 +133,33 @@ def why_misplaced(root: Path, stimuli: StimulusSet, name: str, *, root_is_named:
             continue
         if recorded.hash == stimuli.hash:
             return (
-                f'{file}: it is of these very stimuli, under the name "{recorded.name}". Give the set that name '
-                f"again, or rename the folder {file.parents[1]} to {slug(stimuli.name)}."
+                f'{file}: it is of these very stimuli, under the name "{recorded.name}". Give the'
+                f" set that name again, or rename the folder {file.parents[1]} to"
+                f" {slug(stimuli.name)}."
             )
         if None in (recorded.hash, stimuli.hash):
             return (
-                f'{file}: it is for the stimuli "{recorded.name}", and the suite now calls them "{stimuli.name}". '
-                "Undo that change to pytest_circuit_stimuli, or record the baseline anew with --snapshot-update."
+                f'{file}: it is for the stimuli "{recorded.name}", and the suite now calls them'
+                f' "{stimuli.name}". Undo that change to pytest_circuit_stimuli, or record the'
+                " baseline anew with --snapshot-update."
             )
     return None
 
 
 def fingerprint(root: Path, stimuli: StimulusSet, name: str) -> str:
-    """Equal on two machines if they have the same stimuli and the same baseline, or both have none."""
+    """Equal on two machines if they have the same stimuli and the same baseline,
+    or both have none.
+    """
     folder = folder_of(root, stimuli, name)
     with locked_for_reading(folder):
-        files = sorted(file for pattern in ("*.json", "*.toml", f"{SNAPSHOTS}/*.json") for file in folder.glob(pattern))
-        content = [stimuli.name, stimuli.hash, *((file.name, file.read_bytes().splitlines()) for file in files)]
+        files = sorted(
+            file
+            for pattern in ("*.json", "*.toml", f"{SNAPSHOTS}/*.json")
+            for file in folder.glob(pattern)
+        )
+        content = [
+            stimuli.name,
+            stimuli.hash,
+            *((file.name, file.read_bytes().splitlines()) for file in files),
+        ]
     return hashlib.sha256(repr(content).encode()).hexdigest()

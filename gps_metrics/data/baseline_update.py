@@ -12,7 +12,11 @@ from gps_metrics.data.stored_baseline import StoredBaseline, read_baseline, snap
 
 
 def update_baseline(
-    folder: Path, stimuli: StimulusSet, model: ModelRecord, claims: Sequence[ClaimRecord], snapshots: Mapping[str, str]
+    folder: Path,
+    stimuli: StimulusSet,
+    model: ModelRecord,
+    claims: Sequence[ClaimRecord],
+    snapshots: Mapping[str, str],
 ) -> None:
     """Record what ran, drop the model's `orphans`, and leave the rest as it stands.
 
@@ -29,15 +33,23 @@ def update_baseline(
         if kept is None:
             _require_every_claim(stored, model, claims)
 
-        entries = {name: entry for name, entry in (kept.claims if kept else {}).items() if name not in model.orphans}
+        entries = {
+            name: entry
+            for name, entry in (kept.claims if kept else {}).items()
+            if name not in model.orphans
+        }
         for claim in claims:
             if claim.verdict != "not run":
                 entries[claim.id] = _entry(claim)
             elif claim.id in snapshots:
                 entries.pop(claim.id, None)  # it was inconclusive, and now has a snapshot instead
-        new = Recorded(**origin.model_dump(), name=model.name, stimuli=stimuli, choices=choices, claims=entries)
+        new = Recorded(
+            **origin.model_dump(), name=model.name, stimuli=stimuli, choices=choices, claims=entries
+        )
 
-        outdated = [file for file in snapshot_files(folder) if kept is None or file in model.orphans]
+        outdated = [
+            file for file in snapshot_files(folder) if kept is None or file in model.orphans
+        ]
         files: dict[str, str | None] = dict.fromkeys(outdated)
         files |= {snapshot_name(claim): text for claim, text in snapshots.items()}
         change_together(folder, files | {RECORD: new.model_dump_json(indent=1) + "\n"})
@@ -54,8 +66,9 @@ def _require_own(stored: StoredBaseline, model: ModelRecord) -> None:
     if old and (namesake or old.name not in (None, model.name)):
         owner = old.source if namesake else old.name
         raise CircuitError(
-            f'{stored.folder / RECORD}: not updated, since it belongs to "{owner}", whose folder "{model.name}" would '
-            "share. Give this model another name with --circuit-model=NAME=ID, or delete that file."
+            f'{stored.folder / RECORD}: not updated, since it belongs to "{owner}", whose folder'
+            f' "{model.name}" would share. Give this model another name with'
+            " --circuit-model=NAME=ID, or delete that file."
         )
 
 
@@ -66,17 +79,20 @@ def _merged_choices(stored: StoredBaseline, model: ModelRecord) -> dict[str, Any
     for name, choice in model.choices.items():
         if recorded.get(name, choice) != choice:
             raise CircuitError(
-                f"{stored.folder / RECORD}: not updated, since another run has meanwhile recorded another choice "
+                f"{stored.folder / RECORD}: not updated, since another run has meanwhile recorded"
+                " another choice "
                 f'of "{name}". Update again, to measure on that one.'
             )
     return recorded | model.choices
 
 
-def _require_every_claim(stored: StoredBaseline, model: ModelRecord, claims: Sequence[ClaimRecord]) -> None:
+def _require_every_claim(
+    stored: StoredBaseline, model: ModelRecord, claims: Sequence[ClaimRecord]
+) -> None:
     left_out = set(stored.apart_from([claim.id for claim in claims])) - set(model.orphans)
     if stored.recorded and left_out:
         raise CircuitError(
-            f"{stored.folder / RECORD}: not updated, since it is of other weights or another dtype "
-            f"({stored.recorded.dtype}), and {len(left_out)} of its claims did not run. Run them all, or delete "
-            "that file to start anew."
+            f"{stored.folder / RECORD}: not updated, since it is of other weights or another dtype"
+            f" ({stored.recorded.dtype}), and {len(left_out)} of its claims did not run. Run them"
+            " all, or delete that file to start anew."
         )

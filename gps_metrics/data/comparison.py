@@ -24,18 +24,27 @@ def change_from(recorded: RecordedClaim, claim: ClaimRecord) -> Change | None:
         change.flipped = {item: values for item, values in both.items() if values[0] != values[1]}
         return change
     if recorded.verdict == "holds" and _is_about_a_sign(claim):
-        change.flipped = {item: (was, now) for item, (was, now) in both.items() if (was > 0) != (now > 0)}
+        change.flipped = {
+            item: (was, now) for item, (was, now) in both.items() if (was > 0) != (now > 0)
+        }
     if len(both) == len(claim.by_item) == n_recorded:
         change.interval = paired_interval(measurement_of(claim), measurement_of(recorded))
     return change
 
 
 def _renumbered(recorded: RecordedClaim, claim: ClaimRecord) -> RecordedClaim:
-    """The recorded items under the indices that they have now. Once any has moved, those that are gone are left out."""
+    """The recorded items under the indices that they have now.
+
+    Once any has moved, those that are gone are left out.
+    """
     now_at = moved(recorded.contents, claim.contents)
     if not now_at:
         return recorded
-    now_at |= {item: item for item in recorded.by_item if recorded.contents.get(item) == claim.contents.get(item)}
+    now_at |= {
+        item: item
+        for item in recorded.by_item
+        if recorded.contents.get(item) == claim.contents.get(item)
+    }
     by_item = {now_at[item]: value for item, value in recorded.by_item.items() if item in now_at}
     return recorded.model_copy(update={"by_item": by_item})
 
@@ -45,7 +54,9 @@ def _is_about_a_sign(claim: ClaimRecord) -> bool:
     bound = claim.bound
     if bound is None or bound.value is None or bound.of == "abs":
         return False
-    return (bound.op in (">", ">=") and bound.value >= 0) or (bound.op in ("<", "<=") and bound.value <= 0)
+    return (bound.op in (">", ">=") and bound.value >= 0) or (
+        bound.op in ("<", "<=") and bound.value <= 0
+    )
 
 
 def measurement_of(claim: ClaimRecord | RecordedClaim) -> Measurement:

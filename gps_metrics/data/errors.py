@@ -10,7 +10,10 @@ class CircuitError(ValueError):
 
 
 class CircuitWarning(UserWarning):
-    """A number was measured as asked, but is probably not the one that was meant. Reports show these."""
+    """A number was measured as asked, but is probably not the one that was meant.
+
+    Reports show these.
+    """
 
 
 class Inconclusive(ValueError):
@@ -25,7 +28,10 @@ class Inconclusive(ValueError):
 
 
 class NotApplicable(CircuitError):
-    """The stimuli lack an optional part that this experiment needs. A claim that needs it is not run."""
+    """The stimuli lack an optional part that this experiment needs.
+
+    A claim that needs it is not run.
+    """
 
 
 def raise_all(problems: Sequence[str]) -> None:

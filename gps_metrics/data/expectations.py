@@ -9,7 +9,8 @@ from gps_metrics.data.baseline_files import KnownMiss, RecordedClaim
 from gps_metrics.data.comparison import measurement_of
 from gps_metrics.data.record import Bound, ClaimRecord, Subject
 
-# How much further from its bound a published miss may get: about what another dtype or machine does to a value.
+# How much further from its bound a published miss may get: about what another dtype or machine does
+# to a value.
 _ROUNDING = {"share": 0.01, "logits": 0.1}
 _ROUNDING_RATIO = 0.02
 _SLACK = 1e-12  # keeps 0.33 within 0.30 +- 0.03 in binary floating point
@@ -17,7 +18,9 @@ _WORSE = "It is published as failing, but not in the way that its baseline does:
 
 
 class Limit(NamedTuple):
-    """The range in which a claim's value, or an end of its interval, must lie; and what to say if it does not."""
+    """The range in which a claim's value, or an end of its interval, must lie; and what to say if
+    it does not.
+    """
 
     of: Subject
     low: float
@@ -27,7 +30,9 @@ class Limit(NamedTuple):
 
 @dataclass(frozen=True)
 class Expectation:
-    """That a claim fails, within `limits`; or that it is inconclusive, for `reason` if one is given."""
+    """That a claim fails, within `limits`; or that it is inconclusive, for `reason` if one is
+    given.
+    """
 
     verdict: Literal["fails", "inconclusive"]
     reason: str | None = None
@@ -36,8 +41,14 @@ class Expectation:
     def objection_to(self, claim: ClaimRecord) -> str | None:
         """Why this does not cover a claim that has its verdict; None if it does."""
         if self.verdict == "inconclusive":
-            is_its_own = self.reason is None or _without_figures(self.reason) == _without_figures(claim.reason or "")
-            return None if is_its_own else f"It is on record as inconclusive, but for another reason: {self.reason}"
+            is_its_own = self.reason is None or _without_figures(self.reason) == _without_figures(
+                claim.reason or ""
+            )
+            return (
+                None
+                if is_its_own
+                else f"It is on record as inconclusive, but for another reason: {self.reason}"
+            )
         if claim.value is None:
             return "A value that is not a number is never a known miss."
         for limit in self.limits:
@@ -67,7 +78,9 @@ def expectations_of(
     verdict_was = recorded.verdict if recorded else None
     expectations = []
     if listed:
-        expectations.append(Expectation("fails", listed.reason, _listed_limits(claim, listed, recorded)))
+        expectations.append(
+            Expectation("fails", listed.reason, _listed_limits(claim, listed, recorded))
+        )
     # A snapshot's value is its distance from the baseline, which no publication can have foreseen.
     elif published_miss and verdict_was in (None, "fails") and not claim.is_snapshot:
         expectations.append(Expectation("fails", published_miss, _recorded_limits(claim, recorded)))
@@ -78,8 +91,12 @@ def expectations_of(
     return expectations
 
 
-def _listed_limits(claim: ClaimRecord, listed: KnownMiss, recorded: RecordedClaim | None) -> tuple[Limit, ...]:
-    """The value stays within the tolerance, and an interval's end gets no further from the value than that."""
+def _listed_limits(
+    claim: ClaimRecord, listed: KnownMiss, recorded: RecordedClaim | None
+) -> tuple[Limit, ...]:
+    """The value stays within the tolerance, and an interval's end gets no further from the value
+    than that.
+    """
     value, tolerance = listed.value, listed.tolerance
     objection = f"It is a known miss only within {tolerance:g} of {value:g}."
     limits = [Limit("value", value - tolerance, value + tolerance, objection)]
@@ -87,13 +104,18 @@ def _listed_limits(claim: ClaimRecord, listed: KnownMiss, recorded: RecordedClai
     end_was = _subject_of(recorded, of) if of in ("low", "high") else None
     if recorded and recorded.value is not None and end_was is not None and claim.value is not None:
         reach = abs(end_was - recorded.value) + tolerance
-        objection = "It is a known miss, but its interval is wider than on record, by more than the tolerance."
+        objection = (
+            "It is a known miss, but its interval is wider than on record, by more than the"
+            " tolerance."
+        )
         limits.append(Limit(of, claim.value - reach, claim.value + reach, objection))
     return tuple(limits)
 
 
 def _recorded_limits(claim: ClaimRecord, recorded: RecordedClaim | None) -> tuple[Limit, ...]:
-    """What the bound is about stays on its side of it, and gets no further from it than on record."""
+    """What the bound is about stays on its side of it,
+    and gets no further from it than on record.
+    """
     bound = claim.bound
     was = _subject_of(recorded, bound.of) if bound else None
     if bound is None or bound.value is None or was is None or bound.op == "!=":
@@ -117,7 +139,9 @@ def _falls_short(subject: float, bound: Bound) -> bool:
 def _rounding(value: float, unit: str) -> float:
     if unit in _ROUNDING:
         return _ROUNDING[unit]
-    return 0 if float(value).is_integer() else _ROUNDING_RATIO * abs(value)  # counts are not rounded
+    return (
+        0 if float(value).is_integer() else _ROUNDING_RATIO * abs(value)
+    )  # counts are not rounded
 
 
 def _subject_of(recorded: RecordedClaim | None, of: Subject) -> float | None:
@@ -130,5 +154,8 @@ def _subject_of(recorded: RecordedClaim | None, of: Subject) -> float | None:
 
 
 def _without_figures(reason: str) -> str:
-    """A reason quotes what was measured, which another machine may round differently. F1 and L6H7 are names."""
+    """A reason quotes what was measured, which another machine may round differently.
+
+    F1 and L6H7 are names.
+    """
     return re.sub(r"(?<![\w.])-?\d+(\.\d+)?(e[-+]?\d+)?", "#", reason)

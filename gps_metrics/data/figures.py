@@ -14,8 +14,12 @@ Series = dict[str, list[float]]
 
 
 def as_series(data: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    """A sweep's {site: value} as a grid of heads, or as a curve for each kind of site and position."""
-    if not all(isinstance(site, Site) and not hasattr(value, "__iter__") for site, value in data.items()):
+    """A sweep's {site: value} as a grid of heads,
+    or as a curve for each kind of site and position.
+    """
+    if not all(
+        isinstance(site, Site) and not hasattr(value, "__iter__") for site, value in data.items()
+    ):
         return data
     rows: dict[str, dict[int, Any]] = defaultdict(dict)
     for site, value in sorted(data.items(), key=lambda entry: entry[0].layer):
@@ -29,8 +33,8 @@ def as_series(data: Mapping[Any, Any]) -> Mapping[Any, Any]:
     for name, row in rows.items():
         if gaps := set(range(max(row))) - set(row):
             raise CircuitError(
-                f"The snapshot's row {name} lacks number {min(gaps)}. Sweep every head of a layer, or every layer "
-                "from 0, or pass {name: values}."
+                f"The snapshot's row {name} lacks number {min(gaps)}. Sweep every head of a layer,"
+                " or every layer from 0, or pass {name: values}."
             )
     return {name: [row[place] for place in sorted(row)] for name, row in rows.items()}
 
@@ -65,7 +69,11 @@ class Snapshot(BaseModel):
         if self.baseline is None:
             return []
         new, old = self.series, self.baseline
-        return [name for name in old | new if name not in old or name not in new or len(old[name]) != len(new[name])]
+        return [
+            name
+            for name in old | new
+            if name not in old or name not in new or len(old[name]) != len(new[name])
+        ]
 
     def cells(self) -> list[Cell]:
         """Every value that the baseline has too."""
@@ -73,7 +81,9 @@ class Snapshot(BaseModel):
         return [
             Cell(name, place, now, recorded)
             for name in shared
-            for place, (now, recorded) in enumerate(zip(self.series[name], (self.baseline or {})[name], strict=True))
+            for place, (now, recorded) in enumerate(
+                zip(self.series[name], (self.baseline or {})[name], strict=True)
+            )
         ]
 
     def departures(self) -> list[Cell]:
@@ -106,4 +116,9 @@ class Words(BaseModel):
     shares: dict[str, list[float | None]]
 
 
-SCHEMAS: dict[str, Any] = {"table": list[dict[str, Any]], "snapshot": Snapshot, "dots": Dots, "words": Words}
+SCHEMAS: dict[str, Any] = {
+    "table": list[dict[str, Any]],
+    "snapshot": Snapshot,
+    "dots": Dots,
+    "words": Words,
+}

@@ -30,20 +30,29 @@ def read_toml(path: Path, schema: type[Schema]) -> Schema:
 
 
 def validated(path: Path, content: Any, schema: type[Schema]) -> Schema:
-    """`content` as a `schema`. A schema with a `format` field reads versions up to that field's default."""
+    """`content` as a `schema`.
+
+    A schema with a `format` field reads versions up to that field's default.
+    """
     if "format" in schema.model_fields and isinstance(content, dict):
         known = schema.model_fields["format"].default
         found = content.get("format", known)
         if type(found) is not int or found < 1:
-            raise CircuitError(f"{path}, format: {found!r} is not a format's number. Correct that entry.")
+            raise CircuitError(
+                f"{path}, format: {found!r} is not a format's number. Correct that entry."
+            )
         if found > known:
             raise CircuitError(
-                f"{path}: it is in format {found}, and this release reads up to {known}. Upgrade gps-metrics."
+                f"{path}: it is in format {found}, and this release reads up to {known}. Upgrade"
+                " gps-metrics."
             )
     try:
         return schema.model_validate(content)
     except ValidationError as error:
-        faults = [(".".join(map(str, fault["loc"])) or "content", fault["msg"]) for fault in error.errors()]
+        faults = [
+            (".".join(map(str, fault["loc"])) or "content", fault["msg"])
+            for fault in error.errors()
+        ]
         lines = [f"{path}, {where}: {fact}. Correct that entry." for where, fact in faults]
         raise CircuitError("\n".join(lines)) from None
 
@@ -52,7 +61,9 @@ def read_json(path: Path, schema: type[Schema]) -> Schema:
     try:
         return validated(path, json.loads(read_text(path)), schema)
     except json.JSONDecodeError as error:
-        raise CircuitError(f"{path}: it is damaged ({error}). Restore it from version control.") from None
+        raise CircuitError(
+            f"{path}: it is damaged ({error}). Restore it from version control."
+        ) from None
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -13,17 +13,25 @@ _SECONDS_TO_WAIT = 60
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keep other processes from the folder. If one was killed while it had it set aside, put it back."""
+    """Keep other processes from the folder.
+
+    If one was killed while it had it set aside, put it back.
+    """
     from filelock import SoftFileLock, Timeout  # pytest loads this module in every project
 
-    # Unlike the system's locks, this kind leaves no file behind among the user's, and works on shared disks.
+    # Unlike the system's locks, this kind leaves no file behind among the user's, and works on
+    # shared disks.
     lock = SoftFileLock(_beside(folder, "lock"), timeout=_SECONDS_TO_WAIT)
     try:
         lock.acquire()
     except Timeout:
-        raise CircuitError(f"{folder}: another run holds it. If none is under way, delete {lock.lock_file}.") from None
+        raise CircuitError(
+            f"{folder}: another run holds it. If none is under way, delete {lock.lock_file}."
+        ) from None
     except OSError as error:
-        raise CircuitError(f"{folder}: it cannot be locked ({error.strerror}). Mend that, and run again.") from None
+        raise CircuitError(
+            f"{folder}: it cannot be locked ({error.strerror}). Mend that, and run again."
+        ) from None
     try:
         if not folder.exists() and _beside(folder, "old").exists():
             _beside(folder, "old").rename(folder.resolve())
@@ -33,12 +41,16 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def locked_for_reading(folder: Path) -> AbstractContextManager[None]:
-    """Reading must also work where nothing can be written, and must not create the folder's parents."""
+    """Reading must also work where nothing can be written, and must not create the folder's
+    parents.
+    """
     return locked(folder) if os.access(folder.resolve().parent, os.W_OK) else nullcontext()
 
 
 def change_together(folder: Path, files: Mapping[str, str | None]) -> None:
-    """Write these files, and delete those that map to None. An interruption leaves all changed or none.
+    """Write these files, and delete those that map to None.
+
+    An interruption leaves all changed or none.
 
     Call it with the folder `locked`.
     """
@@ -57,7 +69,9 @@ def change_together(folder: Path, files: Mapping[str, str | None]) -> None:
         folder.rename(aside)
         draft.rename(folder)
     except OSError as error:
-        raise CircuitError(f"{folder}: not updated ({error.strerror}). Mend that, and update again.") from None
+        raise CircuitError(
+            f"{folder}: not updated ({error.strerror}). Mend that, and update again."
+        ) from None
     finally:
         if aside.exists() and not folder.exists():
             aside.rename(folder)

@@ -4,13 +4,14 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Introduction(BaseModel):
-    """What `pytest_circuit_introduction` returns. Every part is optional, and is shown as plain text.
+    """What `pytest_circuit_introduction` returns. Each part is optional, and shown as plain text.
 
     Args:
         title: The study's name, which heads the report.
-        paragraphs: The question, and what else to know first, such as where the published figures are from.
-        example: One item, as `{label: text}`. Line breaks are kept, so that a prompt can be shown whole.
-        result: The id of the claim that states the main result. The report adds its value and verdict.
+        paragraphs: The question, and what else to know first, such as where the published
+            figures are from.
+        example: One item, as `{label: text}`. Line breaks are kept, so a prompt shows whole.
+        result: The id of the claim that states the main result, shown with value and verdict.
         terms: The suite's own words, as `{term: meaning}`.
     """
 

@@ -1,4 +1,7 @@
-"""From plain data to verdicts and an exit code. Nothing here reads a file, or changes what it is given."""
+"""From plain data to verdicts and an exit code.
+
+Nothing here reads a file, or changes what it is given.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -78,25 +81,38 @@ def _verdict(claim: ClaimRecord, ending: Ending, on_record: Verdict | None) -> d
     if how == "error":
         return untested | {"error": True}
     if how != "assertion" and meets_bound(claim) is False:
-        return failure | {"details": [*claim.details, "The comparison is false, and the test does not assert it."]}
+        return failure | {
+            "details": [*claim.details, "The comparison is false, and the test does not assert it."]
+        }
     if how in ("assertion", "failed"):
         return failure
     if how == "unchecked":
-        return failure | {"reason": "The claim is never compared. Write: assert claim(measured) >= bound."}
+        return failure | {
+            "reason": "The claim is never compared. Write: assert claim(measured) >= bound."
+        }
     if how in ("inconclusive", "skipped"):
         return untested
     if how == "not applicable" and on_record in ("holds", "fails"):
-        return untested | {"reason": f"{message} The baseline has a result for it, so it is expected to run."}
+        return untested | {
+            "reason": f"{message} The baseline has a result for it, so it is expected to run."
+        }
     if how in ("not applicable", "incomparable", "recorded"):
         return {"verdict": "not run", "expected": True, "reason": message}
     return {"verdict": "holds", "expected": True}
 
 
 def _excuse(claim: ClaimRecord, expectations: Sequence[Expectation]) -> dict[str, Any]:
-    """The one rule for what is known: an expectation of this verdict, which has nothing to object."""
+    """The one rule for what is known: an expectation of this verdict,
+    which has nothing to object.
+    """
     relevant = [expectation for expectation in expectations if expectation.verdict == claim.verdict]
     if relevant and claim.kind == "instrument":
-        return {"details": [*claim.details, "An instrument claim is never a known miss. Mend the instrument."]}
+        return {
+            "details": [
+                *claim.details,
+                "An instrument claim is never a known miss. Mend the instrument.",
+            ]
+        }
     objections = []
     for expectation in relevant:
         if (objection := expectation.objection_to(claim)) is None:
@@ -108,8 +124,13 @@ def _excuse(claim: ClaimRecord, expectations: Sequence[Expectation]) -> dict[str
 
 
 def is_a_result(claim: ClaimRecord, how: How) -> bool:
-    """Whether a judged claim may replace its entry in a baseline. A failed precondition is a result; a skip is not."""
-    return how == "inconclusive" or not (claim.verdict == "inconclusive" or how in ("skipped", "unchecked"))
+    """Whether a judged claim may replace its entry in a baseline.
+
+    A failed precondition is a result; a skip is not.
+    """
+    return how == "inconclusive" or not (
+        claim.verdict == "inconclusive" or how in ("skipped", "unchecked")
+    )
 
 
 def verifies_anything(claims: Sequence[ClaimRecord]) -> bool:
@@ -117,6 +138,9 @@ def verifies_anything(claims: Sequence[ClaimRecord]) -> bool:
 
 
 def exit_code(claims: Sequence[ClaimRecord], problems: Sequence[str], otherwise: int = 0) -> int:
-    """Not 0 if a claim is unexpected or the run has a problem. `otherwise` is what the test runner would give."""
+    """Not 0 if a claim is unexpected or the run has a problem.
+
+    `otherwise` is what the test runner would give.
+    """
     is_red = bool(problems) or not all(claim.expected for claim in claims)
     return otherwise or int(is_red)

@@ -1,4 +1,6 @@
-"""Telling pairs that have no id apart by their content, since their index changes when a list is reordered."""
+"""Telling pairs that have no id apart by their content, since their index changes when a list is
+reordered.
+"""
 
 import hashlib
 from collections import defaultdict

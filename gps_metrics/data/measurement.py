@@ -26,13 +26,17 @@ class Scores(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Measurement:
-    """The mean of `by_item`, in `unit` ("logits", "share" or "number"). `method` says in words what was done."""
+    """The mean of `by_item`, in `unit` ("logits", "share" or "number").
+
+    `method` says in words what was done.
+    """
 
     by_item: Mapping[str, float]
     unit: str = "logits"
     method: str = ""
     scores: Mapping[str, Scores] = field(default_factory=dict)
-    # A share's denominator per item, scaled to a mean of 1, so that it is resampled with the numerator.
+    # A share's denominator per item, scaled to a mean of 1, so that it is resampled with the
+    # numerator.
     _weights: tuple[float, ...] | None = None
     # What that denominator is called in a report.
     _divisor: str = "total"
@@ -49,7 +53,10 @@ class Measurement:
 
     @property
     def largest(self) -> float:
-        """The largest absolute value of any item. "No effect" is a claim about this, not the mean."""
+        """The largest absolute value of any item.
+
+        "No effect" is a claim about this, not the mean.
+        """
         sizes = [abs(value) for value in self.by_item.values()]
         return math.nan if any(map(math.isnan, sizes)) else max(sizes)
 
@@ -57,8 +64,12 @@ class Measurement:
         """The items whose value meets the condition."""
         for item, value in self.by_item.items():
             if math.isnan(value):
-                raise CircuitError(f'The item "{item}" is NaN, so it cannot be counted either way. Mend its value.')
-        return Count({item: condition(value) for item, value in self.by_item.items()}, self._contents)
+                raise CircuitError(
+                    f'The item "{item}" is NaN, so it cannot be counted either way. Mend its value.'
+                )
+        return Count(
+            {item: condition(value) for item, value in self.by_item.items()}, self._contents
+        )
 
     def __sub__(self, other: "Measurement") -> "Measurement":
         """The difference item by item, so that its interval is a paired one."""
@@ -67,7 +78,9 @@ class Measurement:
         weights = self._weights if self._weight_by_item == other._weight_by_item else None
         unit = self.unit if self.unit == other.unit else "number"
         method = f"({self.method}) minus ({other.method})"
-        return replace(self, by_item=differences, unit=unit, method=method, scores={}, _weights=weights)
+        return replace(
+            self, by_item=differences, unit=unit, method=method, scores={}, _weights=weights
+        )
 
     def __neg__(self) -> "Measurement":
         negated = {item: -value for item, value in self.by_item.items()}
@@ -94,12 +107,16 @@ class Measurement:
 
     def _require_same_items(self, other: "Measurement") -> None:
         if self.by_item.keys() != other.by_item.keys():
-            raise CircuitError("The two measurements cover different items. Take both on the same pairs.")
-        # Either could be meant: a reordered list, or a list of counterparts that has some of the same pairs.
+            raise CircuitError(
+                "The two measurements cover different items. Take both on the same pairs."
+            )
+        # Either could be meant: a reordered list, or a list of counterparts that has some of the
+        # same pairs.
         for own, others in moved(self._contents, other._contents).items():
             raise CircuitError(
-                f"The two measurements have the same pair at different indices ({own} and {others}), so it is not "
-                "clear which belong together. Give the pairs ids, or take both in the same order."
+                f"The two measurements have the same pair at different indices ({own} and"
+                f" {others}), so it is not clear which belong together. Give the pairs ids, or take"
+                " both in the same order."
             )
 
     def __float__(self) -> float:
@@ -122,7 +139,10 @@ class Measurement:
 
     def __repr__(self) -> str:
         spread = f" ({self.interval[0]:.3g} to {self.interval[1]:.3g})" if self.interval else ""
-        return f"<Measurement {self.value:.3g} {self.unit}{spread}, {len(self.by_item)} items: {self.method}>"
+        return (
+            f"<Measurement {self.value:.3g} {self.unit}{spread}, {len(self.by_item)} items:"
+            f" {self.method}>"
+        )
 
 
 @dataclass(frozen=True)
@@ -147,12 +167,17 @@ def mean_of(measurements: list[Measurement]) -> Measurement:
 
 
 def paired_interval(first: Measurement, second: Measurement) -> tuple[float, float] | None:
-    """The interval of first minus second, on the same items. Each share is resampled with its own gap."""
+    """The interval of first minus second, on the same items.
+
+    Each share is resampled with its own gap.
+    """
     first._require_same_items(second)
     return _interval([first, second], operator.sub)
 
 
-def _interval(measurements: list[Measurement], combine: Callable[..., Any]) -> tuple[float, float] | None:
+def _interval(
+    measurements: list[Measurement], combine: Callable[..., Any]
+) -> tuple[float, float] | None:
     """Of `combine(*means)`, with one draw of items for all the measurements."""
     items = list(measurements[0].by_item)
     if len(items) < 2:
@@ -163,13 +188,19 @@ def _interval(measurements: list[Measurement], combine: Callable[..., Any]) -> t
 
     columns = []
     for each in measurements:
-        columns += [np.array([values[item] for item in items]) for values in (each.by_item, each._weight_by_item)]
+        columns += [
+            np.array([values[item] for item in items])
+            for values in (each.by_item, each._weight_by_item)
+        ]
     if not np.ptp(columns, axis=1).any():
         value = combine(*(each.value for each in measurements))
         return (value, value)
 
     def statistic(*drawn: Any, axis: int) -> Any:
-        means = (shifts.sum(axis) / gaps.sum(axis) for shifts, gaps in zip(drawn[::2], drawn[1::2], strict=True))
+        means = (
+            shifts.sum(axis) / gaps.sum(axis)
+            for shifts, gaps in zip(drawn[::2], drawn[1::2], strict=True)
+        )
         return combine(*means)
 
     low, high = bootstrap(

@@ -36,6 +36,12 @@ class ModelName:
         if "=" in text and not Path(text).expanduser().is_dir():
             name, source = text.split("=", 1)
         if not source:
-            raise CircuitError(f'"{text}" names no model. Write [NAME=]ID[@REVISION], or give a folder.')
-        own = Path(source).expanduser().resolve().name if is_path(source) else split_revision(source)[0]
+            raise CircuitError(
+                f'"{text}" names no model. Write [NAME=]ID[@REVISION], or give a folder.'
+            )
+        own = (
+            Path(source).expanduser().resolve().name
+            if is_path(source)
+            else split_revision(source)[0]
+        )
         return cls(name or own, source)

@@ -156,7 +156,10 @@ def _text(field: str, cell: Any) -> str:
     if cell in ("", None, []):
         raise CircuitError(f"{field} is empty. Fill it in.")
     if not isinstance(cell, str):
-        raise CircuitError(f"{field} is {cell!r:.60}, which is not text. Write the text itself, in quotation marks.")
+        raise CircuitError(
+            f"{field} is {cell!r:.60}, which is not text. Write the text itself, in quotation"
+            " marks."
+        )
     return cell
 
 

@@ -17,7 +17,10 @@ RESERVED_POSITIONS = ("last", "first_difference", "all")
 
 @dataclass(frozen=True)
 class Span:
-    """The characters `start:end` of a prompt. As a position it is the last token that they touch."""
+    """The characters `start:end` of a prompt.
+
+    As a position it is the last token that they touch.
+    """
 
     start: int
     end: int
@@ -30,7 +33,10 @@ Place = str | int | Span
 
 
 def occurrences(word: str, text: str) -> list[Span]:
-    return [Span(*found.span()) for found in re.finditer(rf"(?<!\w){re.escape(word.strip())}(?!\w)", text)]
+    return [
+        Span(*found.span())
+        for found in re.finditer(rf"(?<!\w){re.escape(word.strip())}(?!\w)", text)
+    ]
 
 
 def find_word(word: str, text: str) -> Span:
@@ -39,7 +45,9 @@ def find_word(word: str, text: str) -> Span:
         raise CircuitError("The word to find is empty.")
     found = occurrences(word, text)
     if len(found) != 1:
-        raise CircuitError(f'"{word}" occurs {len(found)} times in "{text}", and must occur once, as a whole word.')
+        raise CircuitError(
+            f'"{word}" occurs {len(found)} times in "{text}", and must occur once, as a whole word.'
+        )
     return found[0]
 
 
@@ -47,9 +55,9 @@ def find_word(word: str, text: str) -> Span:
 class Pair:
     """A clean prompt, its corrupted counterpart, and the next tokens whose logits are compared.
 
-    `answer` and `foil` are literal single tokens, or lists of them. Only patching needs `corrupted`.
-    `positions` maps a name to a word, a token index or a `Span`, or to a (clean, corrupted) tuple of
-    those. Other keywords are kept in `extra`, and read as attributes.
+    `answer` and `foil` are literal single tokens, or lists of them. Only patching needs
+    `corrupted`. `positions` maps a name to a word, a token index or a `Span`, or to a (clean,
+    corrupted) tuple of those. Other keywords are kept in `extra`, and read as attributes.
     """
 
     clean: str
@@ -62,7 +70,9 @@ class Pair:
     _origin = ""  # the file and row, for errors
     _names = ("clean", "corrupted")  # of the prompts, in results
     _is_chat = False
-    _counted_in = MappingProxyType[str, int]({})  # for a token index, how many tokens its file says the prompt has
+    _counted_in = MappingProxyType[str, int](
+        {}
+    )  # for a token index, how many tokens its file says the prompt has
 
     def __init__(
         self,
@@ -76,10 +86,18 @@ class Pair:
         extra: Mapping[str, Any] | None = None,
         **more: Any,
     ) -> None:
-        if not isinstance(clean, str) or not isinstance(corrupted, str | None) or "" in (clean, corrupted):
-            raise CircuitError(f"Pair({clean!r}, {corrupted!r}): a prompt is empty or not text. Fill it in.")
+        if (
+            not isinstance(clean, str)
+            or not isinstance(corrupted, str | None)
+            or "" in (clean, corrupted)
+        ):
+            raise CircuitError(
+                f"Pair({clean!r}, {corrupted!r}): a prompt is empty or not text. Fill it in."
+            )
         for name in set(positions or ()) & set(RESERVED_POSITIONS):
-            raise CircuitError(f'Pair({clean!r}): the position name "{name}" is reserved. Choose another.')
+            raise CircuitError(
+                f'Pair({clean!r}): the position name "{name}" is reserved. Choose another.'
+            )
         vars(self).update(
             clean=clean,
             corrupted=corrupted,
@@ -105,7 +123,9 @@ class Pair:
         return noted
 
     def with_names(self, clean: str, corrupted: str = "corrupted") -> "Pair":
-        """The same pair, whose prompts results and reports call by these names, such as "plural" and "singular"."""
+        """The same pair, whose prompts results and reports call by these names, such as "plural"
+        and "singular".
+        """
         return self._noting(names=(clean, corrupted))
 
     def place(self, name: str, side: Side) -> Place:
@@ -122,10 +142,14 @@ def name_of_side(pairs: Iterable[Pair], side: Side) -> str:
 def by_item(pairs: Pair | Iterable[Pair]) -> dict[str, Pair]:
     """The pairs under the names that measurements use: their ids, or else their indices."""
     if isinstance(pairs, str | Path):
-        raise CircuitError(f"{pairs!r:.80} is not a list of pairs. Read a file with load_pairs, or use Pair(...).")
+        raise CircuitError(
+            f"{pairs!r:.80} is not a list of pairs. Read a file with load_pairs, or use Pair(...)."
+        )
     given = [pairs] if isinstance(pairs, Pair) else list(pairs)
     if not given:
-        raise CircuitError("No pairs were given, so there is nothing to measure. Pass at least one.")
+        raise CircuitError(
+            "No pairs were given, so there is nothing to measure. Pass at least one."
+        )
     for pair in given:
         if not isinstance(pair, Pair):
             raise CircuitError(f"{pair!r} is not a pair. Use Pair(clean, corrupted, answer, foil).")

@@ -84,7 +84,8 @@ class ClaimRecord(BaseModel):
     published: float | None = None
     method: str = ""
     by_item: dict[str, float | None] = {}
-    # For the items that have no id, and are named by their index: a digest of each one's prompts and answers.
+    # For the items that have no id, and are named by their index: a digest of each one's prompts
+    # and answers.
     contents: dict[str, str] = Field(default={}, exclude_if=operator.not_)
     # How to show an item, where its id would mislead.
     item_names: dict[str, str] = {}
@@ -139,7 +140,11 @@ class Origin(BaseModel):
 
     def is_same_as(self, other: "Origin") -> bool:
         """A baseline need not have a shape or a fingerprint."""
-        in_both = [name for name in ("shape", "fingerprint") if getattr(self, name) and getattr(other, name)]
+        in_both = [
+            name
+            for name in ("shape", "fingerprint")
+            if getattr(self, name) and getattr(other, name)
+        ]
         fields = {"source", "revision", "base", "dtype", *in_both}
         return self.model_dump(include=fields) == other.model_dump(include=fields)
 

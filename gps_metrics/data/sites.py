@@ -132,7 +132,9 @@ def as_sites(sites: Sites) -> tuple[Site, ...]:
     """One site or several, given as objects or names."""
     given = [sites] if isinstance(sites, str) or not isinstance(sites, Iterable) else list(sites)
     if not given:
-        raise CircuitError("No sites were given, so there is nothing to measure. Pass at least one.")
+        raise CircuitError(
+            "No sites were given, so there is nothing to measure. Pass at least one."
+        )
     for site in given:
         if not isinstance(site, Site | str):
             raise CircuitError(

@@ -32,10 +32,14 @@ class StoredBaseline:
 
     @property
     def origin(self) -> Origin | None:
-        return self.recorded and Origin.model_validate(self.recorded.model_dump(include=set(Origin.model_fields)))
+        return self.recorded and Origin.model_validate(
+            self.recorded.model_dump(include=set(Origin.model_fields))
+        )
 
     def is_of_a_namesake(self, folder: Path) -> bool:
-        """Whether it was recorded from another folder that has the same name, such as another run's `final`."""
+        """Whether it was recorded from another folder that has the same name, such as another run's
+        `final`.
+        """
         if self.recorded is None:
             return False
         both = {Path(self.recorded.source).expanduser().resolve(), folder.expanduser().resolve()}
@@ -44,23 +48,38 @@ class StoredBaseline:
     def apart_from(self, claims: Collection[str]) -> list[str]:
         """The ids of the other claims on record, and the files of the other snapshots."""
         own_files = set(map(snapshot_name, claims))
-        other_claims = [claim for claim in (self.recorded.claims if self.recorded else ()) if claim not in claims]
+        other_claims = [
+            claim
+            for claim in (self.recorded.claims if self.recorded else ())
+            if claim not in claims
+        ]
         return other_claims + [file for file in self.snapshots if file not in own_files]
 
 
-def read_baseline(folder: Path, stimuli: StimulusSet, name: str, *, updating: bool) -> StoredBaseline:
-    """Read all of it, so that a damaged file stops the run before anything is measured. Lock the folder first."""
+def read_baseline(
+    folder: Path, stimuli: StimulusSet, name: str, *, updating: bool
+) -> StoredBaseline:
+    """Read all of it, so that a damaged file stops the run before anything is measured.
+
+    Lock the folder first.
+    """
     file = folder / RECORD
     recorded = read_json(file, Recorded) if file.exists() else None
     misses = read_toml(folder / MISSES, KnownMisses).misses if (folder / MISSES).exists() else {}
     if recorded is None and not updating and (folder / SNAPSHOTS).exists():
-        raise CircuitError(f"{file}: it is missing. Restore it, or record it with --snapshot-update.")
+        raise CircuitError(
+            f"{file}: it is missing. Restore it, or record it with --snapshot-update."
+        )
     if recorded and recorded.stimuli.hash != stimuli.hash:
         raise CircuitError(
-            f"{file}: it was recorded before the stimuli were edited. Restore them, give the edited "
-            "set another name, or delete that file and record it anew with --snapshot-update."
+            f"{file}: it was recorded before the stimuli were edited. Restore them, give the edited"
+            " set another name, or delete that file and record it anew with --snapshot-update."
         )
-    snapshots = {each: read_json(folder / each, SnapshotFile).series for each in snapshot_files(folder) if recorded}
+    snapshots = {
+        each: read_json(folder / each, SnapshotFile).series
+        for each in snapshot_files(folder)
+        if recorded
+    }
     return StoredBaseline(name, folder, recorded, misses, snapshots)
 
 

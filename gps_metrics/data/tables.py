@@ -22,7 +22,10 @@ Row = dict[str, Any]
 
 @dataclass
 class Table:
-    """Rows by number, with names and cells as written. In JSON, `beside` is what stands beside "prompts"."""
+    """Rows by number, with names and cells as written.
+
+    In JSON, `beside` is what stands beside "prompts".
+    """
 
     rows: dict[int, Row]
     beside: Row = field(default_factory=dict)
@@ -38,24 +41,39 @@ def is_json(path: Path) -> bool:
 
 
 def read_table(path: Path, missing: Callable[[set[str]], Sequence[str]]) -> Table:
-    """The file's filled rows. `missing` says which columns a header lacks, given its `plain` names."""
+    """The file's filled rows.
+
+    `missing` says which columns a header lacks, given its `plain` names.
+    """
     if path.is_file() and (size := path.stat().st_size) > LARGEST_FILE:
         raise CircuitError(
-            f"{path}: it has {size / 1e6:.1f} MB, and the limit is {LARGEST_FILE / 1e6:.0f}. Split or sample it."
+            f"{path}: it has {size / 1e6:.1f} MB, and the limit is {LARGEST_FILE / 1e6:.0f}. Split"
+            " or sample it."
         )
     text = read_text(path)
-    table = _from_json(path, text, missing) if is_json(path) else Table(_from_delimited(path, text, missing))
+    table = (
+        _from_json(path, text, missing)
+        if is_json(path)
+        else Table(_from_delimited(path, text, missing))
+    )
     if not table.rows:
         raise CircuitError(f"{path}: there are no rows in it. Add some.")
     return table
 
 
-def _from_delimited(path: Path, text: str, missing: Callable[[set[str]], Sequence[str]]) -> dict[int, Row]:
-    """The header is the first row that lacks no column. That settles the delimiter, and whether a space follows it."""
+def _from_delimited(
+    path: Path, text: str, missing: Callable[[set[str]], Sequence[str]]
+) -> dict[int, Row]:
+    """The header is the first row that lacks no column.
+
+    That settles the delimiter, and whether a space follows it.
+    """
     nearest = missing(set())
     for delimiter, padded in product(",;\t", (False, True)):
         # Strict, since a quotation mark left open would swallow the rows after it.
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=padded, strict=True)
+        reader = csv.reader(
+            io.StringIO(text), delimiter=delimiter, skipinitialspace=padded, strict=True
+        )
         rows = enumerate(reader, start=1)
         with suppress(csv.Error):  # not this delimiter
             for _, row in rows:
@@ -63,14 +81,20 @@ def _from_delimited(path: Path, text: str, missing: Callable[[set[str]], Sequenc
                     nearest = min(nearest, missing(set(map(plain, row))), key=len)
                     if not nearest:
                         return _rows_under(path, [name.strip() for name in row], rows, delimiter)
-    raise CircuitError(f"{path}: no row names the columns that are needed. The header lacks {_and(nearest)}.")
+    raise CircuitError(
+        f"{path}: no row names the columns that are needed. The header lacks {_and(nearest)}."
+    )
 
 
 def _and(names: Sequence[str]) -> str:
-    return f"{', '.join(names)}. Add or rename {'that column' if len(names) == 1 else 'those columns'}"
+    return (
+        f"{', '.join(names)}. Add or rename {'that column' if len(names) == 1 else 'those columns'}"
+    )
 
 
-def _rows_under(path: Path, header: list[str], rows: Iterator[tuple[int, list[str]]], delimiter: str) -> dict[int, Row]:
+def _rows_under(
+    path: Path, header: list[str], rows: Iterator[tuple[int, list[str]]], delimiter: str
+) -> dict[int, Row]:
     filled = {}
     try:
         for number, row in rows:
@@ -81,20 +105,28 @@ def _rows_under(path: Path, header: list[str], rows: Iterator[tuple[int, list[st
         where = f"after row {max(filled)}" if filled else "under the header"
         raise CircuitError(f"{path}, {where}: {error}. Check the quotation marks there.") from None
     counts = Counter(filter(None, map(plain, header)))
-    problems = [f'{path}: the column "{name}" occurs twice. Rename one.' for name in counts if counts[name] > 1]
+    problems = [
+        f'{path}: the column "{name}" occurs twice. Rename one.'
+        for name in counts
+        if counts[name] > 1
+    ]
     problems += [
-        f"{path}, row {number}: it has more cells than the header. Quote text that contains the delimiter."
+        f"{path}, row {number}: it has more cells than the header. Quote text that contains the"
+        " delimiter."
         for number, row in filled.items()
         if "".join(row[len(header) :]).strip()
     ]
     problems += [
-        f"{path}, row {number}: a quoted cell runs on over tabs and lines. Check the quotation marks there."
+        f"{path}, row {number}: a quoted cell runs on over tabs and lines. Check the quotation"
+        " marks there."
         for number, row in filled.items()
         if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in row)
     ]
     raise_all(problems)
     return {
-        number: {name: cell for name, cell in zip(header, row + [""] * len(header), strict=False) if name}
+        number: {
+            name: cell for name, cell in zip(header, row + [""] * len(header), strict=False) if name
+        }
         for number, row in filled.items()
     }
 
@@ -105,16 +137,22 @@ def _from_json(path: Path, text: str, missing: Callable[[set[str]], Sequence[str
         beside = content if isinstance(content, dict) else {}
         listed = beside.pop("prompts", content)
         if not isinstance(listed, list):
-            raise CircuitError(f'{path}: it has no list of rows. Make it one, or an object with one as "prompts".')
+            raise CircuitError(
+                f'{path}: it has no list of rows. Make it one, or an object with one as "prompts".'
+            )
         table = Table(dict(enumerate(listed, start=1)), beside)
     else:
         lines = enumerate(text.split("\n"), start=1)
-        table = Table({number: _parsed(path, line, number) for number, line in lines if line.strip()})
+        table = Table(
+            {number: _parsed(path, line, number) for number, line in lines if line.strip()}
+        )
     table.rows = {number: row for number, row in table.rows.items() if row not in ({}, None)}
     problems = []
     for number, row in table.rows.items():
         if not isinstance(row, dict):
-            problems.append(f"{path}, row {number}: it is not an object. Write it as {{name: value, ...}}.")
+            problems.append(
+                f"{path}, row {number}: it is not an object. Write it as {{name: value, ...}}."
+            )
         elif lacking := missing(set(map(plain, row))):
             problems.append(f"{path}, row {number}: it lacks {_and(lacking)}.")
     raise_all(problems)
@@ -125,13 +163,15 @@ def _parsed(path: Path, text: str, first_line: int) -> Any:
     def without_repeats(entries: list[tuple[str, Any]]) -> Row:
         if len(found := dict(entries)) < len(entries):
             ((name, _),) = Counter(name for name, _ in entries).most_common(1)
-            raise CircuitError(f'{path}: the key "{name}" occurs twice in {json.dumps(found):.80}. Remove one.')
+            raise CircuitError(
+                f'{path}: the key "{name}" occurs twice in {json.dumps(found):.80}. Remove one.'
+            )
         return found
 
     try:
         return json.loads(text, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         raise CircuitError(
-            f"{path}, line {first_line + error.lineno - 1}, column {error.colno}: {error.msg}. "
-            "Mend the JSON there. A .json file is one value, and a .jsonl file has one on each line."
+            f"{path}, line {first_line + error.lineno - 1}, column {error.colno}: {error.msg}. Mend"
+            " the JSON there. A .json file is one value, and a .jsonl file has one on each line."
         ) from None

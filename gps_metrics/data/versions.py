@@ -3,7 +3,15 @@
 import platform
 from importlib.metadata import distributions
 
-_PACKAGES = ("gps-metrics", "torch", "transformers", "transformer-lens", "pytest", "hypothesis", "scipy")
+_PACKAGES = (
+    "gps-metrics",
+    "torch",
+    "transformers",
+    "transformer-lens",
+    "pytest",
+    "hypothesis",
+    "scipy",
+)
 
 
 def installed_versions() -> dict[str, str]:

@@ -86,10 +86,10 @@ class Executors:
     @contextmanager
     def _trying(self, with_hooks: bool) -> Iterator[None]:
         """Run code that an unknown model may break in any way, and call that `Unsupported`."""
-        module = self._module
+        module, memory = self._module, self._memory.set_aside()
         hooks = nullcontext() if with_hooks else hooks_set_aside(module)
         try:
-            with measuring(module), eager_attention(module), hooks, self._memory.set_aside(), quiet_transformers():
+            with measuring(module), eager_attention(module), quiet_transformers(), hooks, memory:
                 yield
         except (Unsupported, CircuitError):
             raise

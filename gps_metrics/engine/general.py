@@ -83,7 +83,8 @@ class _Passes:
             by_length[len(prompt)].append(number)
         for length, numbers in by_length.items():
             at_once = max(1, self._tokens_at_once // length)
-            yield from (numbers[start : start + at_once] for start in range(0, len(numbers), at_once))
+            for start in range(0, len(numbers), at_once):
+                yield numbers[start : start + at_once]
 
     def run(self, prompts: Sequence[Prompt], visits: dict[Place, Visit]) -> None:
         module, shape = self._module, PassShape(len(prompts), len(prompts[0]))
@@ -127,7 +128,8 @@ class _GeneralRuns:
         self._passes, self._layout, self._memory = passes, layout, memory
         self._prompts = list(dict.fromkeys(prompts))
         # Patterns grow with the square of the length, so they are read when asked for.
-        self._kept = {each for each in places if each.stage != Stage.PATTERNS} | {layout.final_state}
+        self._kept = {place for place in places if place.stage != Stage.PATTERNS}
+        self._kept.add(layout.final_state)
         self._unpatched = {
             kept.prompt: kept.activations
             for kept in memory.passes(_Unpatched)
@@ -205,7 +207,8 @@ class _GeneralRuns:
                     values = values(tap.read(activation[row], tokens), seen[row])
                 tap.write(activation[row], tokens, values)
             for row, readout in readouts[place]:
-                seen[row][readout] = tap_of(readout.site).read(activation[row], list(readout.indices))
+                tap, tokens = tap_of(readout.site), list(readout.indices)
+                seen[row][readout] = tap.read(activation[row], tokens)
             return activation
 
         visits: dict[Place, Visit] = {at: partial(visit, at) for at in {*holds, *edits, *readouts}}

@@ -141,7 +141,8 @@ class Item:
             tokens = list(group)
             span = encoded.span_of(tokens[0], tokens[-1])
             spelt = encoded.text[span.start : span.end]
-            found.append(("(earlier text)" if word is None else spelt.strip() or repr(spelt), tokens))
+            label = "(earlier text)" if word is None else spelt.strip() or repr(spelt)
+            found.append((label, tokens))
         return found
 
     def _positions(self, side: Side) -> Positions:
@@ -169,7 +170,7 @@ class Item:
     def _require_embedded(self, tokens: Prompt) -> None:
         if (token := max(tokens)) >= self._encoder.vocabulary:
             raise self.error(
-                f"the token {self._encoder.decode((token,))!r} is number {token}, and the model has "
-                f"embeddings for {self._encoder.vocabulary}. Use the tokenizer that the model was "
-                "trained with."
+                f"the token {self._encoder.decode((token,))!r} is number {token}, and the model has"
+                f" embeddings for {self._encoder.vocabulary}. Use the tokenizer that the model was"
+                " trained with."
             )

@@ -85,5 +85,6 @@ class Memory:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether torch, or one of CUDA's libraries, failed to allocate."""
-    says_so = any(sign in str(error) for sign in _OUT_OF_MEMORY)
-    return isinstance(error, torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and says_so)
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)

@@ -122,7 +122,7 @@ class _ReferenceRuns:
     def _plain_edits(self, request: Request) -> list[Edit]:
         """The request's edits, with those of a head's inputs turned into one of its output.
 
-        An edit of shared keys would reach other heads too. So each such head gets a pass of its own.
+        An edit of shared keys would reach other heads too, so each such head gets its own pass.
         """
         if any(callable(edit.values) for edit in request.edits):
             raise Unsupported("it takes an edit's values, and no function for them")

@@ -74,7 +74,9 @@ class Runner:
         except Unsupported as cause:
             if executor == REFERENCE:
                 fact = "TransformerLens cannot do this"
-                remedy = "Use --circuit-engine=fast, and leave out the claims that need the reference"
+                remedy = (
+                    "Use --circuit-engine=fast, and leave out the claims that need the reference"
+                )
             else:
                 fact, remedy = "this cannot be measured", "Choose other sites, or another model"
             raise CircuitError(f"{self._name}: {fact}, since {cause}. {remedy}.") from cause

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,7 +67,8 @@ class SelfCheck:
         # A positive control: an edit that the model went on to ignore would measure 0.
         runs = self._runs(executor, sites)
         edits = self._from_donor(runs, sites, self._edited)
-        others = [Edit(at, self._edited, 1 - runs.read(self._donor, at, self._edited)) for at in sites]
+        read = partial(runs.read, self._donor, indices=self._edited)
+        others = [Edit(each, self._edited, 1 - read(each)) for each in sites]
         if torch.equal(*self._patched(runs, edits, others)):
             raise Unsupported(f"an edit of its {type(site).__name__} changes nothing")
 

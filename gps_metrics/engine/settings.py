@@ -27,7 +27,10 @@ def measuring(module: Any, gradients: bool = False) -> Iterator[None]:
 
 @contextmanager
 def eager_attention(module: Any) -> Iterator[None]:
-    """Use the one kernel that has explicit masks and patterns. TransformerLens rounds as it does."""
+    """Use the one kernel that has explicit masks and patterns.
+
+    TransformerLens rounds as it does.
+    """
     config = module.config.get_text_config()
     own_kernel = config._attn_implementation
     try:

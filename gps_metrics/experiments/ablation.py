@@ -58,7 +58,9 @@ def ablate(
     if sites is None and keep is not None:
         sites, at = model.heads, "all" if at is None else at
     group = as_sites([] if sites is None else sites)
-    swept = sweep_ablations(model, pairs, [group], at=at, to=to, over=over, keep=keep, metric=metric)
+    swept = sweep_ablations(
+        model, pairs, [group], at=at, to=to, over=over, keep=keep, metric=metric
+    )
     return swept[group]
 
 

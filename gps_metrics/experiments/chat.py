@@ -12,8 +12,12 @@ from gps_metrics.engine.model import Model
 _PLACEHOLDER = "\ue000"  # for private use, and so in no template
 
 
-def in_chat(model: Model, pairs: Iterable[Pair], *, system: str | None = None, reply: str = "") -> list[Pair]:
-    """The pairs with each prompt as the user's turn, followed by the start of the model's, and then `reply`.
+def in_chat(
+    model: Model, pairs: Iterable[Pair], *, system: str | None = None, reply: str = ""
+) -> list[Pair]:
+    """The pairs with each prompt as a user's turn in `model`'s chat template.
+
+    `system` is an optional turn before it, and `reply` the start of the model's answer after it.
 
     Named positions stay on their words. Where the new prompt ends in white space, as most templates
     do, answers and foils lose their leading space.
@@ -22,11 +26,16 @@ def in_chat(model: Model, pairs: Iterable[Pair], *, system: str | None = None, r
 
     def wrapped(item: Item, side: Side) -> str:
         text = getattr(item.pair, side)
-        has_an_end_of_it = (before.strip() and text.startswith(before)) or (after.strip() and text.endswith(after))
-        if item.pair._is_chat or has_an_end_of_it:
-            raise item.error("it is in the chat template already. Call in_chat once, on the plain prompts.")
+        starts_like_it = before.strip() and text.startswith(before)
+        ends_like_it = after.strip() and text.endswith(after)
+        if item.pair._is_chat or starts_like_it or ends_like_it:
+            raise item.error(
+                "it is in the chat template already. Call in_chat once, on the plain prompts."
+            )
         if _rendered(model, system, text) != before + text + after:
-            raise item.error(f"the chat template would alter the {side} prompt. Take white space off its ends.")
+            raise item.error(
+                f"the chat template would alter the {side} prompt. Take white space off its ends."
+            )
         return before + text + after + reply
 
     def spelt(texts: str | Sequence[str]) -> str | Sequence[str]:
@@ -40,10 +49,18 @@ def in_chat(model: Model, pairs: Iterable[Pair], *, system: str | None = None, r
     def converted(item: Item) -> Pair:
         pair = item.pair
         positions: dict[str, Place | tuple[Place, Place]] = {
-            name: (moved(item, name, "clean"), moved(item, name, "corrupted")) for name in pair.positions
+            name: (moved(item, name, "clean"), moved(item, name, "corrupted"))
+            for name in pair.positions
         }
         prompts = wrapped(item, "clean"), pair.corrupted and wrapped(item, "corrupted")
-        new = Pair(*prompts, spelt(pair.answer), spelt(pair.foil), id=pair.id, positions=positions, extra=pair.extra)
+        new = Pair(
+            *prompts,
+            spelt(pair.answer),
+            spelt(pair.foil),
+            id=pair.id,
+            positions=positions,
+            extra=pair.extra,
+        )
         return new._noting(origin=pair._origin, names=pair._names, is_chat=True)
 
     return list(map(converted, model.encode(pairs)))
@@ -51,9 +68,16 @@ def in_chat(model: Model, pairs: Iterable[Pair], *, system: str | None = None, r
 
 def _rendered(model: Model, system: str | None, text: str) -> str:
     if not model.tokenizer.chat_template:
-        raise CircuitError(f"{model.source} has no chat template. Use the pairs as they are, or a chat model.")
-    turns = [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": text}]
+        raise CircuitError(
+            f"{model.source} has no chat template. Use the pairs as they are, or a chat model."
+        )
+    turns = [] if system is None else [{"role": "system", "content": system}]
+    turns.append({"role": "user", "content": text})
     try:
-        return str(model.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))
+        return str(
+            model.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        )
     except TemplateError as error:
-        raise CircuitError(f"{model.source}: its chat template refuses these turns ({error}). Change them.") from None
+        raise CircuitError(
+            f"{model.source}: its chat template refuses these turns ({error}). Change them."
+        ) from None

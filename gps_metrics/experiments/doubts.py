@@ -24,28 +24,41 @@ _PLAUSIBLE: WeakKeyDictionary[object, set[tuple[int, ...]]] = WeakKeyDictionary(
 def warn_of_hooks(model: Model) -> None:
     """Warn of a hook that no executor calls."""
     if has_hooks(model.module):
-        problem = "experiments run its layers, and do not call hooks on the model as a whole. Hook a layer, or lm_head."
+        problem = (
+            "experiments run its layers, and do not call hooks on the model as a whole. Hook a"
+            " layer, or lm_head."
+        )
         warnings.warn(f"{model.source}: {problem}", CircuitWarning, stacklevel=2)
 
 
 def warn_of_prompts(items: Sequence[Item], sides: Sequence[Side]) -> None:
-    unknown = {item: text for item in items for side in sides if (text := item.unknown_text(side)) is not None}
+    """Warn of text that the tokenizer lacks, and of a space that is cut off its word."""
+    unknown = {
+        item: text
+        for item in items
+        for side in sides
+        if (text := item.unknown_text(side)) is not None
+    }
     if unknown:
         text = next(iter(unknown.values()))
         _warn(
-            list(unknown), f"the tokenizer has no token for {text!r}, so the model cannot read it. Reword the prompt."
+            list(unknown),
+            f"the tokenizer has no token for {text!r}, so the model cannot read it. Reword the"
+            " prompt.",
         )
     _warn(
         [item for item in items if any(_splits_a_word(item, side) for side in sides)],
-        "its prompt ends in a space, which becomes a token of its own and changes the prediction. End the prompt "
-        "without it, and start the answer with it.",
+        "its prompt ends in a space, which becomes a token of its own and changes the prediction."
+        " End the prompt without it, and start the answer with it.",
     )
 
 
 def _splits_a_word(item: Item, side: Side) -> bool:
     """Most tokenizers join a space to the word after it, but not to a digit."""
     answers = [item.pair.answer] if isinstance(item.pair.answer, str) else item.pair.answer
-    starts_a_word = any(isinstance(text, str) and (text[:1] == " " or text[:1].isalpha()) for text in answers)
+    starts_a_word = any(
+        isinstance(text, str) and (text[:1] == " " or text[:1].isalpha()) for text in answers
+    )
     return starts_a_word and getattr(item.pair, side).endswith(" ")
 
 
@@ -75,8 +88,9 @@ def warn_of_answers(impossible: Sequence[Item], items: Sequence[Item]) -> None:
         answer, foil = impossible[0].pair.answer, impossible[0].pair.foil
         _warn(
             impossible,
-            f"the model finds both {answer!r} and {foil!r} all but impossible there, so their difference says little. "
-            "Check that they are the next token's text, and not its id, and mind their leading space.",
+            f"the model finds both {answer!r} and {foil!r} all but impossible there, so their"
+            " difference says little. Check that they are the next token's text, and not its id,"
+            " and mind their leading space.",
         )
 
 

@@ -22,7 +22,9 @@ class Prediction:
     `pair` is the pair that was run, and `clean` the prediction after its unpatched clean prompt.
     """
 
-    def __init__(self, item: Item, logits: Callable[[], Tensor], clean: "Prediction | None" = None) -> None:
+    def __init__(
+        self, item: Item, logits: Callable[[], Tensor], clean: "Prediction | None" = None
+    ) -> None:
         self._item, self._logits = item, logits
         self.pair: Pair = item.pair
         self.clean: Prediction = clean or self
@@ -83,8 +85,9 @@ def unit_of(metric: Metric | None) -> str:
 def require_metric(metric: Metric | None) -> None:
     if metric is not None and (not callable(metric) or not _takes_one_argument(metric)):
         raise CircuitError(
-            f"metric={getattr(metric, '__name__', metric)!r} is not a function of one prediction. Pass prob_diff, "
-            "kl_from_clean or one of your own, or leave it out for the logit difference."
+            f"metric={getattr(metric, '__name__', metric)!r} is not a function of one prediction."
+            " Pass prob_diff, kl_from_clean or one of your own, or leave it out for the logit"
+            " difference."
         )
 
 

@@ -93,8 +93,8 @@ class _PastNoHead:
             replace(request, readouts=self._in_reach(runs, item, request.edits))
             for (item, _), request in zip(requests, held, strict=True)
         ]
-        receiving = []
-        for (_, request), sent, arrived in zip(requests, sending, runs.answer(sending), strict=True):
+        answers, receiving = runs.answer(sending), []
+        for (_, request), sent, arrived in zip(requests, sending, answers, strict=True):
             received = zip(sent.readouts, arrived, strict=True)
             edits = [Edit(readout.site, readout.indices, values) for readout, values in received]
             receiving.append(replace(request, edits=edits))

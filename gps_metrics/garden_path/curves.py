@@ -17,7 +17,9 @@ DIRECTIONS: dict[str, Side] = {"restore": "corrupted", "break": "clean"}
 def layer_curves(model: Model, pairs: Sequence[Pair], direction: str) -> dict[str, Curve]:
     """For each position, the share that patching each block's output moves."""
     sites = {position: [layer.at(position) for layer in model.layers] for position in POSITIONS}
-    measured = sweep(model, pairs, [site for row in sites.values() for site in row], into=DIRECTIONS[direction])
+    measured = sweep(
+        model, pairs, [site for row in sites.values() for site in row], into=DIRECTIONS[direction]
+    )
     return {position: [measured[site] for site in row] for position, row in sites.items()}
 
 
@@ -48,27 +50,42 @@ def last_quarter(curve: Curve) -> Curve:
 def centroid(curve: Curve) -> float:
     """The mean layer of the curve's positive part; NaN if it has none."""
     weights = [max(point.value, 0) for point in curve]
-    return sum(layer * weight for layer, weight in enumerate(weights)) / (sum(weights) or float("nan"))
+    return sum(layer * weight for layer, weight in enumerate(weights)) / (
+        sum(weights) or float("nan")
+    )
 
 
 def choose_band(disambiguating: Curve) -> list[int]:
-    """The layers over which the curve falls from 90% of its peak to 10%, and two more on each side."""
+    """The layers over which the curve falls from 90% of its peak to 10%,
+    and two more on each side.
+    """
     values = [point.value for point in disambiguating]
     top = max(values)
     after_peak = range(values.index(top), len(values))
     if top <= 0 or min(values[after_peak.start :]) >= 0.1 * top:
-        raise Inconclusive("The disambiguating curve on dev does not rise and fall, so there is no band.")
-    first, last = (next(layer for layer in after_peak if values[layer] < share * top) for share in (0.9, 0.1))
+        raise Inconclusive(
+            "The disambiguating curve on dev does not rise and fall, so there is no band."
+        )
+    first, last = (
+        next(layer for layer in after_peak if values[layer] < share * top) for share in (0.9, 0.1)
+    )
     return list(range(max(first - 2, 0), min(last + 3, len(values))))
 
 
 def choose_top_heads(recovered: Mapping[Head, Measurement]) -> list[Head]:
-    """The four heads that recover most, listed by layer, so that a swap in rank is no new choice."""
+    """The four heads that recover most, listed by layer,
+    so that a swap in rank is no new choice.
+    """
     best = sorted(recovered, key=lambda head: -recovered[head].value)[:4]
     return sorted(best, key=lambda head: (head.layer, head.head))
 
 
 def toward_zero(ablated: Measurement) -> Measurement:
-    """An ablation's change, signed so that positive is in the direction of 0 from the intact score."""
-    moved = {item: -change if ablated.scores[item].clean > 0 else change for item, change in ablated.by_item.items()}
+    """An ablation's change, signed so that positive is in the direction of 0 from the intact
+    score.
+    """
+    moved = {
+        item: -change if ablated.scores[item].clean > 0 else change
+        for item, change in ablated.by_item.items()
+    }
     return Measurement(moved, "logits", f"{ablated.method}, toward 0")

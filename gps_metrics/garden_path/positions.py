@@ -12,12 +12,17 @@ _WORD = re.compile(r"\w+(?:['\u2019-]\w+)*")
 
 
 def require_whole_sentence(sentence: str, word: str) -> None:
-    if not _WORD.search(sentence, find_word(word, sentence).end) or unicodedata.category(sentence[-1])[0] != "P":
+    if (
+        not _WORD.search(sentence, find_word(word, sentence).end)
+        or unicodedata.category(sentence[-1])[0] != "P"
+    ):
         raise CircuitError(f'"{sentence}" needs a word after "{word}", and a final stop.')
 
 
 def sentence_positions(sentence: str, word: str, other: str = "") -> dict[str, Span]:
-    """The disambiguating word is the first after `word` that the `other` sentence does not share, or else the end."""
+    """The disambiguating word is the first after `word` that the `other` sentence does not share,
+    or else the end.
+    """
     ambiguous, end = find_word(word, sentence), Span(len(sentence) - 1, len(sentence))
     shared = len(commonprefix([sentence, other]))  # noqa: RUF071
     of_other = {found.span() for found in _WORD.finditer(other)}

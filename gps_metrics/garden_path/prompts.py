@@ -9,20 +9,27 @@ from gps_metrics.garden_path.positions import sentence_positions
 from gps_metrics.garden_path.stimuli import Control, Item, Stimuli
 
 Sentence = Literal["garden_path", "twin", "clear"]
-SENTENCE_NAMES: dict[Sentence, str] = {"garden_path": "garden path", "twin": "twin", "clear": "clear sentence"}
+SENTENCE_NAMES: dict[Sentence, str] = {
+    "garden_path": "garden path",
+    "twin": "twin",
+    "clear": "clear sentence",
+}
 
 
 class Prompts:
-    """Prompts in one phrasing, by default the first. The answer is the verb label, the foil the noun's."""
+    """Prompts in one phrasing, by default the first.
+
+    The answer is the verb label, the foil the noun's.
+    """
 
     def __init__(self, stimuli: Stimuli, phrasing: str | None = None) -> None:
         study = stimuli.study
         self._template = study.phrasings[phrasing or next(iter(study.phrasings))]
         self._answers = study.answers
-        self._solved = "".join(
-            f"{self._template.format(sentence=s.sentence, word=s.word)}{getattr(study.answers, s.reading)}\n"
-            for s in study.solved
-        )
+        self._solved = ""
+        for example in study.solved:
+            question = self._template.format(sentence=example.sentence, word=example.word)
+            self._solved += f"{question}{getattr(study.answers, example.reading)}\n"
 
     def ask(self, sentence: str, word: str) -> str:
         return self._solved + self._template.format(sentence=sentence, word=word)
@@ -33,8 +40,14 @@ class Prompts:
         for item in items:
             sentences = getattr(item, clean), item.twin
             if not sentences[0]:
-                raise NotApplicable("The stimuli lack clear sentences. Give every item one, in a column named clear.")
-            places = [self._positions(*sentences, item.word), self._positions(*sentences[::-1], item.word)]
+                raise NotApplicable(
+                    "The stimuli lack clear sentences. Give every item one, in a column named"
+                    " clear."
+                )
+            places = [
+                self._positions(*sentences, item.word),
+                self._positions(*sentences[::-1], item.word),
+            ]
             pair = Pair(
                 self.ask(sentences[0], item.word),
                 None if clean == "twin" else self.ask(item.twin, item.word),
@@ -48,7 +61,10 @@ class Prompts:
 
     def controls(self, controls: Iterable[Control]) -> list[Pair]:
         verb, noun = self._answers.verb, self._answers.noun
-        return [Pair(self.ask(c.sentence, c.word), None, verb, noun, id=f"{c.sentence} ({c.word})") for c in controls]
+        return [
+            Pair(self.ask(c.sentence, c.word), None, verb, noun, id=f"{c.sentence} ({c.word})")
+            for c in controls
+        ]
 
     def _positions(self, sentence: str, other: str, word: str) -> dict[str, Span]:
         before_sentence = self._solved + self._template.partition("{sentence}")[0]

@@ -17,7 +17,9 @@ Example = TypeVar("Example", bound=Hashable)
 Outcome = TypeVar("Outcome")
 
 
-def _find(strategy: SearchStrategy[Example], wanted: Callable[[Example], bool], *phases: Phase) -> Example:
+def _find(
+    strategy: SearchStrategy[Example], wanted: Callable[[Example], bool], *phases: Phase
+) -> Example:
     options = settings(
         max_examples=5000,
         deadline=None,
@@ -29,7 +31,9 @@ def _find(strategy: SearchStrategy[Example], wanted: Callable[[Example], bool], 
 
 
 def draw_distinct(
-    strategy: SearchStrategy[Example], count: int, keys: Callable[[Example], list[Hashable]] = lambda e: [e]
+    strategy: SearchStrategy[Example],
+    count: int,
+    keys: Callable[[Example], list[Hashable]] = lambda e: [e],
 ) -> list[Example]:
     """The same `count` examples on every run, no two of which share a key."""
     drawn: list[Example] = []
@@ -44,7 +48,9 @@ def draw_distinct(
     with suppress(NoSuchExample):
         _find(strategy, enough, Phase.generate)
     if len(drawn) < count:
-        raise Inconclusive(f"The strategy gives {len(drawn)} distinct examples of {count}. Add words to it.")
+        raise Inconclusive(
+            f"The strategy gives {len(drawn)} distinct examples of {count}. Add words to it."
+        )
     return drawn
 
 
@@ -68,7 +74,8 @@ class Trial(Generic[Example, Outcome]):
 
         def wrong(example: Example) -> bool:
             nonlocal shrinking
-            # The same seed replays the draws, so the model runs again only once shrinking has begun.
+            # The same seed replays the draws, so the model runs again only once shrinking has
+            # begun.
             if example not in known and shrinking:
                 (known[example],) = self.measure([example])
             found = example in known and is_wrong(known[example])

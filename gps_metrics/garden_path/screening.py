@@ -22,10 +22,14 @@ def is_right(control: Control, score: float) -> bool:
     return score > 0 if control.reading == "verb" else score < 0
 
 
-def score_controls(model: Model, prompts: Prompts, controls: Iterable[Control]) -> dict[Control, float]:
+def score_controls(
+    model: Model, prompts: Prompts, controls: Iterable[Control]
+) -> dict[Control, float]:
     # Sorted, sentences that start alike meet in a batch and share those tokens.
     distinct = sorted(set(controls), key=lambda control: (control.sentence, control.word))
-    return dict(zip(distinct, logit_diff(model, prompts.controls(distinct)).by_item.values(), strict=True))
+    return dict(
+        zip(distinct, logit_diff(model, prompts.controls(distinct)).by_item.values(), strict=True)
+    )
 
 
 def name_of(control: Control) -> str:
@@ -59,20 +63,29 @@ class Screening:
         return found
 
     def readings(self, garden_path: str) -> Count:
-        """Whether an item's garden path and twin are read right, in each phrasing. All of them: understood."""
+        """Whether an item's garden path and twin are read right, in each phrasing.
+
+        All of them: understood.
+        """
         right = {}
         for phrasing, scores in self._scores.items():
             if garden_path not in scores:
-                raise Inconclusive(f'The stimulus set lacks "{garden_path}". Add it, or leave this claim out.')
+                raise Inconclusive(
+                    f'The stimulus set lacks "{garden_path}". Add it, or leave this claim out.'
+                )
             right[f"garden path read as a verb ({phrasing})"] = scores[garden_path][0] > 0
             right[f"twin read as a noun ({phrasing})"] = scores[garden_path][1] < 0
         return Count(right)
 
     def understood(self, split: str) -> Count:
-        return Count({item.garden_path: not self.misreadings(item) for item in self._stimuli.split(split)})
+        return Count(
+            {item.garden_path: not self.misreadings(item) for item in self._stimuli.split(split)}
+        )
 
     def first_understood(self, split: str) -> list[str]:
-        understood = [sentence for sentence, right in self.understood(split).by_item.items() if right]
+        understood = [
+            sentence for sentence, right in self.understood(split).by_item.items() if right
+        ]
         return understood[: getattr(self._stimuli.study.sample, split)]
 
     def sample(self) -> dict[str, list[str]]:
@@ -85,7 +98,9 @@ class Screening:
         return sample
 
     def table(self, split: str, in_use: Collection[str] | None = None) -> list[dict[str, Any]]:
-        """Each item's scores, what is misread, and why it is out of the sample `in_use` (default: a fresh one)."""
+        """Each item's scores, what is misread, and why it is out of the sample `in_use` (default: a
+        fresh one).
+        """
         items, rows, first = self._stimuli.split(split), [], next(iter(self._scores))
         in_use = self.first_understood(split) if in_use is None else in_use
         alike_together = sorted((item for item in items if item.clear), key=lambda item: item.clear)
@@ -95,11 +110,17 @@ class Screening:
             misread = self.misreadings(item)
             if item.clear and not clear[item.garden_path] > 0:
                 misread.append(f"clear sentence read as a noun ({first})")
-            row: dict[str, Any] = {"garden path": item.garden_path, "twin": item.twin, "clear": item.clear}
+            row: dict[str, Any] = {
+                "garden path": item.garden_path,
+                "twin": item.twin,
+                "clear": item.clear,
+            }
             row["misread"] = "; ".join(misread) or None
             for phrasing, scores in self._scores.items():
                 row[f"garden path, {phrasing}"], row[f"twin, {phrasing}"] = scores[item.garden_path]
             row[f"clear, {first}"] = clear.get(item.garden_path)
-            why = "; ".join(self.misreadings(item)) or ("the sample was full" if in_use else "there is no sample")
+            why = "; ".join(self.misreadings(item)) or (
+                "the sample was full" if in_use else "there is no sample"
+            )
             rows.append(row | {"left out": None if item.garden_path in in_use else why})
         return rows

@@ -1,4 +1,6 @@
-"""A stimulus set: one folder with study.toml, tables of items and controls, and optionally words.toml."""
+"""A stimulus set: one folder with study.toml, tables of items and controls, and optionally
+words.toml.
+"""
 
 import hashlib
 import json
@@ -27,7 +29,9 @@ Choices = Annotated[list[str], Field(min_length=1)]
 
 @dataclass(frozen=True)
 class Item:
-    """A garden path, its twin in which `word` is a noun, and optionally a sentence in which it is clearly a verb."""
+    """A garden path, its twin in which `word` is a noun, and optionally a sentence in which it is
+    clearly a verb.
+    """
 
     word: str
     garden_path: str
@@ -93,7 +97,9 @@ class Stimuli:
     def hash(self) -> str:
         """Of the content, so that saving a file another way does not change it."""
         rows = [*map(asdict, self.items), *map(asdict, self.controls)]
-        content = json.dumps([self.study.model_dump(), self.words and self.words.model_dump(), rows])
+        content = json.dumps(
+            [self.study.model_dump(), self.words and self.words.model_dump(), rows]
+        )
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
     def split(self, split: str) -> list[Item]:
@@ -104,13 +110,16 @@ def load_stimuli(folder: str | Path) -> Stimuli:
     folder = Path(folder)
     if folder.is_file():
         raise CircuitError(
-            f"{folder} is a file, and a stimulus set is a folder. Copy fixtures/english-2 under another name, "
-            f"and put this file there as items{folder.suffix}, in place of items.csv."
+            f"{folder} is a file, and a stimulus set is a folder. Copy fixtures/english-2 under"
+            f" another name, and put this file there as items{folder.suffix}, in place of"
+            " items.csv."
         )
     study = read_toml(folder / "study.toml", Study)
     words = read_toml(folder / "words.toml", Words) if (folder / "words.toml").exists() else None
     items_path, controls_path = _table_named("items", folder), _table_named("controls", folder)
-    items = _with_splits(_rows(items_path, ["word", "garden_path", "twin"], "clear", "split", "construction"))
+    items = _with_splits(
+        _rows(items_path, ["word", "garden_path", "twin"], "clear", "split", "construction")
+    )
     controls = _rows(controls_path, ["sentence", "word", "reading"])
     stimuli = Stimuli(
         folder.resolve().name,
@@ -122,7 +131,10 @@ def load_stimuli(folder: str | Path) -> Stimuli:
     raise_all(
         [
             *(f"{folder / 'study.toml'}: {fault}" for fault in _study_faults(stimuli)),
-            *(f"{folder / 'words.toml'}: {fault}" for fault in (_word_faults(words) if words else ())),
+            *(
+                f"{folder / 'words.toml'}: {fault}"
+                for fault in (_word_faults(words) if words else ())
+            ),
             *_item_faults(items_path, dict(zip(items, stimuli.items, strict=True))),
             *_control_faults(controls_path, dict(zip(controls, stimuli.controls, strict=True))),
         ]
@@ -137,11 +149,19 @@ def slots_of(template: str) -> list[str]:
 def _rows(path: Path, columns: list[str], *optional: str) -> dict[int, dict[str, str]]:
     def tidied(name: str, cell: object) -> str:
         text = "" if cell is None else str(cell)
-        return text.strip().lower() if name in ("split", "reading", "construction") else " ".join(text.split())
+        return (
+            text.strip().lower()
+            if name in ("split", "reading", "construction")
+            else " ".join(text.split())
+        )
 
     table = read_table(path, lambda names: [column for column in columns if column not in names])
     return {
-        number: {plain(n): tidied(plain(n), cell) for n, cell in row.items() if plain(n) in [*columns, *optional]}
+        number: {
+            plain(n): tidied(plain(n), cell)
+            for n, cell in row.items()
+            if plain(n) in [*columns, *optional]
+        }
         for number, row in table.rows.items()
     }
 
@@ -152,17 +172,28 @@ def _table_named(name: str, folder: Path) -> Path:
 
 
 def _with_splits(rows: dict[int, dict[str, str]]) -> dict[int, dict[str, str]]:
-    """Where no row has a split, words go to dev and holdout by turns, so that appending rows moves none."""
+    """Where no row has a split, words go to dev and holdout by turns, so that appending rows moves
+    none.
+    """
     if any(row.get("split") for row in rows.values()):
         return {number: {"split": ""} | row for number, row in rows.items()}
-    turn = {word: n for n, word in enumerate(dict.fromkeys(row["word"].lower() for row in rows.values()))}
-    return {number: row | {"split": SPLITS[turn[row["word"].lower()] % 2]} for number, row in rows.items()}
+    turn = {
+        word: n
+        for n, word in enumerate(dict.fromkeys(row["word"].lower() for row in rows.values()))
+    }
+    return {
+        number: row | {"split": SPLITS[turn[row["word"].lower()] % 2]}
+        for number, row in rows.items()
+    }
 
 
 def _study_faults(stimuli: Stimuli) -> Iterator[str]:
     for name, phrasing in stimuli.study.phrasings.items():
         if not re.fullmatch(r"[^{}]*\{sentence\}[^{}]*\{word\}[^{}]*", phrasing):
-            yield f'the phrasing "{name}" must hold {{sentence}} and then {{word}}, once each. Reword it.'
+            yield (
+                f'the phrasing "{name}" must hold {{sentence}} and then {{word}}, once each.'
+                " Reword it."
+            )
     asked = {row.word.lower() for rows in (stimuli.items, stimuli.controls) for row in rows}
     for example in stimuli.study.solved:
         if example.word.lower() in asked:
@@ -173,7 +204,10 @@ def _word_faults(words: Words) -> Iterator[str]:
     frames = words.frames
     for frame in [*frames.verb, *frames.noun, frames.garden_path, frames.twin, frames.clear]:
         if not re.fullmatch(r"([^{}]|\{\w+\})*", frame) or slots_of(frame).count("word") != 1:
-            yield f'the frame "{frame}" must hold {{word}} once, and other slots as {{name}}. Reword it.'
+            yield (
+                f'the frame "{frame}" must hold {{word}} once, and other slots as {{name}}.'
+                " Reword it."
+            )
         elif missing := sorted(set(slots_of(frame)) - set(words.lists)):
             yield f'the frame "{frame}" has no list for {", ".join(missing)}. Add it under [lists].'
 
@@ -190,7 +224,9 @@ def _item_faults(path: Path, items: dict[int, Item]) -> Iterator[str]:
         if row_of.setdefault(item.garden_path, number) != number:
             yield f"{where} it repeats row {row_of[item.garden_path]}. Remove one."
         try:
-            path_end, twin_end = (find_word(item.word, sentence).end for sentence in (item.garden_path, item.twin))
+            path_end, twin_end = (
+                find_word(item.word, sentence).end for sentence in (item.garden_path, item.twin)
+            )
             for sentence in filter(None, [item.garden_path, item.clear]):
                 require_whole_sentence(sentence, item.word)
         except CircuitError as error:
@@ -202,7 +238,10 @@ def _item_faults(path: Path, items: dict[int, Item]) -> Iterator[str]:
                 "Make them identical through that word."
             )
         elif item.twin in (item.garden_path, item.twin[:twin_end]):
-            yield f'{where} the twin has nothing of its own after "{item.word}". Add what makes that word a noun.'
+            yield (
+                f'{where} the twin has nothing of its own after "{item.word}". Add what makes that'
+                " word a noun."
+            )
     for split in SPLITS:
         if split not in split_of.values():
             yield f"{path}: no item is in {split}. Assign some."
@@ -223,4 +262,7 @@ def _control_faults(path: Path, controls: dict[int, Control]) -> Iterator[str]:
     counts = Counter[str](control.reading for control in controls.values())
     for reading in READINGS:
         if counts[reading] != CONTROLS_PER_READING:
-            yield f"{path}: it has {counts[reading]} {reading} controls. The gate needs {CONTROLS_PER_READING}."
+            yield (
+                f"{path}: it has {counts[reading]} {reading} controls. The gate needs"
+                f" {CONTROLS_PER_READING}."
+            )

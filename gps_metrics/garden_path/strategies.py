@@ -1,4 +1,7 @@
-"""Hypothesis strategies for sentences. They fill frames, so whatever they shrink to is grammatical."""
+"""Hypothesis strategies for sentences.
+
+They fill frames, so whatever they shrink to is grammatical.
+"""
 
 from collections.abc import Sequence
 
@@ -10,15 +13,23 @@ from gps_metrics.garden_path.stimuli import Control, Item, Reading, Stimuli, Wor
 
 def word_lists(stimuli: Stimuli) -> Words:
     if stimuli.words is None:
-        raise NotApplicable("The stimuli have no word lists to generate sentences from. Add a words.toml.")
+        raise NotApplicable(
+            "The stimuli have no word lists to generate sentences from. Add a words.toml."
+        )
     return stimuli.words
 
 
-def _fillers(stimuli: Stimuli, frames: Sequence[str], word: str) -> st.SearchStrategy[dict[str, str]]:
-    """A word for each slot of the frames; none repeats `word`, which must stand in a sentence once."""
+def _fillers(
+    stimuli: Stimuli, frames: Sequence[str], word: str
+) -> st.SearchStrategy[dict[str, str]]:
+    """A word for each slot of the frames; none repeats `word`,
+    which must stand in a sentence once.
+    """
     slots = dict.fromkeys(slot for frame in frames for slot in slots_of(frame))
     lists = word_lists(stimuli).lists
-    others = {slot: st.sampled_from(lists[slot]).filter(lambda filler: filler != word) for slot in slots}
+    others = {
+        slot: st.sampled_from(lists[slot]).filter(lambda filler: filler != word) for slot in slots
+    }
     return st.fixed_dictionaries(others | {"word": st.just(word)})
 
 
@@ -28,7 +39,9 @@ def words(stimuli: Stimuli) -> st.SearchStrategy[str]:
 
 
 @st.composite
-def controls(draw: st.DrawFn, stimuli: Stimuli, reading: Reading, word: str | None = None) -> Control:
+def controls(
+    draw: st.DrawFn, stimuli: Stimuli, reading: Reading, word: str | None = None
+) -> Control:
     """A sentence in which the word clearly has that reading."""
     word = word or draw(words(stimuli))
     frame = draw(st.sampled_from(getattr(word_lists(stimuli).frames, reading)))

@@ -17,6 +17,7 @@ from gps_metrics.data.model_names import is_path
 from gps_metrics.loading.precision import rounded_without_bias, warn_of_rounding
 
 _CONFIG = "adapter_config.json"
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 
 class _AdapterConfig(BaseModel):
@@ -26,21 +27,28 @@ class _AdapterConfig(BaseModel):
 
 
 def base_of(folder: str) -> tuple[str, str | None] | None:
-    """The id or folder, and the revision, of the model under an adapter. None if `folder` is no adapter."""
+    """The id or folder, and the revision, of the model under an adapter.
+
+    None if `folder` is no adapter.
+    """
     path = Path(folder, _CONFIG)
-    has_own_weights = any(any(path.parent.glob(weights)) for weights in ("model*.safetensors", "pytorch_model*.bin"))
+    has_own_weights = any(any(path.parent.glob(pattern)) for pattern in _WEIGHT_FILES)
     if not path.is_file() or has_own_weights:
         return None
     config = read_json(path, _AdapterConfig)
     base = config.base_model_name_or_path
     if config.peft_type != "LORA":
         raise CircuitError(
-            f"{path}: the adapter is {config.peft_type}, and only LoRA is read. Merge it into its base model, "
-            "or load it in a pytest_circuit_load_model hook."
+            f"{path}: the adapter is {config.peft_type}, and only LoRA is read. Merge it into its"
+            " base model, or load it in a pytest_circuit_load_model hook."
         )
     if not base or (is_path(base) and not Path(base).is_dir()):
-        fact = f'its base model "{base}" is not on this machine' if base else "it names no base model"
-        raise CircuitError(f"{path}: {fact}. Set base_model_name_or_path there to that model's id or folder.")
+        fact = (
+            f'its base model "{base}" is not on this machine' if base else "it names no base model"
+        )
+        raise CircuitError(
+            f"{path}: {fact}. Set base_model_name_or_path there to that model's id or folder."
+        )
     return base, config.revision
 
 
@@ -48,7 +56,9 @@ def require_peft(name: str) -> Any:
     try:
         import peft
     except ImportError:
-        raise CircuitError(f"{name}: it is a LoRA adapter, which needs peft. Run: pip install 'peft>=0.22'") from None
+        raise CircuitError(
+            f"{name}: it is a LoRA adapter, which needs peft. Run: pip install 'peft>=0.22'"
+        ) from None
     return peft
 
 
@@ -63,22 +73,30 @@ def merged(module: Any, folder: str, name: str) -> Any:
     if is_narrow:
         warn_of_rounding(name, "its LoRA weights are merged into the base model's")
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="(?s).*(tie_word_embeddings|no longer tied|already merged)")
+        warnings.filterwarnings(
+            "ignore", message="(?s).*(tie_word_embeddings|no longer tied|already merged)"
+        )
         adapted = peft.PeftModel(module, peft.PeftConfig.from_pretrained(folder))
-        loaded = adapted.load_adapter(folder, "default", torch_device="cpu", strict_adapter_check="ignore")
+        loaded = adapted.load_adapter(
+            folder, "default", torch_device="cpu", strict_adapter_check="ignore"
+        )
         _require_applied_in_full(loaded.missing_keys, loaded.unexpected_keys, name)
         ends = module.get_input_embeddings(), module.get_output_embeddings()
         for layer in (end.base_layer for end in ends if hasattr(end, "base_layer")):
             # A tied weight would pass one end's change on to the other.
             layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
         if is_narrow:
-            _merge_into_bfloat16(each for each in adapted.modules() if isinstance(each, peft.tuners.lora.LoraLayer))
+            _merge_into_bfloat16(
+                each for each in adapted.modules() if isinstance(each, peft.tuners.lora.LoraLayer)
+            )
         return adapted.merge_and_unload(safe_merge=True).eval()
 
 
 def _require_applied_in_full(missing: list[str], unexpected: list[str], name: str) -> None:
     # peft saves what it keeps of a resized or tied embedding twice, and reads it once.
-    unused = [key for key in unexpected if not re.search(r"\.(modules_to_save|token_adapter)\.", key)]
+    unused = [
+        key for key in unexpected if not re.search(r"\.(modules_to_save|token_adapter)\.", key)
+    ]
     for kind, keys in {"missing": missing, "unexpected": unused}.items():
         if keys:
             raise CircuitError(
@@ -88,17 +106,23 @@ def _require_applied_in_full(missing: list[str], unexpected: list[str], name: st
 
 
 def _make_room_for_added_tokens(module: Any, saved: dict[str, Tensor], name: str) -> None:
-    """An adapter that was trained with more tokens than its base has brings both embeddings whole."""
+    """An adapter that has more tokens than its base brings both embeddings whole."""
     ends = module.get_input_embeddings(), module.get_output_embeddings()
     paths = {part: path for path, part in module.named_modules()}
     # peft's wrappers put their names between the embedding's and "weight".
-    keys = {re.sub(r"\.(token_adapter|base_layer)", "", key): len(weight) for key, weight in saved.items()}
-    rows = [{count for key, count in keys.items() if key.endswith(f"{paths[end]}.weight")} for end in ends]
+    keys = {
+        re.sub(r"\.(token_adapter|base_layer)", "", key): len(weight)
+        for key, weight in saved.items()
+    }
+    rows = [
+        {count for key, count in keys.items() if key.endswith(f"{paths[end]}.weight")}
+        for end in ends
+    ]
     sizes = set.union(*rows) - {len(ends[0].weight)}
     if sizes and not (all(rows) or ends[0].weight is ends[1].weight):
         raise CircuitError(
-            f"{name}: it has added tokens, but only one of the two embeddings, so the other's new rows would be "
-            "random. Save it again with save_embedding_layers=True."
+            f"{name}: it has added tokens, but only one of the two embeddings, so the other's new"
+            " rows would be random. Save it again with save_embedding_layers=True."
         )
     if sizes:
         module.resize_token_embeddings(max(sizes), mean_resizing=False)

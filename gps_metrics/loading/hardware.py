@@ -9,7 +9,9 @@ _DRIVER_ERRORS = (AssertionError, RuntimeError, torch.cuda.DeferredCudaCallError
 
 
 def allowed_devices(named: str | torch.device | None) -> list[torch.device]:
-    """Where a model may go, the preferred device first. "cuda" is every GPU, and "cuda:0,cuda:1" those two.
+    """Where a model may go, the preferred device first.
+
+    "cuda" is every GPU, and "cuda:0,cuda:1" those two.
 
     Nothing is allocated, so this costs a GPU no memory.
     """
@@ -19,13 +21,17 @@ def allowed_devices(named: str | torch.device | None) -> list[torch.device]:
         parts = [part.strip() for part in named.split(",")] if isinstance(named, str) else [named]
         devices = list(dict.fromkeys(map(torch.device, parts)))
         if devices == [torch.device("cuda")] and torch.cuda.is_available():
-            indices = dict.fromkeys([torch.cuda.current_device(), *range(torch.cuda.device_count())])
+            indices = dict.fromkeys(
+                [torch.cuda.current_device(), *range(torch.cuda.device_count())]
+            )
             return [torch.device("cuda", index) for index in indices]
     except _DRIVER_ERRORS as error:
         raise _unusable(named or "cuda", error) from None
     count = torch.cuda.device_count()
     if len(devices) > 1 and not all(d.type == "cuda" and d.index in range(count) for d in devices):
-        raise _unusable(named, f"a list must name GPUs, like cuda:0,cuda:1, and this machine has {count}")
+        raise _unusable(
+            named, f"a list must name GPUs, like cuda:0,cuda:1, and this machine has {count}"
+        )
     return devices
 
 
@@ -51,9 +57,10 @@ def _unusable(named: object, cause: object) -> CircuitError:
 def choose_dtype(
     named: str | torch.dtype | None, device: torch.device, stored: torch.dtype = torch.bfloat16
 ) -> torch.dtype:
-    """The named dtype. By default bfloat16, if the weights are `stored` in it and the device has it; else float32."""
+    """The named dtype, or else bfloat16 if weights are `stored` in it and the device has it."""
     if named is None:
-        return torch.bfloat16 if stored == torch.bfloat16 and _has_bfloat16(device) else torch.float32
+        suits_bfloat16 = stored == torch.bfloat16 and _has_bfloat16(device)
+        return torch.bfloat16 if suits_bfloat16 else torch.float32
     name = str(named).removeprefix("torch.")
     if name not in ("float32", "bfloat16"):
         why = ": it overflows to NaN in models such as Gemma-3" if name == "float16" else ""
@@ -81,7 +88,8 @@ def gpu_bytes(gpu: torch.device | int) -> int:
 def gpus_among(devices: list[torch.device]) -> list[torch.device]:
     """Those that are CUDA GPUs of this machine, by index."""
     count = torch.cuda.device_count()
-    return sorted((d for d in devices if d.type == "cuda" and d.index in range(count)), key=lambda d: d.index)
+    gpus = [device for device in devices if device.type == "cuda" and device.index in range(count)]
+    return sorted(gpus, key=lambda gpu: gpu.index)
 
 
 def largest_gpu_bytes() -> int:

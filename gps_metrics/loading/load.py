@@ -79,7 +79,11 @@ def load_model(
 
 
 def _load(
-    name: str, revision: str | None, tokenizer: Any, dtype: str | torch.dtype | None, device: str | torch.device | None
+    name: str,
+    revision: str | None,
+    tokenizer: Any,
+    dtype: str | torch.dtype | None,
+    device: str | torch.device | None,
 ) -> tuple[Any, Any, str | None]:
     """The module, its tokenizer, and the commit that they came from."""
     location = _location(name)
@@ -91,8 +95,10 @@ def _load(
             warn_of_rounding(name, f"it is stored in {str(stored).removeprefix('torch.')}")
         device_map = place(name, skeleton_of(config, precision), allowed_devices(device))
         if not Path(location).is_dir():
-            # The cache files a download under its commit. Pinning to it keeps config and weights together.
-            revision = Path(str(cached_file(location, "config.json", revision=revision))).parent.name
+            # The cache files a download under its commit. Pinning to it keeps config and weights
+            # together.
+            config_file = cached_file(location, "config.json", revision=revision)
+            revision = Path(str(config_file)).parent.name
         tokenizer = tokenizer or AutoTokenizer.from_pretrained(location, revision=revision)
         require_vocabulary(tokenizer, name)
         if precision != stored:
@@ -109,14 +115,17 @@ def _load(
     module, info = loaded
     if unset := sorted({*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])}):
         raise CircuitError(
-            f"{name}: {len(unset)} of its weights are missing or of the wrong shape ({', '.join(unset[:3])}"
-            f"{', ...' if len(unset) > 3 else ''}), and would be random. Save or download the checkpoint again."
+            f"{name}: {len(unset)} of its weights are missing or of the wrong shape"
+            f" ({', '.join(unset[:3])}{', ...' if len(unset) > 3 else ''}), and would be random."
+            " Save or download the checkpoint again."
         )
     return module, tokenizer, revision
 
 
-def size_of(source: str, dtype: str | torch.dtype | None, device: torch.device | None = None) -> int:
-    """The bytes that a model's weights take once loaded, from its config alone; 0 if that does not tell."""
+def size_of(
+    source: str, dtype: str | torch.dtype | None, device: torch.device | None = None
+) -> int:
+    """The bytes that a model's weights take once loaded; 0 if its config does not tell."""
     return weight_bytes(plan(source, dtype, device or torch.device("cpu")).skeleton)
 
 
@@ -167,17 +176,26 @@ def _location(name: str) -> str:
 def _check_loaded(module: Any, tokenizer: Any, dtype: Any, device: Any) -> str:
     name = getattr(module, "name_or_path", "") or type(module).__name__
     if not hasattr(module, "get_output_embeddings") or module.get_output_embeddings() is None:
-        raise CircuitError(f"{name}: it has no language-model head. Load it with AutoModelForCausalLM.")
+        raise CircuitError(
+            f"{name}: it has no language-model head. Load it with AutoModelForCausalLM."
+        )
     if hasattr(module.get_output_embeddings(), "base_layer"):
         # Logits are taken from that layer's weight, which the adapter is no part of.
-        raise CircuitError(f"{name}: it has an adapter on its unembedding. Call merge_and_unload() on it first.")
+        raise CircuitError(
+            f"{name}: it has an adapter on its unembedding. Call merge_and_unload() on it first."
+        )
     _require_causal(module.config, name, type(module).__name__)
     if tokenizer is None:
-        raise CircuitError(f"{name}: a loaded model needs its tokenizer. Call load_model(model, tokenizer).")
+        raise CircuitError(
+            f"{name}: a loaded model needs its tokenizer. Call load_model(model, tokenizer)."
+        )
     other_dtype = choose_dtype(dtype or module.dtype, module.device) != module.dtype
-    if other_dtype or (device and torch.empty(0, device=choose_device(device)).device != module.device):
+    other_device = device and torch.empty(0, device=choose_device(device)).device != module.device
+    if other_dtype or other_device:
         # A later cast to bfloat16 would also round the rope frequencies.
-        raise CircuitError(f"{name}: it is {module.dtype} on {module.device}. Load it as you want it run.")
+        raise CircuitError(
+            f"{name}: it is {module.dtype} on {module.device}. Load it as you want it run."
+        )
     return name
 
 
@@ -187,7 +205,8 @@ def _require_causal(config: Any, name: str, architecture: str = "") -> None:
     is_registered = kind in causal or architecture in causal.values()
     encoder = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
     if encoder or config.is_encoder_decoder or not is_registered:
-        what = "an encoder-only model" if encoder and not config.is_encoder_decoder else "another kind"
+        is_encoder_only = encoder and not config.is_encoder_decoder
+        what = "an encoder-only model" if is_encoder_only else "another kind"
         raise CircuitError(
             f"{name}: a causal language model is needed, and this is {what} ({kind}). "
             "Choose a decoder-only model, such as openai-community/gpt2."

@@ -34,7 +34,8 @@ def one_message(name: str) -> Iterator[None]:
 def refusal_by_the_hub(name: str) -> str | None:
     """Why the Hub would deny this model's weights, if it would. Downloads nothing.
 
-    transformers falls back on its cache when it is denied, and then only reports the file that it lacks.
+    transformers falls back on its cache when it is denied, and then only reports the file that it
+    lacks.
     """
     try:
         if not is_path(name):
@@ -45,23 +46,30 @@ def refusal_by_the_hub(name: str) -> str | None:
 
 
 def _refusal(name: str, error: BaseException | None) -> str | None:
-    """Why the Hub denied access, if it did. transformers reports some denials as a failure to connect."""
+    """Why the Hub denied access, if it did.
+
+    transformers reports some denials as a failure to connect.
+    """
     while error and not isinstance(error, HfHubHTTPError):
         error = error.__cause__
     status = getattr(getattr(error, "response", None), "status_code", None)
     accept = f"Accept its licence at https://huggingface.co/{name}"
     if status == 401 and get_token():
-        return "the Hub does not accept your token, which may have expired. Create a new one, and set HF_TOKEN to it."
+        return (
+            "the Hub does not accept your token, which may have expired. Create a new one, and set"
+            " HF_TOKEN to it."
+        )
     if isinstance(error, GatedRepoError) and not get_token():
         return f"it is gated, and no token is set. {accept}, and set HF_TOKEN to your token."
     if isinstance(error, GatedRepoError):
         return (
-            f"it is gated, and your token's account has no access. {accept}, and set HF_TOKEN to that account's token."
+            f"it is gated, and your token's account has no access. {accept}, and set HF_TOKEN to"
+            " that account's token."
         )
     if status == 403:
         return (
-            "access is denied (HTTP 403). Set HF_TOKEN to a token that may read gated repositories, and check "
-            "that no proxy blocks the Hub and that the id is right."
+            "access is denied (HTTP 403). Set HF_TOKEN to a token that may read gated repositories,"
+            " and check that no proxy blocks the Hub and that the id is right."
         )
     return None
 
@@ -74,7 +82,12 @@ def _remedy(name: str, error: Exception) -> str:
     if "No space left" in str(error):
         return "Free some disk space, or set HF_HOME to a larger disk."
     if Path(name, "adapter_config.json").expanduser().is_file():
-        return "Check that adapter_config.json names the model that it was trained on, or save it again."
+        return (
+            "Check that adapter_config.json names the model that it was trained on, or save it"
+            " again."
+        )
     if Path(name).expanduser().is_dir():
-        return "The folder should hold the whole output of save_pretrained, for model and tokenizer."
+        return (
+            "The folder should hold the whole output of save_pretrained, for model and tokenizer."
+        )
     return "Check the spelling and the network; a private model needs HF_TOKEN."

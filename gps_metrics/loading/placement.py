@@ -1,4 +1,7 @@
-"""Where a model's weights go. It is worked out from the config, before any weights are downloaded."""
+"""Where a model's weights go.
+
+It is worked out from the config, before any weights are downloaded.
+"""
 
 from typing import Any
 
@@ -11,22 +14,26 @@ from transformers import AutoModelForCausalLM
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.loading.hardware import gpu_bytes
 
-# How much of a GPU the weights should fill at most. The rest is room to work, and sweeps shrink to it.
+# How much of a GPU the weights should fill at most. Sweeps shrink to fit in the rest.
 WEIGHTS_SHARE = 0.85
-# What stays free even in a tight fit, for one prompt's pass and for the workspace that cuBLAS takes on first use.
+# What stays free even in a tight fit, for one prompt's pass and for the workspace that cuBLAS takes
+# on first use.
 _HEADROOM_BYTES, _HEADROOM_SHARE = 1e9, 0.03
 
 
 def skeleton_of(config: Any, dtype: torch.dtype) -> Any:
-    """The model without its weights; None if it is quantised, since the config then does not give its size."""
+    """The model without its weights; None if it is quantised, as its size is then unknown."""
     if getattr(config, "quantization_config", None):
         return None
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict()), dtype=dtype)
+        return AutoModelForCausalLM.from_config(
+            type(config).from_dict(config.to_dict()), dtype=dtype
+        )
 
 
 def weight_bytes(skeleton: Any) -> int:
-    return sum(weight.numel() * weight.element_size() for weight in skeleton.parameters()) if skeleton else 0
+    """The size of a model's weights; 0 for None."""
+    return sum(weight.nbytes for weight in skeleton.parameters()) if skeleton else 0
 
 
 def gpus_hold(gpus: list[torch.device], size: float) -> bool:
@@ -37,8 +44,10 @@ def gpus_hold(gpus: list[torch.device], size: float) -> bool:
 def place(name: str, skeleton: Any, devices: list[torch.device]) -> torch.device | dict[str, Any]:
     """A `device_map`: the first device with room, or else all of them together."""
     size, first = weight_bytes(skeleton), devices[0]
-    if first.type == "cpu" and size > (memory := psutil.virtual_memory().total + psutil.swap_memory().total):
-        raise _too_large(name, skeleton, f"this machine has {gigabytes(memory)}", "Run it on a GPU or a larger machine")
+    with_swap = psutil.virtual_memory().total + psutil.swap_memory().total
+    if first.type == "cpu" and size > with_swap:
+        found = f"this machine has {gigabytes(with_swap)}"
+        raise _too_large(name, skeleton, found, "Run it on a GPU or a larger machine")
     if first.type != "cuda":
         return first
     free = {}
@@ -46,7 +55,8 @@ def place(name: str, skeleton: Any, devices: list[torch.device]) -> torch.device
         free[gpu] = _free_bytes(gpu)
         if size < WEIGHTS_SHARE * free[gpu]:
             return gpu
-    if len(devices) > 1 and (spread := _spread(skeleton, {gpu: WEIGHTS_SHARE * free[gpu] for gpu in free})):
+    comfortable = {gpu: WEIGHTS_SHARE * memory for gpu, memory in free.items()}
+    if len(devices) > 1 and (spread := _spread(skeleton, comfortable)):
         return spread
     at_most = {gpu: _less_headroom(memory) for gpu, memory in free.items()}
     if size < at_most[roomiest := max(free, key=free.__getitem__)]:
@@ -68,7 +78,8 @@ def _less_headroom(free: int) -> float:
 
 def _free_bytes(gpu: torch.device) -> int:
     try:
-        return torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+        kept_by_torch = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+        return torch.cuda.mem_get_info(gpu)[0] + kept_by_torch
     except RuntimeError:  # so full, or so exclusively another's, that it cannot even be asked
         return 0
 
@@ -90,8 +101,12 @@ def _too_large(name: str, skeleton: Any, found: str, remedy: str) -> CircuitErro
     if skeleton is None:
         return CircuitError(f"{name}: there is no room for it; {found}. {remedy}.")
     size, dtype = weight_bytes(skeleton), str(skeleton.dtype).removeprefix("torch.")
-    halve = f", or use --circuit-dtype=bfloat16 ({gigabytes(size / 2)})" if dtype == "float32" else ""
-    return CircuitError(f"{name}: its weights take {gigabytes(size)} in {dtype}, and {found}. {remedy}{halve}.")
+    halve = (
+        f", or use --circuit-dtype=bfloat16 ({gigabytes(size / 2)})" if dtype == "float32" else ""
+    )
+    return CircuitError(
+        f"{name}: its weights take {gigabytes(size)} in {dtype}, and {found}. {remedy}{halve}."
+    )
 
 
 def gigabytes(size: float) -> str:

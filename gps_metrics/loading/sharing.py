@@ -11,7 +11,9 @@ from gps_metrics.loading.load import size_of
 from gps_metrics.loading.placement import gpus_hold
 
 
-def most_workers(wanted: int, sources: list[str], device: str | None, dtype: str | None) -> tuple[int, str]:
+def most_workers(
+    wanted: int, sources: list[str], device: str | None, dtype: str | None
+) -> tuple[int, str]:
     """How many workers to start for these models, and why if that is fewer than `wanted`."""
     devices, cores = allowed_devices(device), torch.get_num_threads()
     if devices[0].type == "cpu":
@@ -30,14 +32,16 @@ def most_workers(wanted: int, sources: list[str], device: str | None, dtype: str
 
 
 @contextmanager
-def share_of_machine(device: str | None, seat: int, workers: int, models: int) -> Iterator[str | None]:
+def share_of_machine(
+    device: str | None, seat: int, workers: int, models: int
+) -> Iterator[str | None]:
     """Keep to the share of one of this machine's workers. Gives the `device` to load a model on."""
     devices, threads = allowed_devices(device), torch.get_num_threads()
     gpus = gpus_among(devices)
     if gpus and workers > len(gpus):
         raise CircuitError(
-            f"{workers} workers share a machine with {len(gpus)} GPU{'s' * (len(gpus) > 1)} to use, and each "
-            "needs its own. Start fewer there, or use --circuit-device=cpu."
+            f"{workers} workers share a machine with {len(gpus)} GPU{'s' * (len(gpus) > 1)} to use,"
+            " and each needs its own. Start fewer there, or use --circuit-device=cpu."
         )
     own = gpus[seat::workers]
     torch.set_num_threads(max(1, threads // min(workers, models)))

@@ -1,7 +1,8 @@
 """The pytest plugin. Loading it imports no torch, and it is silent in a project with no claims.
 
-`results` turns each test into a claim's record, where the test runs, and `data.judging` gives the verdict.
-The record travels on pytest's report to `recording`, which writes the run down and sets the exit code.
+`results` turns each test into a claim's record, where the test runs, and `data.judging` gives the
+verdict. The record travels on pytest's report to `recording`, which writes the run down and sets
+the exit code.
 """
 
 from functools import partial
@@ -48,9 +49,13 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
 def pytest_configure(config: pytest.Config) -> None:
     for kind, meaning in KINDS.items():
         config.addinivalue_line("markers", f"{kind}(label=None, gate=False): {meaning}")
-    config.addinivalue_line("markers", "circuit_group(title, about=''): the chapter in which reports show a claim")
+    config.addinivalue_line(
+        "markers", "circuit_group(title, about=''): the chapter in which reports show a claim"
+    )
     config.addinivalue_line("markers", "circuit_model(id): a claim about that model alone")
-    config.addinivalue_line("markers", "circuit_miss(id, reason): a claim that is published as failing on that model")
+    config.addinivalue_line(
+        "markers", "circuit_miss(id, reason): a claim that is published as failing on that model"
+    )
     settings = config.stash[SETTINGS] = Settings(config)
     collector, gaps = Collector(settings), Gaps(settings)
     config.pluginmanager.register(collector, "circuit-collector")

@@ -32,11 +32,16 @@ class ClaimState:
 
     def require_first_comparison(self) -> None:
         if self.has_compared:
-            raise CircuitError("This test makes two comparisons, and a claim is one. Split it in two tests.")
+            raise CircuitError(
+                "This test makes two comparisons, and a claim is one. Split it in two tests."
+            )
 
 
 class Claim:
-    """`assert claim(measured) >= bound`. Value, interval and bound are recorded whether it holds or not."""
+    """`assert claim(measured) >= bound`.
+
+    Value, interval and bound are recorded whether it holds or not.
+    """
 
     def __init__(self, state: ClaimState) -> None:
         self._state, self._record = state, state.record
@@ -48,9 +53,14 @@ class Claim:
         published: float | None = None,
         unit: str | None = None,
     ) -> "Claimed":
-        """`published` is shown beside the value. `unit="share"` prints a plain number as a percentage."""
+        """`published` is shown beside the value.
+
+        `unit="share"` prints a plain number as a percentage.
+        """
         if self._state.is_stated:
-            raise CircuitError("This test calls claim() twice, and a test is one claim. Split it in two tests.")
+            raise CircuitError(
+                "This test calls claim() twice, and a test is one claim. Split it in two tests."
+            )
         self._state.is_stated, record = True, self._record
         if isinstance(measured, Measurement | Count):
             record.value = finite(measured.value)
@@ -59,7 +69,9 @@ class Claim:
         elif isinstance(measured, SupportsFloat):
             record.value = finite(measured)
         else:
-            raise CircuitError(f"claim() got a {type(measured).__name__}. Pass a measurement or a number.")
+            raise CircuitError(
+                f"claim() got a {type(measured).__name__}. Pass a measurement or a number."
+            )
         if isinstance(measured, Measurement):
             record.unit, record.method = measured.unit, measured.method
             record.interval = None if record.value is None else measured.interval
@@ -73,32 +85,52 @@ class Claim:
         self._record.details.append(str(text))
 
     def name_items(self, names: Mapping[Any, str]) -> None:
-        """Have reports show items as `{id: name}` says. Ids still pair measurements, and match the baseline."""
+        """Have reports show items as `{id: name}` says.
+
+        Ids still pair measurements, and match the baseline.
+        """
         self._record.item_names |= {str(item): str(name) for item, name in names.items()}
 
     def attach(
-        self, title: str, rows: Iterable[Mapping[str, Any]], *, caption: str = "", flag: str | None = None
+        self,
+        title: str,
+        rows: Iterable[Mapping[str, Any]],
+        *,
+        caption: str = "",
+        flag: str | None = None,
     ) -> None:
-        """Add a table to the report. Rows with something in the column `flag` are marked, and come first."""
+        """Add a table to the report.
+
+        Rows with something in the column `flag` are marked, and come first.
+        """
         self._record.attachments.append(plots.table(title, rows, caption, flag))
 
-    def plot(self, title: str, rows: plots.Rows, *, axis: str | None = None, caption: str = "") -> None:
+    def plot(
+        self, title: str, rows: plots.Rows, *, axis: str | None = None, caption: str = ""
+    ) -> None:
         """Add rows of dots to the report's figure of that title, which several claims may share.
 
-        A measurement gives a dot for each item, and a list of measurements a dot for each. If a row is this
-        claim's own measurement, its bound is drawn on that row.
+        A measurement gives a dot for each item, and a list of measurements a dot for each. If a row
+        is this claim's own measurement, its bound is drawn on that row.
         """
         self._record.attachments.append(plots.dots(title, rows, axis, caption))
 
     def plot_words(
-        self, title: str, words: Sequence[str], shares: Mapping[Any, Sequence[SupportsFloat]], *, caption: str = ""
+        self,
+        title: str,
+        words: Sequence[str],
+        shares: Mapping[Any, Sequence[SupportsFloat]],
+        *,
+        caption: str = "",
     ) -> None:
         """Draw a share for each word, such as a head's attention, under each name."""
         self._record.attachments.append(plots.words(title, words, shares, caption))
 
 
 class Claimed:
-    """Compare this with the bound: as it is, under `abs()`, or by `.low` or `.high` of its interval."""
+    """Compare this with the bound: as it is, under `abs()`, or by `.low` or `.high` of its
+    interval.
+    """
 
     def __init__(self, state: ClaimState, of: Subject) -> None:
         self._state, self._of = state, of
@@ -138,8 +170,8 @@ class Claimed:
     def _narrowed(self, of: Subject) -> "Claimed":
         if self._of not in ("value", of):
             raise CircuitError(
-                "abs(), .low and .high do not combine. To hold an interval near 0, make two claims: "
-                "claim(x).high < bound, and claim(x).low > -bound."
+                "abs(), .low and .high do not combine. To hold an interval near 0, make two claims:"
+                " claim(x).high < bound, and claim(x).low > -bound."
             )
         return Claimed(self._state, of)
 
@@ -150,7 +182,9 @@ class Claimed:
         if isinstance(limit, _APPROX) and op in ("==", "!="):
             limit, tolerance = limit.expected, finite(limit.tolerance)
         if not isinstance(limit, SupportsFloat):
-            raise CircuitError(f"A claim is compared with {limit!r}. Use a number or a measurement.")
+            raise CircuitError(
+                f"A claim is compared with {limit!r}. Use a number or a measurement."
+            )
         if record.value is not None and record.subject(self._of) is None:
             raise Inconclusive("The claim is about an interval, which needs two items or more.")
         record.bound = Bound(op=op, value=finite(limit), of=self._of, tolerance=tolerance)

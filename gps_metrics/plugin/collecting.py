@@ -32,10 +32,14 @@ class Collector:
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if MODEL_PARAMETER in metafunc.fixturenames and (names := list(self._settings.models)):
-            metafunc.parametrize(MODEL_PARAMETER, names, ids=_test_id, indirect=True, scope="session")
+            metafunc.parametrize(
+                MODEL_PARAMETER, names, ids=_test_id, indirect=True, scope="session"
+            )
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
+    def pytest_collection_modifyitems(
+        self, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
         seen: dict[tuple[str | None, str], str] = {}
         for item in items:
             if isinstance(item, pytest.Function) and self._is_claim(item):
@@ -79,12 +83,17 @@ class Collector:
         lines = self._settings.header() if any(map(_model_of, [*items, *self._deselected])) else []
         if self._deselected:
             about = sorted({model for item in self._deselected for model in models_claimed(item)})
-            lines.append(f"Claims about other models, deselected: {len(self._deselected)} ({', '.join(about)})")
+            lines.append(
+                f"Claims about other models, deselected: {len(self._deselected)}"
+                f" ({', '.join(about)})"
+            )
         return lines
 
 
 def kinds_that_make_claims(settings: Settings) -> set[str]:
-    """All our markers, except that a project which names no model may register one for a purpose of its own."""
+    """All our markers, except that a project which names no model may register one for a purpose of
+    its own.
+    """
     registered = [re.split(r"[:(]", line)[0].strip() for line in settings.config.getini("markers")]
     return {kind for kind in KINDS if registered.count(kind) == 1 or settings.models}
 
@@ -135,5 +144,6 @@ def _group_of(item: pytest.Item) -> Group | None:
         return Group(**dict(zip(("title", "about"), marker.args, strict=False)), **marker.kwargs)
     except (TypeError, ValueError):
         raise pytest.UsageError(
-            f'{item.nodeid}: its circuit_group marker is malformed. Write circuit_group("title", about="text").'
+            f'{item.nodeid}: its circuit_group marker is malformed. Write circuit_group("title",'
+            ' about="text").'
         ) from None

@@ -26,7 +26,10 @@ _STOPS: dict[type[BaseException], How] = {  # subclasses before their bases
     CircuitError: "error",
 }
 _CHECKING_NAME = re.compile(r"(?i)assert.*|raises|warns")
-_LIBRARIES = [Path(__file__).parents[1], *(Path(sysconfig.get_path(kind)) for kind in ("stdlib", "purelib", "platlib"))]
+_LIBRARIES = [
+    Path(__file__).parents[1],
+    *(Path(sysconfig.get_path(kind)) for kind in ("stdlib", "purelib", "platlib")),
+]
 
 
 def ending_of(raised: BaseException, when: str) -> Ending:
@@ -46,7 +49,9 @@ class Checks:
 
 @contextmanager
 def watching_for_checks() -> Iterator[Checks]:
-    """Note whether the block runs a function of the project's that can raise, or has one call a library's assertion."""
+    """Note whether the block runs a function of the project's that can raise, or has one call a
+    library's assertion.
+    """
     checks = Checks()
 
     def on_event(frame: FrameType, event: str, _: object) -> None:
@@ -69,15 +74,21 @@ def _is_a_check(frame: FrameType) -> bool:
     if _is_of_the_project(frame.f_code.co_filename):
         return _can_fail(frame.f_code)
     # Any library raises on bad input, which says nothing of what the test checks.
-    is_called_by_the_project = frame.f_back is not None and _is_of_the_project(frame.f_back.f_code.co_filename)
+    is_called_by_the_project = frame.f_back is not None and _is_of_the_project(
+        frame.f_back.f_code.co_filename
+    )
     return is_called_by_the_project and bool(_CHECKING_NAME.fullmatch(frame.f_code.co_name))
 
 
 @cache
 def _can_fail(code: CodeType) -> bool:
-    return "fail" in code.co_names or any(step.opname == "RAISE_VARARGS" for step in dis.get_instructions(code))
+    return "fail" in code.co_names or any(
+        step.opname == "RAISE_VARARGS" for step in dis.get_instructions(code)
+    )
 
 
 @cache
 def _is_of_the_project(file: str) -> bool:
-    return not file.startswith("<") and not any(Path(file).is_relative_to(library) for library in _LIBRARIES)
+    return not file.startswith("<") and not any(
+        Path(file).is_relative_to(library) for library in _LIBRARIES
+    )

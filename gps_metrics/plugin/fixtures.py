@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 @pytest.fixture(scope="session")
 def _circuit_model_name(request: pytest.FixtureRequest) -> str:
     if not hasattr(request, "param"):
-        raise CircuitError("No model is named. Pass --circuit-model=ID, or set circuit_model in pytest.ini.")
+        raise CircuitError(
+            "No model is named. Pass --circuit-model=ID, or set circuit_model in pytest.ini."
+        )
     return request.param
 
 
@@ -41,7 +43,10 @@ def circuit_model(pytestconfig: pytest.Config, _circuit_model_name: str) -> Iter
     from gps_metrics.plugin import loading
 
     settings = pytestconfig.stash[SETTINGS]
-    record, in_use = settings.models[_circuit_model_name], settings.baseline_for(_circuit_model_name)
+    record, in_use = (
+        settings.models[_circuit_model_name],
+        settings.baseline_for(_circuit_model_name),
+    )
     loading.free_previous_model()
     capture = pytestconfig.pluginmanager.getplugin("capturemanager")
     uncaptured = capture.global_and_fixture_disabled if capture else nullcontext
@@ -61,40 +66,68 @@ def circuit_model(pytestconfig: pytest.Config, _circuit_model_name: str) -> Iter
 @pytest.fixture
 def _circuit_claim(request: pytest.FixtureRequest) -> ClaimState:
     if CLAIM not in request.node.stash:
-        raise CircuitError("The claim fixture was requested at run time. Name it among the test's arguments.")
+        raise CircuitError(
+            "The claim fixture was requested at run time. Name it among the test's arguments."
+        )
     return request.node.stash[CLAIM]
 
 
 @pytest.fixture
 def claim(_circuit_claim: ClaimState) -> Claim:
-    """`assert claim(measured) >= bound` records value, interval and bound, whether it holds or not."""
+    """`assert claim(measured) >= bound` records value, interval and bound,
+    whether it holds or not.
+    """
     return Claim(_circuit_claim)
 
 
 @pytest.fixture
 def circuit_snapshot(
-    pytestconfig: pytest.Config, snapshot: SnapshotAssertion, _circuit_model_name: str, _circuit_claim: ClaimState
+    pytestconfig: pytest.Config,
+    snapshot: SnapshotAssertion,
+    _circuit_model_name: str,
+    _circuit_claim: ClaimState,
 ) -> Callable[..., Expected]:
-    """`assert {name: values} == circuit_snapshot(tolerance=0.03)` draws curves and holds them to the baseline."""
+    """`assert {name: values} == circuit_snapshot(tolerance=0.03)` draws curves and holds them to
+    the baseline.
+    """
     settings, claim_id = pytestconfig.stash[SETTINGS], _circuit_claim.record.id
     in_use = settings.baseline_for(_circuit_model_name)
 
     def within(
-        tolerance: float, unit: str = "", *, title: str | None = None, over: str = "layer", caption: str = ""
+        tolerance: float,
+        unit: str = "",
+        *,
+        title: str | None = None,
+        over: str = "layer",
+        caption: str = "",
     ) -> Expected:
-        template = Snapshot(series={}, baseline=in_use.snapshot(claim_id), tolerance=tolerance, unit=unit, over=over)
+        template = Snapshot(
+            series={}, baseline=in_use.snapshot(claim_id), tolerance=tolerance, unit=unit, over=over
+        )
         path, obstacle = in_use.stored.folder / snapshot_name(claim_id), _obstacle(settings, in_use)
         return Expected(
-            _circuit_claim, snapshot, path, title or claim_id, caption, template, settings.updating, obstacle
+            _circuit_claim,
+            snapshot,
+            path,
+            title or claim_id,
+            caption,
+            template,
+            settings.updating,
+            obstacle,
         )
 
     return within
 
 
 def _obstacle(settings: Settings, in_use: BaselineInUse) -> Incomparable | CircuitError | None:
-    """Why snapshots cannot be compared. A baseline that is only mislaid is an error, since it could hide drift."""
+    """Why snapshots cannot be compared.
+
+    A baseline that is only mislaid is an error, since it could hide drift.
+    """
     if in_use.other_shape:
-        return Incomparable("The baseline is of another shape, so its layers and heads are not this model's.")
+        return Incomparable(
+            "The baseline is of another shape, so its layers and heads are not this model's."
+        )
     if in_use.stored.recorded or settings.updating:
         return None
     if in_use.mislaid:

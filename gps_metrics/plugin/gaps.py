@@ -1,4 +1,6 @@
-"""What of a suite was not collected: filtered out by the user, or skipped or broken as a whole file."""
+"""What of a suite was not collected: filtered out by the user, or skipped or broken as a whole
+file.
+"""
 
 import glob
 from collections.abc import Generator
@@ -30,16 +32,29 @@ class Gaps:
         report = yield
         if not report.passed:
             self._has_lost_a_file = True
-            conftests = [Path(module.__file__) for module in self._project_plugins() if module.__file__]
-            setattr(report, HIDES_CLAIMS, has_claims(collector.path, conftests, kinds_that_make_claims(self._settings)))
+            conftests = [
+                Path(module.__file__) for module in self._project_plugins() if module.__file__
+            ]
+            setattr(
+                report,
+                HIDES_CLAIMS,
+                has_claims(collector.path, conftests, kinds_that_make_claims(self._settings)),
+            )
         return report
 
     @cached_property
     def is_unfiltered(self) -> bool:
-        """Whether a claim that was not collected can be taken to be gone. Ask once collection is over."""
+        """Whether a claim that was not collected can be taken to be gone.
+
+        Ask once collection is over.
+        """
         has_filter = any(self._config.getoption(name, None) for name in _FILTERS)
-        ignores_files = any(vars(module).get(name) for module in self._project_plugins() for name in _IGNORE_LISTS)
-        return self._covers_every_path() and not (has_filter or ignores_files or self._has_lost_a_file)
+        ignores_files = any(
+            vars(module).get(name) for module in self._project_plugins() for name in _IGNORE_LISTS
+        )
+        return self._covers_every_path() and not (
+            has_filter or ignores_files or self._has_lost_a_file
+        )
 
     def _covers_every_path(self) -> bool:
         config, root = self._config, self._config.rootpath
@@ -56,4 +71,8 @@ class Gaps:
         manager = self._config.pluginmanager
         installed = [plugin for plugin, _ in manager.list_plugin_distinfo()]
         modules = [plugin for plugin in manager.get_plugins() if isinstance(plugin, ModuleType)]
-        return [module for module in modules if module not in installed and not module.__name__.startswith("_pytest")]
+        return [
+            module
+            for module in modules
+            if module not in installed and not module.__name__.startswith("_pytest")
+        ]

@@ -17,7 +17,10 @@ def pytest_circuit_default_models(config: pytest.Config) -> tuple[list[str], str
 
 @pytest.hookspec(firstresult=True)
 def pytest_circuit_stimuli(config: pytest.Config) -> tuple[str, str] | None:
-    """The name of the suite's stimulus set, and a hash of its content. Baselines are kept per set."""
+    """The name of the suite's stimulus set, and a hash of its content.
+
+    Baselines are kept per set.
+    """
 
 
 @pytest.hookspec(firstresult=True)
@@ -29,7 +32,8 @@ def pytest_circuit_introduction(config: pytest.Config) -> Introduction | None:
 def pytest_circuit_load_model(
     config: pytest.Config, name: str, source: str, dtype: str | None, device: str | None
 ) -> "Model | None":
-    """Load `--circuit-model=NAME=SOURCE` the project's own way, or return None to leave it to the plugin.
+    """Load `--circuit-model=NAME=SOURCE` the project's own way, or return None to leave it to the
+    plugin.
 
     Return what `load_model` gives. `dtype` and `device` are None unless the run asks for one.
     """

@@ -1,7 +1,8 @@
-"""Makes pytest's JUnit file agree with the exit code: whatever turns the run red is a failure in it.
+"""Makes pytest's JUnit file agree with the exit code: whatever turns the run red is a failure in
+it.
 
-pytest writes an inconclusive claim as skipped and a fixture's error as an error, and knows nothing of a
-run's other problems. It has no hook for that, so the file is amended once it is written.
+pytest writes an inconclusive claim as skipped and a fixture's error as an error, and knows nothing
+of a run's other problems. It has no hook for that, so the file is amended once it is written.
 """
 
 import os
@@ -22,7 +23,11 @@ _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 def junit_path(config: pytest.Config) -> Path | None:
     given = config.getoption("xmlpath", None)
-    return config.invocation_params.dir / Path(os.path.expandvars(given)).expanduser() if given else None
+    return (
+        config.invocation_params.dir / Path(os.path.expandvars(given)).expanduser()
+        if given
+        else None
+    )
 
 
 def amend(path: Path, problems: Sequence[str]) -> None:
@@ -33,7 +38,12 @@ def amend(path: Path, problems: Sequence[str]) -> None:
         if (reason := _take_mark(case)) is not None and case.find("failure") is None:
             _fail(case, reason)
     for number, problem in enumerate(problems, start=1):
-        _fail(SubElement(suite, "testcase", classname="circuit claims", name=f"problem {number}", time="0"), problem)
+        _fail(
+            SubElement(
+                suite, "testcase", classname="circuit claims", name=f"problem {number}", time="0"
+            ),
+            problem,
+        )
     suite.set("tests", str(int(suite.get("tests", 0)) + len(problems)))
     for count, tag in [("failures", "failure"), ("errors", "error"), ("skipped", "skipped")]:
         suite.set(count, str(len(suite.findall(f"testcase/{tag}"))))

@@ -1,4 +1,7 @@
-"""Loading the model under test, by the project's hook or else by `load_model`. This imports torch."""
+"""Loading the model under test, by the project's hook or else by `load_model`.
+
+This imports torch.
+"""
 
 import gc
 import sys
@@ -49,13 +52,23 @@ def load(settings: Settings, record: ModelRecord, device: str | None) -> Model:
 def _require_as_asked(model: object, name: str, dtype: str | None, device: str | None) -> None:
     if not isinstance(model, Model):
         raise CircuitError(
-            f"{name}: {_HOOK} returned a {type(model).__name__}. Return load_model(module, tokenizer), or None."
+            f"{name}: {_HOOK} returned a {type(model).__name__}. Return load_model(module,"
+            " tokenizer), or None."
         )
     if dtype and choose_dtype(dtype, model.module.device) != model.module.dtype:
-        raise CircuitError(f"{name}: {_HOOK} loaded it in {model.dtype}, not {dtype}. Have it use its dtype argument.")
-    allowed = {str(torch.empty(0, device=d).device if d.index is None else d) for d in allowed_devices(device or "cpu")}
+        raise CircuitError(
+            f"{name}: {_HOOK} loaded it in {model.dtype}, not {dtype}. Have it use its dtype"
+            " argument."
+        )
+    allowed = {
+        str(torch.empty(0, device=d).device if d.index is None else d)
+        for d in allowed_devices(device or "cpu")
+    }
     if device and not set(model.device.split(",")) <= allowed:
-        raise CircuitError(f"{name}: {_HOOK} put it on {model.device}, not {device}. Have it use its device argument.")
+        raise CircuitError(
+            f"{name}: {_HOOK} put it on {model.device}, not {device}. Have it use its device"
+            " argument."
+        )
 
 
 def gpus_can_hold(config: pytest.Config, n_parameters: float) -> bool:
@@ -74,7 +87,11 @@ def gpus_can_hold(config: pytest.Config, n_parameters: float) -> bool:
 
 def device_for(settings: Settings) -> AbstractContextManager[str | None]:
     device, worker = settings.get("device"), settings.worker
-    return share_of_machine(device, worker.seat, worker.workers, len(worker.models)) if worker else nullcontext(device)
+    return (
+        share_of_machine(device, worker.seat, worker.workers, len(worker.models))
+        if worker
+        else nullcontext(device)
+    )
 
 
 def free_previous_model() -> None:

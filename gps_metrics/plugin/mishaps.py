@@ -1,4 +1,6 @@
-"""What can go wrong with a run apart from its claims: files that are skipped whole, lost workers, interruptions."""
+"""What can go wrong with a run apart from its claims: files that are skipped whole, lost workers,
+interruptions.
+"""
 
 import os
 import signal
@@ -31,12 +33,16 @@ class Mishaps:
 
     @property
     def is_about_claims(self) -> bool:
-        """False in a project without claims, where the plugin stays silent. xdist's controller collects nothing."""
+        """False in a project without claims, where the plugin stays silent. xdist's controller
+        collects nothing.
+        """
         return bool(self._collector.suite or self._judged or self._settings.models)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionstart(self) -> Generator[None, None, None]:
-        """A session that is stopped as it starts is never finished, so its exit code cannot be set later."""
+        """A session that is stopped as it starts is never finished, so its exit code cannot be set
+        later.
+        """
         try:
             return (yield)
         except pytest.exit.Exception as stop:
@@ -46,12 +52,20 @@ class Mishaps:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if getattr(report, HIDES_CLAIMS, False):
-            why = report.longrepr[2] if isinstance(report.longrepr, tuple) else "it could not be imported"
-            self.problems.append(f"{report.nodeid}: its claims did not run ({why}). Mend that, or --ignore it.")
+            why = (
+                report.longrepr[2]
+                if isinstance(report.longrepr, tuple)
+                else "it could not be imported"
+            )
+            self.problems.append(
+                f"{report.nodeid}: its claims did not run ({why}). Mend that, or --ignore it."
+            )
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        may_run_claims = self.is_about_claims if is_controller(session.config) else will_run_claims(session)
+        may_run_claims = (
+            self.is_about_claims if is_controller(session.config) else will_run_claims(session)
+        )
         with _termination_as_interrupt() if may_run_claims else nullcontext():
             return (yield)
 
@@ -59,7 +73,9 @@ class Mishaps:
         if has_result(report):
             self._judged.add(report.nodeid)
         elif report.failed and report.nodeid in self._judged:
-            self.problems.append(f"{report.nodeid}: a fixture failed after the claim. pytest's own output says why.")
+            self.problems.append(
+                f"{report.nodeid}: a fixture failed after the claim. pytest's own output says why."
+            )
 
     def pytest_keyboard_interrupt(self) -> None:
         """pytest calls this for `pytest.exit` too, whatever code that asks for."""
@@ -73,8 +89,9 @@ class Mishaps:
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         if error and self.is_about_claims:
             self.problems.append(
-                f"The worker {node.gateway.id} was lost ({error}), and the claims that it had not finished are "
-                "missing. Check that its machine has the memory for the model, and run again."
+                f"The worker {node.gateway.id} was lost ({error}), and the claims that it had not"
+                " finished are missing. Check that its machine has the memory for the model, and"
+                " run again."
             )
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
@@ -90,14 +107,24 @@ def will_run_claims(session: pytest.Session) -> bool:
 def only_looks(config: pytest.Config) -> bool:
     """Whether pytest was asked for a listing, and so runs no test."""
     options = vars(config.known_args_namespace) | vars(config.option)
-    listings = ("collectonly", "setuponly", "setupplan", "help", "version", "markers", "showfixtures", "cacheshow")
+    listings = (
+        "collectonly",
+        "setuponly",
+        "setupplan",
+        "help",
+        "version",
+        "markers",
+        "showfixtures",
+        "cacheshow",
+    )
     return any(options.get(name) for name in (*listings, "show_fixtures_per_test"))
 
 
 @contextmanager
 def _termination_as_interrupt() -> Iterator[None]:
     """CI stops a job with SIGTERM. Taken as Ctrl-C, it lets the finished claims be written."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return
     own_process = os.getpid()

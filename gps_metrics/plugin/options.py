@@ -20,10 +20,22 @@ from gps_metrics.data.stored_baseline import read_baseline
 
 _OPTIONS = {
     "baseline": ("NAME", "hold the model to that model's baseline, and to the claims about it"),
-    "device": ("DEVICE", "cpu, cuda, cuda:1, or a list like cuda:0,cuda:1 (default: the best available)"),
-    "dtype": ("DTYPE", "bfloat16 or float32 (default: bfloat16 if the checkpoint is in it and the hardware has it)"),
+    "device": (
+        "DEVICE",
+        "cpu, cuda, cuda:1, or a list like cuda:0,cuda:1 (default: the best available)",
+    ),
+    "dtype": (
+        "DTYPE",
+        (
+            "bfloat16 or float32 (default: bfloat16 if the checkpoint is in it and the hardware"
+            " has it)"
+        ),
+    ),
     "engine": ("ENGINE", "fast (default), general or transformer_lens"),
-    "report": ("DIR", "where run.json, report.html and summary.md go (default: a new folder under reports/)"),
+    "report": (
+        "DIR",
+        "where run.json, report.html and summary.md go (default: a new folder under reports/)",
+    ),
     "baseline_dir": ("DIR", "where baselines are kept (default: baselines/)"),
 }
 
@@ -31,7 +43,9 @@ _OPTIONS = {
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("circuit", "circuit assertions")
     model_help = "a Hugging Face id or a folder; repeatable"
-    group.addoption("--circuit-model", action="append", metavar="[NAME=]ID[@REVISION]", help=model_help)
+    group.addoption(
+        "--circuit-model", action="append", metavar="[NAME=]ID[@REVISION]", help=model_help
+    )
     parser.addini("circuit_model", f"{model_help}, one a line", type="linelist")
     for name, (metavar, text) in _OPTIONS.items():
         group.addoption(f"--circuit-{name.replace('_', '-')}", metavar=metavar, help=text)
@@ -42,14 +56,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def require_joined_flags(early_config: pytest.Config, args: list[str]) -> None:
-    """pytest picks its rootdir before it knows our flags, and so takes their values for test paths."""
+    """pytest picks its rootdir before it knows our flags,
+    and so takes their values for test paths.
+    """
     ini = early_config.inipath
     if ini and early_config.invocation_params.dir.is_relative_to(ini.parent):
         return
     for flag, value in pairwise(args):
         if flag.startswith("--circuit-") and "=" not in flag and os.path.exists(value):  # noqa: PTH110
             raise pytest.UsageError(
-                f"{flag} {value}: pytest takes that for a test path, and can miss its settings. Write {flag}={value}."
+                f"{flag} {value}: pytest takes that for a test path, and can miss its settings."
+                f" Write {flag}={value}."
             )
 
 
@@ -67,7 +84,10 @@ WORKER_INPUT = "circuit"
 
 
 class WorkerInput(BaseModel):
-    """What the controller tells an xdist worker. It has `seat` among the `workers` of its machine."""
+    """What the controller tells an xdist worker.
+
+    It has `seat` among the `workers` of its machine.
+    """
 
     models: list[ModelRecord]
     grouped: bool
@@ -82,19 +102,24 @@ class Settings:
         self.strict = bool(self.get("strict"))
         self.held_to = _name_of(self.get("baseline"))
         self.report_dir = option_path(config, "circuit_report")
-        self.baseline_dir = option_path(config, "circuit_baseline_dir") or config.rootpath / "baselines"
+        self.baseline_dir = (
+            option_path(config, "circuit_baseline_dir") or config.rootpath / "baselines"
+        )
         self.models_with_claims: set[str] = set()
-        self.baselines: dict[str, BaselineInUse] = {}  # of the models whose claims have asked for one
+        self.baselines: dict[
+            str, BaselineInUse
+        ] = {}  # of the models whose claims have asked for one
         self.executors: dict[str, Mapping[str, str | None]] = {}  # of the models loaded so far
         self._inputs: dict[str, str] = {}
         if self.updating and self.held_to:
             raise pytest.UsageError(
-                "--snapshot-update writes a model's own baseline, and --circuit-baseline holds it to "
-                "another's. Drop one of them."
+                "--snapshot-update writes a model's own baseline, and --circuit-baseline holds it"
+                " to another's. Drop one of them."
             )
         told = getattr(config, "workerinput", {}).get(WORKER_INPUT)
         self.worker = WorkerInput.model_validate_json(told) if told else None
-        # Workers must agree on the models, and their own hardware or disk could lead them to others.
+        # Workers must agree on the models, and their own hardware or disk could lead them to
+        # others.
         self._named = (
             {model.name: model for model in self.worker.models}
             if self.worker
@@ -102,7 +127,11 @@ class Settings:
         )
 
     def get(self, name: str) -> Any:
-        return self.config.getoption(f"circuit_{name}") or self.config.getini(f"circuit_{name}") or None
+        return (
+            self.config.getoption(f"circuit_{name}")
+            or self.config.getini(f"circuit_{name}")
+            or None
+        )
 
     @cached_property
     def models(self) -> dict[str, ModelRecord]:
@@ -125,14 +154,20 @@ class Settings:
         return StimulusSet(name=found[0], hash=found[1]) if found else StimulusSet()
 
     def names_of(self, model: str) -> set[str]:
-        """The names by which claims can mean a model: its own, its id, `id@revision`, and the one it is held to."""
+        """The names by which claims can mean a model: its own, its id, `id@revision`, and the one
+        it is held to.
+        """
         source, revision = split_revision(self._as_asked[model].source)
         return {model, source, f"{source}@{revision or 'main'}", *filter(None, [self.held_to])}
 
     def inputs_of(self, model: str) -> str:
-        """A hash of the stimuli and of the baseline that the model is held to, as they are on this disk."""
+        """A hash of the stimuli and of the baseline that the model is held to, as they are on this
+        disk.
+        """
         if model not in self._inputs:
-            self._inputs[model] = fingerprint(self.baseline_dir, self.stimuli, self.held_to or model)
+            self._inputs[model] = fingerprint(
+                self.baseline_dir, self.stimuli, self.held_to or model
+            )
         return self._inputs[model]
 
     def baseline_for(self, model: str) -> BaselineInUse:
@@ -144,13 +179,18 @@ class Settings:
             if self.held_to and not stored.recorded and name not in self.models_with_claims:
                 known = ", ".join(names_on_record(self.baseline_dir, self.stimuli)) or "none"
                 raise CircuitError(
-                    f"--circuit-baseline={name}: there is no baseline in {folder}, and no claim about that "
-                    f"model. Name one that is on record ({known}), or run that model with --snapshot-update first."
+                    f"--circuit-baseline={name}: there is no baseline in {folder}, and no claim"
+                    f" about that model. Name one that is on record ({known}), or run that model"
+                    " with --snapshot-update first."
                 )
-            if self.held_to not in (None, asked := self.get("baseline")) and stored.is_of_a_namesake(Path(asked)):
+            if self.held_to not in (
+                None,
+                asked := self.get("baseline"),
+            ) and stored.is_of_a_namesake(Path(asked)):
                 raise CircuitError(
-                    f'--circuit-baseline={asked}: the baseline "{name}" is of another folder with that name. '
-                    f"Record this one under a name of its own, with --circuit-model=NAME={asked} --snapshot-update."
+                    f'--circuit-baseline={asked}: the baseline "{name}" is of another folder with'
+                    " that name. Record this one under a name of its own, with"
+                    f" --circuit-model=NAME={asked} --snapshot-update."
                 )
             self.baselines[model] = BaselineInUse(stored)
             if not (stored.recorded or self.updating):
@@ -162,8 +202,15 @@ class Settings:
 
 
 def _name_of(baseline: str | None) -> str | None:
-    """A path stands for its folder's name, as in --circuit-model. An id is a name, whatever folders there are."""
-    spelt_as_path = baseline and (baseline.startswith((".", "/", "~")) or baseline.endswith("/")) and "/" in baseline
+    """A path stands for its folder's name, as in --circuit-model.
+
+    An id is a name, whatever folders there are.
+    """
+    spelt_as_path = (
+        baseline
+        and (baseline.startswith((".", "/", "~")) or baseline.endswith("/"))
+        and "/" in baseline
+    )
     return Path(baseline).expanduser().resolve().name if baseline and spelt_as_path else baseline
 
 
@@ -176,7 +223,8 @@ def _records(texts: list[str], why: str | None) -> dict[str, ModelRecord]:
             raise pytest.UsageError(f"--circuit-model: {error}") from None
         if slug(model.name).lower() in {slug(name).lower() for name in records}:
             raise pytest.UsageError(
-                f'--circuit-model: two models are named "{model.name}". Tell them apart with NAME={model.source}.'
+                f'--circuit-model: two models are named "{model.name}". Tell them apart with'
+                f" NAME={model.source}."
             )
         records[model.name] = ModelRecord(name=model.name, source=model.source, why=why)
     return records

@@ -22,7 +22,9 @@ from gps_metrics.report.terminal import summary
 from gps_metrics.report.writing import PAGE, RECORD, write_run
 
 _UNREADABLE = StimulusSet(name="unreadable")
-_UNFINISHED = "The run has not finished. If it is no longer under way, it was killed, perhaps for memory."
+_UNFINISHED = (
+    "The run has not finished. If it is no longer under way, it was killed, perhaps for memory."
+)
 
 
 class Recorder:
@@ -62,14 +64,19 @@ class Recorder:
         self._compare_inputs()
         if self._settings.updating and not self._problems:
             self._update_baselines()
-        if not verifies_anything([r.claim for r in self._results]) and not any(r.new_snapshot for r in self._results):
+        if not verifies_anything([r.claim for r in self._results]) and not any(
+            r.new_snapshot for r in self._results
+        ):
             self._problems.append(NOTHING_VERIFIED)
         run = self._run = self._assemble()
         session.exitstatus = exit_code(run.claims, run.problems, session.exitstatus)
         folder = self._report_dir()
         write_run(run, folder)
         config.stash[report_folder.IS_CURRENT] = True
-        self._written += [f"record: {self._shown(folder / RECORD)}", f"report: {self._shown(folder / PAGE)}"]
+        self._written += [
+            f"record: {self._shown(folder / RECORD)}",
+            f"report: {self._shown(folder / PAGE)}",
+        ]
         if (junit_file := junit.junit_path(config)) and session.exitstatus:
             junit.amend(junit_file, run.problems)
 
@@ -82,12 +89,20 @@ class Recorder:
                 terminalreporter.write_line(line)
 
     def _compare_inputs(self) -> None:
-        """A remote worker reads its own disk, where a missing baseline would skip the comparison with it."""
-        for model, inputs in dict.fromkeys((result.claim.model, result.inputs) for result in self._results):
-            if model and inputs and (self._stimuli() == _UNREADABLE or inputs != self._settings.inputs_of(model)):
+        """A remote worker reads its own disk, where a missing baseline would skip the comparison
+        with it.
+        """
+        for model, inputs in dict.fromkeys(
+            (result.claim.model, result.inputs) for result in self._results
+        ):
+            if (
+                model
+                and inputs
+                and (self._stimuli() == _UNREADABLE or inputs != self._settings.inputs_of(model))
+            ):
                 self._problems.append(
-                    f"{model}: its worker has other stimuli or another baseline than this checkout. "
-                    "Copy them to the worker, and run again."
+                    f"{model}: its worker has other stimuli or another baseline than this checkout."
+                    " Copy them to the worker, and run again."
                 )
 
     def _models(self) -> list[ModelRecord]:
@@ -101,7 +116,11 @@ class Recorder:
                 "notes": list(dict.fromkeys(old.notes + model.notes)),
             }
             merged[model.name] = (model if model.dtype else old).model_copy(update=both)
-        return [merged[name] for name in {**self._settings.models, **merged} if name in merged] if merged else []
+        return (
+            [merged[name] for name in {**self._settings.models, **merged} if name in merged]
+            if merged
+            else []
+        )
 
     def _stimuli(self) -> StimulusSet:
         try:
@@ -112,15 +131,21 @@ class Recorder:
     def _introduction(self) -> Introduction:
         config = self._settings.config
         try:
-            return Introduction.model_validate(config.hook.pytest_circuit_introduction(config=config) or {})
+            return Introduction.model_validate(
+                config.hook.pytest_circuit_introduction(config=config) or {}
+            )
         except Exception as error:  # a slip in a text must not cost the run its measurements
-            self._problems.append(f"pytest_circuit_introduction failed. Have it return an Introduction.\n{error}")
+            self._problems.append(
+                f"pytest_circuit_introduction failed. Have it return an Introduction.\n{error}"
+            )
             return Introduction()
 
     def _assemble(self) -> Run:
         models = self._models()
         rank: dict[str | None, int] = {model.name: n for n, model in enumerate(models)}
-        results = sorted(self._results, key=lambda result: (rank.get(result.claim.model, -1), result.order))
+        results = sorted(
+            self._results, key=lambda result: (rank.get(result.claim.model, -1), result.order)
+        )
         provenance = report_folder.provenance_of(self._settings.config, self._started)
         provenance.models, provenance.stimuli = models, self._stimuli()
         for model in models:
@@ -137,7 +162,9 @@ class Recorder:
         for model in self._models():
             if model.dtype:
                 try:
-                    self._update_baseline(model, [each for each in self._results if each.claim.model == model.name])
+                    self._update_baseline(
+                        model, [each for each in self._results if each.claim.model == model.name]
+                    )
                 except CircuitError as error:
                     self._problems.append(str(error))
 
@@ -145,13 +172,19 @@ class Recorder:
         stimuli, claims = self._settings.stimuli, [result.claim for result in results]
         folder = folder_of(self._settings.baseline_dir, stimuli, model.name)
         if any(claim.error for claim in claims):
-            raise CircuitError(f"{folder}: not updated, since an error stopped some claims. Mend it first.")
-        if skipped := [result.claim.id for result in results if not is_a_result(result.claim, result.ending)]:
             raise CircuitError(
-                f"{folder}: not updated, since some claims were skipped or compared nothing ({', '.join(skipped)}). "
-                "Let them run, or leave them out with -k."
+                f"{folder}: not updated, since an error stopped some claims. Mend it first."
             )
-        snapshots = {result.claim.id: result.new_snapshot for result in results if result.new_snapshot}
+        if skipped := [
+            result.claim.id for result in results if not is_a_result(result.claim, result.ending)
+        ]:
+            raise CircuitError(
+                f"{folder}: not updated, since some claims were skipped or compared nothing"
+                f" ({', '.join(skipped)}). Let them run, or leave them out with -k."
+            )
+        snapshots = {
+            result.claim.id: result.new_snapshot for result in results if result.new_snapshot
+        }
         update_baseline(folder, stimuli, model, claims, snapshots)
         pruned = f", less {', '.join(model.orphans)}" if model.orphans else ""
         self._written.append(f"baseline: {self._shown(folder)}{pruned}")

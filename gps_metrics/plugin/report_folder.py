@@ -1,4 +1,6 @@
-"""The folder of `--circuit-report`, which runs share: it must never show an earlier run's result as this one's."""
+"""The folder of `--circuit-report`, which runs share: it must never show an earlier run's result as
+this one's.
+"""
 
 import shlex
 import tempfile
@@ -27,7 +29,9 @@ def require_usable(folder: Path) -> None:
         tempfile.TemporaryFile(dir=folder).close()
         require_own_files(folder)
     except OSError as error:
-        message = f"--circuit-report={folder}: {error.strerror}. Choose a folder that can be written."
+        message = (
+            f"--circuit-report={folder}: {error.strerror}. Choose a folder that can be written."
+        )
         raise pytest.UsageError(message) from None
     except CircuitError as error:
         raise pytest.UsageError(f"--circuit-report: {error}") from None
@@ -51,10 +55,21 @@ def replace_earlier_run(config: pytest.Config, problem: str) -> None:
     folder = option_path(config, "circuit_report")
     if folder and (folder / RECORD).exists():
         with suppress(CircuitError, OSError):  # pytest has said, or will say, what is wrong
-            write_run(Run(provenance=provenance_of(config, datetime.now(UTC)), claims=[], problems=[problem]), folder)
+            write_run(
+                Run(
+                    provenance=provenance_of(config, datetime.now(UTC)),
+                    claims=[],
+                    problems=[problem],
+                ),
+                folder,
+            )
 
 
 def after_any_exit(config: pytest.Config) -> None:
     """This is reached even after a bad flag or a broken conftest.py, when no session starts."""
-    if not (config.stash.get(IS_CURRENT, False) or only_looks(config) or hasattr(config, "workerinput")):
-        replace_earlier_run(config, "pytest stopped before any claim had run. Its own output says why.")
+    if not (
+        config.stash.get(IS_CURRENT, False) or only_looks(config) or hasattr(config, "workerinput")
+    ):
+        replace_earlier_run(
+            config, "pytest stopped before any claim had run. Its own output says why."
+        )

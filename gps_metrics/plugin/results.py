@@ -1,4 +1,6 @@
-"""Where a claim runs: turns its test's outcome into plain data, has that judged, and has pytest's report agree."""
+"""Where a claim runs: turns its test's outcome into plain data, has that judged, and has pytest's
+report agree.
+"""
 
 from collections.abc import Generator, Iterable
 from contextlib import nullcontext
@@ -42,7 +44,11 @@ def has_result(report: pytest.TestReport) -> bool:
 
 
 def result_on(report: pytest.TestReport) -> Result | None:
-    return Result.model_validate_json(getattr(report, _REPORT_ATTRIBUTE)) if has_result(report) else None
+    return (
+        Result.model_validate_json(getattr(report, _REPORT_ATTRIBUTE))
+        if has_result(report)
+        else None
+    )
 
 
 class ResultMaker:
@@ -54,9 +60,15 @@ class ResultMaker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        """Count an inconclusive claim as that in pytest's own lines, where "skipped" would look harmless."""
+        """Count an inconclusive claim as that in pytest's own lines, where "skipped" would look
+        harmless.
+        """
         result = result_on(report) if report.skipped else None
-        return ("inconclusive", "?", "INCONCLUSIVE") if result and result.claim.verdict == "inconclusive" else None
+        return (
+            ("inconclusive", "?", "INCONCLUSIVE")
+            if result and result.claim.verdict == "inconclusive"
+            else None
+        )
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Function) -> Generator[None, None, None]:
@@ -64,7 +76,11 @@ class ResultMaker:
             return (yield)
         self._running = item
         try:
-            with nullcontext(Checks()) if CLAIM_FIXTURE in item.fixturenames else watching_for_checks() as checks:
+            with (
+                nullcontext(Checks())
+                if CLAIM_FIXTURE in item.fixturenames
+                else watching_for_checks()
+            ) as checks:
                 item.stash[_CHECKS] = checks
                 return (yield)
         finally:
@@ -76,17 +92,25 @@ class ResultMaker:
         self, item: pytest.Function, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if CLAIM not in item.stash or call.when == "teardown" or (call.when == "setup" and report.passed):
+        if (
+            CLAIM not in item.stash
+            or call.when == "teardown"
+            or (call.when == "setup" and report.passed)
+        ):
             return report
         if call.excinfo:
             self._raised.append(call.excinfo.value)
-        if item is self._running:  # this is a subtest, and the first that does not pass decides the claim
+        if (
+            item is self._running
+        ):  # this is a subtest, and the first that does not pass decides the claim
             return report
         state, raised = item.stash[CLAIM], next(iter(self._raised), None)
         self._raised.clear()
         name = state.record.model or ""
         in_use = self._settings.baselines.get(name)
-        ending = ending_of(raised, call.when) if raised else _quiet_ending(state, item.stash[_CHECKS])
+        ending = (
+            ending_of(raised, call.when) if raised else _quiet_ending(state, item.stash[_CHECKS])
+        )
         claim = self._judged(item, state.record, ending, getattr(raised, "known_on", ()), in_use)
         self._show(claim, ending, isinstance(raised, CircuitError), item, report)
         result = Result(
@@ -110,35 +134,54 @@ class ResultMaker:
     ) -> ClaimRecord:
         recorded = in_use.recorded_claim(claim.id) if in_use else None
         names = self._published_as(claim.model, in_use)
-        marker = next((each for each in item.iter_markers("circuit_miss") if not names.isdisjoint(each.args)), None)
+        marker = next(
+            (each for each in item.iter_markers("circuit_miss") if not names.isdisjoint(each.args)),
+            None,
+        )
         expectations = expectations_of(
             claim,
             recorded,
             listed=in_use.stored.misses.get(claim.id) if in_use else None,
-            published_miss=marker and str(marker.kwargs.get("reason") or "It is published as failing on this model."),
+            published_miss=marker
+            and str(marker.kwargs.get("reason") or "It is published as failing on this model."),
             published_inconclusive=not names.isdisjoint(known_on),
         )
         on_record = recorded.verdict if recorded else None
-        judged = judge(claim, ending, expectations, on_record=on_record, strict=self._settings.strict)
+        judged = judge(
+            claim, ending, expectations, on_record=on_record, strict=self._settings.strict
+        )
         return judged.model_copy(update={"change": recorded and change_from(recorded, judged)})
 
     def _published_as(self, model: str | None, in_use: BaselineInUse | None) -> set[str]:
-        """The names whose published misses apply. None do while a baseline, which would limit them, is mislaid."""
+        """The names whose published misses apply.
+
+        None do while a baseline, which would limit them, is mislaid.
+        """
         if model is None or (in_use and in_use.mislaid):
             return set()
-        return {self._settings.held_to} if self._settings.held_to else self._settings.names_of(model)
+        return (
+            {self._settings.held_to} if self._settings.held_to else self._settings.names_of(model)
+        )
 
     def _model(self, claim: ClaimRecord, in_use: BaselineInUse | None) -> ModelRecord | None:
-        """The claim's model as it stands, with what its baseline has that the suite no longer does."""
+        """The claim's model as it stands,
+        with what its baseline has that the suite no longer does.
+        """
         model = self._settings.models[claim.model] if claim.model else None
         if model:
             model.executors = dict(self._settings.executors.get(model.name, {}))
         if model is None or in_use is None:
             return model
         stored, suite = in_use.stored, self._collector.suite[claim.model]
-        stale = [f"{claim.id} holds"] if claim.verdict == "holds" and claim.id in stored.misses else []
+        stale = (
+            [f"{claim.id} holds"] if claim.verdict == "holds" and claim.id in stored.misses else []
+        )
         if self._gaps.is_unfiltered:
-            stale += [f"{listed} is no claim of this suite" for listed in stored.misses if listed not in suite]
+            stale += [
+                f"{listed} is no claim of this suite"
+                for listed in stored.misses
+                if listed not in suite
+            ]
         notes = [*in_use.notes, *(f"{fact}, and is listed in known_misses.toml" for fact in stale)]
         if in_use.mislaid and claim.reason != in_use.mislaid:
             notes.append(in_use.mislaid)
@@ -152,9 +195,16 @@ class ResultMaker:
         return model.model_copy(update=use)
 
     def _show(
-        self, claim: ClaimRecord, ending: Ending, has_remedy: bool, item: pytest.Item, report: pytest.TestReport
+        self,
+        claim: ClaimRecord,
+        ending: Ending,
+        has_remedy: bool,
+        item: pytest.Item,
+        report: pytest.TestReport,
     ) -> None:
-        """A traceback stays as pytest has it, unless the claim's numbers or the error's message say more."""
+        """A traceback stays as pytest has it, unless the claim's numbers or the error's message say
+        more.
+        """
         if claim.error and has_remedy:
             self._show_error_once(ending.message, item, report)
         elif claim.verdict == "not run" and ending.how != "recorded":
@@ -164,7 +214,11 @@ class ResultMaker:
         elif ending.how == "unchecked":
             _fail(report, claim.reason or "")
         elif meets_bound(claim) is False and not claim.error:
-            strictly = "\nIt is a known miss, and --circuit-strict counts those as failures." if claim.strict else ""
+            strictly = (
+                "\nIt is a known miss, and --circuit-strict counts those as failures."
+                if claim.strict
+                else ""
+            )
             _fail(report, failure(claim) + strictly)
             if claim.expected:
                 report.outcome, report.wasxfail = "skipped", f"known miss: {claim.reason}"
@@ -174,7 +228,10 @@ class ResultMaker:
             item.user_properties.append((RED, f"{claim.verdict}: {claim.reason}"))
 
     def _show_error_once(self, message: str, item: pytest.Item, report: pytest.TestReport) -> None:
-        """The summary gives the message. One test fails for it, and the others that it stops skip."""
+        """The summary gives the message.
+
+        One test fails for it, and the others that it stops skip.
+        """
         if message in self._errors_seen:
             _skip(report, item, "stopped by an earlier error")
         else:
@@ -195,5 +252,12 @@ def _fail(report: pytest.TestReport, longrepr: Any) -> None:
 
 
 def _skip(report: pytest.TestReport, item: pytest.Item, reason: str) -> None:
-    report.outcome, report.longrepr = "skipped", (str(item.path), (item.location[1] or 0) + 1, reason)
+    report.outcome, report.longrepr = (
+        "skipped",
+        (
+            str(item.path),
+            (item.location[1] or 0) + 1,
+            reason,
+        ),
+    )
     vars(report).pop("wasxfail", None)

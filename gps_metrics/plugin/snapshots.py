@@ -43,19 +43,28 @@ class Expected:
     def __eq__(self, data: object) -> bool:
         self.state.require_first_comparison()
         series, unit = _read(data)
-        snapshot = self.template.model_copy(update={"series": series, "unit": self.template.unit or unit})
-        drawn = Attachment(title=self.title, kind="snapshot", data=snapshot.model_dump(), caption=self.caption)
+        snapshot = self.template.model_copy(
+            update={"series": series, "unit": self.template.unit or unit}
+        )
+        drawn = Attachment(
+            title=self.title, kind="snapshot", data=snapshot.model_dump(), caption=self.caption
+        )
         self.state.record.attachments.append(drawn)
         if self.obstacle and not self.updating:
             raise self.obstacle
-        return series == self.assertion.use_extension(_extension(self.state, self.path, snapshot, self.updating))
+        return series == self.assertion.use_extension(
+            _extension(self.state, self.path, snapshot, self.updating)
+        )
 
     def __repr__(self) -> str:
         return f"circuit_snapshot({self.template.tolerance})"
 
 
 def _read(data: Any) -> tuple[Series, str]:
-    """The series as they would be stored, and their measurements' unit. Plain numbers count as shares."""
+    """The series as they would be stored, and their measurements' unit.
+
+    Plain numbers count as shares.
+    """
     try:
         rows = {name: list(row) for name, row in as_series(data).items()}
         series = json.loads(snapshot_text(rows))["series"]
@@ -64,12 +73,16 @@ def _read(data: Any) -> tuple[Series, str]:
     except (AttributeError, TypeError, ValueError):
         series = None
     if not series:
-        raise CircuitError("A snapshot maps names to lists of finite numbers. Pass such a dict, or a sweep.")
+        raise CircuitError(
+            "A snapshot maps names to lists of finite numbers. Pass such a dict, or a sweep."
+        )
     units = {getattr(value, "unit", "share") for row in rows.values() for value in row}
     return series, units.pop() if len(units) == 1 else "number"
 
 
-def _extension(state: ClaimState, path: Path, snapshot: Snapshot, updating: bool) -> type[SingleFileSnapshotExtension]:
+def _extension(
+    state: ClaimState, path: Path, snapshot: Snapshot, updating: bool
+) -> type[SingleFileSnapshotExtension]:
     class WithinTolerance(SingleFileSnapshotExtension):
         _write_mode = WriteMode.TEXT
         file_extension = "json"
@@ -106,8 +119,14 @@ def _is_within_tolerance(claim: Claim, snapshot: Snapshot, path: Path) -> bool:
     for line in lines[:_MOST_LINES]:
         claim.explain(line)
     if lines and snapshot.tolerance < 10**-_FEWEST_DECIMALS:
-        claim.explain(f"A snapshot file with only {_FEWEST_DECIMALS} decimals is too coarse for this tolerance.")
+        claim.explain(
+            f"A snapshot file with only {_FEWEST_DECIMALS} decimals is too coarse for this"
+            " tolerance."
+        )
     if lines:
         claim.explain("If this is as it should be, record it with --snapshot-update.")
     largest = max((abs(cell.change) for cell in snapshot.cells()), default=0.0)
-    return claim(math.inf if missing or snapshot.mismatched() else largest, unit=snapshot.unit) <= snapshot.tolerance
+    return (
+        claim(math.inf if missing or snapshot.mismatched() else largest, unit=snapshot.unit)
+        <= snapshot.tolerance
+    )

@@ -9,10 +9,18 @@ _FIXTURES = {"claim", "circuit_model", "circuit_snapshot"}
 
 
 def has_claims(path: Path, conftests: Iterable[Path], markers: set[str]) -> bool:
-    """Whether a file, or one in a folder, has one of the markers or a test that comes to use one of our fixtures."""
+    """Whether a file, or one in a folder, has one of the markers or a test that comes to use one of
+    our fixtures.
+    """
     own = _nodes_of(path.rglob("*.py") if path.is_dir() else [path])
-    marked = {node.attr for node in own if isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith("mark")}
-    tests = [node for node in own if isinstance(node, ast.FunctionDef) and node.name.startswith("test")]
+    marked = {
+        node.attr
+        for node in own
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith("mark")
+    }
+    tests = [
+        node for node in own if isinstance(node, ast.FunctionDef) and node.name.startswith("test")
+    ]
     fixtures = _leading_to_ours([*own, *_nodes_of(conftests)])
     return bool(marked & markers) or any(_fixtures_of(test) & fixtures for test in tests)
 
@@ -30,14 +38,22 @@ def _nodes_of(files: Iterable[Path]) -> list[ast.AST]:
 def _leading_to_ours(nodes: list[ast.AST]) -> set[str]:
     """Our fixtures, less those that the project has replaced, and its own that ask for one."""
     functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
-    defined = [each for each in functions if any("fixture" in ast.unparse(mark) for mark in each.decorator_list)]
-    found = _FIXTURES - {fixture.name for fixture in defined if fixture.name not in _fixtures_of(fixture)}
+    defined = [
+        each
+        for each in functions
+        if any("fixture" in ast.unparse(mark) for mark in each.decorator_list)
+    ]
+    found = _FIXTURES - {
+        fixture.name for fixture in defined if fixture.name not in _fixtures_of(fixture)
+    }
     while more := {fixture.name for fixture in defined if _fixtures_of(fixture) & found} - found:
         found |= more
     return found
 
 
 def _fixtures_of(function: ast.FunctionDef) -> set[str]:
-    """Its arguments, less those that a decorator names and so supplies, as `parametrize` and `given` do."""
+    """Its arguments, less those that a decorator names and so supplies, as `parametrize` and
+    `given` do.
+    """
     decorators = " ".join(map(ast.unparse, function.decorator_list))
     return {argument.arg for argument in function.args.args} - set(re.findall(r"\w+", decorators))

@@ -1,4 +1,6 @@
-"""Running under pytest-xdist: a model's claims go to one worker, which has its own GPUs or cores."""
+"""Running under pytest-xdist: a model's claims go to one worker,
+which has its own GPUs or cores.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -27,7 +29,8 @@ class Distributor:
         if option.dist == "load":
             option.dist = "loadgroup"
         if option.maxworkerrestart is None:
-            # The run is red in any case, and a new worker would load the model only to die of the same cause.
+            # The run is red in any case, and a new worker would load the model only to die of the
+            # same cause.
             option.maxworkerrestart = "0"
         if option.numprocesses:
             self._limit_workers()

@@ -15,8 +15,12 @@ from gps_metrics.report.writing import write_views
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m gps_metrics.report", description=__doc__)
-    parser.add_argument("record", type=Path, help="a run.json, or its folder; the files are written beside it")
-    parser.add_argument("--figures", action="store_true", help="also write each figure as an SVG file, in figures/")
+    parser.add_argument(
+        "record", type=Path, help="a run.json, or its folder; the files are written beside it"
+    )
+    parser.add_argument(
+        "--figures", action="store_true", help="also write each figure as an SVG file, in figures/"
+    )
     options = parser.parse_args(arguments)
     path = options.record / "run.json" if options.record.is_dir() else options.record
     try:

@@ -29,7 +29,9 @@ class Changes:
     def headline(self) -> str:
         """The largest departure, for a reader who looks no further."""
         worst = [*self.heads, *self.curves][:1]
-        return self.caveat or "".join(f"Against the baseline, {line.partition(': ')[2]}." for line in worst)
+        return self.caveat or "".join(
+            f"Against the baseline, {line.partition(': ')[2]}." for line in worst
+        )
 
     def lists(self) -> dict[str, list[str]]:
         """What is told in lines, under its heading."""
@@ -45,23 +47,33 @@ class Changes:
 
 def changes_of(model: ModelRecord | None, claims: list[ClaimRecord]) -> Changes | None:
     """None if nothing was compared with a baseline."""
-    snapshots = [(c, each) for c in claims for _, each in drift.snapshots_of(c) if each.baseline is not None]
+    snapshots = [
+        (c, each) for c in claims for _, each in drift.snapshots_of(c) if each.baseline is not None
+    ]
     compared = [claim for claim in claims if claim.change]
     origin = model.baseline_origin if model else None
     if not (model and model.baseline and model.dtype and (compared or snapshots or _caveat(model))):
         return None
     source = f", recorded from {labels.source(origin)} in {origin.dtype}" if origin else ""
-    changes = Changes(f"Against {'its baseline' if model.baseline == model.name else 'the baseline'}{source}")
+    changes = Changes(
+        f"Against {'its baseline' if model.baseline == model.name else 'the baseline'}{source}"
+    )
     changes.caveat, changes.verdicts = _caveat(model), _verdicts(compared)
     changes.stayed = _stayed(model, compared, snapshots)
     moved = [claim for claim in compared if _has_moved(claim)]
     changes.values = [_value_row(claim) for claim in moved]
-    changes.flips = _flips([claim for claim in compared if claim.unit == "count" or _has_moved(claim)])
+    changes.flips = _flips(
+        [claim for claim in compared if claim.unit == "count" or _has_moved(claim)]
+    )
     for claim, snapshot in snapshots:
         lines = drift.departures(snapshot)
-        (changes.heads if snapshot.is_grid else changes.curves).extend(f"{claim.id}: {line}" for line in lines)
+        (changes.heads if snapshot.is_grid else changes.curves).extend(
+            f"{claim.id}: {line}" for line in lines
+        )
     same = {
-        "verdicts": [claim.change.verdict_was == claim.verdict for claim in compared if claim.change],
+        "verdicts": [
+            claim.change.verdict_was == claim.verdict for claim in compared if claim.change
+        ],
         "values": [not _has_moved(claim) for claim in compared if _has_values(claim)],
         "snapshots": [not drift.departures(snapshot) for _, snapshot in snapshots],
     }
@@ -91,7 +103,9 @@ def _stayed(
 def _caveat(model: ModelRecord) -> str | None:
     origin = model.baseline_origin
     if origin and origin.shape is None and model.baseline != model.name:
-        return "The baseline does not give its model's shape, so this model is taken to have the same."
+        return (
+            "The baseline does not give its model's shape, so this model is taken to have the same."
+        )
     if origin and origin.shape and model.shape and origin.shape != model.shape:
         return (
             f"This model is of another shape: {model.shape}, against {origin.shape}. "
@@ -114,7 +128,12 @@ def _has_values(claim: ClaimRecord) -> bool:
 
 
 def _has_moved(claim: ClaimRecord) -> bool:
-    if not (_has_values(claim) and claim.change and claim.change.value_was is not None and claim.value is not None):
+    if not (
+        _has_values(claim)
+        and claim.change
+        and claim.change.value_was is not None
+        and claim.value is not None
+    ):
         return False
     was = claim.change.value_was
     far = abs(claim.value - was) >= _noticeable(was, claim.unit)
@@ -127,13 +146,22 @@ def _noticeable(value: float, unit: str) -> float:
 
 def _value_row(claim: ClaimRecord) -> tuple[str, ...]:
     now = numbers.number(claim.value, claim.unit)
-    return claim.id, numbers.on_record(claim), now, numbers.change(claim), numbers.change_interval(claim)
+    return (
+        claim.id,
+        numbers.on_record(claim),
+        now,
+        numbers.change(claim),
+        numbers.change_interval(claim),
+    )
 
 
 def _flips(claims: list[ClaimRecord]) -> list[str]:
     lines = []
     for claim in claims:
         for item, values in claim.change.flipped.items() if claim.change else ():
-            shown = [("yes" if v else "no") if claim.unit == "count" else numbers.number(v, claim.unit) for v in values]
+            shown = [
+                ("yes" if v else "no") if claim.unit == "count" else numbers.number(v, claim.unit)
+                for v in values
+            ]
             lines.append(f"{claim.id}, {' -> '.join(shown)}: {claim.name_of(item)}")
     return lines

@@ -1,4 +1,7 @@
-"""The report's charts. Users' text only ever goes into data and titles, never into a field's name or an expression."""
+"""The report's charts.
+
+Users' text only ever goes into data and titles, never into a field's name or an expression.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,23 +24,37 @@ def curves(snapshot: Snapshot) -> Chart:
     last = max(1, *(len(values) - 1 for values in snapshot.series.values()))
     x = alt.X("x:Q", title=snapshot.over, scale=alt.Scale(domain=[0, last], nice=False))
     x = x.axis(grid=False, tickMinStep=1, format="d")
-    y = alt.Y("y:Q", title=_axis_title(unit), axis=_axis(unit), scale=alt.Scale(nice=False, padding=6))
+    y = alt.Y(
+        "y:Q", title=_axis_title(unit), axis=_axis(unit), scale=alt.Scale(nice=False, padding=6)
+    )
     palette = _COLOURS if len(names) > 4 else _COLOURS[1:]
-    legend = alt.Legend(orient="bottom", title=None, symbolType="stroke", symbolOpacity=1, symbolStrokeWidth=3)
+    legend = alt.Legend(
+        orient="bottom", title=None, symbolType="stroke", symbolOpacity=1, symbolStrokeWidth=3
+    )
     legend.columns = 3 if max(map(len, names)) <= 14 else 1
     colour = alt.Color("name:N", scale=alt.Scale(domain=names, range=palette), legend=legend)
 
     def points(cells: Sequence[Cell]) -> list[dict[str, Any]]:
-        return [{"name": label[c.series], "x": c.place, "y": c.now, "tip": _tip(c, snapshot)} for c in cells]
+        return [
+            {"name": label[c.series], "x": c.place, "y": c.now, "tip": _tip(c, snapshot)}
+            for c in cells
+        ]
 
     recorded = [
-        {"name": label[c.series], "x": c.place, "y": c.recorded - tolerance, "top": c.recorded + tolerance}
+        {
+            "name": label[c.series],
+            "x": c.place,
+            "y": c.recorded - tolerance,
+            "top": c.recorded + tolerance,
+        }
         for c in snapshot.cells()
     ]
     measured = _chart(points(_every_cell(snapshot))).encode(x=x, y=y, color=colour)
     outside = _chart(points(snapshot.departures())).encode(x=x, y=y, color=colour)
     return alt.layer(
-        _chart(recorded).mark_area(opacity=0.22, aria=False).encode(x=x, y=y, y2="top:Q", color=colour),
+        _chart(recorded)
+        .mark_area(opacity=0.22, aria=False)
+        .encode(x=x, y=y, y2="top:Q", color=colour),
         measured.mark_line(strokeWidth=1.8, strokeJoin="round", aria=False),
         outside.mark_point(size=26, fill="white", opacity=1, strokeWidth=1.3, aria=False),
         measured.mark_circle(size=60, opacity=0).encode(description="tip:N"),
@@ -48,7 +65,12 @@ def grid(snapshot: Snapshot, marked: Sequence[str], *, change: bool = False) -> 
     """Each head's value, or its change from the baseline, with the `marked` heads outlined."""
     cells = snapshot.cells() if change else _every_cell(snapshot)
     rows: list[dict[str, Any]] = [
-        {"layer": int(c.series[1:]), "head": c.place, "v": c.change if change else c.now, "tip": _tip(c, snapshot)}
+        {
+            "layer": int(c.series[1:]),
+            "head": c.place,
+            "v": c.change if change else c.now,
+            "tip": _tip(c, snapshot),
+        }
         for c in cells
     ]
     reach = max((abs(row["v"]) for row in rows), default=0) or 1
@@ -59,18 +81,26 @@ def grid(snapshot: Snapshot, marked: Sequence[str], *, change: bool = False) -> 
         "y": alt.Y("layer:O", axis=alt.Axis(labelOverlap=True)),
     }
     title = ("change in " if change else "") + (_axis_title(snapshot.unit) or "value")
-    legend = alt.Legend(orient="bottom", title=title, titleOrient="left", format=_format(snapshot.unit), tickCount=3)
+    legend = alt.Legend(
+        orient="bottom", title=title, titleOrient="left", format=_format(snapshot.unit), tickCount=3
+    )
     scale = alt.Scale(domain=[-reach, 0, reach], range=[_RED, "#f8f8f8", _BLUE], interpolate="lab")
-    outlined = [row for row, cell in zip(rows, cells, strict=True) if drift.head_name(cell) in marked]
+    outlined = [
+        row for row, cell in zip(rows, cells, strict=True) if drift.head_name(cell) in marked
+    ]
     return alt.layer(
         _chart(rows)
         .mark_rect(stroke="white", strokeWidth=0.5)
         .encode(**place, color=alt.Color("v:Q", scale=scale, legend=legend), description="tip:N"),
-        _chart(outlined).mark_rect(filled=False, stroke=_INK, strokeWidth=1.6, aria=False).encode(**place),
+        _chart(outlined)
+        .mark_rect(filled=False, stroke=_INK, strokeWidth=1.6, aria=False)
+        .encode(**place),
     ).properties(height=max(40, min(layers * 18, max(200, layers * 9))))
 
 
-def dots(rows: Sequence[DotRow], unit: str, axis: str | None, bounds: Sequence[tuple[int, float]]) -> Chart:
+def dots(
+    rows: Sequence[DotRow], unit: str, axis: str | None, bounds: Sequence[tuple[int, float]]
+) -> Chart:
     """`bounds` are values to mark, each on the row with that number alone."""
     labels = _distinct([row.label for row in rows])
     spots = [
@@ -91,16 +121,30 @@ def dots(rows: Sequence[DotRow], unit: str, axis: str | None, bounds: Sequence[t
     y = alt.Y("row:N", title=None, scale=alt.Scale(type="band", domain=labels))
     y = y.axis(ticks=False, domain=False, labelLimit=150, labelPadding=6)
     shift = alt.YOffset("shift:Q", scale=alt.Scale(domain=[-0.4, 1.4]))
-    colour = alt.Color("of:N", scale=alt.Scale(domain=["items", "draws"], range=[_BLUE, _GREY]), legend=None)
+    colour = alt.Color(
+        "of:N", scale=alt.Scale(domain=["items", "draws"], range=[_BLUE, _GREY]), legend=None
+    )
     middle, row_height = y.bandPosition(0.5), 44 if len(rows) < 4 else 32
-    limits = _chart([{"row": labels[number], "x": value} for number, value in bounds]).encode(x, middle)
+    limits = _chart([{"row": labels[number], "x": value} for number, value in bounds]).encode(
+        x, middle
+    )
     return alt.layer(
         _chart([{"x": 0}]).mark_rule(color=_GREY, aria=False).encode(x=x),
         limits.mark_point(
-            shape="M0,-1V1", size=row_height**2, stroke=_RED, strokeDash=[4, 3], strokeWidth=2, opacity=1, aria=False
+            shape="M0,-1V1",
+            size=row_height**2,
+            stroke=_RED,
+            strokeDash=[4, 3],
+            strokeWidth=2,
+            opacity=1,
+            aria=False,
         ),
-        _chart(spots).mark_circle(size=34, opacity=0.6).encode(x, y, shift, colour, description="tip:N"),
-        _chart(means).mark_rule(color=_INK, strokeWidth=2, aria=False).encode(alt.X("low:Q"), middle, x2="high:Q"),
+        _chart(spots)
+        .mark_circle(size=34, opacity=0.6)
+        .encode(x, y, shift, colour, description="tip:N"),
+        _chart(means)
+        .mark_rule(color=_INK, strokeWidth=2, aria=False)
+        .encode(alt.X("low:Q"), middle, x2="high:Q"),
         _chart(means)
         .mark_point(shape="diamond", fill=_INK, stroke="white", strokeWidth=1, size=90, opacity=1)
         .encode(x, middle, description="tip:N"),
@@ -116,7 +160,9 @@ def _dot_tip(row: DotRow, number: int, unit: str) -> str:
 
 def _mean_tip(row: DotRow, unit: str) -> str:
     spread = " to ".join(numbers.number(end, unit) for end in row.interval or ())
-    return f"{row.label}: mean {numbers.number(row.mean, unit)}" + (f" (95% CI {spread})" if spread else "")
+    return f"{row.label}: mean {numbers.number(row.mean, unit)}" + (
+        f" (95% CI {spread})" if spread else ""
+    )
 
 
 def words(drawn: Words) -> Chart:
@@ -130,10 +176,16 @@ def words(drawn: Words) -> Chart:
     ]
     bare: dict[str, Any] = {"title": None, "ticks": False, "domain": False, "labelPadding": 5}
     place = {
-        "x": alt.X("name:N", scale=alt.Scale(domain=names), axis=alt.Axis(orient="top", labelAngle=0, **bare)),
+        "x": alt.X(
+            "name:N",
+            scale=alt.Scale(domain=names),
+            axis=alt.Axis(orient="top", labelAngle=0, **bare),
+        ),
         "y": alt.Y("word:N", scale=alt.Scale(domain=texts), axis=alt.Axis(labelLimit=110, **bare)),
     }
-    shade = alt.Color("v:Q", scale=alt.Scale(domain=[0, 1], range=["#f5f7fa", _BLUE], clamp=True), legend=None)
+    shade = alt.Color(
+        "v:Q", scale=alt.Scale(domain=[0, 1], range=["#f5f7fa", _BLUE], clamp=True), legend=None
+    )
     figures = [
         _chart([row for row in rows if row["v"] >= 0.02 and (row["v"] > 0.6) == dark])
         .mark_text(color="white" if dark else _INK, fontSize=12, aria=False)
@@ -145,7 +197,10 @@ def words(drawn: Words) -> Chart:
 
 
 def trend(claims: Sequence[ClaimRecord | None], models: Sequence[str], unit: str) -> Chart:
-    """One claim's value, interval and bound from model to model. A model without a value leaves a gap."""
+    """One claim's value, interval and bound from model to model.
+
+    A model without a value leaves a gap.
+    """
     names = _distinct(models)
     rows: list[dict[str, Any]] = []
     for name, claim in zip(names, claims, strict=True):
@@ -157,17 +212,27 @@ def trend(claims: Sequence[ClaimRecord | None], models: Sequence[str], unit: str
             rows[-1] |= {"verdict": claim.verdict, "tip": tip}
     crowded = max(map(len, names)) * len(names) > 30
     x = alt.X("model:N", title=None, scale=alt.Scale(domain=names))
-    base = _chart(rows).encode(x.axis(labelAngle=-35 if crowded else 0, labelLimit=90, labelOverlap=True))
+    base = _chart(rows).encode(
+        x.axis(labelAngle=-35 if crowded else 0, labelLimit=90, labelOverlap=True)
+    )
     y = alt.Y("y:Q", title=None, axis=_axis(unit, ticks=3), scale=alt.Scale(zero=False, padding=8))
     verdicts = ["holds", "fails"]
     return alt.layer(
-        base.mark_line(color=_RED, strokeDash=[4, 3], strokeWidth=1, aria=False).encode(y="bound:Q"),
+        base.mark_line(color=_RED, strokeDash=[4, 3], strokeWidth=1, aria=False).encode(
+            y="bound:Q"
+        ),
         base.mark_rule(color=_GREY, aria=False).encode(y="low:Q", y2="high:Q"),
         base.mark_line(color=_INK, strokeWidth=1.3, aria=False).encode(y),
         base.mark_point(filled=True, size=55, opacity=1).encode(
             y,
-            alt.Color("verdict:N", scale=alt.Scale(domain=verdicts, range=[_BLUE, _RED]), legend=None),
-            alt.Shape("verdict:N", scale=alt.Scale(domain=verdicts, range=["circle", "triangle-down"]), legend=None),
+            alt.Color(
+                "verdict:N", scale=alt.Scale(domain=verdicts, range=[_BLUE, _RED]), legend=None
+            ),
+            alt.Shape(
+                "verdict:N",
+                scale=alt.Scale(domain=verdicts, range=["circle", "triangle-down"]),
+                legend=None,
+            ),
             description="tip:N",
         ),
     ).properties(height=80)
@@ -193,8 +258,16 @@ def _every_cell(snapshot: Snapshot) -> list[Cell]:
 
 
 def _tip(cell: Cell, snapshot: Snapshot) -> str:
-    where = drift.head_name(cell) if snapshot.is_grid else f"{cell.series}, {snapshot.over} {cell.place}"
-    was = f" (on record: {numbers.number(cell.recorded, snapshot.unit)})" if cell.recorded == cell.recorded else ""
+    where = (
+        drift.head_name(cell)
+        if snapshot.is_grid
+        else f"{cell.series}, {snapshot.over} {cell.place}"
+    )
+    was = (
+        f" (on record: {numbers.number(cell.recorded, snapshot.unit)})"
+        if cell.recorded == cell.recorded
+        else ""
+    )
     return f"{where}: {numbers.number(cell.now, snapshot.unit)}{was}"
 
 

@@ -16,13 +16,20 @@ from gps_metrics.report.leaders import chosen_heads
 
 # In pixels, with axes and titles. A phone shows this unscaled, so that text keeps its size.
 _WIDTH, _SMALL_WIDTH = 360, 260
-_TEXT = {"labelFontSize": 12, "labelColor": "#3d444d", "titleFontSize": 12, "titleFontWeight": "normal"}
+_TEXT = {
+    "labelFontSize": 12,
+    "labelColor": "#3d444d",
+    "titleFontSize": 12,
+    "titleFontWeight": "normal",
+}
 _STYLE = {
     # These three have the same metrics, and the renderer brings the last with it.
     "font": "Arial, Helvetica, Liberation Sans, sans-serif",
     "view": {"stroke": None},
     "axis": _TEXT | {"gridColor": "#eceef1", "domainColor": "#b6bbc2", "tickColor": "#b6bbc2"},
-    "legend": _TEXT | {"offset": 8, "gradientThickness": 8, "gradientLength": 130, "columnPadding": 8},
+    "legend": (
+        _TEXT | {"offset": 8, "gradientThickness": 8, "gradientLength": 130, "columnPadding": 8}
+    ),
     "title": {
         "anchor": "start",
         "frame": "bounds",
@@ -57,10 +64,18 @@ def figures_of(model: ModelRecord | None, claims: Sequence[ClaimRecord]) -> list
     for claim in claims:
         for attachment in claim.attachments:
             if attachment.kind == "words":
-                caption = attachment.caption or "Each column gives a share for each word. A stronger blue is larger."
+                caption = (
+                    attachment.caption
+                    or "Each column gives a share for each word. A stronger blue is larger."
+                )
                 chart = charts.words(Words.model_validate(attachment.data))
-                figures.append(_figure(chart, attachment.title, on, caption)._replace(group=claim.group))
-            elif attachment.kind == "dots" and (key := (attachment.title, attachment.data["unit"])) not in done:
+                figures.append(
+                    _figure(chart, attachment.title, on, caption)._replace(group=claim.group)
+                )
+            elif (
+                attachment.kind == "dots"
+                and (key := (attachment.title, attachment.data["unit"])) not in done
+            ):
                 done.add(key)
                 figures.append(_dots(*key, claims, on)._replace(group=claim.group))
     return _with_own_names(figures)
@@ -91,20 +106,40 @@ def _with_own_names(figures: list[Figure]) -> list[Figure]:
     return list(named.values())
 
 
-def _snapshot(attachment: Attachment, snapshot: Snapshot, chosen: list[str], on: list[str]) -> Iterator[Figure]:
+def _snapshot(
+    attachment: Attachment, snapshot: Snapshot, chosen: list[str], on: list[str]
+) -> Iterator[Figure]:
     title, caption = attachment.title, attachment.caption
-    tolerance, departures = numbers.distance(snapshot.tolerance, snapshot.unit), snapshot.departures()
+    tolerance, departures = (
+        numbers.distance(snapshot.tolerance, snapshot.unit),
+        snapshot.departures(),
+    )
     if not snapshot.is_grid:
         rings = "; rings: outside it" if departures else ""
         key = [f"Shaded: the baseline ± {tolerance}{rings}"] if snapshot.cells() else []
-        yield _figure(charts.curves(snapshot), title, on + key, caption or f"Each curve's value by {snapshot.over}.")
+        yield _figure(
+            charts.curves(snapshot),
+            title,
+            on + key,
+            caption or f"Each curve's value by {snapshot.over}.",
+        )
         return
     key = [f"Outlined: the chosen heads{_listed(chosen)}"] if chosen else []
-    yield _figure(charts.grid(snapshot, chosen), title, on + key, caption or "Each square is one head's value.")
+    yield _figure(
+        charts.grid(snapshot, chosen),
+        title,
+        on + key,
+        caption or "Each square is one head's value.",
+    )
     if departures:
-        moved = [drift.head_name(cell) for cell in sorted(departures, key=lambda cell: -abs(cell.change))]
+        moved = [
+            drift.head_name(cell) for cell in sorted(departures, key=lambda cell: -abs(cell.change))
+        ]
         key = [f"Outlined: moved by over {tolerance}{_listed(moved)}"]
-        chart, caption = charts.grid(snapshot, moved, change=True), "Each head's value now, less its value on record."
+        chart, caption = (
+            charts.grid(snapshot, moved, change=True),
+            "Each head's value now, less its value on record.",
+        )
         yield _figure(chart, f"{title}: change from the baseline", on + key, caption)
 
 
@@ -117,7 +152,8 @@ def _dots(title: str, unit: str, claims: Sequence[ClaimRecord], on: list[str]) -
         (claim, attachment)
         for claim in claims
         for attachment in claim.attachments
-        if (attachment.kind, attachment.title) == ("dots", title) and attachment.data["unit"] == unit
+        if (attachment.kind, attachment.title) == ("dots", title)
+        and attachment.data["unit"] == unit
     ]
     rows: list[DotRow] = []
     bounds: list[tuple[int, float]] = []
@@ -128,38 +164,58 @@ def _dots(title: str, unit: str, claims: Sequence[ClaimRecord], on: list[str]) -
                 sides = (1, -1) if claim.bound.of == "abs" else (1,)
                 bounds += [(len(rows), side * claim.bound.value) for side in sides]
                 needs.append(f"Dashed: {row.label} needs {numbers.needs(claim)}.")
-            rows.append(row.model_copy(update={"dots": [(claim.name_of(item), x) for item, x in row.dots]}))
-    caption = next((each.caption for _, each in parts if each.caption), "Each row is one measurement.")
+            rows.append(
+                row.model_copy(update={"dots": [(claim.name_of(item), x) for item, x in row.dots]})
+            )
+    caption = next(
+        (each.caption for _, each in parts if each.caption), "Each row is one measurement."
+    )
     chart = charts.dots(rows, unit, parts[0][1].data["axis"], bounds)
     return _figure(chart, title, [*on, " ".join([*_key_of(rows), *needs])], caption)
 
 
 def _key_of(rows: Sequence[DotRow]) -> Iterator[str]:
     if of_items := [row for row in rows if row.of == "items"]:
-        divisor = next((f", as a share of the mean {row.divisor}" for row in of_items if row.weights), "")
+        divisor = next(
+            (f", as a share of the mean {row.divisor}" for row in of_items if row.weights), ""
+        )
         yield f"Blue: one item each{divisor}. Diamond: their mean. Bar: the mean's 95% interval."
     if len(of_items) < len(rows):
         yield "Grey: the mean of one draw each."
 
 
-def _figure(chart: charts.Chart, title: str, notes: list[str], caption: str, width: int = _WIDTH) -> Figure:
+def _figure(
+    chart: charts.Chart, title: str, notes: list[str], caption: str, width: int = _WIDTH
+) -> Figure:
     # Vega does not wrap text. A letter is up to 7.5 px wide in a title, and 6.3 px below it.
     subtitle = [line for note in notes for line in wrap(note, int(width / 6.3))]
     heading = {"text": wrap(title, int(width / 7.5)) or "", "subtitle": subtitle or ""}
-    frame = {"width": width, "autosize": {"type": "fit-x", "contains": "padding"}, "padding": 6, "background": "white"}
+    frame = {
+        "width": width,
+        "autosize": {"type": "fit-x", "contains": "padding"},
+        "padding": 6,
+        "background": "white",
+    }
     spec = chart.to_dict(validate=False) | frame | {"title": heading, "config": _STYLE}
     svg = vl_convert.vegalite_to_svg(_renderable(spec), allowed_base_urls=[])
-    # Where the reader has none of those fonts, a wider stand-in is scaled to the room that was measured.
+    # Where the reader has none of those fonts, a wider stand-in is scaled to the room that was
+    # measured.
     svg = svg.replace("<svg ", '<svg style="font-size-adjust: ch-width 0.556" ', 1)
     return Figure("-".join(re.findall(r"\w+", title.lower()))[:80] or "figure", svg, caption)
 
 
 def _renderable(spec: Any) -> Any:
-    """A control character aborts the renderer's whole process, and Vega takes some titles for its own signals."""
+    """A control character aborts the renderer's whole process, and Vega takes some titles for its
+    own signals.
+    """
     if isinstance(spec, dict):
         return {key: _renderable(value) for key, value in spec.items()}
     if isinstance(spec, list | tuple):
         return list(map(_renderable, spec))
     if isinstance(spec, str):
-        return spec + "\u2060" if _IN_EVERY_JS_OBJECT.fullmatch(spec) else _NOT_IN_XML.sub("\ufffd", spec)
+        return (
+            spec + "\u2060"
+            if _IN_EVERY_JS_OBJECT.fullmatch(spec)
+            else _NOT_IN_XML.sub("\ufffd", spec)
+        )
     return spec

@@ -10,7 +10,11 @@ from gps_metrics.report import numbers
 def snapshots_of(claim: ClaimRecord) -> list[tuple[Attachment, Snapshot]]:
     """One that gives no unit has its claim's."""
     unit = {"unit": claim.unit} if claim.bound else {}
-    return [(each, Snapshot(**unit | each.data)) for each in claim.attachments if each.kind == "snapshot"]
+    return [
+        (each, Snapshot(**unit | each.data))
+        for each in claim.attachments
+        if each.kind == "snapshot"
+    ]
 
 
 def departures(snapshot: Snapshot) -> list[str]:
@@ -24,11 +28,15 @@ def departures(snapshot: Snapshot) -> list[str]:
     if snapshot.is_grid:
         return lines + [_head(cell, snapshot.unit) for cell in cells]
     names = dict.fromkeys(cell.series for cell in cells)
-    return lines + [_curve([cell for cell in cells if cell.series == name], snapshot) for name in names]
+    return lines + [
+        _curve([cell for cell in cells if cell.series == name], snapshot) for name in names
+    ]
 
 
 def steady_curves(snapshot: Snapshot) -> str:
-    """Of a snapshot that moved: the curves that did not, and those that did but peak where they did."""
+    """Of a snapshot that moved: the curves that did not, and those that did but peak where they
+    did.
+    """
     moved = {cell.series for cell in snapshot.departures()}
     compared = dict.fromkeys(cell.series for cell in snapshot.cells())
     if not moved:
@@ -37,7 +45,10 @@ def steady_curves(snapshot: Snapshot) -> str:
     parts = [f"within tolerance: {', '.join(steady)}"] if steady else []
     for name in filter(moved.__contains__, compared):
         cells = [cell for cell in snapshot.cells() if cell.series == name]
-        was, now = max(cells, key=lambda cell: abs(cell.recorded)), max(cells, key=lambda cell: abs(cell.now))
+        was, now = (
+            max(cells, key=lambda cell: abs(cell.recorded)),
+            max(cells, key=lambda cell: abs(cell.now)),
+        )
         if was == now and abs(was.recorded) > snapshot.tolerance and was.recorded * was.now > 0:
             parts.append(f"{name} still peaks at {snapshot.over} {now.place}")
     return "; ".join(parts)
@@ -54,8 +65,15 @@ def _head(cell: Cell, unit: str) -> str:
 
 def _curve(cells: list[Cell], snapshot: Snapshot) -> str:
     worst, over = cells[0], snapshot.over
-    sides = {"lower": [c.place for c in cells if c.change < 0], "higher": [c.place for c in cells if c.change > 0]}
-    where = [f"{side} at {over}{'s' * (len(places) > 1)} {_runs(places)}" for side, places in sides.items() if places]
+    sides = {
+        "lower": [c.place for c in cells if c.change < 0],
+        "higher": [c.place for c in cells if c.change > 0],
+    }
+    where = [
+        f"{side} at {over}{'s' * (len(places) > 1)} {_runs(places)}"
+        for side, places in sides.items()
+        if places
+    ]
     most = f"most at {worst.place}, " if len(cells) > 1 else ""
     return f"{worst.series} is {' and '.join(where)}: {most}{_from_to(worst, snapshot.unit)}"
 
@@ -67,5 +85,8 @@ def _from_to(cell: Cell, unit: str) -> str:
 
 def _runs(places: list[int]) -> str:
     """[3, 4, 5, 9] is "3-5, 9"."""
-    runs = [[place for _, place in run] for _, run in groupby(enumerate(sorted(places)), lambda at: at[1] - at[0])]
+    runs = [
+        [place for _, place in run]
+        for _, run in groupby(enumerate(sorted(places)), lambda at: at[1] - at[0])
+    ]
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -21,11 +21,19 @@ def item_rows(claim: ClaimRecord) -> list[ItemRow]:
     """Every item. In a count, those that count against the claim come first."""
     if claim.unit == "count":
         against = set(_counted_against(claim))
-        rows = [ItemRow(claim.name_of(i), "yes" if met else "no", "", i in against) for i, met in claim.by_item.items()]
+        rows = [
+            ItemRow(claim.name_of(i), "yes" if met else "no", "", i in against)
+            for i, met in claim.by_item.items()
+        ]
         return sorted(rows, key=lambda row: not row.against)
     weights = claim.weights or [0.0] * len(claim.by_item)
     return [
-        ItemRow(claim.name_of(item), numbers.number(value, claim.unit), numbers.own_share(value, weight), False)
+        ItemRow(
+            claim.name_of(item),
+            numbers.number(value, claim.unit),
+            numbers.own_share(value, weight),
+            False,
+        )
         for (item, value), weight in zip(claim.by_item.items(), weights, strict=False)
     ]
 
@@ -40,7 +48,10 @@ def worst_items(claim: ClaimRecord) -> list[str]:
         more = [f"and {len(names) - _MOST_COUNTED} more"] if len(names) > _MOST_COUNTED else []
         return names[:_MOST_COUNTED] + more
     ranked = sorted(claim.by_item.items(), key=lambda entry: -_badness(entry[1], bound))
-    return [f"{numbers.number(value, claim.unit):>8}  {claim.name_of(item)}" for item, value in ranked[:_MOST_MEASURED]]
+    return [
+        f"{numbers.number(value, claim.unit):>8}  {claim.name_of(item)}"
+        for item, value in ranked[:_MOST_MEASURED]
+    ]
 
 
 def _counted_against(claim: ClaimRecord) -> list[str]:
@@ -54,4 +65,6 @@ def _badness(value: float | None, bound: Bound) -> float:
     if value is None:
         return float("inf")
     excess = (abs(value) if bound.of == "abs" else value) - (bound.value or 0)
-    return -excess if bound.op in (">", ">=") else excess if bound.op in ("<", "<=") else abs(excess)
+    return (
+        -excess if bound.op in (">", ">=") else excess if bound.op in ("<", "<=") else abs(excess)
+    )

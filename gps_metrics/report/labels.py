@@ -19,7 +19,9 @@ def by_model(run: Run) -> Iterator[tuple[ModelRecord | None, list[ClaimRecord]]]
 def across_models(run: Run) -> list[list[ClaimRecord | None]]:
     """For each claim that holds or fails on some model, its record on each model."""
     found = {(claim.id, claim.model): claim for claim in run.claims}
-    judged = {claim.id for claim in run.claims if claim.model and claim.verdict in ("holds", "fails")}
+    judged = {
+        claim.id for claim in run.claims if claim.model and claim.verdict in ("holds", "fails")
+    }
     in_order = dict.fromkeys(claim.id for claim in run.claims if claim.id in judged)
     return [[found.get((name, model.name)) for model in run.provenance.models] for name in in_order]
 
@@ -46,7 +48,9 @@ def notes(model: ModelRecord | None) -> list[str]:
     if why_not_packed := model.executors.get("general"):
         found.append(f"the slower, general executor ran it, since {why_not_packed}")
     if orphans := ", ".join(model.orphans):
-        found.append(f"on record, but no longer in the suite: {orphans}. --snapshot-update drops them")
+        found.append(
+            f"on record, but no longer in the suite: {orphans}. --snapshot-update drops them"
+        )
     return found
 
 
@@ -56,7 +60,11 @@ def name(claim: ClaimRecord) -> str:
 
 def ids(claims: list[ClaimRecord], most: int = 4) -> str:
     names = [claim.id for claim in claims]
-    return ", ".join(names) if len(names) <= most else f"{len(names)} claims, {names[0]} to {names[-1]}"
+    return (
+        ", ".join(names)
+        if len(names) <= most
+        else f"{len(names)} claims, {names[0]} to {names[-1]}"
+    )
 
 
 def count(number: int, one: str, several: str = "") -> str:
@@ -82,14 +90,21 @@ def failures_first(claims: list[ClaimRecord]) -> list[ClaimRecord]:
 
 
 def urgent(claims: list[ClaimRecord]) -> list[ClaimRecord]:
-    """The failures to show before anything else: those of the gate, and those that are not known."""
-    return [claim for claim in claims if claim.verdict == "fails" and (claim.gate or not claim.known)]
+    """The failures to show before anything else: those of the gate,
+    and those that are not known.
+    """
+    return [
+        claim for claim in claims if claim.verdict == "fails" and (claim.gate or not claim.known)
+    ]
 
 
 def by_verdict(claims: list[ClaimRecord]) -> dict[str, list[ClaimRecord]]:
     """By the verdict as it is shown, in which a known one stands apart."""
     verdicts = dict.fromkeys(map(numbers.verdict, claims))
-    return {verdict: [claim for claim in claims if numbers.verdict(claim) == verdict] for verdict in verdicts}
+    return {
+        verdict: [claim for claim in claims if numbers.verdict(claim) == verdict]
+        for verdict in verdicts
+    }
 
 
 def tally(claims: list[ClaimRecord]) -> str:
@@ -101,10 +116,18 @@ def result(run: Run, claims: list[ClaimRecord]) -> str | None:
     claim = next((claim for claim in claims if claim.id == run.introduction.result), None)
     if claim is None:
         return None
-    subject = f'The main claim, "{claim.title}" ({claim.id}),' if claim.title else f"The main claim, {claim.id},"
+    subject = (
+        f'The main claim, "{claim.title}" ({claim.id}),'
+        if claim.title
+        else f"The main claim, {claim.id},"
+    )
     if claim.verdict not in ("holds", "fails"):
         return f"{subject} was not tested."
-    published = f"; the published figure is {numbers.published(claim)}" if claim.published is not None else ""
+    published = (
+        f"; the published figure is {numbers.published(claim)}"
+        if claim.published is not None
+        else ""
+    )
     values = f": {numbers.against_bound(claim)}{published}" if claim.bound else ""
     return f"{subject} {numbers.verdict(claim)}{values}."
 

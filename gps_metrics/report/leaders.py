@@ -28,7 +28,9 @@ class Ranking:
 
     @property
     def line(self) -> str:
-        listed = ", ".join(f"{leader.rank}. {leader.head} {leader.value}" for leader in self.leaders)
+        listed = ", ".join(
+            f"{leader.rank}. {leader.head} {leader.value}" for leader in self.leaders
+        )
         return f"{self.title}: {listed}"
 
 
@@ -57,16 +59,24 @@ def still_leading(grid: Snapshot, chosen: Sequence[str]) -> str | None:
 
     def change(head: str) -> str:
         fell = f" (now rank {rank[head]})" if rank[head] > count else ""
-        return f"{head} {numbers.number(led[head], grid.unit)} -> {numbers.number(now[head], grid.unit)}{fell}"
+        return (
+            f"{head} {numbers.number(led[head], grid.unit)} ->"
+            f" {numbers.number(now[head], grid.unit)}{fell}"
+        )
 
     verdict = (
-        f"the same {stayed} heads lead" if stayed == len(led) else f"{stayed} of the {len(led)} leaders still lead"
+        f"the same {stayed} heads lead"
+        if stayed == len(led)
+        else f"{stayed} of the {len(led)} leaders still lead"
     )
     return f"{verdict}: {', '.join(map(change, led))}"
 
 
 def _leaders(grid: Snapshot, chosen: Sequence[str]) -> list[Leader]:
-    recorded = {head: numbers.number(value, grid.unit) for head, value in _by_head(grid.baseline or {}).items()}
+    recorded = {
+        head: numbers.number(value, grid.unit)
+        for head, value in _by_head(grid.baseline or {}).items()
+    }
     return [
         Leader(rank, head, numbers.number(value, grid.unit), recorded.get(head, ""), head in chosen)
         for rank, (head, value) in enumerate(_ranked(grid.series, grid).items(), start=1)
@@ -75,10 +85,16 @@ def _leaders(grid: Snapshot, chosen: Sequence[str]) -> list[Leader]:
 
 
 def _ranked(series: Series, grid: Snapshot) -> dict[str, float]:
-    """Strongest first, in the direction of the grid's largest effect on record: an ablation's are negative."""
+    """Strongest first, in the direction of the grid's largest effect on record: an ablation's are
+    negative.
+    """
     largest = max(_by_head(grid.baseline or grid.series).values(), key=abs, default=0)
     return dict(sorted(_by_head(series).items(), key=lambda entry: entry[1], reverse=largest >= 0))
 
 
 def _by_head(series: Series) -> dict[str, float]:
-    return {f"{layer}H{head}": value for layer, values in series.items() for head, value in enumerate(values)}
+    return {
+        f"{layer}H{head}": value
+        for layer, values in series.items()
+        for head, value in enumerate(values)
+    }

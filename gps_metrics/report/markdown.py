@@ -32,20 +32,31 @@ def markdown(run: Run) -> str:
     if introduction.terms:
         terms = [[_text(term), _text(meaning)] for term, meaning in terms_of(run).items()]
         lines += ["## Terms", "", *_table(["term", "meaning"], "<<", terms)]
-    lines += ["## Provenance", "", *(f"- {name}: {_text(fact)}" for name, fact in provenance.facts(run).items())]
-    return "\n".join([*lines, "", "To repeat the run:", "", *_code(provenance.repeat_command(run)), ""])
+    lines += [
+        "## Provenance",
+        "",
+        *(f"- {name}: {_text(fact)}" for name, fact in provenance.facts(run).items()),
+    ]
+    return "\n".join(
+        [*lines, "", "To repeat the run:", "", *_code(provenance.repeat_command(run)), ""]
+    )
 
 
 def _grid(run: Run) -> Iterator[str]:
     names = [model.name for model in run.provenance.models]
     rows = [
-        [_text(labels.name(next(filter(None, row)))), *(_verdict(c, numbers.measured(c)) if c else "" for c in row)]
+        [
+            _text(labels.name(next(filter(None, row)))),
+            *(_verdict(c, numbers.measured(c)) if c else "" for c in row),
+        ]
         for row in labels.across_models(run)
     ]
     yield from _table(["claim", *map(_text, names)], "<" * (1 + len(names)), rows)
 
 
-def _section(run: Run, model: ModelRecord | None, claims: list[ClaimRecord], given_reason: str | None) -> Iterator[str]:
+def _section(
+    run: Run, model: ModelRecord | None, claims: list[ClaimRecord], given_reason: str | None
+) -> Iterator[str]:
     title, *facts = labels.heading(model) if model else ["Claims about no model"]
     yield from [f"## {_text(title)}", "", _text(", ".join(facts)), ""]
     if len(claims) < len(run.claims):
@@ -53,7 +64,11 @@ def _section(run: Run, model: ModelRecord | None, claims: list[ClaimRecord], giv
     if result := labels.result(run, claims):
         yield from [_text(result), ""]
     for claim in labels.urgent(claims):
-        lines = [labels.name(claim), *([numbers.against_bound(claim)] if claim.bound else []), *worst_items(claim)]
+        lines = [
+            labels.name(claim),
+            *([numbers.against_bound(claim)] if claim.bound else []),
+            *worst_items(claim),
+        ]
         yield f"- **{numbers.verdict(claim)}:** " + "<br>".join(map(_text, lines))
     for reason in labels.reasons(claims, given_reason):
         yield f"- **{reason.verdict}:** {_text(reason.subject)}<br>{_text(reason.text)}"
@@ -68,17 +83,33 @@ def _section(run: Run, model: ModelRecord | None, claims: list[ClaimRecord], giv
     for group, own in groups.items():
         if group or len(groups) > 1:
             yield from [f"### {_text(group.title) if group else labels.UNGROUPED}", ""]
-        rows = [[_verdict(c), *(_text(column(c)) for column in _COLUMNS)] for c in labels.failures_first(own)]
-        yield from _table(["verdict", "claim", "measured", "95% CI", "needs", "published"], "<<><<>", rows)
+        rows = [
+            [_verdict(c), *(_text(column(c)) for column in _COLUMNS)]
+            for c in labels.failures_first(own)
+        ]
+        yield from _table(
+            ["verdict", "claim", "measured", "95% CI", "needs", "published"], "<<><<>", rows
+        )
 
 
 def _changes(changes: Changes) -> Iterator[str]:
-    yield from [f"**{_text(changes.heading)}.** {_text(changes.caveat or '')} {changes.rest}".rstrip(), ""]
+    yield from [
+        f"**{_text(changes.heading)}.** {_text(changes.caveat or '')} {changes.rest}".rstrip(),
+        "",
+    ]
     for title, lines in changes.lists().items():
-        more = [f"and {len(lines) - _MOST_LINES} more in report.html"] if len(lines) > _MOST_LINES else []
+        more = (
+            [f"and {len(lines) - _MOST_LINES} more in report.html"]
+            if len(lines) > _MOST_LINES
+            else []
+        )
         yield f"- **{title}:**<br>" + "<br>".join(map(_text, [*lines[:_MOST_LINES], *more]))
     yield ""
-    yield from _table(["values that moved", *VALUE_HEADER[1:]], "<>>><", [list(map(_text, r)) for r in changes.values])
+    yield from _table(
+        ["values that moved", *VALUE_HEADER[1:]],
+        "<>>><",
+        [list(map(_text, r)) for r in changes.values],
+    )
 
 
 def _verdict(claim: ClaimRecord, value: str = "") -> str:

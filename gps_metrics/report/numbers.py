@@ -22,7 +22,9 @@ def signed(change: float, unit: str) -> str:
 
 
 def own_share(share: float | None, weight: float) -> str:
-    """An item's share of the mean divisor, as a share of its own, which is `weight` times the mean."""
+    """An item's share of the mean divisor, as a share of its own,
+    which is `weight` times the mean.
+    """
     return number(share / weight, "share") if share is not None and weight > 0 else ""
 
 
@@ -47,8 +49,14 @@ def needs(claim: ClaimRecord) -> str:
 
 
 def _unit_beside_bound(claim: ClaimRecord) -> str:
-    """A bound that a percentage would round to 0 is shown as a plain number, and so is its value."""
-    sizes = [abs(size) for size in (claim.bound.value, claim.bound.tolerance) if size] if claim.bound else []
+    """A bound that a percentage would round to 0 is shown as a plain number,
+    and so is its value.
+    """
+    sizes = (
+        [abs(size) for size in (claim.bound.value, claim.bound.tolerance) if size]
+        if claim.bound
+        else []
+    )
     return "number" if claim.unit == "share" and min(sizes, default=1) < 0.001 else claim.unit
 
 
@@ -69,7 +77,9 @@ def change(claim: ClaimRecord) -> str:
 
 
 def change_interval(claim: ClaimRecord) -> str:
-    return " to ".join(signed(end, claim.unit) for end in (claim.change and claim.change.interval) or ())
+    return " to ".join(
+        signed(end, claim.unit) for end in (claim.change and claim.change.interval) or ()
+    )
 
 
 def verdict(claim: ClaimRecord) -> str:

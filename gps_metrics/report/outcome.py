@@ -1,4 +1,6 @@
-"""The line that every view opens with: what was verified, what did not replicate, and what was not tested."""
+"""The line that every view opens with: what was verified, what did not replicate, and what was not
+tested.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +21,9 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
-    """`reason` is why claims are inconclusive, if the line says it; a view then need not say it again."""
+    """`reason` is why claims are inconclusive, if the line says it; a view then need not say it
+    again.
+    """
 
     parts: list[Part]
     reason: str | None = None
@@ -44,7 +48,9 @@ def outcome_of_run(run: Run) -> Outcome:
     reason = _only_reason(run.claims)
     parts = [*_warnings(run.claims, run.problems), *_three_outcomes(run.claims, reason)]
     if any(claim.strict for claim in run.claims):
-        parts.append(Part("Under --circuit-strict, what is on record turns the run red too.", "bad"))
+        parts.append(
+            Part("Under --circuit-strict, what is on record turns the run red too.", "bad")
+        )
     return Outcome(parts, reason)
 
 
@@ -63,7 +69,9 @@ def _warnings(claims: Sequence[ClaimRecord], problems: Sequence[str]) -> list[Pa
         which = f" ({', '.join(names)})" if len(names) <= 6 else ""
         parts.append(Part(f"Failed: {labels.count(len(failed), 'claim')}{which}.", "bad"))
     if problems:
-        parts.append(Part(f"The run has {labels.count(len(problems), 'problem')}, given below.", "bad"))
+        parts.append(
+            Part(f"The run has {labels.count(len(problems), 'problem')}, given below.", "bad")
+        )
     return parts
 
 
@@ -96,7 +104,8 @@ def _not_tested(claims: Sequence[ClaimRecord], reason: str | None) -> Part:
     inconclusive = [claim for claim in claims if claim.verdict == "inconclusive"]
     not_run = [claim for claim in claims if claim.verdict == "not run"]
     known = sum(claim.known for claim in inconclusive)
-    on_record = "" if not known else " (as on record)" if known == len(inconclusive) else f" ({known} as on record)"
+    how_many = "" if known == len(inconclusive) else f"{known} "
+    on_record = f" ({how_many}as on record)" if known else ""
     counts = [f"{len(not_run)} not run"] if not_run else []
     counts += [f"{len(inconclusive)} inconclusive{on_record}"] if inconclusive else []
     why = f". Why: {reason.rstrip('.')}" if reason else "; see why below" if counts else ""
@@ -109,7 +118,9 @@ def _tone_of_all(claims: Sequence[ClaimRecord]) -> Tone:
 
 def _only_reason(claims: Sequence[ClaimRecord]) -> str | None:
     """The reason that all inconclusive claims share, if it fits in a line."""
-    reasons = {(claim.reason or "", claim.error) for claim in claims if claim.verdict == "inconclusive"}
+    reasons = {
+        (claim.reason or "", claim.error) for claim in claims if claim.verdict == "inconclusive"
+    }
     if len(reasons) != 1:
         return None
     ((reason, is_error),) = reasons

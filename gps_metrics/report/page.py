@@ -39,10 +39,17 @@ class _Section:
 
 
 def page(run: Run) -> str:
-    sections = [_section(model, claims, len(run.provenance.models) > 1) for model, claims in labels.by_model(run)]
+    sections = [
+        _section(model, claims, len(run.provenance.models) > 1)
+        for model, claims in labels.by_model(run)
+    ]
     across = labels.across_models(run) if len(run.provenance.models) > 1 else []
     return _template().render(
-        run=run, sections=sections, across=across, trends=_trends(run) if across else [], terms=terms_of(run)
+        run=run,
+        sections=sections,
+        across=across,
+        trends=_trends(run) if across else [],
+        terms=terms_of(run),
     )
 
 
@@ -51,10 +58,14 @@ def _section(model: ModelRecord | None, claims: list[ClaimRecord], among_others:
     if model and among_others:
         drawn = [figure._replace(name=f"{slug(model.name)}-{figure.name}") for figure in drawn]
     chapters = [
-        _Chapter(group, own, [figure for figure in drawn if figure.group == group], list(tables_of(own)))
+        _Chapter(
+            group, own, [figure for figure in drawn if figure.group == group], list(tables_of(own))
+        )
         for group, own in labels.by_group(claims).items()
     ]
-    return _Section(model, claims, changes_of(model, claims), list(rankings(model, claims)), chapters)
+    return _Section(
+        model, claims, changes_of(model, claims), list(rankings(model, claims)), chapters
+    )
 
 
 def figures(model: ModelRecord | None, claims: list[ClaimRecord]) -> list["Figure"]:
@@ -86,7 +97,9 @@ def _template() -> Template:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(items=items, labels=labels, numbers=numbers, outcome=outcome, provenance=provenance)
+    environment.globals.update(
+        items=items, labels=labels, numbers=numbers, outcome=outcome, provenance=provenance
+    )
     environment.globals.update(VALUE_HEADER=VALUE_HEADER)
     environment.filters.update(with_own_ids=_with_own_ids)
     return environment.get_template("report.html")

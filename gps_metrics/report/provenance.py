@@ -30,7 +30,11 @@ def repeat_command(run: Run) -> str:
 
 def _pinned(model: ModelRecord) -> str:
     source = model.source + (f"@{model.revision}" if model.revision else "")
-    return source if source and ModelName.parse(source).name == model.name else f"{model.name}={source}"
+    return (
+        source
+        if source and ModelName.parse(source).name == model.name
+        else f"{model.name}={source}"
+    )
 
 
 def facts(run: Run) -> dict[str, str]:

@@ -27,15 +27,24 @@ class Table:
 
 def tables_of(claims: Sequence[ClaimRecord]) -> Iterator[Table]:
     for claim in claims:
-        yield from (_table(claim, attachment) for attachment in claim.attachments if attachment.kind == "table")
+        yield from (
+            _table(claim, attachment)
+            for attachment in claim.attachments
+            if attachment.kind == "table"
+        )
 
 
 def _table(claim: ClaimRecord, attachment: Attachment) -> Table:
     given, flag = attachment.data, attachment.flag
     columns = list(dict.fromkeys(name for row in given for name in row))
-    kinds = {name: {type(row[name]) for row in given if row.get(name) is not None} for name in columns}
+    kinds = {
+        name: {type(row[name]) for row in given if row.get(name) is not None} for name in columns
+    }
     rows = [
-        Row({name: _cell(row.get(name), attachment.units.get(name, "number")) for name in columns}, bool(row.get(flag)))
+        Row(
+            {name: _cell(row.get(name), attachment.units.get(name, "number")) for name in columns},
+            bool(row.get(flag)),
+        )
         for row in given
     ]
     return Table(

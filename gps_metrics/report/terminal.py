@@ -30,7 +30,9 @@ def summary(run: Run) -> Iterator[Line]:
         yield from _section(model, claims, outcome.reason)
 
 
-def _section(model: ModelRecord | None, claims: list[ClaimRecord], given_reason: str | None) -> Iterator[Line]:
+def _section(
+    model: ModelRecord | None, claims: list[ClaimRecord], given_reason: str | None
+) -> Iterator[Line]:
     if model and model.why:
         yield model.why, None
     yield from _table(labels.judged(claims))
@@ -51,7 +53,11 @@ def _table(claims: list[ClaimRecord]) -> Iterator[Line]:
         return
     groups = labels.by_group(claims)
     columns = (numbers.measured, numbers.interval, numbers.needs, numbers.published)
-    rows = [(numbers.verdict(c), c.id, *(cell(c) for cell in columns), c.title) for own in groups.values() for c in own]
+    rows = [
+        (numbers.verdict(c), c.id, *(cell(c) for cell in columns), c.title)
+        for own in groups.values()
+        for c in own
+    ]
     lines = _aligned([_HEADER, *rows], "<<><<><")
     yield next(lines), None
     for group, own in groups.items():
@@ -72,12 +78,21 @@ def _changes(changes: Changes) -> Iterator[Line]:
     if changes.caveat:
         yield f"  {changes.caveat}", "yellow"
     for title, lines in changes.lists().items():
-        more = [f"...and {len(lines) - _MOST_LINES} more in report.html"] if len(lines) > _MOST_LINES else []
+        more = (
+            [f"...and {len(lines) - _MOST_LINES} more in report.html"]
+            if len(lines) > _MOST_LINES
+            else []
+        )
         yield f"  {title}", "yellow"
         yield from ((f"    {line}", None) for line in [*lines[:_MOST_LINES], *more])
     if changes.values:
-        rows = [("values that moved", *VALUE_HEADER[1:]), *((f"  {name}", *rest) for name, *rest in changes.values)]
-        yield from ((f"  {line}", None if n else "yellow") for n, line in enumerate(_aligned(rows, "<>>><")))
+        rows = [
+            ("values that moved", *VALUE_HEADER[1:]),
+            *((f"  {name}", *rest) for name, *rest in changes.values),
+        ]
+        yield from (
+            (f"  {line}", None if n else "yellow") for n, line in enumerate(_aligned(rows, "<>>><"))
+        )
     if changes.rest:
         yield f"  {changes.rest}", None
 
@@ -88,7 +103,11 @@ def _colour(claim: ClaimRecord) -> str:
 
 def failure(claim: ClaimRecord) -> str:
     """What was measured, and what explains it."""
-    lines = [labels.name(claim), numbers.against_bound(claim), *filter(None, [claim.method, *claim.details])]
+    lines = [
+        labels.name(claim),
+        numbers.against_bound(claim),
+        *filter(None, [claim.method, *claim.details]),
+    ]
     if worst := worst_items(claim):
         lines += ["worst items:", *(f"  {line}" for line in worst)]
     return "\n".join(lines)

@@ -78,6 +78,8 @@ def visiting(visits: Visits, shape: PassShape) -> ExitStack:
 def _attending_in_tiles(attention: nn.Module) -> AbstractContextManager[Any]:
     family = family_of(attention)
     attend: Any = getattr(family, ATTENTION_FUNCTION, None)
+    if attend is None:
+        return nullcontext()
 
     def attend_in_tiles(caller: nn.Module, *tensors: Tensor, **options: Any) -> Any:
         # Any other tensor, such as a bias for each query and key, would have to be cut up too.
@@ -93,7 +95,7 @@ def _attending_in_tiles(attention: nn.Module) -> AbstractContextManager[Any]:
             tiles.append(attend(caller, some, *inputs, rows.index_select(3, seen), **options)[0])
         return torch.cat(tiles, dim=1), None
 
-    return mock.patch.object(family, ATTENTION_FUNCTION, attend_in_tiles) if attend else nullcontext()
+    return mock.patch.object(family, ATTENTION_FUNCTION, attend_in_tiles)
 
 
 def _is_by_key(option: Any) -> bool:

@@ -41,7 +41,8 @@ class Decoder:
 
     def __init__(self, module: Any, blocks: Sequence[Block]) -> None:
         for number, block in enumerate(blocks):
-            if block.attention is None or block.output_projection not in [*block.attention.children()]:
+            own_parts = list(block.attention.children()) if block.attention else []
+            if block.output_projection not in own_parts:
                 raise Unsupported(f"layer {number} is not one of plain attention")
         self.blocks, self.norm = blocks, final_norm(module)
         self._decoder = module.get_decoder()

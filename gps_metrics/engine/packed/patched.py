@@ -136,12 +136,14 @@ class PatchedBatch:
             changed &= self._rows_of(self._reads, layer, Stage.LAYER_OUTPUT)
         return sorted(changed | self._rows_of(self._reads, layer, Stage.AFTER_HEADS))
 
-    def _rows_of(self, accesses: dict[Place, list[_Access]], layer: int, *stages: Stage) -> set[int]:
+    def _rows_of(
+        self, accesses: dict[Place, list[_Access]], layer: int, *stages: Stage
+    ) -> set[int]:
         places = [place for stage in stages for place in self._places[layer, stage]]
         return {row for place in places for access in accesses[place] for row in access.rows}
 
     def _visits(self, layer: int, stage: Stage, rows: list[int] | None = None) -> Visits:
-        """For a part of a layer that runs on those `rows` of the pack, or else on its first ones."""
+        """For a part of a layer that runs on those `rows` of the pack, or on its first ones."""
 
         def visit(place: Place, activation: Tensor) -> Tensor:
             if rows is None:
