@@ -4,7 +4,7 @@ TORCH_INDEX ?=
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: verify test lint ioi benchmark
+.PHONY: verify test lint ioi benchmark survey
 
 # The study, on a real model.
 verify: $(READY)
@@ -16,12 +16,16 @@ ioi: $(READY)
 
 # The library's own tests.
 test: $(READY)
-	$(BIN)/pytest tests -rfEs
+	$(BIN)/pytest tests -rfEs -n2 --dist=loadfile
 
 # The fast engine against its peers. Run nothing else meanwhile.
 benchmark: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[benchmark]"
 	$(BIN)/python -m benchmarks.side_by_side
+
+# Every causal family of transformers, as a tiny random model. It rewrites the tables in the docs.
+survey: $(READY)
+	$(BIN)/python -m benchmarks.families.survey --table=docs/families.md
 
 lint: $(READY)
 	$(BIN)/ruff check .

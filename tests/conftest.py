@@ -1,9 +1,31 @@
+import gc
+import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 from browser import chromium
 from tiny import tiny_module, word_tokenizer
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_inner_runs():
+    """These tests start pytest hundreds of times, on models too small for threads to help."""
+    with pytest.MonkeyPatch.context() as patch:
+        # Or else each run would compile every plugin anew.
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        patch.setattr(sys, "dont_write_bytecode", False)
+        # A thread that spins while it waits takes the core of the test beside it.
+        patch.setenv("OMP_WAIT_POLICY", "PASSIVE")
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            torch.set_num_threads(1)
+        for name in [name for name in os.environ if name.startswith("PYTEST_XDIST")]:
+            patch.delenv(name)
+        # Each run collects garbage, and would go through all of torch and transformers for it.
+        gc.freeze()
+        yield
 
 
 @pytest.fixture(scope="session")

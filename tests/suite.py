@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess as processes
 import sys
 from dataclasses import dataclass
@@ -23,7 +24,6 @@ ROOT = Path(__file__).parents[1]
 PRELUDE = """
 import pytest
 from gps_metrics import *
-from gps_metrics.data.measurement import Count
 PAIRS = [Pair("w3 w4 w5", "w3 w6 w5", " w1", " w2")]
 """
 
@@ -76,9 +76,16 @@ def study(folder, *args, **environment):
     )
 
 
+def with_prelude(source):
+    """It imports only the names that it uses, since most cost a new process seconds for torch."""
+    text = PRELUDE + dedent(source)
+    used = [name for name in gps_metrics.__all__ if re.search(rf"\b{name}\b", text)]
+    return text.replace("import *", f"import {', '.join(used)}", 1)
+
+
 def run(pytester, *args, source=None, subprocess=False):
     if source is not None:
-        pytester.makepyfile(test_claims=PRELUDE + dedent(source))
+        pytester.makepyfile(test_claims=with_prelude(source))
     record = pytester.path / "out" / "run.json"
     record.unlink(missing_ok=True)
     result = (pytester.runpytest_subprocess if subprocess else pytester.runpytest)(

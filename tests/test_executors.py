@@ -66,6 +66,18 @@ def test_a_hook_sees_one_whole_prompt_at_a_time():
     assert_equals_hooked_passes(model)
 
 
+def test_so_does_one_for_all_modules():
+    model = tiny_model()
+
+    def steer(part, inputs):
+        if part is model.module.model.layers[2]:
+            steer_everywhere(part, inputs)
+
+    logit_diff(model, PAIRS)
+    with torch.nn.modules.module.register_module_forward_pre_hook(steer):
+        assert_equals_hooked_passes(model)
+
+
 def test_what_transformers_leaves_behind_is_no_hook_of_the_users():
     model = tiny_model()
     model.module(torch.tensor([[0, 3]]), output_hidden_states=True)

@@ -31,6 +31,7 @@ DEV_SNAPSHOTS = "as_on_record and not break and not holdout"
 def toy_study(folder, *args, **environment):
     fixed = [f"--gps-stimuli={STIMULI}", "--circuit-device=cpu", "--circuit-dtype=float32"]
     (folder / "baselines").mkdir(exist_ok=True)
+    environment["OMP_NUM_THREADS"] = "2" if "-n2" in args else "1"  # one for each process
     return study(
         folder, *fixed, f"--circuit-baseline-dir={folder / 'baselines'}", *args, **environment
     )
@@ -88,7 +89,7 @@ def mutated(models):
     selected = " or ".join(f"({name} and ({mutant.selected}))" for name, mutant in MUTANTS.items())
     named = [f"--circuit-model={models / name}" for name in MUTANTS]
     return toy_study(
-        models, *named, f"--circuit-baseline={GEMMA_27B}", "-n2", "-pbroken_engine", f"-k{selected}"
+        models, *named, f"--circuit-baseline={GEMMA_27B}", "-pbroken_engine", f"-k{selected}"
     )
 
 
@@ -196,7 +197,7 @@ def test_the_snapshots_hold_for_a_copy_and_name_the_missing_heads_even_past_a_fa
     Circuit(movers=WEAK, lean=0.9).save(folder / "removed")
     named = [f"--circuit-model={folder / name}" for name in (copy, "removed")]
     selected = f"-k({DEV_SNAPSHOTS}) or (removed and not instrument and not as_on_record)"
-    outcome = toy_study(folder, *named, f"--circuit-baseline={GEMMA_27B}", "-n2", selected)
+    outcome = toy_study(folder, *named, f"--circuit-baseline={GEMMA_27B}", selected)
     assert outcome.of("copy").labels("holds") == SNAPSHOTS
     assert outcome.of("removed").labels("fails") == SNAPSHOTS | {"F1", "P1a"}
     assert outcome.of("removed").labels("holds") == {"F1"}

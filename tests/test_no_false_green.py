@@ -5,7 +5,7 @@ import shutil
 import signal
 
 import pytest
-from suite import PRELUDE, run
+from suite import run, with_prelude
 
 HOLDS = "def test_holds(claim):\n    assert claim(1) > 0\n"
 FALSE = "def test_false(claim):\n    assert claim(0) > 1\n"
@@ -291,7 +291,7 @@ def test_a_run_that_is_stopped_from_outside_says_so(pytester, stop, finished, pr
         f"def test_stop():\n    import os, time\n    os.kill(os.getpid(), {int(stop)})\n   "
         " time.sleep(9)\n"
     )
-    pytester.makepyfile(test_claims=PRELUDE + HOLDS + stopper + FALSE)
+    pytester.makepyfile(test_claims=with_prelude(HOLDS + stopper + FALSE))
     assert pytester.runpytest_subprocess("--circuit-report=out").ret != 0
     record = json.loads((pytester.path / "out" / "run.json").read_text())
     assert [claim["id"] for claim in record["claims"]] == finished

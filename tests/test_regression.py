@@ -153,6 +153,10 @@ def test_a_shares_paired_interval_resamples_each_runs_own_gap():
     assert paired_interval(shares[0], shares[0]) == (0, 0)
 
 
+# On some CPUs a product's last bit depends on its shape, which a patched run changes.
+NOTHING = pytest.approx(0, abs=1e-6)
+
+
 def test_a_copy_passes_and_one_without_a_head_names_it(recorded, checkpoint, tmp_path):
     same = recorded(shutil.copytree(checkpoint, tmp_path / "same"))
     assert same.exit == 0
@@ -163,11 +167,9 @@ def test_a_copy_passes_and_one_without_a_head_names_it(recorded, checkpoint, tmp
         outcome.verdicts["test_grid"],
         outcome.claims["test_effect"]["value"],
         outcome.exit,
-    ) == ("fails", 0, 1)
-    assert any(
-        line.startswith("L1H2 ") and line.endswith("-> 0")
-        for line in outcome.claims["test_grid"]["details"]
-    )
+    ) == ("fails", NOTHING, 1)
+    (line,) = (line for line in outcome.claims["test_grid"]["details"] if line.startswith("L1H2 "))
+    assert float(line.rpartition("-> ")[2]) == NOTHING
 
 
 def test_rounding_keeps_each_groups_ends_and_leaves_sixteen_levels():

@@ -11,7 +11,7 @@ from gps_metrics.engine.architecture import blocks_of
 from gps_metrics.engine.general import GeneralExecutor
 from gps_metrics.engine.layout import Layout
 from gps_metrics.engine.memory import Memory, is_out_of_memory
-from gps_metrics.engine.packed.executor import PackedExecutor
+from gps_metrics.engine.packed.executor import PackedExecutor, require_unhooked
 from gps_metrics.engine.probe import Probe
 from gps_metrics.engine.reference import ReferenceExecutor
 from gps_metrics.engine.request import Executor, Prompt, Unsupported
@@ -49,6 +49,8 @@ class Executors:
 
     def checked(self, name: str, sites: Sequence[Site]) -> Executor:
         """That executor, if it is right about the logits and about these kinds of site."""
+        if name == PACKED:
+            require_unhooked(self._module)
         if name == REFERENCE and (hooks := hooks_in(self._module)) != self._hooks:
             # Its twin of the model has copies of the hooks.
             self._built.pop(REFERENCE, None)

@@ -69,7 +69,8 @@ class SelfCheck:
         edits = self._from_donor(runs, sites, self._edited)
         read = partial(runs.read, self._donor, indices=self._edited)
         others = [Edit(each, self._edited, 1 - read(each)) for each in sites]
-        if torch.equal(*self._patched(runs, edits, others)):
+        # In passes of their own, where equal activations give equal bits.
+        if torch.equal(*self._patched(runs, edits), *self._patched(runs, others)):
             raise Unsupported(f"an edit of its {type(site).__name__} changes nothing")
 
         if isinstance(site, AttnOut):

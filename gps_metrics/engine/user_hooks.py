@@ -43,6 +43,9 @@ def hooks_in(module: nn.Module) -> dict[str, list[object]]:
 
 def first_hooked_part(module: Any) -> str | None:
     """The name of a hooked part that runs before the unembedding, if there is one."""
+    for_all = nn.modules.module._global_forward_pre_hooks | nn.modules.module._global_forward_hooks
+    if for_all:
+        return "every module"
     outside = module, module.get_output_embeddings()
     inside = (name for name in hooks_in(module) if module.get_submodule(name) not in outside)
     return next(inside, None)

@@ -32,7 +32,7 @@ class Distributor:
             # The run is red in any case, and a new worker would load the model only to die of the
             # same cause.
             option.maxworkerrestart = "0"
-        if option.numprocesses:
+        if option.numprocesses and len(option.tx) > 1:
             self._limit_workers()
 
     def _limit_workers(self) -> None:

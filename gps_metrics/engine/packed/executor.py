@@ -54,12 +54,15 @@ class PackedExecutor:
     def _require_supported(self, groups: Sequence[PromptGroup], needs: Needs) -> None:
         if needs.gradients:
             raise Unsupported("gradients are asked for")
-        # A hook would see packed tokens in place of a prompt, and each half of a layer apart.
-        if hooked := first_hooked_part(self._module):
-            raise Unsupported(f"{hooked} has a hook or a forward method of yours")
         limit = stable_length(self._module)
         if any(len(prompt) > limit for group in groups for prompt in group):
             raise Unsupported(f"past {limit} tokens, a prompt's length changes all its positions")
+
+
+def require_unhooked(module: Any) -> None:
+    """A hook would see packed tokens in place of a prompt, and each half of a layer apart."""
+    if hooked := first_hooked_part(module):
+        raise Unsupported(f"{hooked} has a hook or a forward method of yours")
 
 
 def _batches(groups: Sequence[PromptGroup], most_tokens: int) -> Iterator[range]:
