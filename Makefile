@@ -4,7 +4,7 @@ TORCH_INDEX ?=
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: verify test lint ioi benchmark survey
+.PHONY: verify test lint ioi examples benchmark survey
 
 # The study, on a real model.
 verify: $(READY)
@@ -14,6 +14,10 @@ verify: $(READY)
 ioi: $(READY)
 	$(BIN)/pytest examples/ioi
 
+# The other suites on GPT-2. Each is a project of its own, with its own pytest.ini.
+examples: $(READY)
+	$(BIN)/pytest examples/npz
+
 # The library's own tests.
 test: $(READY)
 	$(BIN)/pytest tests -rfEs -n2 --dist=loadfile
@@ -22,6 +26,7 @@ test: $(READY)
 benchmark: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[benchmark]"
 	$(BIN)/python -m benchmarks.side_by_side
+	$(BIN)/python -m benchmarks.surprisal
 
 # Every causal family of transformers, as a tiny random model. It rewrites the tables in the docs.
 survey: $(READY)

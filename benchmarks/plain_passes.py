@@ -65,5 +65,5 @@ def _score(
             )
             hooks.enter_context(register(partial(hook, site)))
         (logits,) = plain_logits(model.module, item.prompt(side))
-    answers, foils = item.answer_tokens
-    return float(logits[answers].mean() - logits[foils].mean())
+    ((answer,),), ((foil,),) = item.answers_and_foils
+    return float(logits[answer] - logits[foil])

@@ -8,7 +8,7 @@ from gps_metrics.data.errors import CircuitError, CircuitWarning, Inconclusive
 from gps_metrics.data.introduction import Introduction
 from gps_metrics.data.measurement import Count, Measurement, mean_of
 from gps_metrics.data.pair_files import load_pairs
-from gps_metrics.data.pairs import Pair, Span
+from gps_metrics.data.pairs import Pair, Span, TokenId
 from gps_metrics.data.sites import (
     AttnOut,
     Head,
@@ -22,6 +22,7 @@ from gps_metrics.data.sites import (
 )
 
 if TYPE_CHECKING:
+    from gps_metrics.data.suites import Suite, load_suite
     from gps_metrics.engine.model import Model
     from gps_metrics.experiments.ablation import ablate, faithfulness, sweep_ablations
     from gps_metrics.experiments.chat import in_chat
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
     )
     from gps_metrics.experiments.patching import patch, sweep
     from gps_metrics.experiments.paths import path_patch, sweep_paths
+    from gps_metrics.experiments.surprisal import suite_accuracy, surprisal, surprisal_by_word
+    from gps_metrics.experiments.surprisal_metric import surprisal_of
     from gps_metrics.loading.load import load_model
     from gps_metrics.plugin.claims import Claim
     from gps_metrics.plugin.loading import gpus_can_hold
@@ -62,6 +65,8 @@ __all__ = [
     "Query",
     "ResidPost",
     "Span",
+    "Suite",
+    "TokenId",
     "Value",
     "ablate",
     "attention",
@@ -72,6 +77,7 @@ __all__ = [
     "kl_from_clean",
     "load_model",
     "load_pairs",
+    "load_suite",
     "logit_diff",
     "mean_of",
     "mediation",
@@ -84,6 +90,10 @@ __all__ = [
     "random_vectors",
     "score",
     "site_means",
+    "suite_accuracy",
+    "surprisal",
+    "surprisal_by_word",
+    "surprisal_of",
     "sweep",
     "sweep_ablations",
     "sweep_paths",
@@ -93,6 +103,7 @@ __all__ = [
 # pytest imports this package in every project, and a notebook needs no pytest. So what needs
 # torch or pytest is imported on first use.
 _ON_FIRST_USE = {
+    "data.suites": ("Suite", "load_suite"),
     "engine.model": ("Model",),
     "experiments.ablation": ("ablate", "faithfulness", "sweep_ablations"),
     "experiments.chat": ("in_chat",),
@@ -108,6 +119,8 @@ _ON_FIRST_USE = {
     ),
     "experiments.patching": ("patch", "sweep"),
     "experiments.paths": ("path_patch", "sweep_paths"),
+    "experiments.surprisal": ("suite_accuracy", "surprisal", "surprisal_by_word"),
+    "experiments.surprisal_metric": ("surprisal_of",),
     "loading.load": ("load_model",),
     "plugin.claims": ("Claim",),
     "plugin.loading": ("gpus_can_hold",),

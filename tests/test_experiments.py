@@ -151,7 +151,7 @@ def test_items_keep_the_pairs_order(model):
             lambda m: logit_diff(m, [Pair("w3", None, " w1 w4", " w2", id="p")]),
             r'Pair "p".*not one token.*w4',
         ),
-        (lambda m: logit_diff(m, [Pair("w3", None, " unheard", " w2")]), "not one token"),
+        (lambda m: logit_diff(m, [Pair("w3", None, " unheard", " w2")]), "cannot spell"),
         (lambda m: logit_diff(m, [Pair("w3", None, " w1", " w1")]), "both the token"),
         (
             lambda m: logit_diff(m, [Pair("w3 " * 3000, None, " w1", " w2")]),

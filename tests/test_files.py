@@ -61,7 +61,7 @@ def test_pairs_read_the_same_however_they_are_saved(tmp_path, saved_as):
     ("content", "message"),
     [
         (PAIRS.encode("utf-16"), "not UTF-8"),
-        (b"clean,answer\na,b", "no row names the columns"),
+        (b"clean,foil\na,b", "no row names the columns"),
         (b"clean,corrupted,answer,foil\n", "no rows"),
         (b"clean,corrupted,answer,foil\na,b,c", "row 2: foil is empty"),
         (b"clean,corrupted,answer,foil\na, too,b,c,d", "row 2: it has more cells"),

@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "engine": {"data", "torch"},
     "loading": {"data", "engine", "torch"},
     "experiments": {"data", "engine", "torch"},
-    "garden_path": {"data", "engine", "experiments"},
+    "garden_path": {"data", "engine", "loading", "experiments", "report"},
     "report": {"data"},
     "plugin": {"data", "engine", "loading", "experiments", "report", "pytest", "torch"},
 }

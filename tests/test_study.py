@@ -24,10 +24,10 @@ def test_on_gpt2_the_instrument_holds_and_the_gate_stops_the_rest(tmp_path):
     assert labels >= {f"I{n}" for n in range(1, 5)} | {f"F{n}" for n in range(1, 19)}
 
 
-def test_an_answer_of_several_tokens_stops_the_study_with_one_message(tmp_path, stimulus_folder):
+def test_the_instrument_holds_for_answers_of_several_tokens(tmp_path, stimulus_folder):
     path = stimulus_folder / "study.toml"
     path.write_text(path.read_text().replace('" verb"', '" doing word"'))
-    outcome = study(
-        tmp_path, "--circuit-model=openai-community/gpt2", f"--gps-stimuli={stimulus_folder}"
-    )
-    assert (outcome.exit, outcome.output.count("is not one token")) == (1, 1)
+    options = "--circuit-model=openai-community/gpt2", f"--gps-stimuli={stimulus_folder}"
+    outcome = study(tmp_path, *options, "-k", "I1 or I3")
+    assert outcome.exit == 0
+    assert set(outcome.verdicts.values()) == {"holds"}

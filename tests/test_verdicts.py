@@ -225,7 +225,7 @@ def as_an_encoder(folder):
         ),
         (as_an_encoder, "logit_diff(m, PAIRS)", "this is an encoder-only model"),
         (with_a_nan, "logit_diff(m, PAIRS)", "gave NaN"),
-        (str, "logit_diff(m, [Pair('w3', None, ' w1 w1', ' w2')])", "is not one token"),
+        (str, "logit_diff(m, [Pair('w3', None, ' unheard', ' w2')])", "cannot spell"),
         (str, "patch(m, PAIRS, [Head(40, 0)], at='last')", "L40H0 is out of range"),
     ],
 )

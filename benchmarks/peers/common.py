@@ -47,10 +47,16 @@ class Prompts(NamedTuple):
     def logit_diffs(self, logits: Tensor) -> Tensor:
         """From the logits of the corrupted `tokens`."""
         rows = [
-            (row[len(i.prompt("corrupted")) - 1], *i.answer_tokens)
+            (row[len(i.prompt("corrupted")) - 1], *answer_and_foil(i))
             for row, i in zip(logits, self.items, strict=True)
         ]
         return torch.cat([last[answer].float() - last[foil].float() for last, answer, foil in rows])
+
+
+def answer_and_foil(item: Item) -> tuple[list[int], list[int]]:
+    """The workloads' answers are one token each."""
+    (answer,), (foil,) = item.answers_and_foils
+    return list(answer), list(foil)
 
 
 class Peer(Protocol):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from benchmarks.peers.common import Prompts, path_of, twin_of
+from benchmarks.peers.common import Prompts, answer_and_foil, path_of, twin_of
 from gps_metrics import Head
 from gps_metrics.data.sites import Site
 
@@ -30,7 +30,7 @@ class WithHooks:
         return part.register_forward_hook(lambda _, __, output: visit(output))
 
     def _logit_diffs(self, row: int, states: Tensor) -> Tensor:
-        (answer,), (foil,) = self._prompts.items[row].answer_tokens
+        (answer,), (foil,) = answer_and_foil(self._prompts.items[row])
         weight = self._module.get_output_embeddings().weight
         return states.float() @ (weight[answer].float() - weight[foil].float())
 

@@ -11,7 +11,7 @@ from gps_metrics.data.record import Bound, ClaimRecord, Subject
 
 # How much further from its bound a published miss may get: about what another dtype or machine does
 # to a value.
-_ROUNDING = {"share": 0.01, "logits": 0.1}
+_ROUNDING = {"share": 0.01, "logits": 0.1, "bits": 0.1}
 _ROUNDING_RATIO = 0.02
 _SLACK = 1e-12  # keeps 0.33 within 0.30 +- 0.03 in binary floating point
 _WORSE = "It is published as failing, but not in the way that its baseline does: {}."

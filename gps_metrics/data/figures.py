@@ -1,16 +1,27 @@
 """What a claim's attachments hold, by kind."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, SupportsFloat
 
 from pydantic import BaseModel
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.measurement import Measurement
 from gps_metrics.data.sites import Site
 
 Series = dict[str, list[float]]
+
+
+def finite(number: SupportsFloat) -> float | None:
+    """A plain float, as JSON and xdist need; None stands for NaN and infinity."""
+    return float(number) if math.isfinite(number) else None
+
+
+def weights_of(share: Measurement) -> list[float] | None:
+    return list(map(float, share._weights)) if share._weights else None
 
 
 def as_series(data: Mapping[Any, Any]) -> Mapping[Any, Any]:
@@ -101,6 +112,22 @@ class DotRow(BaseModel):
     # For shares: what they are divided by, and that for each dot, scaled to a mean of 1.
     divisor: str = "total"
     weights: list[float] | None = None
+
+
+def dot_row(label: str, row: Measurement | Sequence[Measurement]) -> DotRow:
+    """A measurement's items, or several measurements' means, as they are drawn."""
+    if not isinstance(row, Measurement):
+        return DotRow(label=label, of="draws", dots=[(draw.method, finite(draw)) for draw in row])
+    mean = finite(row)
+    return DotRow(
+        label=label,
+        of="items",
+        dots=[(str(item), finite(value)) for item, value in row.by_item.items()],
+        mean=mean,
+        interval=None if mean is None else row.interval,
+        divisor=row._divisor,
+        weights=weights_of(row),
+    )
 
 
 class Dots(BaseModel):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, SupportsFloat
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
 from gps_metrics.data.matching import Contents, moved
+from gps_metrics.data.views import data_frame, notebook_views
 
 SEED = 0
 RESAMPLES = 10_000
@@ -17,7 +18,7 @@ SMALLEST_GAP = 0.1
 
 
 class Scores(NamedTuple):
-    """One item's logit differences. An ablation has no corrupted run."""
+    """One item's scores. An ablation has no corrupted run."""
 
     clean: float
     corrupted: float | None
@@ -26,7 +27,7 @@ class Scores(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Measurement:
-    """The mean of `by_item`, in `unit` ("logits", "share" or "number").
+    """The mean of `by_item`, in `unit` ("logits", "bits", "share" or "number").
 
     `method` says in words what was done.
     """
@@ -71,6 +72,16 @@ class Measurement:
             {item: condition(value) for item, value in self.by_item.items()}, self._contents
         )
 
+    def plot(self) -> Any:
+        """A dot for each item, with the mean and its interval."""
+        return notebook_views().dots(self.method or "A measurement", {"": self})
+
+    def to_frame(self) -> Any:
+        """A pandas data frame with a row for each item: its value, and any raw scores."""
+        scores = {item: own._asdict() for item, own in self.scores.items()}
+        rows = self.by_item.items()
+        return data_frame([{"item": item, "value": x, **scores.get(item, {})} for item, x in rows])
+
     def __sub__(self, other: "Measurement") -> "Measurement":
         """The difference item by item, so that its interval is a paired one."""
         self._require_same_items(other)
@@ -90,7 +101,7 @@ class Measurement:
         """Each item over the mean of `whole`, which must be clearly away from 0."""
         self._require_same_items(whole)
         total, interval = whole.value, whole.interval
-        too_small = total == 0 or (whole.unit == "logits" and abs(total) < SMALLEST_GAP)
+        too_small = total == 0 or (whole.unit in ("logits", "bits") and abs(total) < SMALLEST_GAP)
         if too_small or (interval and interval[0] <= 0 <= interval[1]):
             spread = f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
             raise Inconclusive(

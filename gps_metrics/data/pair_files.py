@@ -4,26 +4,14 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning, raise_all
-from gps_metrics.data.pairs import Pair
-from gps_metrics.data.position_cells import read_place
-from gps_metrics.data.tables import Row, is_json, plain, read_table
+from gps_metrics.data.pair_columns import Columns, WordNumbers
+from gps_metrics.data.pair_rows import RowReader
+from gps_metrics.data.pairs import Pair, each_of
+from gps_metrics.data.tables import Row, Table, is_json, plain, read_table, to_add, with_nested
 
-# Each field, and the names that it goes by in other tools' files.
-_FIELDS = {
-    "clean": (),
-    "corrupted": ("corrupt",),
-    "answer": ("answers",),
-    "foil": ("wrong_answers", "foils"),
-    "id": (),
-    "split": (),
-    "label": (),
-}
-_POSITION_COLUMN = re.compile(r"position\s*:\s*(.+)", re.IGNORECASE)
-_EMPTY = ("", None)
-_Answers = str | tuple[str, ...]
+_NAME_OF_IDS = re.compile(r"(^|[^a-z])(idx|idxs|ids?|index|indices|tokens?)$")
 
 
 def load_pairs(
@@ -33,23 +21,35 @@ def load_pairs(
     positions: Iterable[str] = (),
     split: str | None = None,
     leading_space: bool = True,
+    word_numbers: WordNumbers | None = None,
+    token_ids: bool | None = None,
+    prefix: str = "",
 ) -> list[Pair]:
     """Read pairs from a CSV, TSV, JSON or JSON Lines file, in the file's order.
 
     Args:
-        path: a file with clean, corrupted, and either answer and foil or a label. Its other
-            columns stay on each pair, as attributes.
-        columns: maps those names, or id or split, to the file's own.
-        positions: columns that hold a word of the prompt, besides any headed `position:NAME`.
+        path: a file with the column clean and, as experiments need them, corrupted, answer and
+            foil; or one of BLiMP or SAP. Its other columns stay on each pair, as attributes.
+        columns: maps those names, or id, split or label, to the file's own, which in JSON may be
+            nested ("rewrite.target.str"). A subject fills the "{}" in each prompt.
+        positions: columns that hold words of the prompt, besides any headed `position:NAME`.
         split: keep only the rows whose split column has this value.
         leading_space: spreadsheets lose leading spaces, so an answer that starts with a letter
-            gets one, unless this is false or the prompt ends in white space.
+            gets one, unless this is false or no space would follow the prompt.
+        word_numbers: maps a position's name to the column with its word's number, counted from 1,
+            or to two such columns, for the clean and the corrupted prompt.
+        token_ids: whether answers and foils are token ids. By default they are text, with a
+            warning if they look like ids.
+        prefix: text to put before every prompt, such as a space. Positions stay on their words.
     """
     path = Path(path).expanduser()
     position_columns = [positions] if isinstance(positions, str) else list(positions)
-    reader = _RowReader(columns or {}, position_columns, is_json(path), leading_space)
-    table, pairs, problems = read_table(path, reader.missing), {}, []
+    layout = Columns(columns or {}, position_columns, word_numbers or {}, bool(token_ids))
+    table = read_table(path, layout.missing)
+    _require_alike(path, table, layout)
+    reader = RowReader(layout, is_json(path), leading_space, bool(token_ids), prefix)
     shared_places = table.beside.get("word_idxs") or {}
+    pairs, problems = {}, []
     for number, row in table.rows.items():
         origin = f"{path}, row {number}"
         try:
@@ -59,7 +59,46 @@ def load_pairs(
             problems.append(f"{origin}: {error}")
     raise_all(problems)
     distinct = _distinct(path, pairs)
+    if token_ids is None:
+        first_row = with_nested(next(iter(table.rows.values())))
+        _warn_of_ids(path, distinct, layout.of_fields(first_row).get("answer", ""))
+    _warn_of_blanks(path, distinct)
     return distinct if split is None else _in_split(path, distinct, str(split))
+
+
+def _require_alike(path: Path, table: Table, layout: Columns) -> None:
+    """A file may do without corrupted prompts or answers, but then in every row."""
+    fields = {number: layout.of_fields(with_nested(row)) for number, row in table.rows.items()}
+    in_some = {field for own in fields.values() for field in own}
+    problems = []
+    for number, own in fields.items():
+        needed = ["corrupted"] if "label" in own else ["corrupted", "answer", "foil"]
+        if lacking := [layout.name_of(field) for field in needed if field in in_some - set(own)]:
+            problems.append(f"{path}, row {number}: it lacks {to_add(lacking)}.")
+    raise_all(problems)
+
+
+def _warn_of_ids(path: Path, pairs: list[Pair], answer_column: str) -> None:
+    """Digits may be ids if their column's name says so, or if they would run on from a word."""
+    answers = [each for pair in pairs for each in (*each_of(pair.answer), *each_of(pair.foil))]
+    are_digits = bool(answers) and all(str(answer).isdecimal() for answer in answers)
+    run_on = any(re.search(r"[A-Za-z]\Z", pair.clean) for pair in pairs)
+    if are_digits and (run_on or _NAME_OF_IDS.search(plain(answer_column))):
+        message = (
+            f'{path}: the answers in "{answer_column}", such as {answers[0]}, are read as digits '
+            "that follow the prompt with no space. If they are token ids, pass token_ids=True; if "
+            "they are meant as text, token_ids=False."
+        )
+        warnings.warn(message, CircuitWarning, stacklevel=3)
+
+
+def _warn_of_blanks(path: Path, pairs: list[Pair]) -> None:
+    if all("{}" in pair.clean for pair in pairs):
+        message = (
+            f'{path}: every prompt has a "{{}}" in it, which the model reads as it stands. If it '
+            'is a blank, name the column that fills it: columns={"subject": ...}.'
+        )
+        warnings.warn(message, CircuitWarning, stacklevel=3)
 
 
 def _counted_in(pair: Pair, beside: Row) -> dict[str, int]:
@@ -70,104 +109,6 @@ def _counted_in(pair: Pair, beside: Row) -> dict[str, int]:
     indices = {name: place for name, place in shared.items() if type(place) is int and place >= 0}
     in_use = [name for name, index in indices.items() if pair.positions.get(name) == (index, index)]
     return dict.fromkeys(in_use, len(labels))
-
-
-class _RowReader:
-    """Knows which of a file's columns is what, and makes a pair of each row."""
-
-    def __init__(
-        self, columns: Mapping[str, str], positions: list[str], is_json: bool, leading_space: bool
-    ) -> None:
-        for field in set(columns) - set(_FIELDS):
-            raise CircuitError(
-                f'columns= has the key "{field}". Its keys are among {", ".join(_FIELDS)}, and its '
-                'values are the file\'s names: columns={"clean": "prompt"}.'
-            )
-        # For each field, the names that its column may have, the preferred one first.
-        self._names = {field: [field, *others] for field, others in _FIELDS.items()}
-        self._names |= {field: [plain(name)] for field, name in columns.items()}
-        self._asked_for, self._positions = list(columns), positions
-        self._is_json, self._leading_space = is_json, leading_space
-
-    def missing(self, names: set[str]) -> list[str]:
-        """The columns that are needed, and are not among those `names`."""
-        present = {field for field, own in self._names.items() if names.intersection(own)}
-        has_only_a_label = "label" in present and not present & {"answer", "foil"}
-        answers = [] if has_only_a_label else ["answer", "foil"]
-        needed = dict.fromkeys(["clean", "corrupted", *answers, *self._asked_for])
-        lacking = [self._names[field][0] for field in needed if field not in present]
-        return lacking + [name for name in self._positions if plain(name) not in names]
-
-    def pair(self, row: Row, shared_places: Any) -> Pair:
-        """The row's pair. `shared_places` are positions that the file gives for all its rows."""
-        column_of = self._columns_of_fields(row)
-        fields = {field: row[column] for field, column in column_of.items()}
-        clean, corrupted = _text("clean", fields["clean"]), _text("corrupted", fields["corrupted"])
-        if clean == corrupted:
-            raise CircuitError("the clean and the corrupted prompt are the same. Make them differ.")
-        answer, foil = self._answer_and_foil(fields, clean)
-
-        others = [column for column in row if column not in column_of.values()]
-        extra = {column if self._is_json else plain(column): row[column] for column in others}
-        extra |= {field: value for field, value in fields.items() if field in ("split", "label")}
-        given = self._given_places(row, shared_places, extra)
-        positions = {name: read_place(name, cell, clean, corrupted) for name, cell in given.items()}
-        name = None if fields.get("id") in _EMPTY else str(fields["id"])
-        return Pair(clean, corrupted, answer, foil, id=name, positions=positions, extra=extra)
-
-    def _columns_of_fields(self, row: Row) -> dict[str, str]:
-        """For each field that the row has, its column's name as the file spells it."""
-        as_written = {plain(column): column for column in row}
-        column_of = {}
-        for field, names in self._names.items():
-            if present := [name for name in names if name in as_written]:
-                column_of[field] = as_written[present[0]]
-        return column_of
-
-    def _answer_and_foil(self, fields: Row, clean: str) -> tuple[_Answers, _Answers]:
-        gets_space = self._leading_space and not clean[-1].isspace()
-        answer, foil = (
-            _answers(field, fields[field], gets_space) if field in fields else ()
-            for field in ("answer", "foil")
-        )
-        if answer and answer == foil:
-            raise CircuitError(f"answer and foil are both {answer!r}. Make them differ.")
-        if not answer and fields.get("label") in _EMPTY:
-            raise CircuitError("it has neither an answer nor a label. Fill one in.")
-        return answer, foil
-
-    def _given_places(self, row: Row, shared_places: Any, extra: Row) -> Row:
-        """Each position's cell. The row's own come after those of the whole file, and win."""
-        in_an_object = extra.get("positions") if self._is_json else None
-        if not isinstance(shared_places, dict) or not isinstance(in_an_object, dict | None):
-            raise CircuitError(
-                '"word_idxs" and "positions" map names to places. Write them as objects.'
-            )
-        places = shared_places | (in_an_object or {})
-        for column, cell in row.items():
-            if heading := _POSITION_COLUMN.fullmatch(column):
-                places[heading[1]] = cell
-        cells = {plain(column): cell for column, cell in row.items()}
-        places |= {name: cells[plain(name)] for name in self._positions}
-        return {name: cell for name, cell in places.items() if cell not in _EMPTY}
-
-
-def _text(field: str, cell: Any) -> str:
-    if cell in ("", None, []):
-        raise CircuitError(f"{field} is empty. Fill it in.")
-    if not isinstance(cell, str):
-        raise CircuitError(
-            f"{field} is {cell!r:.60}, which is not text. Write the text itself, in quotation"
-            " marks."
-        )
-    return cell
-
-
-def _answers(field: str, cell: Any, gets_space: bool) -> _Answers:
-    if isinstance(cell, list) and cell:
-        return tuple(str(_answers(field, _text(field, each), gets_space)) for each in cell)
-    text = _text(field, cell)
-    return f" {text}" if gets_space and text[0].isalpha() else text
 
 
 def _distinct(path: Path, pairs: dict[int, Pair]) -> list[Pair]:

@@ -5,11 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 from gps_metrics.data.errors import CircuitError, raise_all
+from gps_metrics.data.writing_systems import spans_in_unspaced_text
 
 Side = Literal["clean", "corrupted"]
 RESERVED_POSITIONS = ("last", "first_difference", "all")
@@ -32,11 +34,36 @@ class Span:
 Place = str | int | Span
 
 
-def occurrences(word: str, text: str) -> list[Span]:
-    return [
-        Span(*found.span())
-        for found in re.finditer(rf"(?<!\w){re.escape(word.strip())}(?!\w)", text)
-    ]
+@dataclass(frozen=True)
+class TokenId:
+    """An answer or a foil that is given by its number in the model's vocabulary."""
+
+    number: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.number, Integral) or self.number < 0:
+            raise CircuitError(f"{self.number!r} is not a token id. Give a whole number from 0 up.")
+
+
+Answer = str | TokenId
+Answers = Answer | tuple[Answer, ...]
+
+
+def each_of(answers: Answers) -> tuple[Answer, ...]:
+    """A pair's answers or foils as a tuple, whether it has one or several."""
+    return answers if isinstance(answers, tuple) else (answers,)
+
+
+def occurrences(word: str, text: str, at_least: int = 1) -> list[Span]:
+    """Where `word` stands in `text` as a whole word.
+
+    Short of `at_least` such places, it is also looked for within text that has no spaces.
+    """
+    word = word.strip()
+    spans = [found.span() for found in re.finditer(rf"(?<!\w){re.escape(word)}(?!\w)", text)]
+    if len(spans) < at_least:
+        spans = spans_in_unspaced_text(word, text) or spans
+    return [Span(*span) for span in spans]
 
 
 def find_word(word: str, text: str) -> Span:
@@ -53,33 +80,33 @@ def find_word(word: str, text: str) -> Span:
 
 @dataclass(frozen=True, init=False)
 class Pair:
-    """A clean prompt, its corrupted counterpart, and the next tokens whose logits are compared.
+    """A clean prompt, its corrupted counterpart, and the continuations that are compared.
 
-    `answer` and `foil` are literal single tokens, or lists of them. Only patching needs
-    `corrupted`. `positions` maps a name to a word, a token index or a `Span`, or to a (clean,
+    `answer` and `foil` are literal text of any length or a `TokenId`, or lists of those. Surprisal
+    needs neither, and only patching needs `corrupted`.
+    `positions` maps a name to a word, a token index or a `Span`, or to a (clean,
     corrupted) tuple of those. Other keywords are kept in `extra`, and read as attributes.
     """
 
     clean: str
     corrupted: str | None
-    answer: str | tuple[str, ...]
-    foil: str | tuple[str, ...]
+    answer: Answers
+    foil: Answers
     id: str | None
     positions: Mapping[str, Place | tuple[Place, Place]]
     extra: Mapping[str, Any]
     _origin = ""  # the file and row, for errors
     _names = ("clean", "corrupted")  # of the prompts, in results
     _is_chat = False
-    _counted_in = MappingProxyType[str, int](
-        {}
-    )  # for a token index, how many tokens its file says the prompt has
+    # For a token index, how many tokens its file says the prompt has.
+    _counted_in = MappingProxyType[str, int]({})
 
     def __init__(
         self,
         clean: str,
         corrupted: str | None = None,
-        answer: str | Sequence[str] = (),
-        foil: str | Sequence[str] = (),
+        answer: Answer | Sequence[Answer] = (),
+        foil: Answer | Sequence[Answer] = (),
         *,
         id: str | None = None,
         positions: Mapping[str, Place | tuple[Place, Place]] | None = None,
@@ -101,8 +128,8 @@ class Pair:
         vars(self).update(
             clean=clean,
             corrupted=corrupted,
-            answer=answer if isinstance(answer, str) else tuple(answer),
-            foil=foil if isinstance(foil, str) else tuple(foil),
+            answer=tuple(answer) if _is_a_list(answer) else answer,
+            foil=tuple(foil) if _is_a_list(foil) else foil,
             id=id,
             positions=dict(positions or {}),
             extra={**(extra or {}), **more},
@@ -131,6 +158,10 @@ class Pair:
     def place(self, name: str, side: Side) -> Place:
         place = self.positions[name]
         return place[side == "corrupted"] if isinstance(place, tuple | list) else place
+
+
+def _is_a_list(answers: object) -> TypeGuard[Iterable[Answer]]:
+    return isinstance(answers, Iterable) and not isinstance(answers, str)
 
 
 def name_of_side(pairs: Iterable[Pair], side: Side) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.pairs import Place, Span, find_word, occurrences
+from gps_metrics.data.writing_systems import WORD
 
 _NUMBERED = re.compile(r"(?P<word>.+?)\s*#(?P<number>\d+)")
 
@@ -19,6 +20,18 @@ def read_place(name: str, cell: Any, clean: str, corrupted: str) -> tuple[Place,
             "occurrence, or one|other for the clean and the corrupted prompt. Only JSON can give a "
             "token index."
         ) from None
+
+
+def read_word_number(name: str, cell: Any, prompt: str) -> Span:
+    """The word with that number, counted from 1. Its punctuation is part of it."""
+    words = [Span(*word.span()) for word in re.finditer(r"\S+", prompt)]
+    number = re.fullmatch(r"\s*(\d+)(?:[.,]0+)?\s*", str(cell))
+    if not (number and 1 <= int(number[1]) <= len(words)):
+        raise CircuitError(
+            f'the position "{name}" is {cell!r}, and "{prompt}" has the words 1 to {len(words)}. '
+            "Write one of those numbers."
+        )
+    return words[int(number[1]) - 1]
 
 
 def _one_or_two(cell: Any) -> list[str | int]:
@@ -51,7 +64,7 @@ def _find(given: str | int, prompt: str) -> Place:
     if not numbered:
         return find_word(given, prompt)
     word, number = numbered["word"], int(numbered["number"])
-    found = occurrences(word, prompt)
+    found = occurrences(word, prompt, at_least=number)
     if not 1 <= number <= len(found):
         raise CircuitError(
             f'"{word}" occurs {len(found)} times in "{prompt}", so there is no {given}.'
@@ -60,14 +73,15 @@ def _find(given: str | int, prompt: str) -> Place:
 
 
 def _stand_in(place: Place, clean: str, corrupted: str) -> Span | None:
-    """The other word in the same place, if the prompts line up word for word."""
-    clean_words, corrupted_words = _words(clean), _words(corrupted)
-    if len(clean_words) != len(corrupted_words) or place not in clean_words:
+    """The other words in the same place, if the prompts line up word for word."""
+    clean_words, corrupted_words = list(WORD.finditer(clean)), list(WORD.finditer(corrupted))
+    if len(clean_words) != len(corrupted_words) or not isinstance(place, Span):
         return None
-    other = list(corrupted_words)[list(clean_words).index(place)]
-    return other if corrupted_words[other] != clean_words[place] else None
-
-
-def _words(prompt: str) -> dict[Any, str]:
-    """Each word's text, under its `Span`."""
-    return {Span(*word.span()): word[0] for word in re.finditer(r"\w+", prompt)}
+    lined_up = list(zip(clean_words, corrupted_words, strict=True))
+    starts = {own.start(): other.start() for own, other in lined_up}
+    ends = {own.end(): other.end() for own, other in lined_up}
+    if place.start not in starts or place.end not in ends:
+        return None
+    other = Span(starts[place.start], ends[place.end])
+    is_same = corrupted[other.start : other.end] == clean[place.start : place.end]
+    return None if is_same else other

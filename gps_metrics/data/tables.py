@@ -36,6 +36,16 @@ def plain(name: str) -> str:
     return "_".join(name.lower().split())
 
 
+def with_nested(row: Row) -> Row:
+    """The row's cells, and those within them under dotted names such as "target.0.text"."""
+    cells = dict(row)
+    for name, cell in row.items():
+        inner = dict(enumerate(cell)) if isinstance(cell, list) else cell
+        if isinstance(inner, dict):
+            cells = with_nested({f"{name}.{key}": each for key, each in inner.items()}) | cells
+    return cells
+
+
 def is_json(path: Path) -> bool:
     return path.suffix.lower() in (".json", ".jsonl", ".ndjson")
 
@@ -66,10 +76,11 @@ def _from_delimited(
 ) -> dict[int, Row]:
     """The header is the first row that lacks no column.
 
-    That settles the delimiter, and whether a space follows it.
+    That settles the delimiter, and whether a space follows it. A row with one name may be a title,
+    and so it is the header only if no longer row can be.
     """
     nearest = missing(set())
-    for delimiter, padded in product(",;\t", (False, True)):
+    for fewest_names, delimiter, padded in product((2, 1), ",;\t", (False, True)):
         # Strict, since a quotation mark left open would swallow the rows after it.
         reader = csv.reader(
             io.StringIO(text), delimiter=delimiter, skipinitialspace=padded, strict=True
@@ -77,19 +88,20 @@ def _from_delimited(
         rows = enumerate(reader, start=1)
         with suppress(csv.Error):  # not this delimiter
             for _, row in rows:
-                if not all(cell.startswith(" ") for cell in row[1:]):
+                is_padded = len(row) > 1 and all(cell.startswith(" ") for cell in row[1:])
+                if not is_padded and sum(map(bool, row)) >= fewest_names:
                     nearest = min(nearest, missing(set(map(plain, row))), key=len)
                     if not nearest:
                         return _rows_under(path, [name.strip() for name in row], rows, delimiter)
     raise CircuitError(
-        f"{path}: no row names the columns that are needed. The header lacks {_and(nearest)}."
+        f"{path}: no row names the columns that are needed. The header lacks {to_add(nearest)}."
     )
 
 
-def _and(names: Sequence[str]) -> str:
-    return (
-        f"{', '.join(names)}. Add or rename {'that column' if len(names) == 1 else 'those columns'}"
-    )
+def to_add(names: Sequence[str]) -> str:
+    """How a message goes on after "it lacks"."""
+    which = "that column" if len(names) == 1 else "those columns"
+    return f"{', '.join(names)}. Add or rename {which}"
 
 
 def _rows_under(
@@ -132,20 +144,13 @@ def _rows_under(
 
 
 def _from_json(path: Path, text: str, missing: Callable[[set[str]], Sequence[str]]) -> Table:
-    if path.suffix.lower() == ".json":
-        content = _parsed(path, text, 1)
-        beside = content if isinstance(content, dict) else {}
-        listed = beside.pop("prompts", content)
-        if not isinstance(listed, list):
-            raise CircuitError(
-                f'{path}: it has no list of rows. Make it one, or an object with one as "prompts".'
-            )
-        table = Table(dict(enumerate(listed, start=1)), beside)
+    lines = {n: line for n, line in enumerate(text.split("\n"), start=1) if line.strip()}
+    # JSON Lines is often saved as .json. No single value has a whole object as its first line.
+    has_a_row_a_line = len(lines) > 1 and _is_an_object(lines[min(lines)])
+    if path.suffix.lower() == ".json" and not has_a_row_a_line:
+        table = _from_one_value(path, parse_json(path, text), missing)
     else:
-        lines = enumerate(text.split("\n"), start=1)
-        table = Table(
-            {number: _parsed(path, line, number) for number, line in lines if line.strip()}
-        )
+        table = Table({number: parse_json(path, line, number) for number, line in lines.items()})
     table.rows = {number: row for number, row in table.rows.items() if row not in ({}, None)}
     problems = []
     for number, row in table.rows.items():
@@ -153,13 +158,37 @@ def _from_json(path: Path, text: str, missing: Callable[[set[str]], Sequence[str
             problems.append(
                 f"{path}, row {number}: it is not an object. Write it as {{name: value, ...}}."
             )
-        elif lacking := missing(set(map(plain, row))):
-            problems.append(f"{path}, row {number}: it lacks {_and(lacking)}.")
+        elif lacking := missing(set(map(plain, with_nested(row)))):
+            problems.append(f"{path}, row {number}: it lacks {to_add(lacking)}.")
     raise_all(problems)
     return table
 
 
-def _parsed(path: Path, text: str, first_line: int) -> Any:
+def _is_an_object(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
+    except json.JSONDecodeError:
+        return False
+
+
+def _from_one_value(
+    path: Path, content: Any, missing: Callable[[set[str]], Sequence[str]]
+) -> Table:
+    if isinstance(content, list):
+        return Table(dict(enumerate(content, start=1)))
+    if isinstance(content, dict) and isinstance(content.get("prompts"), list):
+        return Table(dict(enumerate(content.pop("prompts"), start=1)), beside=content)
+    if isinstance(content, dict) and not missing(set(map(plain, with_nested(content)))):
+        return Table({1: content})
+    raise CircuitError(
+        f'{path}: it has no list of rows. Make it one, or an object with one as "prompts". '
+        "A SyntaxGym suite is read with load_suite."
+    )
+
+
+def parse_json(path: Path, text: str, first_line: int = 1) -> Any:
+    """The value in `text`, which starts on that line of the file. A repeated key is an error."""
+
     def without_repeats(entries: list[tuple[str, Any]]) -> Row:
         if len(found := dict(entries)) < len(entries):
             ((name, _),) = Counter(name for name, _ in entries).most_common(1)
@@ -173,5 +202,5 @@ def _parsed(path: Path, text: str, first_line: int) -> Any:
     except json.JSONDecodeError as error:
         raise CircuitError(
             f"{path}, line {first_line + error.lineno - 1}, column {error.colno}: {error.msg}. Mend"
-            " the JSON there. A .json file is one value, and a .jsonl file has one on each line."
+            " the JSON there."
         ) from None

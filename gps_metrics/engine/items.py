@@ -1,13 +1,13 @@
 """A pair as one model reads it: its prompts, its answers and its positions, as tokens."""
 
 import copy
-import re
 from functools import cached_property
 from itertools import groupby
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.pairs import Pair, Side, Span
+from gps_metrics.data.pairs import Answer, Pair, Side, Span, TokenId, each_of
 from gps_metrics.data.sites import Position
+from gps_metrics.data.writing_systems import WORD
 from gps_metrics.engine.positions import Positions, count_shared, is_by_index
 from gps_metrics.engine.request import Prompt
 from gps_metrics.engine.tokens import Encoded, Encoder
@@ -20,7 +20,7 @@ class Item:
         self.name, self.pair, self._encoder = name, pair, encoder
         self._encoded: dict[Side, Encoded] = {}
         self._found: dict[tuple[Position, Side], list[int]] = {}
-        self._next_tokens: dict[str, int | None] = {}
+        self._continuations: dict[str, Prompt | None] = {}
         # Where a prompt is another item's, that item and its side.
         self._borrowed: dict[Side, tuple[Item, Side]] = {}
 
@@ -53,47 +53,78 @@ class Item:
         """The first part of the prompt that the tokenizer has no token for."""
         encoded, tokenizer = self._encode(side), self._encoder.tokenizer
         unknown = tokenizer.unk_token_id
-        spans = [encoded.span_of(i, i) for i in encoded.own if encoded.tokens[i] == unknown]
-        texts = (encoded.text[span.start : span.end].strip() for span in spans)
+        texts = (encoded.text_of(i, i).strip() for i in encoded.own if encoded.tokens[i] == unknown)
         return next((text for text in texts if text != tokenizer.unk_token), None)
 
     @cached_property
-    def answer_tokens(self) -> tuple[list[int], list[int]]:
-        """The tokens of the answers, and of the foils."""
-        answers, foils = self.tokens_of("answer"), self.tokens_of("foil")
-        for token in set(answers) & set(foils):
-            text = self._encoder.decode((token,))
-            raise self.error(f"answer and foil are both the token {text!r}. Make them differ.")
+    def answers_and_foils(self) -> tuple[list[Prompt], list[Prompt]]:
+        """The tokens of each answer, and of each foil."""
+        answers, foils = self.continuations("answer"), self.continuations("foil")
+        for tokens in set(answers) & set(foils):
+            noun, text = "token" if len(tokens) == 1 else "tokens", self._encoder.decode(tokens)
+            raise self.error(f"answer and foil are both the {noun} {text!r}. Make them differ.")
         return answers, foils
 
-    def tokens_of(self, field: str) -> list[int]:
-        """The token of each text in the pair's "answer" or "foil"."""
-        texts = getattr(self.pair, field)
-        if not texts:
+    def continuations(self, field: str) -> list[Prompt]:
+        """The tokens of each text in the pair's "answer" or "foil"."""
+        answers = getattr(self.pair, field)
+        if answers == ():
             raise self.error(
-                f"it has no {field}. Give the next token as {field}=, or pass a metric= that "
-                "needs none."
+                f"it has no {field}. Give the text that follows as {field}= (a file's token ids "
+                "need token_ids=True), or pass a metric= that needs none, such as surprisal_of."
             )
-        texts = [texts] if isinstance(texts, str) else texts
-        return [self.next_token(text, field) for text in texts]
+        return [self._continuation(answer, field) for answer in each_of(answers)]
 
-    def next_token(self, text: str, role: str = "text") -> int:
-        """The one token that spells `text` after the clean prompt. Errors call it the `role`."""
-        if not isinstance(text, str):
+    def next_token(self, text: str) -> int:
+        """The one token that spells `text` after the clean prompt."""
+        tokens = self._continuation(text, "text")
+        if len(tokens) > 1:
             raise self.error(
-                f"the {role} {text!r} is not text. Pass it as a str, with any leading space."
+                f"the text {text!r} is not one token for this model, which reads it as "
+                f"{self._pieces(tokens)}. Choose a word that is, and mind its leading space."
             )
-        if text not in self._next_tokens:
-            self._next_tokens[text] = self._encoder.next_token(self.pair.clean, text)
-        if (token := self._next_tokens[text]) is None:
-            pieces = self._encoder.tokenizer.encode(text, add_special_tokens=False)
+        return tokens[0]
+
+    def continued(self, side: Side, tokens: Prompt) -> Prompt:
+        """What the model reads to predict each of `tokens` after that prompt."""
+        prompt, context = self.prompt(side), self._encoder.context
+        if context and len(prompt) + len(tokens) - 1 > context:
             raise self.error(
-                f"the {role} {text!r} is not one token for this model, which reads it as "
-                f"{[self._encoder.decode((piece,)) for piece in pieces]}. "
-                "Choose a word that is, and mind its leading space."
+                f"{self._encoder.decode(tokens)!r:.60} has {len(tokens)} tokens, which after the "
+                f"{side} prompt's {len(prompt)} run past the {context} that the model reads. "
+                "Shorten one of them."
             )
-        self._require_embedded((token,))
-        return token
+        return prompt + tokens[:-1]
+
+    def _continuation(self, answer: Answer, role: str) -> Prompt:
+        """The tokens that spell it after the clean prompt. Errors call it the `role`."""
+        if isinstance(answer, TokenId):
+            if answer.number >= self._encoder.vocabulary:
+                raise self.error(
+                    f"the {role} is token {answer.number}, and the model has "
+                    f"{self._encoder.vocabulary}. Use the model that the ids were made for."
+                )
+            return (int(answer.number),)
+        if not isinstance(answer, str):
+            raise self.error(
+                f"the {role} {answer!r} is not text. Pass it as a str, with any leading space, or "
+                "as a TokenId."
+            )
+        if not answer:
+            raise self.error(f"the {role} is empty. Give the text that follows the prompt.")
+        if answer not in self._continuations:
+            self._continuations[answer] = self._encoder.continuation(self.pair.clean, answer)
+        if (tokens := self._continuations[answer]) is None:
+            alone = self._encoder.tokenizer.encode(answer, add_special_tokens=False)
+            raise self.error(
+                f"this model's tokens cannot spell the {role} {answer!r} after the prompt; it "
+                f"reads it as {self._pieces(alone)}. Reword it, and mind its leading space."
+            )
+        self._require_embedded(tokens)
+        return tokens
+
+    def _pieces(self, tokens: Prompt) -> list[str]:
+        return [self._encoder.decode((token,)) for token in tokens]
 
     def require_aligned(self, position: Position) -> None:
         """Raise unless the position means the same place in both prompts."""
@@ -113,7 +144,7 @@ class Item:
     def tokens_at(self, position: Position, side: Side) -> list[int]:
         """Every token of the word at a position."""
         if (position, side) not in self._found:
-            self._found[position, side] = self._positions(side).tokens_at(position)
+            self._found[position, side] = self.positions(side).tokens_at(position)
         return self._found[position, side]
 
     def span_at(self, position: Position, side: Side) -> Span:
@@ -129,7 +160,7 @@ class Item:
     def words(self, side: Side, start: int) -> list[tuple[str, list[int]]]:
         """The prompt's words with their tokens. What precedes the character `start` is one word."""
         encoded = self._encode(side)
-        words = re.finditer(r"\w+", encoded.text)
+        words = WORD.finditer(encoded.text)
         start_of_word = {at: word.start() for word in words for at in range(*word.span())}
 
         def word_of(token: int) -> int | None:
@@ -139,13 +170,13 @@ class Item:
         found = [("(BOS)", [0])] if encoded.own.start else []
         for word, group in groupby(encoded.own, word_of):
             tokens = list(group)
-            span = encoded.span_of(tokens[0], tokens[-1])
-            spelt = encoded.text[span.start : span.end]
+            spelt = encoded.text_of(tokens[0], tokens[-1])
             label = "(earlier text)" if word is None else spelt.strip() or repr(spelt)
             found.append((label, tokens))
         return found
 
-    def _positions(self, side: Side) -> Positions:
+    def positions(self, side: Side) -> Positions:
+        """What finds positions in that prompt, and knows its text."""
         owner, owners_side = self._borrowed.get(side, (self, side))
         return Positions(owner.pair, owners_side, owner._encode, owner.error)
 

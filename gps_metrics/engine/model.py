@@ -34,7 +34,7 @@ def require_engine(name: str) -> str:
 class Model:
     """Made by `load_model`. `module` and `tokenizer` are the transformers objects.
 
-    Experiments need only `encode`, `require_site`, `run` and `logits`.
+    Its methods from `encode` on serve the experiments.
     """
 
     def __init__(
@@ -121,6 +121,11 @@ class Model:
         except Unsupported as cause:
             fact = f"{self.source} has no {site.name}, since {cause}"
             raise CircuitError(f"{fact}. Choose among model.heads and model.layers.") from None
+
+    @property
+    def word_starts(self) -> frozenset[int]:
+        """The tokens that start with a space."""
+        return self._encoder.word_starts
 
     def run(self, groups: Sequence[PromptGroup], needs: Needs, work: Work[Result]) -> list[Result]:
         """Run groups of prompts in batches, and collect one result for each group.

@@ -1,4 +1,4 @@
-"""From a position, such as "last", "S1+1" or 3, to the tokens that it means in a prompt."""
+"""From a position, such as "last", "S1+1" or "before verb", to its tokens in a prompt."""
 
 import re
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from gps_metrics.engine.request import Prompt
 from gps_metrics.engine.tokens import Encoded
 
 _WITH_OFFSET = re.compile(r"(?P<anchor>.+?) *(?P<sign>[+-]) *(?P<distance>\d+)")
+_BEFORE = "before "
 
 
 def is_by_index(position: Position) -> bool:
@@ -52,8 +53,38 @@ class Positions:
             return self._named(position)
         if with_offset := _WITH_OFFSET.fullmatch(position):
             return [self._beside(with_offset)]
+        if position.startswith(_BEFORE):
+            return [self._before(position.removeprefix(_BEFORE))]
         names = ", ".join([*self._pair.positions, *RESERVED_POSITIONS])
         raise self._error(f'it has no position "{position}". Use a token index or one of: {names}.')
+
+    def with_leading_space(self, tokens: list[int]) -> list[int]:
+        """A word's tokens, and its leading space where that is a token of its own."""
+        previous = tokens[0] - 1
+        is_a_space = previous in self.encoded.own and self.encoded.is_a_space(previous)
+        return [previous, *tokens] if is_a_space else tokens
+
+    def span_of(self, position: Position) -> Span | None:
+        """The characters that a position names, if it is given by characters or as a word."""
+        if not isinstance(position, str) or position not in self._pair.positions:
+            return None
+        place = self._pair.place(position, self._side)
+        if isinstance(place, str):
+            try:
+                return find_word(place, self.encoded.text)
+            except CircuitError as error:
+                remedy = f'Give "{position}" as a Span or a token index.'
+                raise self._error(f"{error} {remedy}") from None
+        return place if isinstance(place, Span) else None
+
+    def _before(self, name: str) -> int:
+        """The token at which the model predicts the start of that word."""
+        index = self.with_leading_space(self.tokens_at(name))[0] - 1
+        if index not in self.encoded.own:
+            raise self._error(
+                f'no token is before "{name}" in the {self._side} prompt. Use another position.'
+            )
+        return index
 
     def _first_difference(self) -> int:
         clean, corrupted = self._encode("clean").tokens, self._encode("corrupted").tokens
@@ -79,13 +110,12 @@ class Positions:
                 f'"seq_labels", and this model reads {n_tokens}. Use the model that the file was '
                 'made for, or give words in "word_idxs".'
             )
-        place = self._pair.place(name, self._side)
-        if isinstance(place, str):
-            try:
-                place = find_word(place, self.encoded.text)
-            except CircuitError as error:
-                raise self._error(f'{error} Give "{name}" as a Span or a token index.') from None
-        return self._tokens_of(place)
+        span = self.span_of(name)
+        if span and span.start == span.end and not self.encoded.touching(span):
+            raise self._error(
+                f'"{name}" is empty in the {self._side} prompt. Use a position that has words.'
+            )
+        return self._tokens_of(span or self._pair.place(name, self._side))
 
     def _tokens_of(self, place: Place) -> list[int]:
         """The tokens that a span touches, or the one at an index into the prompt's own tokens."""

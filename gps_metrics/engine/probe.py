@@ -55,7 +55,7 @@ class Probe:
 
     def finish_logits(self, output: Tensor) -> Tensor:
         """The model's logits, given the unembedding's output."""
-        scaled = output * self.logit_scale
+        scaled = output if self.logit_scale == 1 else output * self.logit_scale
         return self.logit_cap * torch.tanh(scaled / self.logit_cap) if self.logit_cap else scaled
 
     def has_run(self, part: nn.Module) -> bool:

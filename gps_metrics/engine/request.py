@@ -12,7 +12,7 @@ Prompt = tuple[int, ...]
 # The prompts of one item, which always run in the same batch.
 PromptGroup = Sequence[Prompt]
 # Is told how many more requests have been answered.
-Progress = Callable[[int], object]
+Progress = Callable[[float], object]
 
 
 class Unsupported(Exception):
@@ -121,5 +121,5 @@ class Executor(Protocol):
         """Each batch's indices into `groups`, and its runs, which last until the next batch."""
 
 
-def no_progress(count: int) -> None:
+def no_progress(count: float) -> None:
     """For requests that a progress bar does not count."""

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, cycle, islice
 from typing import Any
 
@@ -33,6 +34,15 @@ class Encoded:
         """The characters of the tokens from `first` through `last`."""
         added = self.own.start
         return Span(int(self.offsets[first - added, 0]), int(self.offsets[last - added, 1]))
+
+    def text_of(self, first: int, last: int) -> str:
+        """The characters of the tokens from `first` through `last`, as text."""
+        span = self.span_of(first, last)
+        return self.text[span.start : span.end]
+
+    def is_a_space(self, index: int) -> bool:
+        """Whether that token is a space and no more. Some tokenizers give it no characters."""
+        return self.text_of(index, index) in ("", " ")
 
     def touching(self, span: Span) -> list[int]:
         """The indices of the tokens that have a character in the span."""
@@ -97,6 +107,29 @@ class Encoder:
             if candidate and self.decode(own + candidate) == wanted:
                 return candidate[0]
         return None
+
+    def continuation(self, prompt: str, text: str) -> Prompt | None:
+        """The tokens that spell `text` after `prompt`, whose own tokens stay as they are."""
+        if (token := self.next_token(prompt, text)) is not None:
+            return (token,)
+        own = self.encode(prompt).tokens
+        wanted = self.decode(own) + text
+        for before in (prompt, "\n", ""):
+            n_before = len(self.encode(before).tokens)
+            candidate = self.encode(before + text).tokens[n_before:]
+            if candidate and self.decode(own + candidate) == wanted:
+                return candidate
+        return None
+
+    @cached_property
+    def word_starts(self) -> frozenset[int]:
+        """The tokens that start with a space."""
+        # After another token, since SentencePiece drops the space at the start of a text.
+        before = self.encode("a").tokens[-1]
+        tokens = range(int(min(len(self.tokenizer), self.vocabulary)))
+        decode = self.tokenizer.backend_tokenizer.decode_batch
+        (start,), texts = decode([[before]]), decode([[before, token] for token in tokens])
+        return frozenset(t for t in tokens if texts[t].startswith(f"{start} "))
 
     def sample(self, length: int) -> Prompt:
         """A prompt of tokens that differ, to try a model on: English, if the tokenizer reads it."""

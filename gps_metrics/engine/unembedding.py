@@ -41,7 +41,7 @@ def product_in_float32(unembedding: nn.Module) -> AbstractContextManager[Any]:
 
 def require_finite(values: Tensor, subject: str) -> Tensor:
     """`values`, unless one is NaN or infinite. The error names the model `subject`."""
-    if not values.isfinite().all():
+    if not all(end.isfinite() for end in values.aminmax()):
         raise CircuitError(
             f"{subject}: the forward pass gave NaN or infinity. Check the checkpoint's weights, "
             "or try --circuit-dtype=float32."

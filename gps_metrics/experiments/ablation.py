@@ -23,7 +23,7 @@ from gps_metrics.experiments.arguments import (
 )
 from gps_metrics.experiments.fills import Fill, Filling, Means, filling_for, require_fill
 from gps_metrics.experiments.fills import site_means as site_means  # released under this path
-from gps_metrics.experiments.metrics import Metric, by_metric, name_of, unit_of
+from gps_metrics.experiments.metrics import Metric, scorer_for
 from gps_metrics.experiments.running import contents, intervene
 
 
@@ -82,7 +82,7 @@ def faithfulness(
     ablated = ablate(model, pairs, at=at, to=to, over=over, keep=keep, metric=metric)
     left = {item: scores.patched for item, scores in ablated.scores.items()}
     intact = {item: scores.clean for item, scores in ablated.scores.items()}
-    whole = Measurement(intact, ablated.unit, f"The intact {name_of(metric)}")
+    whole = Measurement(intact, ablated.unit, f"The intact {scorer_for(metric).name}")
     try:
         return replace(ablated, by_item=left, method=f"left with {ablated.method}").share_of(whole)
     except Inconclusive:
@@ -110,28 +110,35 @@ def sweep_ablations(
     """
     require_fill(to, over)
     groups, items = groups_by_key(model, sites, at), model.encode(pairs)
-    ablated = sites_in(groups.values())
+    ablated, scorer = sites_in(groups.values()), scorer_for(metric)
     kept = _kept(model, keep, ablated)
-    check(items, ["clean"], map(position_of, [*ablated, *kept]), answers=metric is None)
+    check(items, ["clean"], map(position_of, [*ablated, *kept]), scorer)
     filling = filling_for(model, items, ablated, to, over)
 
     plans = [partial(_switch_off, group, kept, filling) for group in groups.values()]
     rows = intervene(
-        model, filling.items, filling.sides, "ablating", plans=plans, sites=ablated, metric=metric
+        model,
+        filling.items,
+        ["clean"],
+        "ablating",
+        scorer,
+        plans=plans,
+        sites=ablated,
+        sources=filling.sources,
     )
     row_of = {item.name: row for item, row in zip(items, rows, strict=True)}
     exception = f" except {describe(kept)}" if kept else ""
-    how = f"{exception}, ablated to {filling.description}{by_metric(metric)}"
+    how = f"{exception}, ablated to {filling.description}{scorer.by_name}"
     digests = contents(items)
 
     def measurement(group: Group, column: int) -> Measurement:
         scores = {name: Scores(row[0], None, row[column]) for name, row in row_of.items()}
         changes = {name: each.patched - each.clean for name, each in scores.items()}
         method = _describe(model, group) + how
-        return Measurement(changes, unit_of(metric), method, scores, _contents=digests)
+        return Measurement(changes, scorer.unit, method, scores, _contents=digests)
 
-    # An item's scores start with its unpatched ones.
-    columns = enumerate(groups.items(), start=len(filling.sides))
+    # An item's scores start with its unpatched one.
+    columns = enumerate(groups.items(), start=1)
     return {key: measurement(group, column) for column, (key, group) in columns}
 
 

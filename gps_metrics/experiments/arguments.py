@@ -8,19 +8,25 @@ from gps_metrics.data.pairs import Side
 from gps_metrics.data.sites import HeadInput, Position, Site, Sites, as_sites
 from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
+from gps_metrics.experiments.scoring import Scorer
 
 # Sites that are patched or ablated together, each with its position.
 Group = tuple[Site, ...]
 _MOST_SITES_NAMED = 6
 
 
-def located(model: Model, sites: Sites, at: Position | None) -> Group:
-    """The sites, checked against the model, each with its own position or else with `at`."""
+def require_model(model: object) -> None:
+    """Raise unless an experiment's first argument is a model."""
     if not isinstance(model, Model):
         raise CircuitError(
             f"The model is a {type(model).__name__}. "
             "Pass first what load_model gives, and then pairs."
         )
+
+
+def located(model: Model, sites: Sites, at: Position | None) -> Group:
+    """The sites, checked against the model, each with its own position or else with `at`."""
+    require_model(model)
     group = []
     for site in as_sites(sites):
         position = at if site.position is None else site.position
@@ -77,9 +83,12 @@ def require_side(argument: str, side: str) -> None:
 
 
 def check(
-    items: Sequence[Item], sides: Sequence[Side], positions: Iterable[Position], answers: bool
+    items: Sequence[Item],
+    sides: Sequence[Side],
+    positions: Iterable[Position],
+    scorer: Scorer | None = None,
 ) -> None:
-    """Raise for all that is wrong with these prompts, positions and, if asked, answers.
+    """Raise for all that is wrong with these prompts and positions, or with scoring them.
 
     A fault that many items share is reported once.
     """
@@ -87,7 +96,7 @@ def check(
     alike: dict[str, list[str]] = {}
     for item in items:
         try:
-            _check_item(item, sides, distinct, answers)
+            _check_item(item, sides, distinct, scorer)
         except CircuitError as error:
             fault = str(error).removeprefix(f"{item.subject}: ")
             alike.setdefault(fault, []).append(str(error))
@@ -100,7 +109,7 @@ def and_more_pairs(count: int) -> str:
 
 
 def _check_item(
-    item: Item, sides: Sequence[Side], positions: Sequence[Position], answers: bool
+    item: Item, sides: Sequence[Side], positions: Sequence[Position], scorer: Scorer | None
 ) -> None:
     for side in sides:
         item.prompt(side)
@@ -108,5 +117,5 @@ def _check_item(
             item.indices(position, side)
             if len(sides) == 2:
                 item.require_aligned(position)
-    if answers:
-        _ = item.answer_tokens
+        if scorer:
+            scorer.passes(item, side)

@@ -1,11 +1,11 @@
 """Prompts as a user's turn in the model's chat template."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from jinja2 import TemplateError
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.pairs import Pair, Place, Side, Span
+from gps_metrics.data.pairs import Answer, Answers, Pair, Place, Side, Span
 from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
 
@@ -38,10 +38,12 @@ def in_chat(
             )
         return before + text + after + reply
 
-    def spelt(texts: str | Sequence[str]) -> str | Sequence[str]:
-        if not isinstance(texts, str):
-            return [str(spelt(text)) for text in texts]
-        return (texts.removeprefix(" ") or texts) if (after + reply)[-1:].isspace() else texts
+    def unspaced(answer: Answer) -> Answer:
+        follows_a_space = isinstance(answer, str) and (after + reply)[-1:].isspace()
+        return (str(answer).removeprefix(" ") or answer) if follows_a_space else answer
+
+    def spelt(answers: Answers) -> Answers:
+        return tuple(map(unspaced, answers)) if isinstance(answers, tuple) else unspaced(answers)
 
     def moved(item: Item, name: str, side: Side) -> Span:
         return item.span_at(name, side if item.pair.corrupted else "clean").shifted(len(before))

@@ -5,15 +5,16 @@ import warnings
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
+import torch
 
 from gps_metrics.data.errors import CircuitWarning
-from gps_metrics.data.pairs import Side
+from gps_metrics.data.pairs import Side, each_of
 from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.user_hooks import has_hooks
 from gps_metrics.experiments.arguments import and_more_pairs
-from gps_metrics.experiments.metrics import ROWS_AT_ONCE
+from gps_metrics.experiments.log_probs import ROWS_AT_ONCE
+from gps_metrics.experiments.scoring import Run
 
 # A token is all but impossible if it is this many times less likely than under a blind guess.
 _BELOW_CHANCE = 100
@@ -41,12 +42,12 @@ def warn_of_prompts(items: Sequence[Item], sides: Sequence[Side]) -> None:
     }
     if unknown:
         text = next(iter(unknown.values()))
-        _warn(
+        warn_about(
             list(unknown),
             f"the tokenizer has no token for {text!r}, so the model cannot read it. Reword the"
             " prompt.",
         )
-    _warn(
+    warn_about(
         [item for item in items if any(_splits_a_word(item, side) for side in sides)],
         "its prompt ends in a space, which becomes a token of its own and changes the prediction."
         " End the prompt without it, and start the answer with it.",
@@ -55,26 +56,27 @@ def warn_of_prompts(items: Sequence[Item], sides: Sequence[Side]) -> None:
 
 def _splits_a_word(item: Item, side: Side) -> bool:
     """Most tokenizers join a space to the word after it, but not to a digit."""
-    answers = [item.pair.answer] if isinstance(item.pair.answer, str) else item.pair.answer
+    answers = each_of(item.pair.answer)
     starts_a_word = any(
         isinstance(text, str) and (text[:1] == " " or text[:1].isalpha()) for text in answers
     )
     return starts_a_word and getattr(item.pair, side).endswith(" ")
 
 
-def with_impossible_answers(
-    model: Model, items: Sequence[Item], clean_states: Tensor
-) -> list[Item]:
-    """The items whose answers and foils the model all but rules out.
+def with_impossible_answers(model: Model, clean_runs: Sequence[Run]) -> list[Item]:
+    """The items whose answers and foils the model all but rules out, by their first tokens.
 
     That takes all logits, so tokens that have once passed are not checked again.
     """
     plausible = _PLAUSIBLE.setdefault(model.module, set())
-    tokens = [(*item.answer_tokens[0], *item.answer_tokens[1]) for item in items]
+    items, clean_states = [run.item for run in clean_runs], [run.states[0] for run in clean_runs]
+    tokens = [tuple(each[0] for own in item.answers_and_foils for each in own) for item in items]
     unchecked = [row for row, own in enumerate(tokens) if own not in plausible]
     for start in range(0, len(unchecked), ROWS_AT_ONCE):
         rows = unchecked[start : start + ROWS_AT_ONCE]
-        log_probs = model.logits(clean_states[rows]).log_softmax(dim=1)
+        log_probs = model.logits(torch.stack([clean_states[row] for row in rows])).log_softmax(
+            dim=1
+        )
         least = -math.log(_BELOW_CHANCE * log_probs.shape[1])
         for row, own in zip(rows, log_probs, strict=True):
             if own[list(tokens[row])].max() > least:
@@ -86,15 +88,25 @@ def warn_of_answers(impossible: Sequence[Item], items: Sequence[Item]) -> None:
     """A few rare words are no slip; half of all answers are."""
     if 2 * len(impossible) >= len(items):
         answer, foil = impossible[0].pair.answer, impossible[0].pair.foil
-        _warn(
+        warn_about(
             impossible,
             f"the model finds both {answer!r} and {foil!r} all but impossible there, so their"
-            " difference says little. Check that they are the next token's text, and not its id,"
+            " difference says little. Check that they are the text that follows, and not token ids,"
             " and mind their leading space.",
         )
 
 
-def _warn(items: Sequence[Item], problem: str) -> None:
+def warn_of_first_token(field: str) -> None:
+    """Warn that a metric sees only the start of an answer or a foil."""
+    message = (
+        f"A metric reads prediction.{field}, which is only the first of that {field}'s tokens. For "
+        f"all of them, use prediction.{field}_log_probs."
+    )
+    warnings.warn(message, CircuitWarning, stacklevel=4)
+
+
+def warn_about(items: Sequence[Item], problem: str) -> None:
+    """One warning, which names the first of the items, if there are any."""
     if items:
         more = and_more_pairs(len(items) - 1)
         warnings.warn(f"{items[0].subject}: {problem}{more}", CircuitWarning, stacklevel=2)

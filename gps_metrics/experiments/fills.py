@@ -26,11 +26,11 @@ Means = dict[Site, Tensor]
 
 
 class Filling(NamedTuple):
-    """How to fill sites: which prompts of which items must run, and the values to put in."""
+    """The items, which prompts must run beside their clean ones, and the values to put in."""
 
     description: str
     items: Sequence[Item]
-    sides: Sequence[Side]
+    sources: Sequence[Side]
     values: Callable[[Runs, Item, Site], Tensor]
 
 
@@ -55,17 +55,17 @@ def filling_for(
 ) -> Filling:
     """What `ablate`'s `to` and `over` ask for. A mean is measured here."""
     if to == "zero":
-        return Filling("zero", items, ["clean"], _zeros)
+        return Filling("zero", items, [], _zeros)
     if to == "resample":
         positions = list(dict.fromkeys(map(position_of, sites)))
         if over is not None:
             items = _with_donors(items, model.encode(over), positions)
-        check(items, ["clean", "corrupted"], positions, answers=False)
+        check(items, ["clean", "corrupted"], positions)
         donors_values = partial(read, side="corrupted")
-        return Filling("another prompt's values", items, ["clean", "corrupted"], donors_values)
+        return Filling("another prompt's values", items, ["corrupted"], donors_values)
     pairs = [item.pair for item in items] if over is None else over
     means = to if isinstance(to, dict) else site_means(model, pairs, sites)
-    return Filling("the mean", items, ["clean"], partial(_mean, means))
+    return Filling("the mean", items, [], partial(_mean, means))
 
 
 def site_means(
@@ -97,7 +97,7 @@ def site_means(
     ]
     for some, sides in kinds:
         for side in sides:
-            check(some, [side], map(position_of, group), answers=False)
+            check(some, [side], map(position_of, group))
         observe(model, some, sides, "averaging", partial(add, sides), group)
     return {site: total[:, :-1] / total[:, -1:] for site, total in totals.items()}
 
@@ -126,7 +126,7 @@ def _with_donors(
     donors: dict[int | None, list[tuple[Item, Side]]] = {}
     for donor in pool:
         side: Side = "clean" if donor.pair.corrupted is None else "corrupted"
-        check([donor], [side], positions, answers=False)
+        check([donor], [side], positions)
         length = len(donor.prompt(side)) if must_align else None
         donors.setdefault(length, []).append((donor, side))
 

@@ -12,16 +12,18 @@ from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Pattern, Readout, Request, Runs
 from gps_metrics.engine.unembedding import require_finite
-from gps_metrics.experiments.arguments import check, located, require_side
-from gps_metrics.experiments.metrics import Metric, name_of, unit_of
+from gps_metrics.experiments.answers import LogOdds
+from gps_metrics.experiments.arguments import check, located, require_model, require_side
+from gps_metrics.experiments.metrics import Metric, scorer_for
 from gps_metrics.experiments.running import contents, intervene, observe
 
 
 def logit_diff(model: Model, pairs: Iterable[Pair], *, on: Side = "clean") -> Measurement:
     """logit(answer) - logit(foil) after each pair's prompt: the clean one, unless `on` says so.
 
-    It is in logits, and positive where the model prefers the answer. A list of answers or of foils
-    counts by its mean logit.
+    It is in logits, and positive where the model prefers the answer. For several tokens it is
+    ln P(answer) - ln P(foil), which for one is the same. A list of answers or of foils counts by
+    its mean.
     """
     return score(model, pairs, on=on)
 
@@ -34,22 +36,22 @@ def score(
     Without a metric, this is `logit_diff`.
     """
     require_side("on", on)
-    items = model.encode(pairs)
-    # A metric may compare a run with the clean one.
-    sides: list[Side] = [on, "clean"] if metric and on != "clean" else [on]
-    check(items, sides, [], answers=metric is None)
-    scores = intervene(model, items, sides, "scoring", metric=metric)
+    require_model(model)
+    items, scorer = model.encode(pairs), scorer_for(metric)
+    sides: list[Side] = [on, "clean"] if scorer.compares_with_clean and on != "clean" else [on]
+    check(items, sides, [], scorer)
+    scores = intervene(model, items, sides, "scoring", scorer)
     by_item = {item.name: row[0] for item, row in zip(items, scores, strict=True)}
     prompts = name_of_side([item.pair for item in items], on)
-    method = f"{name_of(metric)} on the {prompts} prompts"
-    return Measurement(by_item, unit_of(metric), method, _contents=contents(items))
+    method = f"{scorer.name} on the {prompts} prompts"
+    return Measurement(by_item, scorer.unit, method, _contents=contents(items))
 
 
 def unpatched_scores(model: Model, pairs: Iterable[Pair]) -> dict[str, list[float]]:
     """Each pair's clean and corrupted logit difference, from a run that shares their start."""
     items = model.encode(pairs)
-    check(items, ["clean", "corrupted"], [], answers=True)
-    scores = intervene(model, items, ["clean", "corrupted"], "scoring")
+    check(items, ["clean", "corrupted"], [], LogOdds())
+    scores = intervene(model, items, ["clean", "corrupted"], "scoring", LogOdds())
     return {item.name: both for item, both in zip(items, scores, strict=True)}
 
 
@@ -77,7 +79,7 @@ def attention_by_head(
     """`attention` for each of several `heads`, from one run. The other arguments are the same."""
     heads = list(heads)
     patterns, items = _patterns_of(model, heads, query), model.encode(pairs)
-    check(items, ["clean"], [query, key], answers=False)
+    check(items, ["clean"], [query, key])
 
     def shares(runs: Runs, item: Item) -> list[float]:
         queries, keys = item.indices(query, "clean"), item.indices(key, "clean")
@@ -104,7 +106,7 @@ def attention_by_word(
     The text before the character `start` counts as one word, and so does an added BOS.
     """
     patterns, (item,) = _patterns_of(model, list(heads), query), model.encode(pair)
-    check([item], ["clean"], [query], answers=False)
+    check([item], ["clean"], [query])
     last = item.indices(query, "clean")[-1]
     words = [(text, tokens) for text, tokens in item.words("clean", start) if tokens[0] <= last]
 
@@ -143,5 +145,5 @@ def tokens_at(model: Model, pair: Pair, position: Position, *, on: Side = "clean
 
 
 def require_answers(model: Model, pairs: Iterable[Pair]) -> None:
-    """Raise unless every answer and foil is one token of this model. Runs nothing."""
-    check(model.encode(pairs), ["clean"], [], answers=True)
+    """Raise unless this model's tokens can spell every answer and foil. Runs nothing."""
+    check(model.encode(pairs), ["clean"], [], LogOdds())

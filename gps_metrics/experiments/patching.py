@@ -21,7 +21,7 @@ from gps_metrics.experiments.arguments import (
     require_side,
     sites_in,
 )
-from gps_metrics.experiments.metrics import Metric, by_metric, unit_of
+from gps_metrics.experiments.metrics import Metric, scorer_for
 from gps_metrics.experiments.running import Plan, Route, contents, intervene, read, write
 
 Unit = Literal["share", "logits", "raw"]
@@ -108,14 +108,12 @@ def measure_patches(
         raise CircuitError(
             f'unit={unit!r} is not a unit. Use "share", or "logits" or "raw" for the shift itself.'
         )
-    items, sides = model.encode(pairs), [into, OTHER[into]]
-    check(items, sides, map(position_of, sites), answers=metric is None)
+    items, sides, scorer = model.encode(pairs), [into, OTHER[into]], scorer_for(metric)
+    check(items, sides, map(position_of, sites), scorer)
     if route:
-        check(items, [into], map(position_of, route.sites), answers=False)
+        check(items, [into], map(position_of, route.sites))
     edits = [plan for _, plan in plans]
-    rows = intervene(
-        model, items, sides, "patching", plans=edits, sites=sites, metric=metric, route=route
-    )
+    rows = intervene(model, items, sides, "patching", scorer, plans=edits, sites=sites, route=route)
     # Each row has the target's score, the source's, and then each plan's.
     row_of = {item.name: row for item, row in zip(items, rows, strict=True)}
     clean, corrupted = sides.index("clean"), sides.index("corrupted")
@@ -125,8 +123,8 @@ def measure_patches(
     def shift(description: str, column: int) -> Measurement:
         return Measurement(
             {name: row[column] - row[0] for name, row in row_of.items()},
-            unit_of(metric),
-            f"{description}, from {source} into {target}{by_metric(metric)}",
+            scorer.unit,
+            f"{description}, from {source} into {target}{scorer.by_name}",
             {name: Scores(row[clean], row[corrupted], row[column]) for name, row in row_of.items()},
             _contents=digests,
         )
@@ -135,5 +133,5 @@ def measure_patches(
     if unit != "share":
         return shifts
     gaps = {name: row[1] - row[0] for name, row in row_of.items()}
-    gap = Measurement(gaps, unit_of(metric), "The gap between the prompts")
+    gap = Measurement(gaps, scorer.unit, "The gap between the prompts")
     return [replace(each.share_of(gap), _divisor="gap") for each in shifts]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from statistics import fmean
 
 from gps_metrics.data.measurement import Measurement
 from gps_metrics.data.pairs import Pair
@@ -9,9 +10,10 @@ from gps_metrics.data.sites import Position, Sites
 from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.plain import plain_logits
-from gps_metrics.engine.request import Edit, Runs
+from gps_metrics.engine.request import Edit, Prompt, Runs
 from gps_metrics.engine.settings import eager_attention, measuring
 from gps_metrics.engine.unembedding import require_finite
+from gps_metrics.experiments.answers import LogOdds
 from gps_metrics.experiments.arguments import (
     Group,
     check,
@@ -21,29 +23,27 @@ from gps_metrics.experiments.arguments import (
     position_of,
     sites_in,
 )
-from gps_metrics.experiments.metrics import logit_diffs
 from gps_metrics.experiments.patching import OTHER, measure_patches, transplant
-from gps_metrics.experiments.running import (
-    at_last_token,
-    contents,
-    final_states,
-    observe,
-    read,
-    write,
-)
+from gps_metrics.experiments.running import Variant, contents, observe, read, run_variants, write
 
 
 def log_odds(model: Model, pairs: Iterable[Pair]) -> Measurement:
     """ln P(answer) - ln P(foil) on the clean prompts, from the model's own forward pass."""
     items = model.encode(pairs)
-    check(items, ["clean"], [], answers=True)
+    check(items, ["clean"], [], LogOdds())
+
+    def log_prob(item: Item, continuation: Prompt) -> float:
+        forced = item.continued("clean", continuation)
+        logits = require_finite(plain_logits(model.module, forced, len(continuation)), model.source)
+        return float(logits.log_softmax(dim=1)[range(len(continuation)), continuation].sum())
+
     odds = {}
     with measuring(model.module), eager_attention(model.module):
         for item in items:
-            (logits,) = plain_logits(model.module, item.prompt("clean"))
-            log_probs = require_finite(logits, model.source).log_softmax(dim=0)
-            answers, foils = (log_probs[tokens].mean() for tokens in item.answer_tokens)
-            odds[item.name] = float(answers - foils)
+            answers, foils = (
+                [log_prob(item, each) for each in own] for own in item.answers_and_foils
+            )
+            odds[item.name] = fmean(answers) - fmean(foils)
     method = "log odds from a plain forward pass"
     return Measurement(odds, "logits", method, _contents=contents(items))
 
@@ -70,20 +70,25 @@ def footprint(
     only on the transformer_lens engine: the fast one shares the tokens that prompts start with.
     """
     group, items, sides = located(model, sites, at), model.encode(pairs), list(OTHER)
-    check(items, sides, map(position_of, group), answers=True)
+    scorer = LogOdds()
+    check(items, sides, map(position_of, group), scorer)
 
     def difference_and_effect(runs: Runs, item: Item) -> tuple[float, float]:
         clean, corrupted = ([read(runs, item, site, side) for site in group] for side in sides)
         difference = max(float((a - b).abs().max()) for a, b in zip(clean, corrupted, strict=True))
         effects = []
         for side in sides:
-            prompt, edits = item.prompt(side), transplant(group, side, runs, item)
-            states = final_states(runs, [at_last_token(prompt), at_last_token(prompt, edits)])
-            unpatched, patched = logit_diffs(model, states, item)
+            variants = [
+                Variant(item, side),
+                Variant(item, side, transplant(group, side, runs, item)),
+            ]
+            unpatched, patched = map(
+                float, scorer.scores(model, run_variants(runs, variants, scorer))
+            )
             effects.append(abs(patched - unpatched))
         return difference, max(effects)
 
-    seen = observe(model, items, sides, "comparing", difference_and_effect, group)
+    seen = observe(model, items, sides, "comparing", difference_and_effect, group, scorer)
     by_item = {item.name: both for item, both in zip(items, seen, strict=True)}
     differences = {name: difference for name, (difference, _) in by_item.items()}
     effects = {name: effect for name, (_, effect) in by_item.items()}

@@ -19,6 +19,20 @@ def require_whole_sentence(sentence: str, word: str) -> None:
         raise CircuitError(f'"{sentence}" needs a word after "{word}", and a final stop.')
 
 
+def require_twin(garden_path: str, twin: str, word: str) -> None:
+    """Raise unless the twin matches the garden path through `word`, and then goes its own way."""
+    path_end, twin_end = find_word(word, garden_path).end, find_word(word, twin).end
+    if garden_path[:path_end] != twin[:twin_end]:
+        raise CircuitError(
+            f'the twin differs from the garden path before "{word}". Make them identical through '
+            "that word."
+        )
+    if twin in (garden_path, twin[:twin_end]):
+        raise CircuitError(
+            f'the twin has nothing of its own after "{word}". Add what makes that word a noun.'
+        )
+
+
 def sentence_positions(sentence: str, word: str, other: str = "") -> dict[str, Span]:
     """The disambiguating word is the first after `word` that the `other` sentence does not share,
     or else the end.

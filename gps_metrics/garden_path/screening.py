@@ -14,7 +14,7 @@ GATE = 18
 
 
 def require_readable_answers(model: Model, stimuli: Stimuli) -> None:
-    """Raise unless the model reads each of the set's answers as one token."""
+    """Raise unless the model's tokens can spell the set's answers."""
     require_answers(model, Prompts(stimuli).pairs(stimuli.items[:1]))
 
 

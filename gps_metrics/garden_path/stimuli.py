@@ -18,7 +18,7 @@ from gps_metrics.data.errors import CircuitError, raise_all
 from gps_metrics.data.files import read_toml
 from gps_metrics.data.pairs import find_word
 from gps_metrics.data.tables import SUFFIXES, plain, read_table
-from gps_metrics.garden_path.positions import require_whole_sentence
+from gps_metrics.garden_path.positions import require_twin, require_whole_sentence
 
 Reading = Literal["verb", "noun"]
 SPLITS = ("dev", "holdout")
@@ -224,24 +224,16 @@ def _item_faults(path: Path, items: dict[int, Item]) -> Iterator[str]:
         if row_of.setdefault(item.garden_path, number) != number:
             yield f"{where} it repeats row {row_of[item.garden_path]}. Remove one."
         try:
-            path_end, twin_end = (
-                find_word(item.word, sentence).end for sentence in (item.garden_path, item.twin)
-            )
+            find_word(item.word, item.twin)
             for sentence in filter(None, [item.garden_path, item.clear]):
                 require_whole_sentence(sentence, item.word)
         except CircuitError as error:
             yield f"{where} {error} Reword it."
             continue
-        if item.garden_path[:path_end] != item.twin[:twin_end]:
-            yield (
-                f'{where} the twin differs from the garden path before "{item.word}". '
-                "Make them identical through that word."
-            )
-        elif item.twin in (item.garden_path, item.twin[:twin_end]):
-            yield (
-                f'{where} the twin has nothing of its own after "{item.word}". Add what makes that'
-                " word a noun."
-            )
+        try:
+            require_twin(item.garden_path, item.twin, item.word)
+        except CircuitError as error:
+            yield f"{where} {error}"
     for split in SPLITS:
         if split not in split_of.values():
             yield f"{path}: no item is in {split}. Assign some."

@@ -7,11 +7,11 @@ from typing import Any, SupportsFloat
 import pytest
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
+from gps_metrics.data.figures import finite, weights_of
 from gps_metrics.data.judging import meets_bound
 from gps_metrics.data.measurement import Count, Measurement
 from gps_metrics.data.record import Bound, ClaimRecord, Subject
 from gps_metrics.plugin import plots
-from gps_metrics.plugin.plots import finite
 
 _APPROX: Any = type(pytest.approx(0.0))
 
@@ -75,7 +75,7 @@ class Claim:
         if isinstance(measured, Measurement):
             record.unit, record.method = measured.unit, measured.method
             record.interval = None if record.value is None else measured.interval
-            record.weights, record.divisor = plots.weights_of(measured), measured._divisor
+            record.weights, record.divisor = weights_of(measured), measured._divisor
         record.unit = unit or record.unit
         record.published = None if published is None else finite(published)
         return Claimed(self._state, "value")

@@ -33,9 +33,11 @@ def load(settings: Settings, record: ModelRecord, device: str | None) -> Model:
     )
     record.by_hook = model is not None
     if model is None:
-        model = load_model(record.source, dtype=dtype, device=device, engine=engine or "fast")
+        model = load_model(
+            record.source, dtype=dtype, device=device, engine=engine or "fast", bos=settings.bos
+        )
     else:
-        _require_as_asked(model, record.name, dtype, device)
+        _require_as_asked(model, record.name, dtype, device, settings.bos)
         model = model.with_engine(engine) if engine else model
     # A hook may have loaded something else than the source says, and changed it.
     if not record.by_hook or (model.revision and model.source == split_revision(record.source)[0]):
@@ -49,7 +51,9 @@ def load(settings: Settings, record: ModelRecord, device: str | None) -> Model:
     return model
 
 
-def _require_as_asked(model: object, name: str, dtype: str | None, device: str | None) -> None:
+def _require_as_asked(
+    model: object, name: str, dtype: str | None, device: str | None, bos: bool | None
+) -> None:
     if not isinstance(model, Model):
         raise CircuitError(
             f"{name}: {_HOOK} returned a {type(model).__name__}. Return load_model(module,"
@@ -59,6 +63,10 @@ def _require_as_asked(model: object, name: str, dtype: str | None, device: str |
         raise CircuitError(
             f"{name}: {_HOOK} loaded it in {model.dtype}, not {dtype}. Have it use its dtype"
             " argument."
+        )
+    if bos not in (None, model.bos):
+        raise CircuitError(
+            f"{name}: {_HOOK} loaded it with bos={model.bos}, against --circuit-bos. Change one."
         )
     allowed = {
         str(torch.empty(0, device=d).device if d.index is None else d)

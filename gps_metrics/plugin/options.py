@@ -31,6 +31,7 @@ _OPTIONS = {
             " has it)"
         ),
     ),
+    "bos": ("yes|no", "whether prompts start with a BOS token (default: as the tokenizer does)"),
     "engine": ("ENGINE", "fast (default), general or transformer_lens"),
     "report": (
         "DIR",
@@ -95,11 +96,19 @@ class WorkerInput(BaseModel):
     workers: int
 
 
+def _yes_or_no(flag: str, given: str | None) -> bool | None:
+    answers = {None: None, "yes": True, "true": True, "no": False, "false": False}
+    if (key := given and given.lower()) not in answers:
+        raise pytest.UsageError(f"{flag}={given}: that is neither yes nor no. Write one of them.")
+    return answers[key]
+
+
 class Settings:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.updating: bool = config.getoption("update_snapshots", False)
         self.strict = bool(self.get("strict"))
+        self.bos = _yes_or_no("--circuit-bos", self.get("bos"))
         self.held_to = _name_of(self.get("baseline"))
         self.report_dir = option_path(config, "circuit_report")
         self.baseline_dir = (

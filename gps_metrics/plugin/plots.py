@@ -1,25 +1,15 @@
 """From what a suite asks to have drawn, to the attachments that the report draws."""
 
 import json
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.figures import DotRow, Dots, Words
+from gps_metrics.data.figures import Dots, Words, dot_row, finite
 from gps_metrics.data.measurement import Measurement
 from gps_metrics.data.record import Attachment
 
 Rows = Mapping[str, Measurement | Sequence[Measurement]]
-
-
-def finite(number: SupportsFloat) -> float | None:
-    """A plain float, as JSON and xdist need; None stands for NaN and infinity."""
-    return float(number) if math.isfinite(number) else None
-
-
-def weights_of(share: Measurement) -> list[float] | None:
-    return list(map(float, share._weights)) if share._weights else None
 
 
 def dots(title: str, rows: Rows, axis: str | None, caption: str = "") -> Attachment:
@@ -33,24 +23,9 @@ def dots(title: str, rows: Rows, axis: str | None, caption: str = "") -> Attachm
         raise CircuitError(
             f'"{title}": its rows are not measurements of one unit. Pass those, or lists of them.'
         )
-    drawn = [_row(str(label), row) for label, row in rows.items()]
+    drawn = [dot_row(str(label), row) for label, row in rows.items()]
     data = Dots(unit=members[0].unit, axis=axis, rows=drawn).model_dump()
     return Attachment(title=title, kind="dots", data=data, caption=caption)
-
-
-def _row(label: str, row: Measurement | Sequence[Measurement]) -> DotRow:
-    if not isinstance(row, Measurement):
-        return DotRow(label=label, of="draws", dots=[(draw.method, finite(draw)) for draw in row])
-    mean = finite(row)
-    return DotRow(
-        label=label,
-        of="items",
-        dots=[(str(item), finite(value)) for item, value in row.by_item.items()],
-        mean=mean,
-        interval=None if mean is None else row.interval,
-        divisor=row._divisor,
-        weights=weights_of(row),
-    )
 
 
 def words(

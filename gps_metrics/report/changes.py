@@ -9,7 +9,7 @@ from gps_metrics.report import drift, labels, leaders, numbers
 
 VALUE_HEADER = ("", "on record", "now", "change", "95% CI, paired")
 # Smaller changes are not listed, being about what another dtype or machine does to a value.
-_NOTICEABLE = {"share": 0.01, "logits": 0.1, "count": 1}
+_NOTICEABLE = {"share": 0.01, "logits": 0.1, "bits": 0.1, "count": 1}
 _NOTICEABLE_RATIO = 0.02
 
 

@@ -196,6 +196,21 @@ def words(drawn: Words) -> Chart:
     return alt.layer(cells, *figures).properties(height=17 * len(texts))
 
 
+def bars(labels: Sequence[str], values: Sequence[float | None], axis: str) -> Chart:
+    """A bar for each label that has a value, from the top down."""
+    names = _distinct(labels)
+    rows = [
+        {"name": name, "x": value, "tip": f"{name}: {numbers.number(value, 'number')}"}
+        for name, value in zip(names, values, strict=True)
+        if value is not None
+    ]
+    y = alt.Y("name:N", title=None, scale=alt.Scale(domain=names)).axis(ticks=False, labelLimit=150)
+    drawn = (
+        _chart(rows).mark_bar(color=_BLUE).encode(alt.X("x:Q", title=axis), y, description="tip:N")
+    )
+    return drawn.properties(height=18 * len(names))
+
+
 def trend(claims: Sequence[ClaimRecord | None], models: Sequence[str], unit: str) -> Chart:
     """One claim's value, interval and bound from model to model.
 

@@ -70,7 +70,7 @@ def figures_of(model: ModelRecord | None, claims: Sequence[ClaimRecord]) -> list
                 )
                 chart = charts.words(Words.model_validate(attachment.data))
                 figures.append(
-                    _figure(chart, attachment.title, on, caption)._replace(group=claim.group)
+                    finished(chart, attachment.title, on, caption)._replace(group=claim.group)
                 )
             elif (
                 attachment.kind == "dots"
@@ -92,7 +92,7 @@ def trends(run: Run) -> list[Figure]:
         if len(valued) > 1:
             first = valued[0]
             chart = charts.trend(row, short, first.unit)
-            figures.append(_figure(chart, first.id, [], first.title or first.id, _SMALL_WIDTH))
+            figures.append(finished(chart, first.id, [], first.title or first.id, _SMALL_WIDTH))
     return _with_own_names(figures)
 
 
@@ -117,7 +117,7 @@ def _snapshot(
     if not snapshot.is_grid:
         rings = "; rings: outside it" if departures else ""
         key = [f"Shaded: the baseline ± {tolerance}{rings}"] if snapshot.cells() else []
-        yield _figure(
+        yield finished(
             charts.curves(snapshot),
             title,
             on + key,
@@ -125,7 +125,7 @@ def _snapshot(
         )
         return
     key = [f"Outlined: the chosen heads{_listed(chosen)}"] if chosen else []
-    yield _figure(
+    yield finished(
         charts.grid(snapshot, chosen),
         title,
         on + key,
@@ -140,7 +140,7 @@ def _snapshot(
             charts.grid(snapshot, moved, change=True),
             "Each head's value now, less its value on record.",
         )
-        yield _figure(chart, f"{title}: change from the baseline", on + key, caption)
+        yield finished(chart, f"{title}: change from the baseline", on + key, caption)
 
 
 def _listed(heads: list[str]) -> str:
@@ -171,10 +171,11 @@ def _dots(title: str, unit: str, claims: Sequence[ClaimRecord], on: list[str]) -
         (each.caption for _, each in parts if each.caption), "Each row is one measurement."
     )
     chart = charts.dots(rows, unit, parts[0][1].data["axis"], bounds)
-    return _figure(chart, title, [*on, " ".join([*_key_of(rows), *needs])], caption)
+    return finished(chart, title, [*on, " ".join([*key_of(rows), *needs])], caption)
 
 
-def _key_of(rows: Sequence[DotRow]) -> Iterator[str]:
+def key_of(rows: Sequence[DotRow]) -> Iterator[str]:
+    """What the marks in those rows of dots mean."""
     if of_items := [row for row in rows if row.of == "items"]:
         divisor = next(
             (f", as a share of the mean {row.divisor}" for row in of_items if row.weights), ""
@@ -184,9 +185,10 @@ def _key_of(rows: Sequence[DotRow]) -> Iterator[str]:
         yield "Grey: the mean of one draw each."
 
 
-def _figure(
+def finished(
     chart: charts.Chart, title: str, notes: list[str], caption: str, width: int = _WIDTH
 ) -> Figure:
+    """The chart as SVG, under its title and notes."""
     # Vega does not wrap text. A letter is up to 7.5 px wide in a title, and 6.3 px below it.
     subtitle = [line for note in notes for line in wrap(note, int(width / 6.3))]
     heading = {"text": wrap(title, int(width / 7.5)) or "", "subtitle": subtitle or ""}

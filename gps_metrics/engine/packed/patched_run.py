@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from gps_metrics.engine.layout import Layout, Place, Stage
 from gps_metrics.engine.packed.unpatched import ActivationCache
-from gps_metrics.engine.request import Edit, Request
+from gps_metrics.engine.request import Edit, Readout, Request
 
 
 def joining_layer(place: Place) -> int:
@@ -36,7 +36,10 @@ class PatchedRun:
         places = [layout.tap(edit.site).place for edit in request.edits]
         self.first_layer: int = min(map(joining_layer, places))
         self.first_token: int = _first_token(self.own_edits)
-        rows = cache.rows[request.prompt]
+        # Tokens after the last that is edited or read cannot matter.
+        used: list[Edit | Readout] = [*request.edits, *request.readouts]
+        self.last_token: int = max(max(each.indices) for each in used)
+        rows = cache.rows[request.prompt][: self.last_token + 1]
         # Rows of the cache: those that it attends to as they are, and those that it computes anew.
         self.unchanged_rows = rows[: (parent or self).first_token]
         self.recomputed_rows = rows[self.first_token :]
@@ -55,7 +58,7 @@ class PatchedRun:
         if other.request.prompt != self.request.prompt:
             return False
         start = _first_token(further)
-        edits_later = all(max(edit.indices) < start for edit in shared)
+        edits_later = all(max(edit.indices) < start <= other.last_token + 1 for edit in shared)
         reads_later = all(min(readout.indices) >= start for readout in self.request.readouts)
         return edits_later and reads_later and all(map(Edit.is_same_as, shared, other.own_edits))
 

@@ -1,0 +1,70 @@
+"""The log probabilities of chosen tokens, without holding all logits of many states at once."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.engine.model import Model
+
+ROWS_AT_ONCE = 128  # of the whole vocabulary's logits
+# In place of a token: any that starts a word or ends the text, and any that does not start a word.
+WORD_BOUNDARY, NO_SPACE = -1, -2
+
+# A row of some states, and a token that might come next there.
+Outcome = tuple[int, int]
+
+
+def log_probs_of(model: Model, asked: Sequence[tuple[Tensor, Sequence[Outcome]]]) -> list[Tensor]:
+    """For each set of states, the natural log probability of each of its outcomes."""
+    if not asked:
+        return []
+    states = torch.cat([own[[row for row, _ in outcomes]] for own, outcomes in asked])
+    tokens = torch.tensor(
+        [token for _, outcomes in asked for _, token in outcomes], dtype=torch.long
+    )
+    distinct, row_of = _distinct(states)
+    found = torch.empty(len(tokens))
+    for start in range(0, len(distinct), ROWS_AT_ONCE):
+        logits = model.logits(distinct[start : start + ROWS_AT_ONCE])
+        (here,) = torch.where((row_of >= start) & (row_of < start + ROWS_AT_ONCE))
+        found[here] = _picked(model, logits.log_softmax(dim=1), row_of[here] - start, tokens[here])
+    return list(found.split([len(outcomes) for _, outcomes in asked]))
+
+
+def _distinct(states: Tensor) -> tuple[Tensor, Tensor]:
+    """The states without repeats, and each one's row among those.
+
+    That saves work, and equal states give equal bits: a patch that changes nothing measures 0.
+    """
+    if states.requires_grad:
+        return states, torch.arange(len(states))
+    first_alike: dict[bytes, int] = {}
+    rows = enumerate(states.float().cpu().numpy())
+    firsts = [first_alike.setdefault(row.tobytes(), number) for number, row in rows]
+    kept, row_of = torch.tensor(firsts, dtype=torch.long).unique(return_inverse=True)
+    return states[kept], row_of
+
+
+def _picked(model: Model, log_probs: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+    picked = log_probs[rows, tokens.clamp(min=0)]
+    for kind in (WORD_BOUNDARY, NO_SPACE):
+        if (is_of_kind := tokens == kind).any():
+            members = _members(model, kind, log_probs.shape[1])
+            picked[is_of_kind] = log_probs[rows[is_of_kind]][:, members].logsumexp(dim=1)
+    return picked
+
+
+def _members(model: Model, kind: int, n_logits: int) -> Tensor:
+    if not model.word_starts:
+        raise CircuitError(
+            f"{model.source}: its tokenizer does not mark where words start, so there is nothing "
+            "to correct. Leave out whole_word=True."
+        )
+    starts_a_word = torch.zeros(n_logits, dtype=torch.bool)
+    starts_a_word[[token for token in model.word_starts if token < n_logits]] = True
+    members = starts_a_word if kind == WORD_BOUNDARY else ~starts_a_word
+    if (end := model.tokenizer.eos_token_id) is not None:
+        members[end] = True
+    return members
