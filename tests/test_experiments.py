@@ -148,8 +148,8 @@ def test_items_keep_the_pairs_order(model):
         (lambda m: in_chat(m, [PAIR]), "no chat template"),
         (lambda m: attention(m, [PAIR], ResidPost(0), query="last", key=0), "Only heads attend"),
         (
-            lambda m: logit_diff(m, [Pair("w3", None, " w1 w4", " w2", id="p")]),
-            r'Pair "p".*not one token.*w4',
+            lambda m: logit_diff(m, [Pair("w3", None, " w1 unheard", " w2", id="p")]),
+            r'Pair "p".*cannot spell.*w1',
         ),
         (lambda m: logit_diff(m, [Pair("w3", None, " unheard", " w2")]), "cannot spell"),
         (lambda m: logit_diff(m, [Pair("w3", None, " w1", " w1")]), "both the token"),
@@ -168,7 +168,7 @@ def test_bad_input_is_an_error_that_names_it(model, call, message):
 
 def test_a_fault_that_many_pairs_share_is_reported_once(model):
     with pytest.raises(CircuitError, match=r"^[^\n]*49 more pairs likewise[^\n]*$"):
-        logit_diff(model, [Pair("w3", None, " w1 w4", " w2")] * 50)
+        logit_diff(model, [Pair("w3", None, " unheard", " w2")] * 50)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -210,7 +210,8 @@ def test_ids_are_never_taken_for_digits_without_a_word(tmp_path, content, column
 
 
 def test_chinese_has_no_spaces_before_answers_or_around_positions(tmp_path):
-    content = "clean,corrupted,answer,foil,position:who,position:again\n小猫看见猫在,大狗看见猫在,睡觉,跑,小猫,猫#2|猫"
+    content = "clean,corrupted,answer,foil,position:who,position:again\n"
+    content += "小猫看见猫在,大狗看见猫在,睡觉,跑,小猫,猫#2|猫"
     (pair,) = loaded(tmp_path, "a.csv", content)
     assert (pair.answer, words_at(pair, "who")) == ("睡觉", ["小猫", "大狗"])
     assert pair.place("again", "clean") == Span(4, 5)

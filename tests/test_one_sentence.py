@@ -18,13 +18,14 @@ def test_it_asks_as_the_study_does():
 
 def test_it_prints_readings_and_surprisals_and_draws_curves(tmp_path, capsys):
     figure = tmp_path / "curves.svg"
-    twin = "--twin=The old man walked slowly to the shop."
+    twin = "--twin=The old man is a noun phrase, with a noun."
     main([*SENTENCE, twin, "--model=openai-community/gpt2", f"--figure={figure}"])
     printed = capsys.readouterr().out
     assert len(re.findall(r'reads "man" as a (verb|noun), by \d\.\d\d logits', printed)) == 4
     assert re.search(r"boat\. +\d+\.\d +█", printed)
     assert re.search(r"ambiguous +▁{12}  no rise", printed)
     assert re.search(r"last +\S{11}█", printed)
+    assert "does not read the first as a verb" in printed
     assert "disambiguating" in figure.read_text()
 
 

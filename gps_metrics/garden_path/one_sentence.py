@@ -58,6 +58,12 @@ def curves(model: Model, stimuli: Stimuli, figure: Path) -> str:
     notes = [model.source, f"{stimuli.items[0].garden_path} / {stimuli.items[0].twin}"]
     notebook.series(title, by_position, "share", notes).save(figure)
     lines = [f"  {position:<15}{_in_brief(curve)}" for position, curve in by_position.items()]
+    (scores,) = by_position["last"][0].scores.values()
+    if not scores.clean > 0 > (scores.corrupted or 0):
+        lines.append(
+            "The model does not read the first as a verb and the twin as a noun, so these curves "
+            "trace some other difference between them."
+        )
     return "\n".join([f"{title}:", *lines, f"figure: {figure}"])
 
 
