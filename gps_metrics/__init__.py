@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from gps_metrics.data.baseline import Baseline
+from gps_metrics.data.circuits import Circuit, Edge
 from gps_metrics.data.errors import CircuitError, CircuitWarning, Inconclusive
 from gps_metrics.data.introduction import Introduction
 from gps_metrics.data.measurement import Count, Measurement, mean_of
@@ -11,8 +12,10 @@ from gps_metrics.data.pair_files import load_pairs
 from gps_metrics.data.pairs import Pair, Span, TokenId
 from gps_metrics.data.sites import (
     AttnOut,
+    Direction,
     Head,
     Key,
+    MlpIn,
     MlpOut,
     Neuron,
     Query,
@@ -20,12 +23,22 @@ from gps_metrics.data.sites import (
     Value,
     parse_site,
 )
+from gps_metrics.data.sweeps import Sweep
 
 if TYPE_CHECKING:
     from gps_metrics.data.suites import Suite, load_suite
     from gps_metrics.engine.model import Model
     from gps_metrics.experiments.ablation import ablate, faithfulness, sweep_ablations
+    from gps_metrics.experiments.attribution import attribute
     from gps_metrics.experiments.chat import in_chat
+    from gps_metrics.experiments.circuit_tests import (
+        against_random,
+        completeness,
+        faithfulness_error,
+        minimality,
+        necessity,
+        sweep_parts,
+    )
     from gps_metrics.experiments.controls import mediation, random_heads, random_vectors
     from gps_metrics.experiments.fills import site_means
     from gps_metrics.experiments.metrics import Prediction, kl_from_clean, prob_diff
@@ -36,10 +49,13 @@ if TYPE_CHECKING:
         score,
         tokens_at,
     )
-    from gps_metrics.experiments.patching import patch, sweep
+    from gps_metrics.experiments.patching import patch
     from gps_metrics.experiments.paths import path_patch, sweep_paths
+    from gps_metrics.experiments.random_circuits import random_circuits
+    from gps_metrics.experiments.search import find_circuit
     from gps_metrics.experiments.surprisal import suite_accuracy, surprisal, surprisal_by_word
     from gps_metrics.experiments.surprisal_metric import surprisal_of
+    from gps_metrics.experiments.sweeping import sweep
     from gps_metrics.loading.load import load_model
     from gps_metrics.plugin.claims import Claim
     from gps_metrics.plugin.loading import gpus_can_hold
@@ -48,15 +64,19 @@ if TYPE_CHECKING:
 __all__ = [
     "AttnOut",
     "Baseline",
+    "Circuit",
     "CircuitError",
     "CircuitWarning",
     "Claim",
     "Count",
+    "Direction",
+    "Edge",
     "Head",
     "Inconclusive",
     "Introduction",
     "Key",
     "Measurement",
+    "MlpIn",
     "MlpOut",
     "Model",
     "Neuron",
@@ -66,12 +86,18 @@ __all__ = [
     "ResidPost",
     "Span",
     "Suite",
+    "Sweep",
     "TokenId",
     "Value",
     "ablate",
+    "against_random",
     "attention",
     "attention_by_word",
+    "attribute",
+    "completeness",
     "faithfulness",
+    "faithfulness_error",
+    "find_circuit",
     "gpus_can_hold",
     "in_chat",
     "kl_from_clean",
@@ -81,11 +107,14 @@ __all__ = [
     "logit_diff",
     "mean_of",
     "mediation",
+    "minimality",
+    "necessity",
     "option_path",
     "parse_site",
     "patch",
     "path_patch",
     "prob_diff",
+    "random_circuits",
     "random_heads",
     "random_vectors",
     "score",
@@ -96,6 +125,7 @@ __all__ = [
     "surprisal_of",
     "sweep",
     "sweep_ablations",
+    "sweep_parts",
     "sweep_paths",
     "tokens_at",
 ]
@@ -106,7 +136,16 @@ _ON_FIRST_USE = {
     "data.suites": ("Suite", "load_suite"),
     "engine.model": ("Model",),
     "experiments.ablation": ("ablate", "faithfulness", "sweep_ablations"),
+    "experiments.attribution": ("attribute",),
     "experiments.chat": ("in_chat",),
+    "experiments.circuit_tests": (
+        "against_random",
+        "completeness",
+        "faithfulness_error",
+        "minimality",
+        "necessity",
+        "sweep_parts",
+    ),
     "experiments.controls": ("mediation", "random_heads", "random_vectors"),
     "experiments.fills": ("site_means",),
     "experiments.metrics": ("Prediction", "kl_from_clean", "prob_diff"),
@@ -117,10 +156,13 @@ _ON_FIRST_USE = {
         "score",
         "tokens_at",
     ),
-    "experiments.patching": ("patch", "sweep"),
+    "experiments.patching": ("patch",),
     "experiments.paths": ("path_patch", "sweep_paths"),
+    "experiments.random_circuits": ("random_circuits",),
+    "experiments.search": ("find_circuit",),
     "experiments.surprisal": ("suite_accuracy", "surprisal", "surprisal_by_word"),
     "experiments.surprisal_metric": ("surprisal_of",),
+    "experiments.sweeping": ("sweep",),
     "loading.load": ("load_model",),
     "plugin.claims": ("Claim",),
     "plugin.loading": ("gpus_can_hold",),

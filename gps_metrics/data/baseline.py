@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from gps_metrics.data.baseline_files import RecordedClaim, from_plain, snapshot_name, to_plain
+from gps_metrics.data.circuits import Circuit
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.figures import Series
 from gps_metrics.data.record import Shape
@@ -86,7 +87,7 @@ class Baseline:
         The recorded one stays in use.
         """
         recorded = self._in_use.recorded_choices(any_shape)
-        if name in recorded and to_plain(fresh) != recorded[name]:
+        if name in recorded and from_plain(to_plain(fresh)) != from_plain(recorded[name]):
             difference = _difference(from_plain(to_plain(fresh)), from_plain(recorded[name]))
             self._in_use.notes.append(
                 f"a fresh selection of {name} {difference}; the claims use the baseline's"
@@ -100,6 +101,9 @@ def _difference(fresh: Any, recorded: Any) -> str:
         return ", and ".join(
             f"in {key} {_difference(fresh[key], recorded[key])}" for key in differing
         )
+    if isinstance(fresh, Circuit) and isinstance(recorded, Circuit) and fresh != recorded:
+        changes = {"loses": recorded - fresh, "gains": fresh - recorded}
+        return " and ".join(f"{verb} {list(parts)}" for verb, parts in changes.items() if parts)
     if isinstance(fresh, list) and isinstance(recorded, list):
         added, dropped = (
             [e for e in fresh if e not in recorded],

@@ -9,14 +9,18 @@ from typing import Any, SupportsFloat
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
 
+from gps_metrics.data.circuit_files import StoredCircuit
+from gps_metrics.data.circuits import Circuit
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.files import read_json
 from gps_metrics.data.folders import locked_for_reading
 from gps_metrics.data.model_names import slug
 from gps_metrics.data.record import Origin, StimulusSet, Verdict
-from gps_metrics.data.sites import Site, parse_site
+from gps_metrics.data.sites import Direction, Site, parse_site
 
 RECORD, MISSES, SNAPSHOTS = "baseline.json", "known_misses.toml", "snapshots"
+# Not plain "circuit", which may be a key in a suite's own choice.
+_CIRCUIT = "gps_metrics.Circuit"
 
 
 class RecordedClaim(BaseModel):
@@ -78,15 +82,18 @@ def snapshot_text(series: Mapping[Any, Sequence[SupportsFloat]]) -> str:
 
 
 def to_plain(choice: Any) -> Any:
-    """A choice as JSON types; a site becomes {"site": name}."""
+    """A choice as JSON types; a site becomes {"site": name}, and a circuit its file's content."""
 
     def encode(value: Any) -> Any:
-        if isinstance(value, Site):
+        if isinstance(value, Circuit):
+            return {_CIRCUIT: value._stored().model_dump(mode="json")}
+        if isinstance(value, Site) and not isinstance(value, Direction):
             return {"site": str(value)}
         if isinstance(value, range):
             return list(value)
         raise CircuitError(
-            f"A baseline cannot keep {value!r}. Choose sites, numbers, text, lists or dicts."
+            f"A baseline cannot keep {value!r}. Choose circuits, sites other than directions, "
+            "numbers, text, lists or dicts."
         )
 
     return json.loads(json.dumps(choice, default=encode))
@@ -94,6 +101,8 @@ def to_plain(choice: Any) -> Any:
 
 def from_plain(plain: Any) -> Any:
     def decode(entry: dict[str, Any]) -> Any:
+        if list(entry) == [_CIRCUIT]:
+            return Circuit._from_stored(StoredCircuit.model_validate(entry[_CIRCUIT]))
         return parse_site(str(entry["site"])) if list(entry) == ["site"] else entry
 
     return json.loads(json.dumps(plain), object_hook=decode)

@@ -3,11 +3,12 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, SupportsFloat
 
 from pydantic import BaseModel
 
+from gps_metrics.data.circuit_files import StoredCircuit
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.measurement import Measurement
 from gps_metrics.data.sites import Site
@@ -24,6 +25,12 @@ def weights_of(share: Measurement) -> list[float] | None:
     return list(map(float, share._weights)) if share._weights else None
 
 
+def marked(title: str, values: Iterable[object]) -> str:
+    """The title, which says so if any of the values is an estimate."""
+    has_estimates = any(isinstance(each, Measurement) and each.estimated for each in values)
+    return f"{title} (estimate)".lstrip() if has_estimates else title
+
+
 def as_series(data: Mapping[Any, Any]) -> Mapping[Any, Any]:
     """A sweep's {site: value} as a grid of heads,
     or as a curve for each kind of site and position.
@@ -38,9 +45,12 @@ def as_series(data: Mapping[Any, Any]) -> Mapping[Any, Any]:
         if "{}" in site.suffix:
             name, place = site.name.removesuffix(str(site.part)).removesuffix("H"), site.part
         else:
-            name, place = site.suffix, site.layer
+            name, place = site.suffix or f"{site.host.suffix} direction", site.layer
         placed = site.position is not None and len({each.position for each in data}) > 1
-        rows[f"{name}@{site.position}" if placed else name][place] = value
+        row = rows[f"{name}@{site.position}" if placed else name]
+        if place in row:
+            raise CircuitError(f"{site} shares its place in a curve. Pass {{name: values}}.")
+        row[place] = value
     for name, row in rows.items():
         if gaps := set(range(max(row))) - set(row):
             raise CircuitError(
@@ -116,6 +126,7 @@ class DotRow(BaseModel):
 
 def dot_row(label: str, row: Measurement | Sequence[Measurement]) -> DotRow:
     """A measurement's items, or several measurements' means, as they are drawn."""
+    label = marked(label, [row] if isinstance(row, Measurement) else row)
     if not isinstance(row, Measurement):
         return DotRow(label=label, of="draws", dots=[(draw.method, finite(draw)) for draw in row])
     mean = finite(row)
@@ -148,4 +159,5 @@ SCHEMAS: dict[str, Any] = {
     "snapshot": Snapshot,
     "dots": Dots,
     "words": Words,
+    "circuit": StoredCircuit,
 }

@@ -29,7 +29,8 @@ class Scores(NamedTuple):
 class Measurement:
     """The mean of `by_item`, in `unit` ("logits", "bits", "share" or "number").
 
-    `method` says in words what was done.
+    `method` says in words what was done. `estimated` is true if it comes from gradients, and not
+    from running the intervention.
     """
 
     by_item: Mapping[str, float]
@@ -42,6 +43,7 @@ class Measurement:
     # What that denominator is called in a report.
     _divisor: str = "total"
     _contents: Contents = field(default_factory=dict, compare=False)
+    estimated: bool = field(default=False, kw_only=True)
 
     @property
     def value(self) -> float:
@@ -68,9 +70,8 @@ class Measurement:
                 raise CircuitError(
                     f'The item "{item}" is NaN, so it cannot be counted either way. Mend its value.'
                 )
-        return Count(
-            {item: condition(value) for item, value in self.by_item.items()}, self._contents
-        )
+        met = {item: condition(value) for item, value in self.by_item.items()}
+        return Count(met, self._contents, estimated=self.estimated)
 
     def plot(self) -> Any:
         """A dot for each item, with the mean and its interval."""
@@ -89,9 +90,8 @@ class Measurement:
         weights = self._weights if self._weight_by_item == other._weight_by_item else None
         unit = self.unit if self.unit == other.unit else "number"
         method = f"({self.method}) minus ({other.method})"
-        return replace(
-            self, by_item=differences, unit=unit, method=method, scores={}, _weights=weights
-        )
+        difference = replace(self, by_item=differences, unit=unit, method=method, scores={})
+        return replace(difference, _weights=weights, estimated=self.estimated or other.estimated)
 
     def __neg__(self) -> "Measurement":
         negated = {item: -value for item, value in self.by_item.items()}
@@ -110,7 +110,8 @@ class Measurement:
             )
         shares = {item: value / total for item, value in self.by_item.items()}
         weights = tuple(whole.by_item[item] / total for item in self.by_item)
-        return replace(self, by_item=shares, unit="share", _weights=weights, _divisor="total")
+        share = replace(self, by_item=shares, unit="share", _weights=weights, _divisor="total")
+        return replace(share, estimated=True) if whole.estimated else share
 
     @property
     def _weight_by_item(self) -> dict[str, float]:
@@ -150,10 +151,14 @@ class Measurement:
 
     def __repr__(self) -> str:
         spread = f" ({self.interval[0]:.3g} to {self.interval[1]:.3g})" if self.interval else ""
+        kind = "Estimate" if self.estimated else "Measurement"
         return (
-            f"<Measurement {self.value:.3g} {self.unit}{spread}, {len(self.by_item)} items:"
+            f"<{kind} {self.value:.3g} {self.unit}{spread}, {len(self.by_item)} items:"
             f" {self.method}>"
         )
+
+    def _repr_html_(self) -> str:
+        return str(notebook_views().measurement_summary(self))
 
 
 @dataclass(frozen=True)
@@ -162,6 +167,7 @@ class Count:
 
     by_item: Mapping[str, bool]
     _contents: Contents = field(default_factory=dict, compare=False, repr=False)
+    estimated: bool = field(default=False, kw_only=True)
 
     @property
     def value(self) -> int:
@@ -174,7 +180,8 @@ def mean_of(measurements: list[Measurement]) -> Measurement:
     for each in measurements:
         first._require_same_items(each)
     means = {item: fmean(each.by_item[item] for each in measurements) for item in first.by_item}
-    return replace(first, by_item=means, method=f"mean of {len(measurements)} draws", scores={})
+    method, estimated = f"mean of {len(measurements)} draws", any(m.estimated for m in measurements)
+    return replace(first, by_item=means, method=method, scores={}, estimated=estimated)
 
 
 def paired_interval(first: Measurement, second: Measurement) -> tuple[float, float] | None:

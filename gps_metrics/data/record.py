@@ -26,7 +26,7 @@ class Attachment(BaseModel):
     """Data behind a claim. `figures.py` says what each kind holds."""
 
     title: str
-    kind: Literal["table", "snapshot", "dots", "words"]
+    kind: Literal["table", "snapshot", "dots", "words", "circuit"]
     data: Any
     caption: str = ""
     # A table's columns of measurements, with their units.
@@ -83,6 +83,8 @@ class ClaimRecord(BaseModel):
     unit: str = "number"
     published: float | None = None
     method: str = ""
+    # The value comes from gradients, and not from running the intervention.
+    estimated: bool = Field(default=False, exclude_if=operator.not_)
     by_item: dict[str, float | None] = {}
     # For the items that have no id, and are named by their index: a digest of each one's prompts
     # and answers.

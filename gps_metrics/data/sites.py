@@ -1,5 +1,8 @@
 """Places in a model where an activation can be read or replaced. All numbers count from 0."""
 
+import copy
+import hashlib
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -20,6 +23,8 @@ class Site:
     layer: int
     position: Position | None = field(default=None, kw_only=True)
     suffix: ClassVar[str] = ""
+    # When in its layer it is computed: what heads read is 0, and the layer's output 5.
+    step: ClassVar[int] = 1
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -34,6 +39,16 @@ class Site:
     def part(self) -> int:
         """Which of its layer's sites of this kind it is, such as the number of a head."""
         return 0
+
+    @property
+    def host(self) -> "Site":
+        """The site that it is a direction in, or else itself."""
+        return self
+
+    @property
+    def depth(self) -> tuple[int, int]:
+        """A site can only reach sites of greater depth."""
+        return self.layer, self.host.step
 
     @property
     def name(self) -> str:
@@ -62,7 +77,7 @@ class Head(OfHead):
 class ResidPost(Site):
     """The residual stream as it leaves a block. Prints as `L5resid`."""
 
-    suffix = "resid"
+    suffix, step = "resid", 5
 
 
 class AttnOut(Site):
@@ -71,10 +86,16 @@ class AttnOut(Site):
     suffix = "attn"
 
 
+class MlpIn(Site):
+    """What the MLP reads, after any norm on it. Paths can end here. Prints as `L5mlp_in`."""
+
+    suffix, step = "mlp_in", 2
+
+
 class MlpOut(Site):
     """What the MLP adds to the residual stream, after any norm on it. Prints as `L5mlp`."""
 
-    suffix = "mlp"
+    suffix, step = "mlp", 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,6 +104,7 @@ class Neuron(Site):
 
     neuron: int
     suffix = "N{}"
+    step = 3
 
     @property
     def part(self) -> int:
@@ -91,6 +113,8 @@ class Neuron(Site):
 
 class HeadInput(OfHead):
     """Where a path ends. It is that head's alone, even where heads share keys and values."""
+
+    step = 0
 
 
 class Query(HeadInput):
@@ -109,6 +133,69 @@ class Value(HeadInput):
     """A head's values, as the end of a path. Prints as `L9H9v`."""
 
     suffix = "H{}v"
+
+
+@dataclass(frozen=True, repr=False, init=False)
+class Direction(Site):
+    """A site's component along a vector, such as a probe's or an SAE feature's.
+
+    The rest of the site is left as it is, and the vector's length does not matter. Several
+    vectors, as rows, give the subspace that they span. It prints as `L8resid:name`.
+    """
+
+    within: Site
+    vectors: tuple[tuple[float, ...], ...]
+    label: str
+
+    def __init__(self, site: Site | str, vector: Any, name: str | None = None) -> None:
+        (within,) = as_sites([site])
+        if isinstance(within, Direction):
+            raise CircuitError(f"{within} is a direction already. Pass the site that it is in.")
+        vectors = _as_rows(vector, within)
+        vars(self).update(
+            layer=within.layer,
+            position=within.position,
+            within=replace(within, position=None),
+            vectors=vectors,
+            label=name or hashlib.sha256(repr(vectors).encode()).hexdigest()[:6],
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.within, self.position, self.label))
+
+    def at(self, position: Position) -> Self:
+        placed = copy.copy(self)
+        vars(placed).update(position=position)
+        return placed
+
+    @property
+    def host(self) -> Site:
+        return self.within
+
+    @property
+    def part(self) -> int:
+        return self.within.part
+
+    @property
+    def name(self) -> str:
+        return f"{self.within.name}:{self.label}"
+
+
+def _as_rows(vector: Any, site: Site) -> tuple[tuple[float, ...], ...]:
+    """From a list, an array or a tensor, with one axis or two."""
+    try:
+        listed = vector.tolist() if hasattr(vector, "tolist") else list(vector)
+        given = listed if isinstance(listed[0], Iterable) else [listed]
+        rows = tuple(tuple(map(float, row)) for row in given)
+    except (TypeError, ValueError, IndexError):
+        rows = ()
+    is_usable = all(any(row) and all(map(math.isfinite, row)) for row in rows)
+    if len(set(map(len, rows))) != 1 or not is_usable:
+        raise CircuitError(
+            f"A direction in {site.name} is all zeros, or not a vector of finite numbers. Pass "
+            "one, or a matrix with a vector in each row."
+        )
+    return rows
 
 
 Sites = Site | str | Iterable[Site | str]

@@ -29,6 +29,8 @@ _NORMS_AFTER_MLP = (
 _NORMS_AFTER_ATTENTION = (
     *("post_self_attn_layernorm", "post_operator_norm", "post_norm1", "post_attention_layernorm"),
 )
+_NORMS_BEFORE_ATTENTION = ("input_layernorm", "ln_1", "attention_norm")
+_NORMS_BEFORE_MLP = ("post_attention_layernorm", "ln_2", "ffn_norm")
 _FINAL_NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm")
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads")
 _RESIDUAL_ARGUMENTS = {"residual", "input_tensor"}
@@ -51,6 +53,11 @@ class Block:
     # Their outputs are what attention and the MLP add to the residual stream.
     attention_end: nn.Module | None
     mlp_end: nn.Module | None
+    # Its input is what the MLP reads.
+    mlp: nn.Module | None
+    # Between the residual stream and those two. Only edges use them, and check them first.
+    norm_before_attention: nn.Module | None
+    norm_before_mlp: nn.Module | None
 
 
 def blocks_of(module: Any) -> list[Block]:
@@ -108,12 +115,23 @@ def _block(layer: nn.Module, layer_type: str | None, config: Any) -> Block:
 
     attention_end = output_projection if _adds_residual(attention) else attention
     mlp_end = down_projection if _adds_residual(mlp) else mlp if is_only_mlp else None
+    norm_before_mlp = _child(layer, _NORMS_BEFORE_MLP)
     # Where no norm follows the MLP, the one that is named "post attention" comes before the MLP.
     if norm_after_mlp := _child(layer, _NORMS_AFTER_MLP):
         attention_end = attention and _child(layer, _NORMS_AFTER_ATTENTION)
-        mlp_end = norm_after_mlp
+        mlp_end, norm_before_mlp = norm_after_mlp, _child(layer, ("pre_feedforward_layernorm",))
+    is_whole_mlp = is_only_mlp and mlp is not down_projection and not _adds_residual(mlp)
     return Block(
-        layer, n_heads, attention, output_projection, down_projection, attention_end, mlp_end
+        layer,
+        n_heads,
+        attention,
+        output_projection,
+        down_projection,
+        attention_end,
+        mlp_end,
+        mlp=mlp if is_whole_mlp else None,
+        norm_before_attention=_child(layer, _NORMS_BEFORE_ATTENTION),
+        norm_before_mlp=norm_before_mlp,
     )
 
 

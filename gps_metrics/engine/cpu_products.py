@@ -56,11 +56,32 @@ def faster_products(module: Any) -> AbstractContextManager[Any]:
 
 def float32_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear` in float32, without ever holding a float32 copy of the whole weight."""
+    is_frozen = not weight.requires_grad
+    if is_frozen and inputs.requires_grad and torch.is_grad_enabled():
+        product = _FrozenProduct.apply(inputs, weight)
+        return product if bias is None else product + bias
     inputs = inputs.float().contiguous()
-    rows = len(weight) if weight.dtype == torch.float32 else _WIDENED_AT_ONCE // weight.shape[1]
+    rows = (
+        len(weight)
+        if weight.dtype == torch.float32
+        else max(1, _WIDENED_AT_ONCE // weight.shape[1])
+    )
     parts = [_product(inputs, part.float()) for part in weight.split(rows)]
     product = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
     return product if bias is None else product + bias
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """The same fast route for a gradient, which flows to the inputs alone."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        context.weight, context.dtype = weight, inputs.dtype
+        return float32_linear(inputs, weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return float32_linear(gradient, context.weight.T).to(context.dtype), None
 
 
 def _product(inputs: Tensor, weight: Tensor) -> Tensor:

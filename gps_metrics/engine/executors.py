@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from textwrap import shorten
 from typing import Any
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.architecture import blocks_of
+from gps_metrics.engine.edges.wiring import Wiring
 from gps_metrics.engine.general import GeneralExecutor
 from gps_metrics.engine.layout import Layout
 from gps_metrics.engine.memory import Memory, is_out_of_memory
@@ -32,6 +34,7 @@ class Executors:
 
     def __init__(self, module: Any, name: str, sample: Prompt, memory: Memory) -> None:
         self._module, self._name, self._memory = module, name, memory
+        self._sample, self._widths = sample, dict[Site, int]()
         self._parts, self._hooks = _parts_of(module), hooks_in(module)
         with self._trying(with_hooks=False):
             blocks = blocks_of(module)
@@ -55,11 +58,26 @@ class Executors:
             # Its twin of the model has copies of the hooks.
             self._built.pop(REFERENCE, None)
             self._hooks, self._faults[REFERENCE] = hooks, {}
-        one_of_each_kind = {type(site): site for site in sites}.values()
+        one_of_each_kind = {type(site.host): site.host for site in sites}.values()
         for site in [None, *one_of_each_kind]:
             if fault := self._fault(name, site):
                 raise Unsupported(fault)
         return self._built[name]
+
+    @cached_property
+    def wiring(self) -> Wiring:
+        """The model as a graph of edges, once that is seen to be exact."""
+        with self._trying(with_hooks=False):
+            wiring = Wiring(self._module, self.layout, self._sample)
+            self._self_check.edges(wiring)
+        return wiring
+
+    def width_of(self, site: Site) -> int:
+        """How many numbers the site has at a token."""
+        if site not in self._widths:
+            with self._trying(with_hooks=False):
+                self._widths[site] = self._self_check.width_of(site)
+        return self._widths[site]
 
     def _fault(self, name: str, site: Site | None) -> str | None:
         """What is wrong with that executor's logits or, given a site, with sites of that kind."""

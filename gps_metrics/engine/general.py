@@ -6,7 +6,6 @@ share a pass, so no model is ever asked to ignore padding.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,7 +16,8 @@ from torch import Tensor
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.layout import Layout, Place, Stage
 from gps_metrics.engine.memory import Memory
-from gps_metrics.engine.points import PassShape, Visit
+from gps_metrics.engine.passes import Passes, run_pass
+from gps_metrics.engine.points import Visit
 from gps_metrics.engine.request import (
     Edit,
     Needs,
@@ -29,7 +29,6 @@ from gps_metrics.engine.request import (
     Runs,
     no_progress,
 )
-from gps_metrics.engine.user_hooks import first_hooked_part
 
 # Where only final states are kept, a batch is this many passes long, so that equal lengths meet.
 _PASSES_WITHOUT_SITES = 8
@@ -44,7 +43,7 @@ class GeneralExecutor:
 
     def batches(self, groups: Sequence[PromptGroup], needs: Needs) -> Iterator[tuple[range, Runs]]:
         places = {self._layout.tap(site).place for site in needs.sites}
-        passes = _Passes(self._module, self._memory.tokens_at_once)
+        passes = Passes(self._module, self._memory.tokens_at_once)
         most_tokens = self._memory.tokens_at_once * (1 if places else _PASSES_WITHOUT_SITES)
         for batch in _batches(groups, most_tokens):
             prompts = [prompt for index in batch for prompt in groups[index]]
@@ -63,46 +62,6 @@ def _batches(groups: Sequence[PromptGroup], most_tokens: int) -> Iterator[range]
         yield range(start, len(groups))
 
 
-class _UnembeddingReached(Exception):
-    pass
-
-
-class _Passes:
-    """Forward passes that stop before the unembedding."""
-
-    def __init__(self, module: Any, tokens_at_once: int) -> None:
-        self._module = module
-        self.kernel: str = module.config.get_text_config()._attn_implementation
-        # The user's hooks may be written for a batch of one.
-        self._tokens_at_once = 0 if first_hooked_part(module) else tokens_at_once
-
-    def split(self, prompts: dict[int, Prompt]) -> Iterator[list[int]]:
-        """The keys of `prompts`, in lists that can each be one pass."""
-        by_length: dict[int, list[int]] = defaultdict(list)
-        for number, prompt in prompts.items():
-            by_length[len(prompt)].append(number)
-        for length, numbers in by_length.items():
-            at_once = max(1, self._tokens_at_once // length)
-            for start in range(0, len(numbers), at_once):
-                yield numbers[start : start + at_once]
-
-    def run(self, prompts: Sequence[Prompt], visits: dict[Place, Visit]) -> None:
-        module, shape = self._module, PassShape(len(prompts), len(prompts[0]))
-        tokens = torch.tensor(prompts, device=module.get_input_embeddings().weight.device)
-
-        def stop(*_: Any) -> None:
-            raise _UnembeddingReached
-
-        with ExitStack() as hooks:
-            hooks.enter_context(
-                module.get_output_embeddings().register_forward_pre_hook(stop, prepend=True)
-            )
-            for place, visit in visits.items():
-                hooks.enter_context(place.point.visiting(visit, shape, place.description))
-            with suppress(_UnembeddingReached):
-                module.forward(input_ids=tokens, use_cache=False)
-
-
 @dataclass(eq=False)
 class _Unpatched:
     prompt: Prompt
@@ -119,7 +78,7 @@ class _GeneralRuns:
 
     def __init__(
         self,
-        passes: _Passes,
+        passes: Passes,
         layout: Layout,
         memory: Memory,
         prompts: Sequence[Prompt],
@@ -176,7 +135,9 @@ class _GeneralRuns:
             return activation
 
         self._memory.make_room(sum(map(len, prompts)))
-        self._passes.run(prompts, {place: partial(store, place) for place in self._kept})
+        run_pass(
+            self._passes.module, prompts, {place: partial(store, place) for place in self._kept}
+        )
         for unpatched in found:
             self._unpatched[unpatched.prompt] = unpatched.activations
             self._memory.keep(unpatched)
@@ -205,14 +166,14 @@ class _GeneralRuns:
                 tap, tokens, values = tap_of(edit.site), list(edit.indices), edit.values
                 if callable(values):
                     values = values(tap.read(activation[row], tokens), seen[row])
-                tap.write(activation[row], tokens, values)
+                tap.write(activation[row], tokens, values, edit.adds)
             for row, readout in readouts[place]:
                 tap, tokens = tap_of(readout.site), list(readout.indices)
                 seen[row][readout] = tap.read(activation[row], tokens)
             return activation
 
         visits: dict[Place, Visit] = {at: partial(visit, at) for at in {*holds, *edits, *readouts}}
-        self._passes.run([request.prompt for request in requests], visits)
+        run_pass(self._passes.module, [request.prompt for request in requests], visits)
         return [
             [found[readout] for readout in request.readouts]
             for request, found in zip(requests, seen, strict=True)

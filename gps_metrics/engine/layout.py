@@ -9,6 +9,7 @@ from enum import IntEnum, auto
 from numbers import Integral
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from gps_metrics.data import sites
@@ -16,7 +17,7 @@ from gps_metrics.data.sites import Site
 from gps_metrics.engine.architecture import Block
 from gps_metrics.engine.points import AttentionArgument, AttentionWeights, Input, Output, Point
 from gps_metrics.engine.probe import Probe
-from gps_metrics.engine.request import FINAL_STATE, Pattern, Unsupported
+from gps_metrics.engine.request import FINAL_STATE, Pattern, Unsupported, Whole
 
 Part = TypeVar("Part")
 _SOME_HEADS = "attention heads that feed one projection"
@@ -93,6 +94,11 @@ ENTRIES: dict[type[Site], Entry] = {
         lambda block, _: Output(_found(block.attention_end, _SOME_HEADS)),
         "hook_attn_out",
     ),
+    sites.MlpIn: Entry(
+        Stage.AFTER_HEADS,
+        lambda block, _: Input(_found(block.mlp, "one MLP that reads the residual stream")),
+        "mlp.hook_in",
+    ),
     sites.MlpOut: Entry(
         Stage.AFTER_HEADS,
         lambda block, _: Output(_found(block.mlp_end, "one MLP that adds to the residual stream")),
@@ -124,19 +130,40 @@ class Place:
 
 
 class Tap(NamedTuple):
-    """A site in one model: its place, and which of that place's equal parts it is."""
+    """A site in one model: its place, and which of that place's equal parts it is.
+
+    A direction has a `basis` of orthonormal rows, and its values are the components along those.
+    """
 
     place: Place
     part: int = 0
     n_parts: int = 1
+    basis: Tensor | None = None
 
     def read(self, activation: Tensor, rows: Any) -> Tensor:
-        """A copy of the site's part of those rows. `activation` has a row for each token."""
-        return activation[rows, self._columns(activation)]
+        """The site's values in those rows. `activation` has a row for each token."""
+        return self.values_in(activation[rows, self._columns(activation)])
 
-    def write(self, activation: Tensor, rows: Any, values: Tensor) -> None:
-        """Overwrite the site's part of those rows, in place."""
-        activation[rows, self._columns(activation)] = values.to(activation)
+    def write(self, activation: Tensor, rows: Any, values: Tensor, adds: bool = False) -> None:
+        """Overwrite the site's values in those rows, or add to them, in place."""
+        index = rows, self._columns(activation)
+        is_plain = self.basis is None and not adds
+        new = values if is_plain else self.edited(activation[index], values, adds)
+        activation[index] = new.to(activation)
+
+    def values_in(self, part: Tensor) -> Tensor:
+        """The site's values, given the rows of its part."""
+        if self.basis is None:
+            return part
+        return part.float() @ self.basis.to(part.device).T
+
+    def edited(self, part: Tensor, values: Tensor, adds: bool) -> Tensor:
+        """The rows of its part, once the site has those values or has had them added."""
+        values = values.to(part.device)
+        if self.basis is None:
+            return part + values if adds else values
+        change = values if adds else values - self.values_in(part)
+        return part + change.float() @ self.basis.to(part.device)
 
     def _columns(self, activation: Tensor) -> slice:
         # From the activation itself, since heads times head width need not be the hidden size.
@@ -171,6 +198,10 @@ class Layout:
         return places
 
     def _find(self, site: Site) -> Tap:
+        if isinstance(site, Whole):
+            return Tap(self._place(site.kind, site.layer))
+        if isinstance(site, sites.Direction):
+            return self.tap(site.host)._replace(basis=_orthonormal(site.vectors))
         entry = _entry_of(type(site))
         _require_among(site.layer, len(self.blocks), "it has layers")
         place = self._place(type(site), site.layer)
@@ -194,6 +225,15 @@ class Layout:
 
 class OutOfRange(Unsupported):
     """A site's layer, or its number within the layer, is not one of the model's."""
+
+
+def _orthonormal(vectors: Sequence[Sequence[float]]) -> Tensor:
+    """Rows that span what the vectors span."""
+    units = torch.nn.functional.normalize(torch.tensor(vectors, dtype=torch.double), dim=1)
+    if len(units) == 1:
+        return units.float()
+    _, spreads, axes = torch.linalg.svd(units, full_matrices=False)
+    return axes[spreads > 1e-6 * spreads[0]].float()
 
 
 def _entry_of(kind: type[Site]) -> Entry:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import MappingProxyType
 from typing import Any
 
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.pairs import Pair, by_item
-from gps_metrics.data.sites import Head, ResidPost, Site
+from gps_metrics.data.sites import Direction, Head, MlpOut, ResidPost, Site
 from gps_metrics.engine.architecture import blocks_of
+from gps_metrics.engine.edges.wiring import Wiring
 from gps_metrics.engine.items import Item
 from gps_metrics.engine.layout import OutOfRange
 from gps_metrics.engine.request import Needs, PromptGroup, Unsupported
@@ -71,6 +72,11 @@ class Model:
         return [Head(layer, head) for layer, n_heads in counts for head in range(n_heads)]
 
     @property
+    def mlps(self) -> list[MlpOut]:
+        """Every MLP's output."""
+        return [MlpOut(place.layer) for place in self._runner.executors.layout.places_of(MlpOut)]
+
+    @property
     def layers(self) -> list[ResidPost]:
         """Every block's output."""
         return [ResidPost(layer) for layer in range(self.n_layers)]
@@ -121,6 +127,22 @@ class Model:
         except Unsupported as cause:
             fact = f"{self.source} has no {site.name}, since {cause}"
             raise CircuitError(f"{fact}. Choose among model.heads and model.layers.") from None
+        if isinstance(site, Direction):
+            with self._runner.refusing():
+                width = self._runner.executors.width_of(site.host)
+            if len(site.vectors[0]) != width:
+                raise CircuitError(
+                    f"{site.name} has {len(site.vectors[0])} numbers, and {site.host} has {width}"
+                    f" in {self.source}. Give a vector of that length, or a matrix with such rows."
+                )
+
+    def part_of(self, site: Site, whole: Tensor) -> Tensor:
+        """The site's values, given rows of the `Whole` around it."""
+        return self._runner.executors.layout.tap(site).read(whole, slice(None))
+
+    def wired(self, gradients: bool = False) -> AbstractContextManager[Wiring]:
+        """The model as a graph whose edges can be ablated, for use in a `with` statement."""
+        return self._runner.wired(gradients)
 
     @property
     def word_starts(self) -> frozenset[int]:

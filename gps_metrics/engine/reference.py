@@ -182,14 +182,16 @@ class _ReferenceRuns:
     def _write(self, edit: Edit, activation: Tensor, hook: Any) -> Tensor:
         assert isinstance(edit.values, Tensor), "functions are refused in _plain_edits"
         edited, index = activation.clone(), self._index(edit.site, edit.indices, activation)
-        edited[index] = edit.values.to(edited).reshape(edited[index].shape)
+        part = activation[index]
+        new = self._layout.tap(edit.site).edited(part.flatten(1), edit.values, edit.adds)
+        edited[index] = new.to(edited).reshape(part.shape)
         return edited
 
     def _picked(
         self, seen: Activations, prompt: Prompt, site: Site, indices: Sequence[int]
     ) -> Tensor:
-        place = self._layout.tap(site).place
-        activation = seen[place.lens_hook]
-        if place.stage == Stage.PATTERNS:
+        tap = self._layout.tap(site)
+        activation = seen[tap.place.lens_hook]
+        if tap.place.stage == Stage.PATTERNS:
             activation = activation[..., : len(prompt)].transpose(1, 2)
-        return activation[self._index(site, indices, activation)].flatten(1)
+        return tap.values_in(activation[self._index(site, indices, activation)].flatten(1))

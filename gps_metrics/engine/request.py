@@ -35,6 +35,22 @@ class Pattern(OfHead):
         return f"the attention pattern of L{self.layer}H{self.head}"
 
 
+@dataclass(frozen=True, repr=False)
+class Whole(Site):
+    """All of a layer's sites of one kind, side by side, such as all its heads."""
+
+    kind: type[Site]
+
+    @classmethod
+    def around(cls, site: Site) -> "Whole":
+        """The one that has `site` in it, at the same position."""
+        return cls(site.layer, type(site.host), position=site.position)
+
+    @property
+    def name(self) -> str:
+        return f"every {self.kind.__name__} of layer {self.layer}"
+
+
 FINAL_STATE = FinalState(-1)
 
 
@@ -52,7 +68,7 @@ Change = Callable[[Tensor, Mapping[Readout, Tensor]], Tensor]
 
 @dataclass(frozen=True)
 class Edit:
-    """Replaces a site's activations at the token `indices`.
+    """Replaces a site's activations at the token `indices`, or else `adds` to them.
 
     `values` has a row for each index, or is a function that gives those rows.
     """
@@ -60,6 +76,7 @@ class Edit:
     site: Site
     indices: Sequence[int]
     values: Tensor | Change
+    adds: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.site, FinalState | Pattern):
@@ -67,7 +84,7 @@ class Edit:
 
     def is_same_as(self, other: "Edit") -> bool:
         """Whether both are known to write the same values in the same place."""
-        if callable(self.values) or callable(other.values):
+        if callable(self.values) or callable(other.values) or self.adds or other.adds:
             return False
         same_place = self.site == other.site and list(self.indices) == list(other.indices)
         return same_place and self.values.equal(other.values)

@@ -9,8 +9,10 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.engine.edges.wiring import Wiring
 from gps_metrics.engine.executors import GENERAL, PACKED, REFERENCE, Executors
 from gps_metrics.engine.memory import Memory, is_out_of_memory
+from gps_metrics.engine.packed.executor import require_unhooked
 from gps_metrics.engine.request import Needs, Prompt, PromptGroup, Runs, Unsupported
 from gps_metrics.engine.settings import eager_attention, measuring
 
@@ -65,6 +67,24 @@ class Runner:
                     job.why_not_faster = str(cause)
             with self.refusing(last):
                 return self._run_shrinking(last, job)
+
+    @contextmanager
+    def wired(self, gradients: bool) -> Iterator[Wiring]:
+        """Edges are always run by passes of the model itself, as the general executor's are."""
+        if self._executors and self._executors.is_outdated():
+            self._executors = None
+        with self._enough_memory():
+            try:
+                require_unhooked(self._module)
+                wiring = self.executors.wiring
+            except Unsupported as cause:
+                raise CircuitError(
+                    f"{self._name}: its edges cannot be ablated exactly, since {cause}. Use a "
+                    "circuit of nodes, chosen with sweep."
+                ) from cause
+            with measuring(self._module, gradients), eager_attention(self._module):
+                yield wiring
+        self.ran.setdefault(GENERAL, None)
 
     @contextmanager
     def refusing(self, executor: str = GENERAL) -> Iterator[None]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gps_metrics.data.sites import AttnOut, Head, HeadInput, Key, Query, Site, Value
+from gps_metrics.engine.edges.wiring import Ablation, Wiring
 from gps_metrics.engine.layout import Layout
 from gps_metrics.engine.plain import plain_logits
 from gps_metrics.engine.probe import Probe
@@ -97,6 +98,27 @@ class SelfCheck:
 
         subject = f"its results for {type(site).__name__}"
         self._require_close(result(executor), result(self._general), subject)
+
+    def edges(self, wiring: Wiring) -> None:
+        """All edges give the model's own run, and none, or none to the output, the donor's."""
+        ablated, at_every_token = wiring.outputs([self._donor]), torch.ones(1, len(self._target))
+        every_edge = torch.ones(wiring.graph.exists.shape)
+        # Only this one needs the sources to add up, since without edges they do not change.
+        all_but_the_last = every_edge.index_fill(0, torch.tensor([len(every_edge) - 1]), 0)
+        trials = {
+            every_edge: self._target,
+            all_but_the_last: self._donor,
+            0 * every_edge: self._donor,
+        }
+        for kept, prompt in trials.items():
+            (states,) = wiring.final_states([self._target], Ablation(ablated, at_every_token, kept))
+            expected = plain_logits(self._module, prompt, len(prompt))[:, self._compared_tokens]
+            found = logits_of(self._probe, states, self._compared_tokens)
+            self._require_close(found, expected, "its logits, taken as a sum over edges,")
+
+    def width_of(self, site: Site) -> int:
+        """How many numbers the site has at a token."""
+        return self._runs(self._general, [site]).read(self._target, site, [0]).shape[1]
 
     def _require_same_effect(
         self,

@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from numbers import Real
+from typing import Literal
 
+from gps_metrics.data.circuits import Circuit
 from gps_metrics.data.errors import CircuitError, Inconclusive
 from gps_metrics.data.measurement import Measurement, Scores
-from gps_metrics.data.pairs import Pair
+from gps_metrics.data.pairs import Pair, by_item
 from gps_metrics.data.sites import AttnOut, Head, Position, Site, Sites, as_sites
+from gps_metrics.data.sweeps import Sweep
 from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, Runs
@@ -19,8 +22,10 @@ from gps_metrics.experiments.arguments import (
     groups_by_key,
     located,
     position_of,
+    require_model,
     sites_in,
 )
+from gps_metrics.experiments.circuit_runs import NOTHING, Remainder, Trial
 from gps_metrics.experiments.fills import Fill, Filling, Means, filling_for, require_fill
 from gps_metrics.experiments.fills import site_means as site_means  # released under this path
 from gps_metrics.experiments.metrics import Metric, scorer_for
@@ -35,7 +40,7 @@ def ablate(
     at: Position | None = None,
     to: Fill = "zero",
     over: Iterable[Pair] | None = None,
-    keep: Sites | None = None,
+    keep: Circuit | Sites | None = None,
     metric: Metric | None = None,
 ) -> Measurement:
     """Switch the sites off together, and measure what that does to the clean prompts' score.
@@ -48,13 +53,16 @@ def ablate(
         to: "zero"; "mean", each site's mean at that position over both prompts of the pairs in
             `over`; or "resample", its value on the pair's corrupted prompt.
         over: the pairs to take the mean over (default: `pairs`), or to resample from.
-        keep: sites to spare, at every token unless one has a position.
+        keep: sites to spare, at every token unless one has a position. Or a `Circuit`, outside
+            which all edges, or all heads and MLPs, are ablated.
         metric: what a run is scored by; by default the logit difference.
 
     Returns:
         The ablated score minus the intact one, in logits or the metric's unit. It is negative
         where the sites were supporting the answer.
     """
+    if isinstance(keep, Circuit):
+        return _ablate_all_but(Trial(model, pairs, keep, to, over, metric), sites, at)
     if sites is None and keep is not None:
         sites, at = model.heads, "all" if at is None else at
     group = as_sites([] if sites is None else sites)
@@ -68,28 +76,63 @@ def faithfulness(
     model: Model,
     pairs: Iterable[Pair],
     *,
-    keep: Sites,
+    keep: Circuit | Sites,
     at: Position = "all",
-    to: Fill = "mean",
+    to: Fill | None = None,
     over: Iterable[Pair] | None = None,
     metric: Metric | None = None,
+    floor: float | Literal["empty"] = 0,
 ) -> Measurement:
-    """How much of the behaviour the heads in `keep` carry, when all other heads are ablated.
+    """How much of the behaviour is left with only `keep`: (kept - floor) / (intact - floor).
 
-    The arguments are those of `ablate`. The result is the share of the intact score that is left:
-    1 is all of it, and 0 none. An intact score too near 0 raises `Inconclusive`.
+    1 is all of it, and 0 none. It can be above 1, which is no better than below: see
+    `faithfulness_error`. A divisor too near 0 raises `Inconclusive`.
+
+    Args:
+        keep: a `Circuit`, outside which all edges, or all heads and MLPs, are ablated. Or a list
+            of heads, outside which only heads are.
+        to: as in `ablate`. It defaults to "resample" for a circuit, and to "mean" for a list.
+        floor: the score that counts as none of the behaviour; or "empty", for the score with
+            nothing kept.
+
+    The other arguments are those of `ablate`.
     """
-    ablated = ablate(model, pairs, at=at, to=to, over=over, keep=keep, metric=metric)
-    left = {item: scores.patched for item, scores in ablated.scores.items()}
-    intact = {item: scores.clean for item, scores in ablated.scores.items()}
-    whole = Measurement(intact, ablated.unit, f"The intact {scorer_for(metric).name}")
+    if floor != "empty" and not isinstance(floor, Real):
+        raise CircuitError(f'floor={floor!r} is not a floor. Use "empty", or a number such as 0.')
+    require_model(model)
+    pairs, over = list(by_item(pairs).values()), over and list(by_item(over).values())
+    to = to or ("resample" if isinstance(keep, Circuit) else "mean")
+
+    def left_with(kept: Circuit | Sites) -> Measurement:
+        ablated = ablate(model, pairs, at=at, to=to, over=over, keep=kept, metric=metric)
+        return replace(ablated, by_item={item: s.patched for item, s in ablated.scores.items()})
+
+    left = left_with(keep)
+    intact = replace(left, by_item={item: scores.clean for item, scores in left.scores.items()})
+    if floor != "empty":
+        least = replace(left, by_item=dict.fromkeys(left.by_item, floor))
+    elif isinstance(keep, Circuit):
+        _, least = Trial(model, pairs, keep, to, over, metric).scores([NOTHING])
+    else:
+        least = left_with([])
+    above = {0: "", "empty": ", above the empty circuit"}.get(floor, f", above {floor}")
     try:
-        return replace(ablated, by_item=left, method=f"left with {ablated.method}").share_of(whole)
+        share = (left - least).share_of(intact - least)
     except Inconclusive:
         raise Inconclusive(
-            f"{whole.method} is {whole.value:.2f}, too near 0 to take a share of. "
-            "ablate(keep=...) gives the change."
+            f"The intact {scorer_for(metric).name} is {intact.value:.2f}, too near "
+            f"{least.value:.2g} to take a share of. ablate(keep=...) gives the change."
         ) from None
+    return replace(share, method=f"left with {left.method}{above}", scores=left.scores)
+
+
+def _ablate_all_but(trial: Trial, sites: Sites | None, at: Position | None) -> Measurement:
+    if sites is not None or at not in (None, "all"):
+        raise CircuitError(
+            "Outside a circuit all is ablated, at every token. Leave out the sites and at=."
+        )
+    intact, left = trial.scores([Remainder(trial.circuit)])
+    return replace(left - intact, method=f"only {trial.circuit}{trial.how}", scores=left.scores)
 
 
 def sweep_ablations(
@@ -102,7 +145,7 @@ def sweep_ablations(
     over: Iterable[Pair] | None = None,
     keep: Sites | None = None,
     metric: Metric | None = None,
-) -> dict[Any, Measurement]:
+) -> Sweep:
     """`ablate` each of `sites` alone, and map it to its measurement. A tuple is ablated together.
 
     The other arguments, the sign and the unit are those of `ablate`. `to` may also be what
@@ -139,7 +182,7 @@ def sweep_ablations(
 
     # An item's scores start with its unpatched one.
     columns = enumerate(groups.items(), start=1)
-    return {key: measurement(group, column) for column, (key, group) in columns}
+    return Sweep((key, measurement(group, column)) for column, (key, group) in columns)
 
 
 def _switch_off(group: Group, kept: Group, filling: Filling, runs: Runs, item: Item) -> list[Edit]:

@@ -1,11 +1,15 @@
 """What experiments are given: sites, positions and sides, checked before the model runs on them."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import combinations
 from numbers import Integral
+
+import torch
+from torch.nn.functional import normalize
 
 from gps_metrics.data.errors import CircuitError, raise_all
 from gps_metrics.data.pairs import Side
-from gps_metrics.data.sites import HeadInput, Position, Site, Sites, as_sites
+from gps_metrics.data.sites import Direction, HeadInput, Position, Site, Sites, as_sites
 from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
 from gps_metrics.experiments.scoring import Scorer
@@ -36,14 +40,27 @@ def located(model: Model, sites: Sites, at: Position | None) -> Group:
                 "For several, list each site as site.at(position)."
             )
         model.require_site(site)
-        if isinstance(site, HeadInput):
+        if isinstance(site.host, HeadInput):
             raise CircuitError(
                 f"{site.name} can only be the end of a path. Pass it to path_patch as to=."
             )
         if position is None:
             raise CircuitError(f'{site} has no position. Pass at=, for example at="last".')
         group.append(site.at(position))
+    _require_independent([site for site in group if isinstance(site, Direction)])
     return tuple(group)
+
+
+def _require_independent(directions: Sequence[Direction]) -> None:
+    """Written one after the other, two that are not at right angles would disturb each other."""
+    for first, second in combinations(directions, 2):
+        if (first.host, first.position) == (second.host, second.position) and first != second:
+            one, other = (normalize(torch.tensor(each.vectors)) for each in (first, second))
+            if (one @ other.T).abs().max() > 1e-4:
+                raise CircuitError(
+                    f"{first.name} and {second.name} overlap, so they cannot be set one by one. "
+                    "Give their vectors as the rows of one Direction."
+                )
 
 
 def groups_by_key(
@@ -72,6 +89,11 @@ def describe(group: Group) -> str:
     """The first few sites by name, and how many more there are."""
     named, n_more = ", ".join(map(str, group[:_MOST_SITES_NAMED])), len(group) - _MOST_SITES_NAMED
     return f"{named} and {n_more} more" if n_more > 0 else named
+
+
+def is_a_count(number: object) -> bool:
+    """Whether it is a whole number from 1 up."""
+    return isinstance(number, Integral) and not isinstance(number, bool) and int(number) >= 1
 
 
 def require_side(argument: str, side: str) -> None:

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 import torch
 from torch.nn.functional import normalize
@@ -12,6 +11,7 @@ from gps_metrics.data.errors import Inconclusive
 from gps_metrics.data.measurement import SEED, Measurement
 from gps_metrics.data.pairs import Pair
 from gps_metrics.data.sites import Head, Position, Sites, as_sites
+from gps_metrics.data.sweeps import Sweep
 from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, Runs
@@ -86,7 +86,7 @@ def mediation(
     *,
     through: Iterable[Sites],
     at: Position | None = None,
-) -> dict[Any, Measurement]:
+) -> Sweep:
     """How much of the effect of patching `sites` into the corrupted prompts goes through others.
 
     It maps each site, or tuple of sites, in `through` to the share of that effect which is lost
@@ -105,4 +105,4 @@ def mediation(
     touched = sites_in([source, *groups.values()])
     whole, *remaining = measure_patches(model, pairs, touched, plans, "corrupted", "logits")
     lost = [(whole - left).share_of(whole) for left in remaining]
-    return dict(zip(groups, lost, strict=True))
+    return Sweep(zip(groups, lost, strict=True))

@@ -13,16 +13,17 @@ from torch.nn.functional import pad
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.measurement import SEED
 from gps_metrics.data.pairs import Pair, Side
-from gps_metrics.data.sites import Position, Site, Sites
+from gps_metrics.data.sites import Position, Site, Sites, as_sites
 from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.positions import is_by_index
 from gps_metrics.engine.request import Runs
-from gps_metrics.experiments.arguments import check, located, position_of
+from gps_metrics.experiments.arguments import check, located, position_of, sites_in
 from gps_metrics.experiments.running import observe, read
 
 Fill = Literal["zero", "mean", "resample"]
 Means = dict[Site, Tensor]
+DESCRIPTIONS = {"zero": "zero", "mean": "the mean", "resample": "another prompt's values"}
 
 
 class Filling(NamedTuple):
@@ -55,17 +56,32 @@ def filling_for(
 ) -> Filling:
     """What `ablate`'s `to` and `over` ask for. A mean is measured here."""
     if to == "zero":
-        return Filling("zero", items, [], _zeros)
+        return Filling(DESCRIPTIONS["zero"], items, [], _zeros)
     if to == "resample":
-        positions = list(dict.fromkeys(map(position_of, sites)))
-        if over is not None:
-            items = _with_donors(items, model.encode(over), positions)
-        check(items, ["clean", "corrupted"], positions)
+        items = with_sources(model, items, list(dict.fromkeys(map(position_of, sites))), over)
         donors_values = partial(read, side="corrupted")
-        return Filling("another prompt's values", items, ["corrupted"], donors_values)
+        return Filling(DESCRIPTIONS["resample"], items, ["corrupted"], donors_values)
     pairs = [item.pair for item in items] if over is None else over
     means = to if isinstance(to, dict) else site_means(model, pairs, sites)
-    return Filling("the mean", items, [], partial(_mean, means))
+    return Filling(DESCRIPTIONS["mean"], items, [], partial(_mean, means))
+
+
+def with_sources(
+    model: Model, items: Sequence[Item], positions: Sequence[Position], over: Iterable[Pair] | None
+) -> Sequence[Item]:
+    """The items, each with the prompt that it is resampled from as its corrupted one."""
+    if over is not None:
+        items = _with_donors(items, model.encode(over), positions)
+    check(items, ["clean", "corrupted"], positions)
+    return items
+
+
+def require_mean_for(item: Item, n_tokens: int, n_means: int) -> None:
+    """Raise unless there is a mean for each of the item's tokens."""
+    if n_means < n_tokens:
+        raise item.error(
+            "it is longer than every prompt in over=, so its end has no mean. Add one as long."
+        )
 
 
 def site_means(
@@ -76,7 +92,7 @@ def site_means(
     `at` is the position of each site that has none of its own. Under "all" there is a mean for
     each token index, over the prompts that reach it.
     """
-    group, items = list(dict.fromkeys(located(model, sites, at))), model.encode(pairs)
+    group, items = sites_in(located(model, one, at) for one in as_sites(sites)), model.encode(pairs)
     # A row for each token. The last column counts the prompts.
     totals: Means = {}
 
@@ -110,10 +126,7 @@ def _mean(means: Means, runs: Runs, item: Item, site: Site) -> Tensor:
     if site not in means:
         raise CircuitError(f"to= has no mean of {site}. Pass that site to site_means too.")
     n_tokens = len(item.indices(position_of(site), "clean"))
-    if len(means[site]) < n_tokens:
-        raise item.error(
-            "it is longer than every prompt in over=, so its end has no mean. Add one as long."
-        )
+    require_mean_for(item, n_tokens, len(means[site]))
     return means[site][:n_tokens]
 
 

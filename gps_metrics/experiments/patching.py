@@ -1,14 +1,15 @@
 """Activation patching: run one prompt of a pair with activations taken from the other."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any, Literal
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.measurement import Measurement, Scores
 from gps_metrics.data.pairs import Pair, Side, name_of_side
-from gps_metrics.data.sites import Position, Site, Sites, as_sites
+from gps_metrics.data.sites import Position, Site, Sites
 from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, Runs
@@ -16,13 +17,14 @@ from gps_metrics.experiments.arguments import (
     Group,
     check,
     describe,
-    groups_by_key,
+    located,
     position_of,
     require_side,
     sites_in,
 )
 from gps_metrics.experiments.metrics import Metric, scorer_for
 from gps_metrics.experiments.running import Plan, Route, contents, intervene, read, write
+from gps_metrics.experiments.scoring import Scorer
 
 Unit = Literal["share", "logits", "raw"]
 OTHER: dict[Side, Side] = {"clean": "corrupted", "corrupted": "clean"}
@@ -55,30 +57,21 @@ def patch(
         and into "clean" the share lost. A gap too small to divide by raises `Inconclusive`.
         Otherwise the patched score minus the unpatched one, in logits or the metric's unit.
     """
-    group = as_sites(sites)
-    return sweep(model, pairs, [group], at=at, into=into, unit=unit, metric=metric)[group]
+    return patch_each(model, pairs, [located(model, sites, at)], into, unit, metric)[0]
 
 
-def sweep(
+def patch_each(
     model: Model,
     pairs: Iterable[Pair],
-    sites: Iterable[Sites],
-    *,
-    at: Position | None = None,
-    into: Side = "corrupted",
-    unit: Unit = "share",
-    metric: Metric | None = None,
-) -> dict[Any, Measurement]:
-    """`patch` each of `sites` alone, and map it to its measurement. A tuple is patched together.
-
-    The other arguments, the sign and the unit are those of `patch`. The runs share their work, so
-    this is much faster than a loop.
-    """
+    groups: Collection[Group],
+    into: Side,
+    unit: Unit,
+    metric: Metric | None,
+) -> list[Measurement]:
+    """`patch` each group alone."""
     require_side("into", into)
-    groups = groups_by_key(model, sites, at)
-    plans = [(describe(group), partial(transplant, group, into)) for group in groups.values()]
-    measured = measure_patches(model, pairs, sites_in(groups.values()), plans, into, unit, metric)
-    return dict(zip(groups, measured, strict=True))
+    plans = [(describe(group), partial(transplant, group, into)) for group in groups]
+    return measure_patches(model, pairs, sites_in(groups), plans, into, unit, metric)
 
 
 def transplant(group: Group, into: Side, runs: Runs, item: Item) -> list[Edit]:
@@ -104,17 +97,34 @@ def measure_patches(
     route: Route | None = None,
 ) -> list[Measurement]:
     """A measurement, as `patch` gives, for each described plan. `sites` are all that they touch."""
-    if unit not in ("share", "logits", "raw"):
-        raise CircuitError(
-            f'unit={unit!r} is not a unit. Use "share", or "logits" or "raw" for the shift itself.'
-        )
+    require_unit(unit)
     items, sides, scorer = model.encode(pairs), [into, OTHER[into]], scorer_for(metric)
     check(items, sides, map(position_of, sites), scorer)
     if route:
         check(items, [into], map(position_of, route.sites))
     edits = [plan for _, plan in plans]
     rows = intervene(model, items, sides, "patching", scorer, plans=edits, sites=sites, route=route)
-    # Each row has the target's score, the source's, and then each plan's.
+    return as_shifts(items, rows, [description for description, _ in plans], into, unit, scorer)
+
+
+def require_unit(unit: str) -> None:
+    """Raise unless it is one of a patch's units."""
+    if unit not in ("share", "logits", "raw"):
+        raise CircuitError(
+            f'unit={unit!r} is not a unit. Use "share", or "logits" or "raw" for the shift itself.'
+        )
+
+
+def as_shifts(
+    items: Sequence[Item],
+    rows: Sequence[Sequence[float]],
+    descriptions: Sequence[str],
+    into: Side,
+    unit: Unit,
+    scorer: Scorer,
+) -> list[Measurement]:
+    """From each item's scores: the target's, the source's, and then each described patch's."""
+    sides = [into, OTHER[into]]
     row_of = {item.name: row for item, row in zip(items, rows, strict=True)}
     clean, corrupted = sides.index("clean"), sides.index("corrupted")
     target, source = (name_of_side([item.pair for item in items], side) for side in sides)
@@ -129,9 +139,15 @@ def measure_patches(
             _contents=digests,
         )
 
-    shifts = [shift(description, n) for n, (description, _) in enumerate(plans, start=len(sides))]
+    shifts = [shift(description, n) for n, description in enumerate(descriptions, start=len(sides))]
     if unit != "share":
         return shifts
     gaps = {name: row[1] - row[0] for name, row in row_of.items()}
     gap = Measurement(gaps, scorer.unit, "The gap between the prompts")
     return [replace(each.share_of(gap), _divisor="gap") for each in shifts]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "sweep":  # released under this path
+        return import_module("gps_metrics.experiments.sweeping").sweep
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,14 +1,26 @@
 """Path patching (Wang et al. 2022, arXiv 2211.00593): a patch that only chosen receivers see."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
+from gps_metrics.data.circuits import OUTPUT
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.measurement import Measurement
 from gps_metrics.data.pairs import Pair, Side
-from gps_metrics.data.sites import Head, HeadInput, Position, Site, Sites, as_sites
+from gps_metrics.data.sites import (
+    Head,
+    HeadInput,
+    MlpIn,
+    MlpOut,
+    Neuron,
+    Position,
+    Site,
+    Sites,
+    as_sites,
+)
+from gps_metrics.data.sweeps import Sweep
 from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, Readout, Request, Runs
@@ -23,8 +35,6 @@ from gps_metrics.experiments.arguments import (
 from gps_metrics.experiments.metrics import Metric
 from gps_metrics.experiments.patching import Unit, measure_patches, transplant
 
-OUTPUT = "output"
-
 
 def path_patch(
     model: Model,
@@ -36,15 +46,19 @@ def path_patch(
     into: Side = "corrupted",
     unit: Unit = "share",
     metric: Metric | None = None,
+    direct: bool = False,
 ) -> Measurement:
     """`patch` the `senders`, but only along the paths that reach `to` through no other head.
 
-    `to` is "output", or later heads' `Query`, `Key` or `Value`: at every token, unless one has a
-    position of its own. MLPs and layers without heads are recomputed on the way, and so is
-    everything after the receivers. The other arguments, the sign and the unit are those of `patch`.
+    `to` is "output", or later heads' `Query`, `Key` or `Value`, or an `MlpIn`: at every token,
+    unless one has a position of its own. MLPs are recomputed on the way, unless `direct` holds
+    them too. Everything after the receivers is recomputed, and so are layers without heads. The
+    other arguments, the sign and the unit are those of `patch`.
     """
     group = as_sites(senders)
-    swept = sweep_paths(model, pairs, [group], to=to, at=at, into=into, unit=unit, metric=metric)
+    swept = sweep_paths(
+        model, pairs, [group], to=to, at=at, into=into, unit=unit, metric=metric, direct=direct
+    )
     return swept[group]
 
 
@@ -58,7 +72,8 @@ def sweep_paths(
     into: Side = "corrupted",
     unit: Unit = "share",
     metric: Metric | None = None,
-) -> dict[Any, Measurement]:
+    direct: bool = False,
+) -> Sweep:
     """`path_patch` from each sender alone, and map it to its measurement. A tuple goes together.
 
     The other arguments, the sign and the unit are those of `path_patch`.
@@ -67,25 +82,31 @@ def sweep_paths(
     groups = groups_by_key(model, senders, at)
     all_senders = sites_in(groups.values())
     receivers = () if to == OUTPUT else _receivers(model, to, all_senders)
-    end = describe(receivers) if receivers else "the output"
+    end = f"{'directly ' * direct}to {describe(receivers) if receivers else 'the output'}"
     plans = [
-        (f"{describe(group)} to {end}", partial(transplant, group, into))
-        for group in groups.values()
+        (f"{describe(group)} {end}", partial(transplant, group, into)) for group in groups.values()
     ]
-    route = _PastNoHead(model, receivers, into)
+    route = _PastNoHead(model, receivers, into, direct)
     measured = measure_patches(model, pairs, all_senders, plans, into, unit, metric, route)
-    return dict(zip(groups, measured, strict=True))
+    return Sweep(zip(groups, measured, strict=True))
 
 
 class _PastNoHead:
-    """The route to the receivers, or with none to the output, on which every head is held."""
+    """The route to the receivers, or with none to the output, on which every head is held.
 
-    def __init__(self, model: Model, receivers: Group, side: Side) -> None:
+    If it is `direct`, so is every MLP.
+    """
+
+    def __init__(self, model: Model, receivers: Group, side: Side, direct: bool) -> None:
         self._receivers, self._side = receivers, side
-        self.sites = [*receivers, *(head.at("all") for head in model.heads)]
+        self._held = (Head, MlpOut) if direct else (Head,)
+        held = [*model.heads, *(model.mlps if direct else ())]
+        self.sites = [*receivers, *(site.at("all") for site in held)]
 
     def confine(self, runs: Runs, requests: list[tuple[Item, Request]]) -> list[Request]:
-        held = [replace(request, held=(Head,)) for _, request in requests]
+        held = [replace(request, held=self._held) for _, request in requests]
+        if MlpOut in self._held:
+            held = _sent_by_their_mlps(runs, held)
         if not self._receivers:
             return held
         # One pass finds what reaches the receivers, and a second gives them that and nothing else.
@@ -101,30 +122,49 @@ class _PastNoHead:
         return receiving
 
     def _in_reach(self, runs: Runs, item: Item, edits: Sequence[Edit]) -> list[Readout]:
-        """The receivers in later layers, less any tokens that are known not to see the edits."""
+        """The later receivers, less any tokens that are known not to see the edits."""
         if not edits:
             return []
-        first_layer = min(edit.site.layer for edit in edits)
+        first_depth = min(edit.site.depth for edit in edits)
         first_token = min(min(edit.indices) for edit in edits) if runs.shares_prefixes else 0
         readouts = []
         for site in self._receivers:
             tokens = [i for i in item.indices(position_of(site), self._side) if i >= first_token]
-            if tokens and site.layer > first_layer:
+            if tokens and site.depth > first_depth:
                 readouts.append(Readout(site, tokens))
         return readouts
+
+
+def _sent_by_their_mlps(runs: Runs, requests: list[Request]) -> list[Request]:
+    """Edits inside an MLP would end at its held output, so they become edits of that output."""
+    inside: dict[tuple[int, int], list[Edit]] = defaultdict(list)  # by request and layer
+    edits: list[list[Edit]] = [[] for _ in requests]
+    for number, request in enumerate(requests):
+        for edit in request.edits:
+            is_inside = isinstance(edit.site.host, MlpIn | Neuron)
+            (inside[number, edit.site.layer] if is_inside else edits[number]).append(edit)
+    asking = []
+    for (number, layer), own in inside.items():
+        tokens = sorted({index for edit in own for index in edit.indices})
+        asking.append(Request(requests[number].prompt, [Readout(MlpOut(layer), tokens)], own))
+    for (number, _), asked, (values,) in zip(inside, asking, runs.answer(asking), strict=True):
+        (output,) = asked.readouts
+        edits[number].insert(0, Edit(output.site, output.indices, values))
+    return [replace(request, edits=own) for request, own in zip(requests, edits, strict=True)]
 
 
 def _receivers(model: Model, to: Sites, senders: Sequence[Site]) -> Group:
     receivers = as_sites(to)
     for site in receivers:
-        if not isinstance(site, HeadInput):
+        if not isinstance(site.host, HeadInput | MlpIn):
             raise CircuitError(
-                f'A path cannot end at {site}. Use "{OUTPUT}", or a head\'s Query, Key or Value.'
+                f'A path cannot end at {site}. Use "{OUTPUT}", an MlpIn, or a head\'s Query, Key '
+                "or Value."
             )
         model.require_site(site)
-    if max(site.layer for site in receivers) <= min(site.layer for site in senders):
+    if max(site.depth for site in receivers) <= min(site.depth for site in senders):
         raise CircuitError(
-            f"No sender is in a layer before {describe(receivers)}, so there is no path. "
+            f"No sender is before {describe(receivers)}, so there is no path. "
             "Choose earlier senders."
         )
     return tuple(site.at("all") if site.position is None else site for site in receivers)

@@ -96,7 +96,7 @@ def intervene(
     `sites` are all that the plans read or edit, `sources` any further prompts that they read, and
     `label` names the progress bar.
     """
-    n_runs = len(sides) + len(plans)
+    scorer, n_runs = scorer if plans else scorer.without_edits(), len(sides) + len(plans)
     most_states = max(len(each.indices) for item in items for each in scorer.passes(item, sides[0]))
     at_once = max(1, _STATES_AT_ONCE // (n_runs * most_states))
     impossible: list[Item] = []
@@ -117,7 +117,7 @@ def intervene(
             scores = list(map(float, scorer.scores(model, done)))
             yield from (scores[first : first + n_runs] for first in range(0, len(done), n_runs))
 
-    _warn_of_late_sites(items, sides[0], sites, scorer)
+    warn_of_late_sites(items, sides[0], sites, scorer)
     needs = Needs([*sites, *(route.sites if route else ())])
     scores = in_batches(model, items, sides, needs, label, n_runs, work, scorer, sources)
     doubts.warn_of_answers(list(dict.fromkeys(impossible)), items)
@@ -155,9 +155,10 @@ def beside_clean(runs: Sequence[Run], clean_runs: Sequence[Run]) -> list[Run]:
     ]
 
 
-def _warn_of_late_sites(
+def warn_of_late_sites(
     items: Sequence[Item], side: Side, sites: Sequence[Site], scorer: Scorer
 ) -> None:
+    """Warn if every site comes after all the states that the scorer reads."""
     positions = set(map(position_of, sites))
 
     def are_too_late(item: Item) -> bool:
@@ -204,7 +205,7 @@ def in_batches(
         scored = (
             [each.tokens for side in sides for each in scorer.passes(item, side)] if scorer else []
         )
-        own = [item.prompt(side) for side in [*sides, *sources]]
+        own = [item.prompt(side) for side in [*sides, *sources] if needs.sites or not scorer]
         return list(dict.fromkeys(own + scored))
 
     groups = list(map(prompts_of, items))

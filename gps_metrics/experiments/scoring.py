@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.pairs import Side
 from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
@@ -47,6 +49,26 @@ class Scorer(ABC):
     @abstractmethod
     def scores(self, model: Model, runs: Sequence[Run]) -> list[Tensor]:
         """Each run's score. It has a gradient if the run's states have one."""
+
+    def without_edits(self) -> "Scorer":
+        """The same, for runs that nothing edits. Its passes may end before their prompts do."""
+        return self
+
+    def differentiable_scores(self, model: Model, runs: Sequence[Run]) -> Tensor:
+        """`scores` as one tensor, of runs whose states have gradients."""
+        no_gradient = CircuitError(
+            f"{self.name} has no gradient. Compute it from the prediction's tensors with torch, "
+            "without float(), .item(), .numpy() or a comparison; or measure with a plain sweep."
+        )
+        try:
+            scores = torch.stack(self.scores(model, runs))
+        except RuntimeError as error:
+            if "requires grad" not in str(error):
+                raise
+            raise no_gradient from error
+        if not scores.requires_grad:
+            raise no_gradient
+        return scores
 
     def warn(self, items: Sequence[Item], sides: Sequence[Side]) -> None:  # noqa: B027
         """Warn if the scores of those prompts would not mean what the metric's name says."""

@@ -65,12 +65,12 @@ class Stretch:
 class _Surprisal(Scorer):
     unit = "bits"
 
-    def __init__(self, position: Position, whole_word: bool) -> None:
+    def __init__(self, position: Position, whole_word: bool, cuts_prompts: bool = False) -> None:
         if not isinstance(position, str | int):
             raise CircuitError(
                 f'{position!r:.60} is not a position. Name one of the pairs\' positions, or "all".'
             )
-        self._position, self._whole_word = position, whole_word
+        self._position, self._whole_word, self._cuts_prompts = position, whole_word, cuts_prompts
         of_what = "the whole prompt" if position == "all" else position
         self.name = f"{'whole-word ' * whole_word}surprisal of {of_what}"
 
@@ -82,9 +82,11 @@ class _Surprisal(Scorer):
                 f"without a BOS before it. {BOS_REMEDY}"
             )
         # The state at its last token says whether the word ends there.
-        return [
-            Pass(item.prompt(side), range(max(indices[0] - 1, 0), indices[-1] + self._whole_word))
-        ]
+        read = range(max(indices[0] - 1, 0), indices[-1] + self._whole_word)
+        return [Pass(item.prompt(side)[: read.stop if self._cuts_prompts else None], read)]
+
+    def without_edits(self) -> Scorer:
+        return _Surprisal(self._position, self._whole_word, cuts_prompts=True)
 
     def scores(self, model: Model, runs: Sequence[Run]) -> list[Tensor]:
         stretches, asked = [], []

@@ -6,6 +6,7 @@ from typing import Any, SupportsFloat
 
 import pytest
 
+from gps_metrics.data.circuits import Circuit
 from gps_metrics.data.errors import CircuitError, Inconclusive
 from gps_metrics.data.figures import finite, weights_of
 from gps_metrics.data.judging import meets_bound
@@ -66,6 +67,7 @@ class Claim:
             record.value = finite(measured.value)
             record.by_item = {str(item): finite(value) for item, value in measured.by_item.items()}
             record.unit, record.contents = "count", dict(measured._contents)
+            record.estimated = measured.estimated
         elif isinstance(measured, SupportsFloat):
             record.value = finite(measured)
         else:
@@ -125,6 +127,10 @@ class Claim:
     ) -> None:
         """Draw a share for each word, such as a head's attention, under each name."""
         self._record.attachments.append(plots.words(title, words, shares, caption))
+
+    def plot_circuit(self, title: str, circuit: Circuit, *, caption: str = "") -> None:
+        """Draw a circuit in the report."""
+        self._record.attachments.append(plots.circuit(title, circuit, caption))
 
 
 class Claimed:

@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat
 
+from gps_metrics.data.circuits import Circuit
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.figures import Dots, Words, dot_row, finite
+from gps_metrics.data.figures import Dots, Words, dot_row, finite, marked
 from gps_metrics.data.measurement import Measurement
 from gps_metrics.data.record import Attachment
 
@@ -43,6 +44,13 @@ def words(
     return Attachment(title=title, kind="words", data=data, caption=caption)
 
 
+def circuit(title: str, drawn: Circuit, caption: str = "") -> Attachment:
+    if not isinstance(drawn, Circuit):
+        raise CircuitError(f'"{title}": {drawn!r:.60} is not a circuit. Pass Circuit([...]).')
+    data = drawn._stored().model_dump(mode="json")
+    return Attachment(title=title, kind="circuit", data=data, caption=caption)
+
+
 def table(
     title: str, rows: Iterable[Mapping[str, Any]], caption: str = "", flag: str | None = None
 ) -> Attachment:
@@ -57,6 +65,7 @@ def table(
         for name, cell in row.items()
         if isinstance(cell, Measurement)
     }
+    title = marked(title, (cell for row in given for cell in row.values()))
     plain = json.loads(json.dumps(given, default=_plain_cell))
     return Attachment(
         title=title, kind="table", data=plain, caption=caption, units=units, flag=flag

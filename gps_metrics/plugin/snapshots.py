@@ -13,7 +13,7 @@ from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 from gps_metrics.data.baseline_files import snapshot_text
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.figures import Series, Snapshot, as_series
+from gps_metrics.data.figures import Series, Snapshot, as_series, marked
 from gps_metrics.data.record import Attachment
 from gps_metrics.plugin.claims import Claim, ClaimState
 from gps_metrics.report.drift import departures
@@ -42,12 +42,18 @@ class Expected:
 
     def __eq__(self, data: object) -> bool:
         self.state.require_first_comparison()
-        series, unit = _read(data)
+        series, values = _read(data)
+        units = {getattr(value, "unit", "share") for value in values}  # plain numbers are shares
+        unit = units.pop() if len(units) == 1 else "number"
+        self.state.record.estimated = any(getattr(each, "estimated", False) for each in values)
         snapshot = self.template.model_copy(
             update={"series": series, "unit": self.template.unit or unit}
         )
         drawn = Attachment(
-            title=self.title, kind="snapshot", data=snapshot.model_dump(), caption=self.caption
+            title=marked(self.title, values),
+            kind="snapshot",
+            data=snapshot.model_dump(),
+            caption=self.caption,
         )
         self.state.record.attachments.append(drawn)
         if self.obstacle and not self.updating:
@@ -60,11 +66,8 @@ class Expected:
         return f"circuit_snapshot({self.template.tolerance})"
 
 
-def _read(data: Any) -> tuple[Series, str]:
-    """The series as they would be stored, and their measurements' unit.
-
-    Plain numbers count as shares.
-    """
+def _read(data: Any) -> tuple[Series, list[Any]]:
+    """The series as they would be stored, and all their values as they were given."""
     try:
         rows = {name: list(row) for name, row in as_series(data).items()}
         series = json.loads(snapshot_text(rows))["series"]
@@ -76,8 +79,7 @@ def _read(data: Any) -> tuple[Series, str]:
         raise CircuitError(
             "A snapshot maps names to lists of finite numbers. Pass such a dict, or a sweep."
         )
-    units = {getattr(value, "unit", "share") for row in rows.values() for value in row}
-    return series, units.pop() if len(units) == 1 else "number"
+    return series, [value for row in rows.values() for value in row]
 
 
 def _extension(

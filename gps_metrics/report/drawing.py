@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 
 import vl_convert
 
+from gps_metrics.data.circuit_files import StoredCircuit
+from gps_metrics.data.circuits import Circuit
 from gps_metrics.data.figures import DotRow, Dots, Snapshot, Words
 from gps_metrics.data.record import Attachment, ClaimRecord, Group, ModelRecord, Run
 from gps_metrics.report import charts, drift, labels, numbers
+from gps_metrics.report.circuit_chart import graph
 from gps_metrics.report.leaders import chosen_heads
 
 # In pixels, with axes and titles. A phone shows this unscaled, so that text keeps its size.
@@ -72,6 +75,13 @@ def figures_of(model: ModelRecord | None, claims: Sequence[ClaimRecord]) -> list
                 figures.append(
                     finished(chart, attachment.title, on, caption)._replace(group=claim.group)
                 )
+            elif attachment.kind == "circuit":
+                circuit = Circuit._from_stored(StoredCircuit.model_validate(attachment.data))
+                caption = (
+                    attachment.caption or "The input is at the bottom. 9.6 is layer 9's head 6."
+                )
+                figure = finished(graph(circuit), attachment.title, [*on, str(circuit)], caption)
+                figures.append(figure._replace(group=claim.group))
             elif (
                 attachment.kind == "dots"
                 and (key := (attachment.title, attachment.data["unit"])) not in done

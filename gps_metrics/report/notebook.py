@@ -1,18 +1,25 @@
-"""Results as figures outside a report: what their `.plot()` gives."""
+"""Results outside a report: what their `.plot()` gives, and how Jupyter shows them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from html import escape
 from pathlib import Path
 from typing import SupportsFloat
 
 import vl_convert
 
+from gps_metrics.data.circuits import Circuit
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.figures import Snapshot, dot_row
+from gps_metrics.data.figures import Snapshot, as_series, dot_row, marked
 from gps_metrics.data.measurement import Measurement
+from gps_metrics.data.sites import Site
+from gps_metrics.data.sweeps import Sweep, name_of
 from gps_metrics.data.word_surprisals import WordSurprisal
-from gps_metrics.report import charts
+from gps_metrics.report import charts, numbers
+from gps_metrics.report.circuit_chart import graph
 from gps_metrics.report.drawing import finished, key_of
+
+_MOST_ROWS = 12
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,59 @@ def series(
     snapshot = Snapshot(series=plain, baseline=None, tolerance=0, unit=unit)
     chart = charts.grid(snapshot, []) if snapshot.is_grid else charts.curves(snapshot)
     return _plot(chart, title, notes)
+
+
+def sweep(measured: Sweep) -> Plot:
+    """A grid or curves where the sites make one, and else rows of dots for the largest."""
+    first = next(iter(measured.values()))
+    try:
+        rows = as_series(measured) if all(isinstance(key, Site) for key in measured) else {}
+    except CircuitError:  # some layers or heads are missing
+        rows = {}
+    if rows and len(measured) > 4 and _is_drawable(rows):
+        return series(marked("Each site's effect", measured.values()), rows, first.unit)
+    largest = {name_of(key): each for key, each in measured.top(_MOST_ROWS).items()}
+    return dots(f"The {len(largest)} largest effects of {len(measured)}", largest)
+
+
+def _is_drawable(rows: Mapping[str, Sequence[object]]) -> bool:
+    """As a grid that starts at layer 0, or as a few curves."""
+    is_grid = list(rows) == [f"L{layer}" for layer in range(len(rows))]
+    return is_grid or (len(rows) <= 8 and not any(name.startswith("L") for name in rows))
+
+
+def circuit(drawn: Circuit) -> Plot:
+    """Its graph. Heads are written as layer.head."""
+    return _plot(graph(drawn), str(drawn).capitalize())
+
+
+def measurement_summary(measured: Measurement) -> str:
+    """HTML: the value, its interval and how it was found."""
+    value, interval = _value_and_interval(measured)
+    spread = f" (95% CI {interval})" if interval else ""
+    return (
+        f"<p><strong>{marked(value, [measured])}</strong>{spread}, {len(measured.by_item)} items"
+        f"<br><small>{escape(measured.method)}</small></p>"
+    )
+
+
+def sweep_table(measured: Sweep) -> str:
+    """HTML: its largest effects."""
+    largest = measured.top(_MOST_ROWS)
+    rows = [(escape(name_of(key)), *_value_and_interval(each)) for key, each in largest.items()]
+    body = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in rows)
+    return (
+        f"<table><caption>The {len(largest)} largest of {len(measured)}</caption><tr><th>site</th>"
+        f"<th>{marked('effect', measured.values())}</th><th>95% CI</th></tr>{body}</table>"
+    )
+
+
+def _value_and_interval(measured: Measurement) -> tuple[str, str]:
+    unit = measured.unit
+    value = numbers.number(measured.value, unit) + (
+        "" if unit in ("share", "number") else f" {unit}"
+    )
+    return escape(value), " to ".join(numbers.number(end, unit) for end in measured.interval or ())
 
 
 def _plot(chart: charts.Chart, title: str, notes: Sequence[str] = ()) -> Plot:

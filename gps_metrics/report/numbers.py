@@ -32,7 +32,8 @@ def measured(claim: ClaimRecord) -> str:
     if claim.bound is None:
         return ""
     text = number(claim.value, _unit_beside_bound(claim))
-    return f"{text}/{len(claim.by_item)}" if claim.unit == "count" else text
+    text = f"{text}/{len(claim.by_item)}" if claim.unit == "count" else text
+    return f"{text} (estimate)" if claim.estimated else text
 
 
 def interval(claim: ClaimRecord) -> str:
@@ -89,4 +90,5 @@ def verdict(claim: ClaimRecord) -> str:
 def against_bound(claim: ClaimRecord) -> str:
     """The value, its interval and the bound, in a phrase."""
     spread = f" (95% CI {interval(claim)})" if claim.interval else ""
-    return f"measured {measured(claim)}{spread}, needs {needs(claim)}"
+    verb = "found" if claim.estimated else "measured"
+    return f"{verb} {measured(claim)}{spread}, needs {needs(claim)}"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gps_metrics.data.sites import Site
+from gps_metrics.data.sites import Head, Site
 from gps_metrics.engine.architecture import stable_length
 from gps_metrics.engine.layout import Layout, Stage
 from gps_metrics.engine.memory import Memory
@@ -42,7 +42,7 @@ class PackedExecutor:
         return True
 
     def batches(self, groups: Sequence[PromptGroup], needs: Needs) -> Iterator[tuple[range, Runs]]:
-        self._require_supported(groups, needs)
+        self._require_supported(groups)
         tokens_at_once = self._memory.tokens_at_once
         for batch in _batches(groups, tokens_at_once):
             prompts = [prompt for index in batch for prompt in groups[index]]
@@ -51,9 +51,7 @@ class PackedExecutor:
             yield batch, runs
             del cache, runs.cache  # the caller still holds `runs` while the next is computed
 
-    def _require_supported(self, groups: Sequence[PromptGroup], needs: Needs) -> None:
-        if needs.gradients:
-            raise Unsupported("gradients are asked for")
+    def _require_supported(self, groups: Sequence[PromptGroup]) -> None:
         limit = stable_length(self._module)
         if any(len(prompt) > limit for group in groups for prompt in group):
             raise Unsupported(f"past {limit} tokens, a prompt's length changes all its positions")
@@ -98,7 +96,9 @@ class _PackedRuns:
         for number, request in enumerate(requests):
             if request.edits:
                 self._require_supported(request)
-                patched[bool(request.held)][number] = PatchedRun(request, self._layout, self.cache)
+                patched[Head in request.held][number] = PatchedRun(
+                    request, self._layout, self.cache
+                )
             else:
                 answers[number] = [self._unpatched(request.prompt, at) for at in request.readouts]
         progress(len(answers))
@@ -119,8 +119,8 @@ class _PackedRuns:
         if any(callable(edit.values) for edit in request.edits):
             raise Unsupported("an edit is a function of the pass")
         held = chain.from_iterable(map(self._layout.places_of, request.held))
-        if any(place.stage != Stage.HEADS for place in held):
-            raise Unsupported("other sites than heads are held")
+        if any(place.stage not in (Stage.HEADS, Stage.AFTER_HEADS) for place in held):
+            raise Unsupported("a layer's output, or what its heads read, is held")
         stages = [self._layout.tap(readout.site).place.stage for readout in request.readouts]
         if Stage.PATTERNS in stages:
             raise Unsupported("a patched run's attention pattern is asked for")

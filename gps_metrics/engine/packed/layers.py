@@ -4,7 +4,6 @@ Only the first half, up to the heads' outputs, lets tokens see each other. So th
 be run on just those tokens that need it, and needs no first half where the heads are known.
 """
 
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 from unittest import mock
@@ -12,25 +11,18 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from gps_metrics.engine.layout import Place
 from gps_metrics.engine.packed.packing import Arguments
+from gps_metrics.engine.passes import FarEnough, Visits, visiting
 from gps_metrics.engine.points import (
     ATTENTION_FUNCTION,
     PassShape,
-    Visit,
     family_of,
     first_tensor,
 )
 from gps_metrics.engine.request import Unsupported
 
-Visits = Mapping[Place, Visit]
-
 # Queries that attend at once on a CPU. Each tile is spared the keys that none of its queries sees.
 _TILE = 64
-
-
-class _HeadsReached(Exception):
-    pass
 
 
 def up_to_heads(
@@ -41,13 +33,13 @@ def up_to_heads(
 
     def stop(_: nn.Module, inputs: tuple[Tensor]) -> None:
         found.append(inputs[0][0])
-        raise _HeadsReached
+        raise FarEnough
 
     with ExitStack() as hooks:
         hooks.enter_context(block.output_projection.register_forward_pre_hook(stop))
         hooks.enter_context(_attending_in_tiles(block.attention))
         hooks.enter_context(visiting(visits, PassShape(1, len(hidden), n_cached)))
-        with suppress(_HeadsReached):
+        with suppress(FarEnough):
             arguments.run(block.layer, hidden)
     if not found:
         raise Unsupported("a layer bypasses its attention's output projection")
@@ -65,14 +57,6 @@ def from_heads(
     attention_skipped = mock.patch.object(block.attention, "forward", project)
     with attention_skipped, visiting(visits, PassShape(1, len(hidden))):
         return first_tensor(arguments.run(block.layer, hidden))[0]
-
-
-def visiting(visits: Visits, shape: PassShape) -> ExitStack:
-    """Hooks for all the visits, to be used in a `with` statement."""
-    with ExitStack() as hooks:
-        for place, visit in visits.items():
-            hooks.enter_context(place.point.visiting(visit, shape, place.description))
-        return hooks.pop_all()
 
 
 def _attending_in_tiles(attention: nn.Module) -> AbstractContextManager[Any]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 
 from gps_metrics.engine.architecture import Block, final_norm
+from gps_metrics.engine.passes import FarEnough
 from gps_metrics.engine.request import Prompt, Unsupported
 
 # Prompts are embedded a few at a time, since the model also builds a mask for each.
@@ -30,10 +31,6 @@ class Arguments(NamedTuple):
     def run(self, layer: nn.Module, hidden: Tensor) -> Any:
         """Call the layer on one row of tokens."""
         return layer(hidden[None], *self.positional, **self.named)
-
-
-class _FirstLayerReached(Exception):
-    pass
 
 
 class Decoder:
@@ -61,11 +58,11 @@ class Decoder:
 
         def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             entering.append(inputs[0])
-            raise _FirstLayerReached
+            raise FarEnough
 
         for start in range(0, len(prompts), at_once):
             some = prompts[start : start + at_once]
-            with self.blocks[0].layer.register_forward_pre_hook(stop), suppress(_FirstLayerReached):
+            with self.blocks[0].layer.register_forward_pre_hook(stop), suppress(FarEnough):
                 self._run([prompt + (0,) * (length - len(prompt)) for prompt in some])
             yield from entering.pop()
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from gps_metrics.engine.layout import Layout, Place, Stage, Tap
-from gps_metrics.engine.packed.layers import Visits, from_heads, up_to_heads
+from gps_metrics.engine.packed.layers import from_heads, up_to_heads
 from gps_metrics.engine.packed.packing import Pack
 from gps_metrics.engine.packed.patched_run import PatchedRun, joining_layer
 from gps_metrics.engine.packed.unpatched import ActivationCache
+from gps_metrics.engine.passes import Visits
 from gps_metrics.engine.request import Readout
 
 
@@ -24,6 +25,7 @@ class _Access:
     tap: Tap
     rows: list[int]
     values: Any = None
+    adds: bool = False
 
 
 class PatchedBatch:
@@ -67,10 +69,15 @@ class PatchedBatch:
         return [[self._value(run, each) for each in run.request.readouts] for run in self._runs]
 
     def _add_accesses(self, run: PatchedRun) -> None:
-        offset = self._offset[run]
+        offset, recomputed = self._offset[run], range(run.first_token, run.last_token + 1)
+        for place in (each for kind in run.request.held for each in self._layout.places_of(kind)):
+            if place.stage == Stage.AFTER_HEADS and place.layer >= run.first_layer:
+                unpatched = self._cache.read(run.request.prompt, Tap(place), recomputed)
+                rows = [offset + index for index in recomputed]
+                self._writes[place].append(_Access(Tap(place), rows, unpatched))
         for edit in run.own_edits:
             tap, rows = self._layout.tap(edit.site), [offset + index for index in edit.indices]
-            self._writes[tap.place].append(_Access(tap, rows, edit.values))
+            self._writes[tap.place].append(_Access(tap, rows, edit.values, edit.adds))
         for readout in run.request.readouts:
             tap = self._layout.tap(readout.site)
             rows = [offset + index for index in readout.indices if index >= run.first_token]
@@ -111,7 +118,7 @@ class PatchedBatch:
             hidden = torch.cat([hidden.to(entering), entering])
             heads = torch.cat([heads, cache.heads(layer)[joining]])
         for place in self._places[layer, Stage.HEADS]:
-            self._access(place, heads)
+            heads = self._access(place, heads)
 
         rows = self._rows_to_complete(layer, n_under_way)
         block, arguments = cache.decoder.blocks[layer], cache.arguments[layer]
@@ -125,7 +132,7 @@ class PatchedBatch:
                 output[rows] = from_heads(block, hidden[rows], heads[rows], arguments, visits)
         # Sorted, since the final state is read after the last layer's output is edited.
         for place in sorted(self._places[layer, Stage.LAYER_OUTPUT], key=lambda each: each.stage):
-            self._access(place, output)
+            output = self._access(place, output)
         return output
 
     def _rows_to_complete(self, layer: int, n_under_way: int) -> list[int]:
@@ -155,9 +162,11 @@ class PatchedBatch:
         return {place: partial(visit, place) for place in self._places[layer, stage]}
 
     def _access(self, place: Place, activation: Tensor) -> Tensor:
-        """Make the edits at a place, into `activation` itself, and then the reads."""
+        """The activation after the edits at a place. The reads there see that."""
+        if self._writes[place]:
+            activation = activation.clone()  # the layer may use it elsewhere, as its residual
         for write in self._writes[place]:
-            write.tap.write(activation, write.rows, write.values)
+            write.tap.write(activation, write.rows, write.values, write.adds)
         for read in self._reads[place]:
             read.values = read.tap.read(activation, read.rows)
         return activation

@@ -55,7 +55,7 @@ class PatchedRun:
         shared, further = self.own_edits[:n_shared], self.own_edits[n_shared:]
         if not further or other.parent or other.first_layer != self.first_layer:
             return False
-        if other.request.prompt != self.request.prompt:
+        if (other.request.prompt, other.request.held) != (self.request.prompt, self.request.held):
             return False
         start = _first_token(further)
         edits_later = all(max(edit.indices) < start <= other.last_token + 1 for edit in shared)

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from gps_metrics.engine.layout import Place, Stage, Tap
 from gps_metrics.engine.memory import Memory
-from gps_metrics.engine.packed.layers import from_heads, up_to_heads, visiting
+from gps_metrics.engine.packed.layers import from_heads, up_to_heads
 from gps_metrics.engine.packed.packing import Decoder, KeyValueCache, Pack
 from gps_metrics.engine.packed.prefix_tree import PrefixTree
+from gps_metrics.engine.passes import visiting
 from gps_metrics.engine.points import PassShape
 from gps_metrics.engine.request import Prompt, Unsupported
 

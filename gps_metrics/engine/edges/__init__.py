@@ -1,0 +1,1 @@
+"""Running a model with some of the edges between its heads and MLPs ablated."""
