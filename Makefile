@@ -3,8 +3,9 @@ PYTHON ?= python3
 TORCH_INDEX ?=
 BIN := .venv/bin
 READY := .venv/.ready
+PEER := .venv/auto-circuit
 
-.PHONY: verify test lint ioi examples benchmark survey
+.PHONY: verify test lint ioi examples benchmark benchmark-circuits survey
 
 # The study, on a real model.
 verify: $(READY)
@@ -17,6 +18,8 @@ ioi: $(READY)
 # The other suites on GPT-2. Each is a project of its own, with its own pytest.ini.
 examples: $(READY)
 	$(BIN)/pytest examples/npz
+	$(BIN)/pytest examples/greater_than
+	$(BIN)/pytest examples/induction
 
 # The library's own tests.
 test: $(READY)
@@ -27,6 +30,13 @@ benchmark: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[benchmark]"
 	$(BIN)/python -m benchmarks.side_by_side
 	$(BIN)/python -m benchmarks.surprisal
+	$(BIN)/python -m benchmarks.screening
+
+# find_circuit beside auto-circuit, which needs an older TransformerLens and so its own environment.
+benchmark-circuits: $(READY)
+	test -x $(PEER)/bin/pip || $(PYTHON) -m venv $(PEER)
+	$(PEER)/bin/pip install --quiet $$(grep ^torch== constraints.txt) auto-circuit==1.0.1 "transformer-lens<3" "transformers<5"
+	$(BIN)/python -m benchmarks.circuits --auto-circuit=$(PEER)/bin/python
 
 # Every causal family of transformers, as a tiny random model. It rewrites the tables in the docs.
 survey: $(READY)

@@ -136,16 +136,16 @@ def test_a_new_kind_of_site_is_refused_until_the_layout_has_an_entry(engine, mon
     monkeypatch.setattr(sites, "_KINDS", dict(sites._KINDS))
 
     @dataclass(frozen=True, repr=False)
-    class MlpIn(sites.Site):
-        suffix = "mlp_in"
+    class MlpInput(sites.Site):
+        suffix = "mlp_input"
 
-    model, site = tiny_model().with_engine(engine), parse_site("L1mlp_in")
-    with pytest.raises(CircuitError, match="MlpIn is not a kind of site that the layout has"):
+    model, site = tiny_model().with_engine(engine), parse_site("L1mlp_input")
+    with pytest.raises(CircuitError, match="MlpInput is not a kind of site that the layout has"):
         ablate(model, [PAIR], site, at=3)
     entry = layout.Entry(
         layout.Stage.AFTER_HEADS, lambda block, _: Input(block.layer.mlp), "mlp.hook_in"
     )
-    monkeypatch.setitem(layout.ENTRIES, MlpIn, entry)
+    monkeypatch.setitem(layout.ENTRIES, MlpInput, entry)
     # This MLP has no bias, so it adds nothing where it is given nothing.
     expected = ablate(model, [PAIR], MlpOut(1), at=3).value
     assert abs(expected) > 1e-3

@@ -7,6 +7,8 @@ import pytest
 from ioi_prompts import ioi_pairs
 
 from gps_metrics import (
+    Circuit,
+    Count,
     Head,
     Key,
     Measurement,
@@ -15,9 +17,11 @@ from gps_metrics import (
     Value,
     ablate,
     attention,
+    completeness,
     logit_diff,
     path_patch,
     score,
+    sweep_parts,
     sweep_paths,
 )
 
@@ -30,18 +34,27 @@ NAME_MOVERS = heads("9.9 9.6 10.0")
 NEGATIVE_NAME_MOVERS = heads("10.7 11.10")
 BACKUP_NAME_MOVERS = heads("9.0 9.7 10.1 10.2 10.6 10.10 11.2 11.9")
 S_INHIBITION = heads("7.3 7.9 8.6 8.10")
+DUPLICATE_TOKEN = heads("0.1 0.10 3.0")
+INDUCTION = heads("5.5 5.8 5.9 6.9")
+PREVIOUS_TOKEN = heads("2.2 4.11")
+AT_THE_END = NAME_MOVERS + NEGATIVE_NAME_MOVERS + BACKUP_NAME_MOVERS + S_INHIBITION
 CIRCUIT = [
-    *(
-        head.at("last")
-        for head in NAME_MOVERS + NEGATIVE_NAME_MOVERS + BACKUP_NAME_MOVERS + S_INHIBITION
-    ),
-    *(
-        head.at("S2") for head in heads("0.1 0.10 3.0 5.5 5.8 5.9 6.9")
-    ),  # duplicate token and induction
-    *(head.at("S1+1") for head in heads("2.2 4.11")),  # previous token
+    *(head.at("last") for head in AT_THE_END),
+    *(head.at("S2") for head in DUPLICATE_TOKEN + INDUCTION),
+    *(head.at("S1+1") for head in PREVIOUS_TOKEN),
+]
+CLASSES = [
+    NAME_MOVERS,
+    NEGATIVE_NAME_MOVERS,
+    BACKUP_NAME_MOVERS,
+    S_INHIBITION,
+    DUPLICATE_TOKEN,
+    INDUCTION,
+    PREVIOUS_TOKEN,
 ]
 MANY = ioi_pairs(960)
 SOME = MANY[:96]
+FEW = MANY[:16]  # one of each frame
 
 
 def ranked(effects):
@@ -169,6 +182,32 @@ def test_the_circuit_is_faithful(circuit_model, claim):
     assert claim(Measurement(left).share_of(Measurement(whole)), published=0.87) == pytest.approx(
         0.87, abs=0.1
     )
+
+
+@pytest.fixture(scope="session")
+def with_mlps(circuit_model):
+    """The paper ablates no MLP."""
+    return Circuit([*CIRCUIT, *circuit_model.mlps])
+
+
+@pytest.mark.finding("W10")
+def test_the_circuit_is_complete(circuit_model, with_mlps, claim):
+    """How alike circuit and model score, without the class of heads at which they differ most."""
+    claim.plot_circuit("The paper's circuit", Circuit(CIRCUIT))
+    assert claim(completeness(circuit_model, FEW, with_mlps, subsets=CLASSES, draws=0)) >= 0.8
+
+
+@pytest.mark.finding("W11")
+def test_the_circuit_is_minimal(circuit_model, with_mlps, claim):
+    """Heads that change the circuit's score by 1% or more."""
+    # A backup only steps in once the name movers are gone.
+    without = dict.fromkeys(BACKUP_NAME_MOVERS, NAME_MOVERS)
+    lost = sweep_parts(circuit_model, FEW, with_mlps, parts=CIRCUIT, without=without)
+    claim.attach(
+        "Each head's part", [{"head": str(head), "lost": lost[head]} for head in lost.top()]
+    )
+    matter = Count({str(head): abs(share.value) >= 0.01 for head, share in lost.items()})
+    assert claim(matter, published=26) == 26
 
 
 @pytest.mark.finding("head-grid")

@@ -102,6 +102,7 @@ def sweep_parts(
     pairs: Iterable[Pair],
     circuit: Circuit,
     *,
+    parts: Parts | None = None,
     without: Mapping[Part | str, Parts] | None = None,
     to: Fill = "resample",
     over: Iterable[Pair] | None = None,
@@ -109,14 +110,17 @@ def sweep_parts(
 ) -> Sweep:
     """For each node or edge of the circuit, the share that the circuit alone loses without it.
 
-    It is negative for a part that works against the behaviour. `without` maps a part to others to
-    take out first, such as those that it is a backup for.
+    It is negative for a part that works against the behaviour. `parts` limits the test to
+    those. `without` maps a part to others to take out first, such as those that it backs up.
     """
     trial = Trial(model, pairs, circuit, to, over, metric)
     given = {
         part: others for key, others in (without or {}).items() for part in _within(circuit, [key])
     }
-    with_it = {part: circuit - (_within(circuit, given.get(part, ())) - [part]) for part in circuit}
+    tested = circuit if parts is None else _within(circuit, parts)
+    if not tested:
+        raise CircuitError("There is no part to test. Give a circuit, and any parts=, with some.")
+    with_it = {part: circuit - (_within(circuit, given.get(part, ())) - [part]) for part in tested}
     both = [Remainder(each) for part, rest in with_it.items() for each in (rest, rest - [part])]
     intact, empty, *scores = trial.scores([NOTHING, *both])
     gap = intact - empty
@@ -131,6 +135,7 @@ def minimality(
     pairs: Iterable[Pair],
     circuit: Circuit,
     *,
+    parts: Parts | None = None,
     without: Mapping[Part | str, Parts] | None = None,
     to: Fill = "resample",
     over: Iterable[Pair] | None = None,
@@ -140,9 +145,9 @@ def minimality(
 
     It is 0 if some part could go. The method names that part.
     """
-    if not circuit:
-        raise CircuitError("The circuit is empty, so it has no part to test. Give it some.")
-    lost = sweep_parts(model, pairs, circuit, without=without, to=to, over=over, metric=metric)
+    lost = sweep_parts(
+        model, pairs, circuit, parts=parts, without=without, to=to, over=over, metric=metric
+    )
     least = _positive(min(lost.values(), key=lambda each: abs(each.value)))
     return replace(least, method=f"the least change of all parts: {least.method}")
 

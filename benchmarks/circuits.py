@@ -1,0 +1,99 @@
+"""Find 200 edges of GPT-2 for two tasks on dev, and measure them on holdout.
+
+python -m benchmarks.circuits --auto-circuit=PYTHON
+"""
+
+import argparse
+import json
+import subprocess
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.meters import timed
+from examples.greater_than.years import probability_difference, year_pairs
+from examples.ioi.ioi_prompts import ioi_pairs
+from gps_metrics import (
+    Circuit,
+    Model,
+    Pair,
+    faithfulness,
+    faithfulness_error,
+    find_circuit,
+    load_model,
+)
+
+EDGES, N_DEV, N_HOLDOUT = 200, 160, 160
+_PEER = Path(__file__).with_name("peers") / "with_auto_circuit.py"
+
+
+class Task(NamedTuple):
+    dev: list[Pair]
+    holdout: list[Pair]
+    metric: Any
+
+
+def tasks(model: Model) -> dict[str, Task]:
+    """The years between dev and holdout, and IOI's seed 2, served to develop the search."""
+    years = year_pairs(model.tokenizer, 480)
+    return {
+        "ioi": Task(ioi_pairs(N_DEV), ioi_pairs(N_HOLDOUT, seed=1), None),
+        "greater_than": Task(
+            years[:N_DEV], years[224:][:N_HOLDOUT], probability_difference(model.tokenizer)
+        ),
+    }
+
+
+def with_auto_circuit(model: Model, task: Task, python: str) -> tuple[float, Circuit]:
+    """Its seconds, after loading, and its circuit."""
+    years = model.tokenizer.convert_tokens_to_ids([f"{year:02}" for year in range(100)])
+    rows = []
+    for item in model.encode(task.dev):
+        if task.metric:
+            answers, foils = years[item.pair.year + 1 :], years[: item.pair.year + 1]
+        else:
+            answers, foils = ([token for (token,) in each] for each in item.answers_and_foils)
+        rows.append([item.prompt("clean"), item.prompt("corrupted"), answers, foils])
+    asked = {"rows": rows, "edges": EDGES, "score": "prob" if task.metric else "logit"}
+    done = subprocess.run(
+        [python, _PEER], input=json.dumps(asked), stdout=subprocess.PIPE, text=True, check=True
+    )
+    found = json.loads(done.stdout.splitlines()[-1])
+    return found["seconds"], Circuit(found["edges"])
+
+
+def contenders(model: Model, task: Task, options: Any) -> Iterator[tuple[str, float, Circuit]]:
+    search = partial(find_circuit, model, task.dev, edges=EDGES, metric=task.metric)
+    if not options.peer_only:
+        yield "find_circuit", *timed(search)
+        yield "its gradients alone", *timed(partial(search, steps=0))
+    if options.auto_circuit:
+        yield "auto-circuit", *with_auto_circuit(model, task, options.auto_circuit)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--auto-circuit", metavar="PYTHON", help="a Python that has it installed")
+    parser.add_argument("--peer-only", action="store_true", help="leave out find_circuit")
+    parser.add_argument("--out", type=Path, default=Path("reports/speed"), help="for the circuits")
+    options = parser.parse_args()
+    model = load_model("openai-community/gpt2", dtype="float32", device="cpu")
+    for name, task in tasks(model).items():
+        print(f"{name}: {EDGES} edges of {model.source}, {N_DEV} dev and {N_HOLDOUT} holdout pairs")
+        for contender, seconds, circuit in contenders(model, task, options):
+            circuit.save(options.out / f"{name}-{contender.replace(' ', '-')}.json")
+            kept = faithfulness(
+                model, task.holdout, keep=circuit, floor="empty", metric=task.metric
+            )
+            error = faithfulness_error(model, task.holdout, circuit, metric=task.metric)
+            low, high = kept.interval or (0, 0)
+            print(
+                f"  {contender:<21}{seconds:5.0f} s   faithfulness {kept:.1%} ({low:.1%} to "
+                f"{high:.1%})   error per item {error:.2f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

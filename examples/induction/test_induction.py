@@ -1,0 +1,135 @@
+"""Induction heads (Olsson et al. 2022, arXiv 2209.11895) in GPT-2 small.
+
+README.md has the method and the results.
+"""
+
+import random
+import re
+
+import pytest
+
+from gps_metrics import (
+    Key,
+    Pair,
+    Query,
+    attention,
+    path_patch,
+    random_heads,
+    surprisal,
+    sweep,
+)
+
+LENGTH, REPEATED = 12, 6
+
+
+def repeated_words(tokenizer, count, seed):
+    """Random words, and then their start again. In the corrupted prompt, other words come first.
+
+    The answer is the word that came next the first time, and the foil the other word in its place.
+    """
+    pieces = [tokenizer.decode(token) for token in range(1000, 10_000)]
+    words = [piece for piece in pieces if re.fullmatch(" [a-z]{3,}", piece)]
+    draw, pairs = random.Random(seed), []
+    for _ in range(count):
+        drawn = draw.sample(words, 2 * LENGTH)
+        first, others = drawn[:LENGTH], drawn[LENGTH:]
+        clean, corrupted = ("".join(start + first[:REPEATED]) for start in (first, others))
+        answer, foil = first[REPEATED], others[REPEATED]
+        pairs.append(Pair(clean, corrupted, answer, foil, positions={"answer": REPEATED}))
+    return pairs
+
+
+@pytest.fixture(scope="session")
+def holdout(circuit_model):
+    return repeated_words(circuit_model.tokenizer, 24, seed=1)
+
+
+@pytest.fixture(scope="session")
+def chosen(circuit_model, baseline):
+    """By attention alone, on dev: five induction heads, and one previous-token head."""
+    dev = repeated_words(circuit_model.tokenizer, 6, seed=0)
+
+    def attending_most(heads, query, key):
+        shares = {head: attention(circuit_model, dev, head, query=query, key=key) for head in heads}
+        return sorted(heads, key=lambda head: -shares[head].value)
+
+    def choose():
+        with circuit_model.reusing_passes():
+            induction = attending_most(circuit_model.heads, "last", "answer")[:5]
+            first_layer = min(head.layer for head in induction)
+            earlier = [head for head in circuit_model.heads if head.layer < first_layer]
+            return {
+                "induction": induction,
+                "previous": attending_most(earlier, "answer", "answer-1")[0],
+            }
+
+    return baseline.keep("heads", choose)
+
+
+@pytest.fixture(scope="session")
+def lost(circuit_model, holdout, chosen):
+    """The share lost when the induction heads are corrupted, and then for each random draw."""
+    heads = chosen["induction"]
+    groups = [heads, *random_heads(circuit_model.heads, like=heads)]
+    return list(sweep(circuit_model, holdout, groups, at="last", into="clean").values())
+
+
+@pytest.mark.finding("O1")
+def test_a_repeated_word_is_expected(circuit_model, holdout, claim):
+    """Bits of surprisal saved on the last word."""
+    new, seen = (
+        surprisal(circuit_model, holdout, of="last", on=on) for on in ("corrupted", "clean")
+    )
+    assert claim(new - seen).low >= 8
+
+
+@pytest.mark.finding("O2")
+def test_five_heads_match_prefixes(circuit_model, holdout, chosen, claim):
+    """Least attention of the five to the word that came next before."""
+    with circuit_model.reusing_passes():
+        shares = {
+            str(head): attention(circuit_model, holdout, head, query="last", key="answer")
+            for head in chosen["induction"]
+        }
+    claim.plot("Attention to the word that came next before", shares)
+    assert claim(min(shares.values(), key=float)) >= 0.5
+
+
+@pytest.mark.finding("O3")
+def test_they_copy_that_word(circuit_model, holdout, chosen, claim):
+    """Logits that they add to it, directly."""
+    options = {"at": "last", "unit": "logits", "direct": True}
+    assert claim(path_patch(circuit_model, holdout, chosen["induction"], **options)).low > 0
+
+
+@pytest.mark.finding("O4")
+def test_the_prediction_depends_on_them(lost, claim):
+    """Share lost when they are corrupted at the last token."""
+    claim.plot("Share lost", {"induction heads": lost[0], "random heads": lost[1:]})
+    assert claim(lost[0]) >= 0.2
+
+
+@pytest.mark.finding("O5")
+def test_more_than_on_any_random_heads(lost, claim):
+    """Share lost beyond the best of 20 draws of 5 other heads."""
+    assert claim(lost[0] - max(lost[1:], key=float)).low > 0
+
+
+@pytest.mark.finding("O6")
+def test_an_earlier_head_attends_to_the_previous_token(circuit_model, holdout, chosen, claim):
+    """Its attention to the token before."""
+    head = chosen["previous"]
+    assert claim(attention(circuit_model, holdout, head, query="answer", key="answer-1")) >= 0.8
+
+
+@pytest.mark.finding("O7")
+def test_it_reaches_them_through_their_keys(circuit_model, holdout, chosen, claim):
+    """Share lost through their keys, less that through their queries."""
+
+    def through(kind):
+        inputs = [kind(head.layer, head.head) for head in chosen["induction"]]
+        return path_patch(
+            circuit_model, holdout, chosen["previous"], to=inputs, at="all", into="clean"
+        )
+
+    assert claim(through(Key) - through(Query)).low > 0
