@@ -35,7 +35,7 @@ benchmark: $(READY)
 # find_circuit beside auto-circuit, which needs an older TransformerLens and so its own environment.
 benchmark-circuits: $(READY)
 	test -x $(PEER)/bin/pip || $(PYTHON) -m venv $(PEER)
-	$(PEER)/bin/pip install --quiet $$(grep ^torch== constraints.txt) auto-circuit==1.0.1 "transformer-lens<3" "transformers<5"
+	$(PEER)/bin/pip install --quiet $$(grep ^torch== constraints.txt) auto-circuit==1.0.1 "transformer-lens<3" "transformers<5" "pyarrow<22"
 	$(BIN)/python -m benchmarks.circuits --auto-circuit=$(PEER)/bin/python
 
 # Every causal family of transformers, as a tiny random model. It rewrites the tables in the docs.

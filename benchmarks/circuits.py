@@ -18,6 +18,7 @@ from gps_metrics import (
     Circuit,
     Model,
     Pair,
+    Span,
     faithfulness,
     faithfulness_error,
     find_circuit,
@@ -34,11 +35,23 @@ class Task(NamedTuple):
     metric: Any
 
 
+def one_name_changed(count: int, seed: int) -> list[Pair]:
+    """IOI as EAP-IG has it: a third name gives, and the rest of the prompt is the same."""
+    pairs = []
+    for pair in ioi_pairs(count, seed=seed):
+        giver, third = pair.place("S2", "clean"), pair.place("S2", "corrupted")
+        assert isinstance(giver, Span) and isinstance(third, Span) and pair.corrupted
+        name = pair.corrupted[third.start : third.end]
+        corrupted = pair.clean[: giver.start] + name + pair.clean[giver.end :]
+        pairs.append(Pair(pair.clean, corrupted, pair.answer, pair.foil))
+    return pairs
+
+
 def tasks(model: Model) -> dict[str, Task]:
     """The years between dev and holdout, and IOI's seed 2, served to develop the search."""
     years = year_pairs(model.tokenizer, 480)
     return {
-        "ioi": Task(ioi_pairs(N_DEV), ioi_pairs(N_HOLDOUT, seed=1), None),
+        "ioi": Task(one_name_changed(N_DEV, seed=0), one_name_changed(N_HOLDOUT, seed=1), None),
         "greater_than": Task(
             years[:N_DEV], years[224:][:N_HOLDOUT], probability_difference(model.tokenizer)
         ),
@@ -75,11 +88,14 @@ def contenders(model: Model, task: Task, options: Any) -> Iterator[tuple[str, fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--auto-circuit", metavar="PYTHON", help="a Python that has it installed")
+    parser.add_argument("--task", choices=["ioi", "greater_than"], help="default: both")
     parser.add_argument("--peer-only", action="store_true", help="leave out find_circuit")
     parser.add_argument("--out", type=Path, default=Path("reports/speed"), help="for the circuits")
     options = parser.parse_args()
     model = load_model("openai-community/gpt2", dtype="float32", device="cpu")
     for name, task in tasks(model).items():
+        if options.task not in (None, name):
+            continue
         print(f"{name}: {EDGES} edges of {model.source}, {N_DEV} dev and {N_HOLDOUT} holdout pairs")
         for contender, seconds, circuit in contenders(model, task, options):
             circuit.save(options.out / f"{name}-{contender.replace(' ', '-')}.json")

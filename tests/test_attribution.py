@@ -146,8 +146,10 @@ def test_a_direction_changes_only_its_component(engine, site, width):
     found = patch(model, [PAIR], Direction(site, 5 * vector), at=2, **RAW)
     assert found.value == pytest.approx(shift, abs=2e-5)
     everything = Direction(site, vectors(width, width), "all")
-    whole = ablate(model, [PAIR], site, at=2).value
-    assert ablate(model, [PAIR], everything, at=2).value == pytest.approx(whole, abs=1e-4)
+    whole = ablate(model, PAIRS, site, at=2, to="mean").value
+    assert abs(whole) > 1e-3
+    spanned = ablate(model, PAIRS, everything, at=2, to="mean").value
+    assert spanned == pytest.approx(whole, abs=2e-5)
 
 
 def test_the_estimates_of_a_basis_add_up_to_the_sites():

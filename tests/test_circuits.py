@@ -29,7 +29,7 @@ from gps_metrics import (
 NODES = Circuit(["L0H1", "L1mlp", "L2H2"])
 EDGES = Circuit(
     [
-        *(f"embed->{target}" for target in ("L0H1k", "L0H1v", "L1mlp_in", "L2H2k", "L2H2v")),
+        *(f"embed->{target}" for target in ("L0H1q", "L0H1k", "L0H1v", "L1mlp_in", "L2H2k", "L2H2v")),
         *(f"{source}->L2H2{kind}" for source in ("L0H1", "L1mlp") for kind in "qkv"),
         *("L0H1->L1mlp_in", "L0H1->output", "L1mlp->output", "L2H2->output"),
     ]
@@ -109,7 +109,7 @@ def test_a_circuit_ablates_mlps_and_a_list_does_not(model, pairs):
     )
 
 
-@pytest.mark.parametrize(("size", "expected"), [({"nodes": 3}, NODES), ({"edges": 15}, EDGES)])
+@pytest.mark.parametrize(("size", "expected"), [({"nodes": 3}, NODES), ({"edges": 16}, EDGES)])
 def test_the_search_finds_the_working_parts(model, pairs, size, expected):
     found = find_circuit(model, pairs, steps=8, **size)
     assert (found, found.shape) == (expected, (4, 4))
@@ -133,7 +133,7 @@ def test_random_circuits_have_its_shape(model):
     shapes = {
         (len(each), *map(type, each.nodes), str(each.edges).count("output")) for each in drawn
     }
-    assert shapes == {(15, Head, MlpOut, Head, 3)}
+    assert shapes == {(16, Head, MlpOut, Head, 3)}
 
 
 def as_a_float(prediction):
@@ -191,7 +191,7 @@ def test_eap_igs_graph_is_read(tmp_path, node):
 
 
 KEEPS = """
-def test_it(baseline, claim):
+def test_it(circuit_model, baseline, claim):
     fresh = Circuit({})
     kept = baseline.keep("circuit", lambda: fresh)
     baseline.compare("circuit", fresh)
@@ -200,14 +200,13 @@ def test_it(baseline, claim):
 """
 
 
-def test_a_regression_check_names_the_lost_edges_and_the_report_draws_them(pytester):
-    old, new = ["embed->L0H1v", "L0H1->output"], ["embed->L0H1v", "L0H2->output"]
-    assert (
-        run(pytester, "--circuit-model=m", "--snapshot-update", source=KEEPS.format(old)).exit == 0
-    )
-    outcome = run(pytester, "--circuit-model=m", source=KEEPS.format(new))
+def test_a_regression_check_names_the_lost_edges_and_the_report_draws_them(pytester, checkpoint):
+    old, new = ["embed->L0H1v", "L0H1->output"], ["embed->L0H1v", "L0H12->output"]
+    model = f"--circuit-model=tiny={checkpoint}"
+    assert run(pytester, model, "--snapshot-update", source=KEEPS.format(old)).exit == 0
+    outcome = run(pytester, model, source=KEEPS.format(new))
     assert outcome.exit == 1
-    assert "loses [L0H1->output] and gains [L0H2->output]" in outcome.output
+    assert "loses [L0H1->output] and gains [L0H12->output]" in outcome.output
     page = (pytester.path / "out" / "report.html").read_text()
     assert "embed-&gt;L0H1v" in page
     assert outcome.record["claims"][0]["estimated"]

@@ -3,6 +3,7 @@ real GPT-2.
 """
 
 import re
+import runpy
 import subprocess
 import sys
 import zipfile
@@ -14,31 +15,40 @@ from suite import ROOT, run
 import gps_metrics
 
 
+def blocks_of(page):
+    """Each fenced block's language, title and code."""
+    text = (ROOT / "docs" / page).read_text()
+    return re.findall(r'```(\w+)(?: title="(.*?)")?\n(.*?)```', text, re.DOTALL)
+
+
 def test_the_tutorial_works_as_written(tmp_path):
-    def output_of(*command):
-        done = subprocess.run(
-            [sys.executable, *command], cwd=tmp_path, capture_output=True, text=True
-        )
+    def output_of(program, *arguments):
+        command = [sys.executable, *(["-m", program] if program != "python" else []), *arguments]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    printed = []
-    page = (ROOT / "docs" / "tutorial.md").read_text()
-    for language, title, code in re.findall(
-        r'```(\w+)(?: title="(.*?)")?\n(.*?)```', page, re.DOTALL
-    ):
+    printed = ""
+    for language, title, code in blocks_of("tutorial.md"):
         if title == "prints":
-            assert output_of("explore.py") == code
+            assert output_of("python", "explore.py") == code
         elif title:
             (tmp_path / title).write_text(code)
         elif language == "sh":
-            printed += [output_of("-m", *line.split()) for line in code.splitlines()]
-    assert [re.search(r"holds: \d+", each)[0] for each in printed] == [
-        "holds: 1",
-        "holds: 2",
-        "holds: 3",
-    ]
-    assert "resid@subject, layer 0" in max(tmp_path.glob("reports/*/report.html")).read_text()
+            printed += "".join(output_of(*line.split()) for line in code.splitlines())
+    assert re.findall(r"holds: (\d+)", printed) == ["1", "2", "3", "1"]
+    *_, with_curves, with_circuit = sorted(tmp_path.glob("reports/*/report.html"))
+    assert "resid@subject, layer 0" in with_curves.read_text()
+    assert "a circuit of 100 edges" in with_circuit.read_text()
+
+
+def test_the_example_of_surprisal_works_as_written(tmp_path, monkeypatch, capsys):
+    for _, title, code in blocks_of("surprisal.md")[:2]:
+        (tmp_path / title).write_text(code)
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path("effect.py")
+    assert re.search(r"<Measurement \d\S* bits.*L\d+H\d+", capsys.readouterr().out, re.DOTALL)
+    assert (tmp_path / "deer.png").exists()
 
 
 def test_a_wheel_has_every_file_of_the_package_and_the_plugin(tmp_path):

@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint test ioi, verify]
+        targets: [lint test ioi examples, verify]
     steps:
       - uses: actions/checkout@v6
         with:

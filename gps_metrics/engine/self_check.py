@@ -25,6 +25,7 @@ from gps_metrics.engine.request import (
     Request,
     Runs,
     Unsupported,
+    Whole,
 )
 from gps_metrics.engine.unembedding import logits_of, require_finite
 
@@ -69,7 +70,8 @@ class SelfCheck:
         runs = self._runs(executor, sites)
         edits = self._from_donor(runs, sites, self._edited)
         read = partial(runs.read, self._donor, indices=self._edited)
-        others = [Edit(each, self._edited, 1 - read(each)) for each in sites]
+        # Of all their kind, since one head or neuron may have been pruned from every layer.
+        others = [Edit(each, self._edited, 1 - read(each)) for each in map(Whole.around, sites)]
         # In passes of their own, where equal activations give equal bits.
         if torch.equal(*self._patched(runs, edits), *self._patched(runs, others)):
             raise Unsupported(f"an edit of its {type(site).__name__} changes nothing")

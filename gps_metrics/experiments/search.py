@@ -27,8 +27,9 @@ from gps_metrics.experiments.running import progress_bar
 _CANDIDATES_PER_PART = 10
 _ATTRIBUTION_BATCHES = 20
 _LEARNING_RATE = 0.15
+_SHRINKING_SHARE = 0.5  # of the steps, over which all the candidates shrink to the size asked for
 # The last steps' circuits are compared on this many batches, one circuit every so many steps.
-_JUDGING_BATCHES, _FINALISTS, _STEPS_APART = 16, 6, 8
+_JUDGING_BATCHES, _FINALISTS, _STEPS_APART = 12, 4, 8
 # Tips a part that does nothing out of the circuit, and is too small to move any other.
 _RENT = 1e-7
 # Of ablated values, which are needed again each time that their batch comes up.
@@ -51,9 +52,9 @@ def find_circuit(
 ) -> Circuit:
     """A circuit of that many `edges`, or `nodes`, that scores the pairs as the whole model does.
 
-    Integrated gradients propose ten times as many parts. Gradient descent then exchanges parts
-    among those, against each item's squared error, so that heads which oppose the answer stay in
-    and the score is matched, not maximised. Test the circuit on other pairs than these.
+    Integrated gradients propose ten times as many parts. Gradient descent then narrows those down
+    and exchanges them, against each item's squared error, so that heads which oppose the answer
+    stay in and the score is matched, not maximised. Test the circuit on other pairs than these.
 
     Args:
         model: what `load_model` gives.
@@ -148,22 +149,27 @@ class _Search:
         return finalists[int(torch.stack(faults).argmin())]
 
     def _attributions(self) -> Tensor:
-        """The size of each part's gradient, integrated from no circuit to the whole model."""
+        """The size of each part's gradient, summed from a faint model to the whole one."""
         total = torch.zeros(len(self._space))
         for step, batch in enumerate(islice(self._batches, _ATTRIBUTION_BATCHES)):
-            weights = torch.full_like(total, (step + 0.5) / _ATTRIBUTION_BATCHES).requires_grad_()
+            # A path of several edges carries little until all their weights are near 1.
+            weight = ((step + 0.5) / _ATTRIBUTION_BATCHES) ** 0.25
+            weights = torch.full_like(total, weight).requires_grad_()
             errors = self._errors(batch, self._space.kept(weights))
             total += torch.autograd.grad(errors.sum(), weights)[0]
             self._bar.update()
         return total.abs()
 
     def _descend(self, candidates: Tensor, ranks: Tensor, steps: int) -> list[Tensor]:
-        """The circuit after each step. It is always the candidates of the highest `ranks`."""
+        """The circuit after each step: the candidates of the highest `ranks`."""
         optimiser = torch.optim.Adam([ranks.requires_grad_()], _LEARNING_RATE, eps=1e-10)
         slowing = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0.1, steps)
         met = []
-        for batch in islice(self._batches, steps):
-            leading = ranks.detach().topk(self._size)
+        for step, batch in enumerate(islice(self._batches, steps)):
+            # A part that only works with others shows its worth while those are still in.
+            still_to_shrink = max(0, 1 - step / (_SHRINKING_SHARE * steps))
+            size = round(self._size * (len(candidates) / self._size) ** still_to_shrink)
+            leading = ranks.detach().topk(size)
             is_in = torch.zeros_like(ranks).index_fill(0, leading.indices, 1)
             # Straight through: the pass is of the real circuit, and the gradient of a soft one.
             soft = torch.sigmoid(ranks - leading.values[-1])
