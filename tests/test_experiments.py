@@ -283,7 +283,7 @@ def test_cpu_products_equal_torchs_own(dtype, monkeypatch):
     not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN"
 )
 @pytest.mark.parametrize(
-    ("sliced", "transposed", "intel", "through_onednn"),
+    ("sliced", "transposed", "default_is_faster", "through_onednn"),
     [
         (False, False, False, True),
         (False, False, True, True),
@@ -294,9 +294,9 @@ def test_cpu_products_equal_torchs_own(dtype, monkeypatch):
     ],
 )
 def test_onednn_gets_only_the_layouts_that_it_is_fast_on(
-    sliced, transposed, intel, through_onednn, monkeypatch
+    sliced, transposed, default_is_faster, through_onednn, monkeypatch
 ):
-    monkeypatch.setattr(cpu_products, "_IS_INTEL", intel)
+    monkeypatch.setattr(cpu_products, "_ONEDNN_FOR_TRANSPOSED", not default_is_faster)
     products, product = [], torch.ops.mkldnn._linear_pointwise
     monkeypatch.setattr(
         torch.ops.mkldnn, "_linear_pointwise", lambda *args: products.append(args) or product(*args)

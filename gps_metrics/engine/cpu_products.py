@@ -18,6 +18,8 @@ from torch.overrides import TorchFunctionMode
 HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _IS_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+# Only where the default leaves AVX-512 unused is oneDNN also faster for a transposed weight.
+_ONEDNN_FOR_TRANSPOSED = not _IS_INTEL and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _SMALLEST_WEIGHT = 2**16
 _WIDENED_AT_ONCE = 2**21  # weights; few enough to stay in the cache
 
@@ -85,10 +87,9 @@ class _FrozenProduct(torch.autograd.Function):
 
 
 def _product(inputs: Tensor, weight: Tensor) -> Tensor:
-    # On Intel, the default is faster for a transposed weight, such as GPT-2's. A slice of a wider
-    # weight, as TransformerLens makes of GPT-2's Q, K and V, is neither layout, and oneDNN is a
-    # thousand times slower on it.
-    suits_onednn = weight.is_contiguous() or (weight.T.is_contiguous() and not _IS_INTEL)
+    # GPT-2's weights are transposed. A slice of a wider weight, as TransformerLens makes of its Q,
+    # K and V, is neither layout, and oneDNN is a thousand times slower on it.
+    suits_onednn = weight.is_contiguous() or (weight.T.is_contiguous() and _ONEDNN_FOR_TRANSPOSED)
     needs_backward = torch.is_grad_enabled() and (inputs.requires_grad or weight.requires_grad)
     if needs_backward or not (_HAS_ONEDNN and inputs.is_cpu and suits_onednn):
         return linear(inputs, weight)
