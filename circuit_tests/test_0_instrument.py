@@ -3,9 +3,9 @@
 import pytest
 
 from fixtures.introduction import INSTRUMENT
-from gps_metrics import Inconclusive, logit_diff, patch, sweep, sweep_ablations
+from gps_metrics import Inconclusive, logit_diff, sweep, sweep_ablations
 from gps_metrics.garden_path import strategies
-from gps_metrics.garden_path.instrument import footprint, log_odds, self_patch
+from gps_metrics.garden_path.instrument import footprint, left_by_last_state, log_odds, self_patch
 from gps_metrics.garden_path.properties import Trial, draw_distinct
 
 pytestmark = INSTRUMENT
@@ -92,8 +92,7 @@ def test_patching_a_run_with_itself_does_nothing(circuit_model, few, rounding, c
 @pytest.mark.instrument("I3b")
 def test_patching_the_last_state_restores_everything(circuit_model, few, rounding, claim):
     """Patching the last token's final state leaves none of the gap."""
-    patched = patch(circuit_model, few, circuit_model.layers[-1], at="last", unit="logits")
-    assert claim(max(abs(s.patched - s.clean) for s in patched.scores.values())) <= rounding
+    assert claim(left_by_last_state(circuit_model, few)) <= rounding
 
 
 @pytest.mark.instrument("I4")

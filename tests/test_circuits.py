@@ -29,7 +29,8 @@ from gps_metrics import (
 NODES = Circuit(["L0H1", "L1mlp", "L2H2"])
 EDGES = Circuit(
     [
-        *(f"embed->{target}" for target in ("L0H1q", "L0H1k", "L0H1v", "L1mlp_in", "L2H2k", "L2H2v")),
+        *(f"embed->L0H1{kind}" for kind in "qkv"),
+        *(f"embed->{target}" for target in ("L1mlp_in", "L2H2k", "L2H2v")),
         *(f"{source}->L2H2{kind}" for source in ("L0H1", "L1mlp") for kind in "qkv"),
         *("L0H1->L1mlp_in", "L0H1->output", "L1mlp->output", "L2H2->output"),
     ]

@@ -39,7 +39,7 @@ def test_the_tutorial_works_as_written(tmp_path):
     assert re.findall(r"holds: (\d+)", printed) == ["1", "2", "3", "1"]
     *_, with_curves, with_circuit = sorted(tmp_path.glob("reports/*/report.html"))
     assert "resid@subject, layer 0" in with_curves.read_text()
-    assert "a circuit of 100 edges" in with_circuit.read_text()
+    assert "a circuit of 300 edges" in with_circuit.read_text()
 
 
 def test_the_example_of_surprisal_works_as_written(tmp_path, monkeypatch, capsys):

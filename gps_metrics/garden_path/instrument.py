@@ -1,11 +1,14 @@
 """Measurements of the measuring tool itself, for the study's claims I1 to I3."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
+from torch import Tensor
+
 from gps_metrics.data.measurement import Measurement
-from gps_metrics.data.pairs import Pair
+from gps_metrics.data.pairs import Pair, TokenId
 from gps_metrics.data.sites import Position, Sites
 from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
@@ -23,7 +26,8 @@ from gps_metrics.experiments.arguments import (
     position_of,
     sites_in,
 )
-from gps_metrics.experiments.patching import OTHER, measure_patches, transplant
+from gps_metrics.experiments.metrics import Prediction
+from gps_metrics.experiments.patching import OTHER, measure_patches, patch, transplant
 from gps_metrics.experiments.running import Variant, contents, observe, read, run_variants, write
 
 
@@ -59,6 +63,24 @@ def self_patch(
 
     plans = [(f"self-patch of {describe(group)}", partial(put_back, group)) for group in groups]
     return measure_patches(model, pairs, sites_in(groups), plans, "clean", "logits")
+
+
+def left_by_last_state(model: Model, pairs: Iterable[Pair]) -> float:
+    """How far from the clean run a patch of the last token's final state stays, at worst.
+
+    It goes by ln P of the answer's first token, since later ones read the rest of the prompt too.
+    """
+
+    def first_token(prediction: Prediction) -> Tensor:
+        return prediction.answer_log_probs[0]
+
+    shortened = [
+        replace(item.pair, answer=TokenId(item.continuations("answer")[0][0]), foil=())
+        for item in model.encode(pairs)
+    ]
+    last_state = model.layers[-1].at("last")
+    patched = patch(model, shortened, last_state, unit="logits", metric=first_token)
+    return max(abs(scores.patched - scores.clean) for scores in patched.scores.values())
 
 
 def footprint(
