@@ -18,7 +18,8 @@ Node = Site | str
 def graph(circuit: Circuit) -> Chart:
     """Edges are coloured by what reads them."""
     ends = [end for edge in circuit.edges for end in edge.ends]
-    places = _places([*circuit.nodes, *(end for end in ends if isinstance(end, str))])
+    outermost = [end for end in ends if isinstance(end, str)]
+    places = _places([*circuit.nodes, *outermost], staggered=bool(circuit.edges))
     nodes = [{**place, "name": _short(node), "tip": str(node)} for node, place in places.items()]
     n_rows = max((place["y"] for place in places.values()), default=0) + 1
     x = alt.X("x:Q", axis=None, scale=alt.Scale(domain=[0, 1]))
@@ -44,13 +45,13 @@ def graph(circuit: Circuit) -> Chart:
     ).properties(height=n_rows * _ROW_HEIGHT)
 
 
-def _places(nodes: list[Node]) -> dict[Node, dict[str, float]]:
+def _places(nodes: list[Node], staggered: bool) -> dict[Node, dict[str, float]]:
     places = {}
     in_order = sorted(dict.fromkeys(nodes), key=depth_of)
     for row, (_, grouped) in enumerate(groupby(in_order, key=depth_of)):
         own = list(grouped)
         # Rows are staggered by the golden ratio, so that edges seldom lie on top of each other.
-        shift = 0.2 + 0.6 * (0.5 + row * 0.618) % 0.6
+        shift = 0.2 + 0.6 * (0.5 + row * 0.618) % 0.6 if staggered else 0.5
         for number, node in enumerate(own):
             places[node] = {"x": 0.04 + 0.92 * (number + shift) / len(own), "y": float(row)}
     return places

@@ -1,6 +1,6 @@
 """Results outside a report: what their `.plot()` gives, and how Jupyter shows them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
@@ -20,6 +20,7 @@ from gps_metrics.report.circuit_chart import graph
 from gps_metrics.report.drawing import finished, key_of
 
 _MOST_ROWS = 12
+_EACH_SITE = "Each site's effect"
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,14 @@ def sweep(measured: Sweep) -> Plot:
     except CircuitError:  # some layers or heads are missing
         rows = {}
     if rows and len(measured) > 4 and _is_drawable(rows):
-        return series(marked("Each site's effect", measured.values()), rows, first.unit)
+        return series(marked(_EACH_SITE, measured.values()), rows, first.unit)
     largest = {name_of(key): each for key, each in measured.top(_MOST_ROWS).items()}
-    return dots(f"The {len(largest)} largest effects of {len(measured)}", largest)
+    return dots(_title_of(largest, measured), largest)
+
+
+def _title_of(shown: Sized, measured: Sweep) -> str:
+    is_whole = len(shown) == len(measured)
+    return _EACH_SITE if is_whole else f"The {len(shown)} largest effects of {len(measured)}"
 
 
 def _is_drawable(rows: Mapping[str, Sequence[object]]) -> bool:
@@ -113,7 +119,7 @@ def sweep_table(measured: Sweep) -> str:
     rows = [(escape(name_of(key)), *_value_and_interval(each)) for key, each in largest.items()]
     body = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in rows)
     return (
-        f"<table><caption>The {len(largest)} largest of {len(measured)}</caption><tr><th>site</th>"
+        f"<table><caption>{_title_of(largest, measured)}</caption><tr><th>site</th>"
         f"<th>{marked('effect', measured.values())}</th><th>95% CI</th></tr>{body}</table>"
     )
 
