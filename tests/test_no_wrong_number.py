@@ -144,6 +144,12 @@ def test_a_prompt_that_ends_in_a_space_is_warned_of(gpt2, answers):
         logit_diff(gpt2, [Pair("The keys to the cabinet ", None, *answers)])
 
 
+def test_so_is_a_no_break_space_before_a_word_but_not_before_punctuation(gpt2):
+    logit_diff(gpt2, [Pair("Really\xa0? The keys to the cabinet", None, " are", " is")])
+    with pytest.warns(CircuitWarning, match="no-break space"):
+        logit_diff(gpt2, [Pair("The keys to\xa0the cabinet", None, " are", " is")])
+
+
 def test_so_are_answers_that_the_model_rules_out_but_not_rare_ones(gpt2):
     prompt = "The nurse said that"
     logit_diff(gpt2, [Pair("The senators near the lake", None, " dance", " dances")])

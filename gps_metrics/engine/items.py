@@ -44,6 +44,10 @@ class Item:
         """The tokens of its clean or its corrupted prompt."""
         return self._encode(side).tokens
 
+    def text(self, side: Side) -> str:
+        """That prompt as it is written."""
+        return self._encode(side).text
+
     @cached_property
     def shared(self) -> int:
         """How many tokens the two prompts start with in common."""
@@ -132,7 +136,8 @@ class Item:
         if is_by_index(position) and lengths[0] != lengths[1]:
             raise self.error(
                 f"its prompts have {lengths[0]} and {lengths[1]} tokens, and at={position!r} needs "
-                "equal lengths. Make them equal, or use a named position."
+                "equal lengths. Make them equal, or use a named position; or, for a circuit, "
+                'ablate it to="mean".'
             )
 
     def indices(self, position: Position, side: Side) -> list[int]:

@@ -1,6 +1,7 @@
 """Warnings about input that can be measured, but probably does not mean what was intended."""
 
 import math
+import re
 import warnings
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
@@ -20,6 +21,8 @@ from gps_metrics.experiments.scoring import Run
 _BELOW_CHANCE = 100
 # For each model's weights, the answers and foils that were seen to be possible after some prompt.
 _PLAUSIBLE: WeakKeyDictionary[object, set[tuple[int, ...]]] = WeakKeyDictionary()
+# Before punctuation or digits, as in French, it is meant.
+_NO_BREAK = re.compile(r"[\xa0\u202f][^\W\d]")
 
 
 def warn_of_hooks(model: Model) -> None:
@@ -33,7 +36,7 @@ def warn_of_hooks(model: Model) -> None:
 
 
 def warn_of_prompts(items: Sequence[Item], sides: Sequence[Side]) -> None:
-    """Warn of text that the tokenizer lacks, and of a space that is cut off its word."""
+    """Warn of text that the tokenizer lacks, and of spaces that it does not join to words."""
     unknown = {
         item: text
         for item in items
@@ -52,6 +55,11 @@ def warn_of_prompts(items: Sequence[Item], sides: Sequence[Side]) -> None:
         "its prompt ends in a space, which becomes a token of its own and changes the prediction."
         " End the prompt without it, and start the answer with it.",
     )
+    warn_about(
+        [item for item in items if any(_NO_BREAK.search(item.text(side)) for side in sides)],
+        "its prompt has a no-break space before a word, as pasted text often does, and the model"
+        " reads other tokens than with a plain space. Replace it.",
+    )
 
 
 def _splits_a_word(item: Item, side: Side) -> bool:
@@ -60,7 +68,7 @@ def _splits_a_word(item: Item, side: Side) -> bool:
     starts_a_word = any(
         isinstance(text, str) and (text[:1] == " " or text[:1].isalpha()) for text in answers
     )
-    return starts_a_word and getattr(item.pair, side).endswith(" ")
+    return starts_a_word and item.text(side).endswith(" ")
 
 
 def with_impossible_answers(model: Model, clean_runs: Sequence[Run]) -> list[Item]:
