@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-
-from torch import Tensor
+from typing import SupportsFloat
 
 from gps_metrics.data.measurement import Measurement
 from gps_metrics.data.pairs import Pair, TokenId
@@ -71,7 +70,7 @@ def left_by_last_state(model: Model, pairs: Iterable[Pair]) -> float:
     It goes by ln P of the answer's first token, since later ones read the rest of the prompt too.
     """
 
-    def first_token(prediction: Prediction) -> Tensor:
+    def first_token(prediction: Prediction) -> SupportsFloat:
         return prediction.answer_log_probs[0]
 
     shortened = [
