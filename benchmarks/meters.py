@@ -13,8 +13,8 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from gps_metrics.engine.architecture import blocks_of
-from gps_metrics.engine.cpu_products import CpuProducts
+from gps_metrics.engine.anatomy.architecture import blocks_of
+from gps_metrics.engine.numerics.cpu_products import CpuProducts
 
 T = TypeVar("T")
 ROUNDING = {"float32": 1e-3, "bfloat16": 0.3}  # in logits; the bound of I4

@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from gps_metrics import Head, Model, Pair
-from gps_metrics.data.pairs import Side
+from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.sites import Site
-from gps_metrics.engine.architecture import blocks_of
-from gps_metrics.engine.plain import plain_logits
-from gps_metrics.engine.points import first_tensor
-from gps_metrics.engine.settings import measuring
-from gps_metrics.experiments.arguments import position_of
+from gps_metrics.engine.anatomy.architecture import blocks_of
+from gps_metrics.engine.anatomy.points import first_tensor
+from gps_metrics.engine.executors.plain import plain_logits
+from gps_metrics.engine.numerics.settings import measuring
+from gps_metrics.experiments.harness.arguments import position_of
 
 
 def plain_shift(

@@ -31,7 +31,7 @@ from gps_metrics import (
     load_model,
     sweep,
 )
-from gps_metrics.data.pairs import Side
+from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.sites import Site
 from gps_metrics.experiments.ablation import site_means, sweep_ablations
 from gps_metrics.experiments.controls import mediation, random_heads, random_vectors

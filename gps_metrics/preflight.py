@@ -23,7 +23,7 @@ from transformers.utils import logging
 
 from gps_metrics import CircuitError, Head, Pair, ResidPost, load_model, sweep
 from gps_metrics.data.model_names import ModelName, is_path
-from gps_metrics.engine.tokens import require_vocabulary
+from gps_metrics.engine.text.tokens import require_vocabulary
 from gps_metrics.loading.hardware import allowed_devices, choose_device, choose_dtype
 from gps_metrics.loading.load import Plan, plan
 from gps_metrics.loading.load_errors import one_message, refusal_by_the_hub

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from browser import chromium
-from tiny import tiny_module, word_tokenizer
+from support.browser import chromium
+from support.tiny import tiny_module, word_tokenizer
 
 
 @pytest.fixture(scope="session", autouse=True)

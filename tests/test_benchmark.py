@@ -4,10 +4,10 @@ import json
 from importlib.util import find_spec
 
 import pytest
-from broken_engine import misread
-from fake_gpus import fake_gpus
-from planted import STIMULI
-from tiny import WORDS, tiny_model
+from support.broken_engine import misread
+from support.fake_gpus import fake_gpus
+from support.planted import STIMULI
+from support.tiny import WORDS, tiny_model
 
 from benchmarks import side_by_side, study_sweeps
 from benchmarks.peers.with_hooks import WithHooks

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from fake_gpus import fake_gpus
-from tiny import ENGINES, WORDS, tiny_module, word_tokenizer
+from support.fake_gpus import fake_gpus
+from support.tiny import ENGINES, WORDS, tiny_module, word_tokenizer
 
 from gps_metrics import CircuitError, Head, Pair, ablate, attention, load_model, logit_diff, sweep
 from gps_metrics.engine.memory import GPU_TOKENS

@@ -6,18 +6,19 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-from suite import ROOT
+from support.suite import ROOT
 
 import gps_metrics
 
 MAY_IMPORT = {
     "data": set(),
+    "verdicts": {"data"},
     "engine": {"data", "torch"},
     "loading": {"data", "engine", "torch"},
     "experiments": {"data", "engine", "torch"},
     "garden_path": {"data", "engine", "loading", "experiments", "report"},
-    "report": {"data"},
-    "plugin": {"data", "engine", "loading", "experiments", "report", "pytest", "torch"},
+    "report": {"data", "verdicts"},
+    "plugin": {"data", "verdicts", "engine", "loading", "experiments", "report", "pytest", "torch"},
 }
 
 

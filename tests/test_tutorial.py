@@ -10,7 +10,7 @@ import zipfile
 
 import pytest
 from hatchling.builders.wheel import WheelBuilder
-from suite import ROOT, run
+from support.suite import ROOT, run
 
 import gps_metrics
 

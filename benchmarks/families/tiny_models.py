@@ -1,6 +1,7 @@
 """A tiny random model of any causal family that transformers registers."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -135,9 +136,9 @@ def tiny_module(family: str, **settings: Any) -> Any:
     return module.eval()
 
 
-def word_tokenizer(bos: bool = True) -> Any:
+def word_tokenizer(bos: bool = True, more_tokens: Sequence[str] = ()) -> Any:
     """It reads `WORDS`, and pads on the left. With `bos`, it starts each text with one."""
-    tokens = ["<s>", "</s>", "<unk>", *(f"▁{word}" for word in WORDS)]
+    tokens = ["<s>", "</s>", "<unk>", *(f"▁{word}" for word in WORDS), *more_tokens]
     core = Tokenizer(models.WordLevel({token: n for n, token in enumerate(tokens)}, "<unk>"))
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     if bos:

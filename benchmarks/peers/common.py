@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from gps_metrics import Head, Model, Pair
-from gps_metrics.data.pairs import Side
+from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.sites import Site
-from gps_metrics.engine.items import Item
-from gps_metrics.experiments.arguments import position_of
+from gps_metrics.engine.text.items import Item
+from gps_metrics.experiments.harness.arguments import position_of
 
 
 class Prompts(NamedTuple):

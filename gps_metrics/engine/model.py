@@ -9,17 +9,17 @@ from typing import Any
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.pairs import Pair, by_item
+from gps_metrics.data.inputs.pairs import Pair, by_item
 from gps_metrics.data.sites import Direction, Head, MlpOut, ResidPost, Site
-from gps_metrics.engine.architecture import blocks_of
-from gps_metrics.engine.edges.wiring import Wiring
-from gps_metrics.engine.items import Item
-from gps_metrics.engine.layout import OutOfRange
+from gps_metrics.engine.anatomy.architecture import blocks_of
+from gps_metrics.engine.anatomy.layout import OutOfRange
+from gps_metrics.engine.executors.edges.wiring import Wiring
+from gps_metrics.engine.executors.self_check import SAMPLE_TOKENS
+from gps_metrics.engine.numerics.unembedding import logits_of, require_finite
 from gps_metrics.engine.request import Needs, PromptGroup, Unsupported
 from gps_metrics.engine.runner import ENGINES, Result, Runner, Work
-from gps_metrics.engine.self_check import SAMPLE_TOKENS
-from gps_metrics.engine.tokens import Encoder, require_vocabulary
-from gps_metrics.engine.unembedding import logits_of, require_finite
+from gps_metrics.engine.text.items import Item
+from gps_metrics.engine.text.tokens import Encoder, require_vocabulary
 
 # Three batches of a dozen few-shot pairs: in bfloat16, 0.6 GB for a 1.7B model and 2.6 for 27b.
 _REUSED_TOKENS = 1600

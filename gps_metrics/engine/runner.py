@@ -9,12 +9,12 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.engine.edges.wiring import Wiring
-from gps_metrics.engine.executors import GENERAL, PACKED, REFERENCE, Executors
+from gps_metrics.engine.executors.checked import GENERAL, PACKED, REFERENCE, Executors
+from gps_metrics.engine.executors.edges.wiring import Wiring
+from gps_metrics.engine.executors.packed.executor import require_unhooked
 from gps_metrics.engine.memory import Memory, is_out_of_memory
-from gps_metrics.engine.packed.executor import require_unhooked
+from gps_metrics.engine.numerics.settings import eager_attention, measuring
 from gps_metrics.engine.request import Needs, Prompt, PromptGroup, Runs, Unsupported
-from gps_metrics.engine.settings import eager_attention, measuring
 
 Result = TypeVar("Result")
 # Given a batch's runs and its groups' indices, it gives a result for each group in turn.

@@ -6,16 +6,17 @@ from functools import partial
 from numbers import Real
 from typing import Literal
 
-from gps_metrics.data.circuits import Circuit
 from gps_metrics.data.errors import CircuitError, Inconclusive
-from gps_metrics.data.measurement import Measurement, Scores
-from gps_metrics.data.pairs import Pair, by_item
+from gps_metrics.data.inputs.pairs import Pair, by_item
+from gps_metrics.data.results.circuits import Circuit
+from gps_metrics.data.results.measurement import Measurement, Scores
+from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import AttnOut, Head, Position, Site, Sites, as_sites
-from gps_metrics.data.sweeps import Sweep
-from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, Runs
-from gps_metrics.experiments.arguments import (
+from gps_metrics.engine.text.items import Item
+from gps_metrics.experiments.circuits.remainders import NOTHING, Remainder, Trial
+from gps_metrics.experiments.harness.arguments import (
     Group,
     check,
     describe,
@@ -25,11 +26,12 @@ from gps_metrics.experiments.arguments import (
     require_model,
     sites_in,
 )
-from gps_metrics.experiments.circuit_runs import NOTHING, Remainder, Trial
-from gps_metrics.experiments.fills import Fill, Filling, Means, filling_for, require_fill
-from gps_metrics.experiments.fills import site_means as site_means  # released under this path
-from gps_metrics.experiments.metrics import Metric, scorer_for
-from gps_metrics.experiments.running import contents, intervene
+from gps_metrics.experiments.harness.loop import contents, intervene
+from gps_metrics.experiments.harness.values import Fill, Filling, Means, filling_for, require_fill
+from gps_metrics.experiments.harness.values import (
+    site_means as site_means,  # released under this path
+)
+from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
 
 
 def ablate(

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.measurement import Measurement
-from gps_metrics.data.pairs import Pair, Side
+from gps_metrics.data.inputs.pairs import Pair, Side
+from gps_metrics.data.results.measurement import Measurement
+from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import Position, Site, Sites
-from gps_metrics.data.sweeps import Sweep
-from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
+from gps_metrics.engine.numerics.unembedding import require_finite
 from gps_metrics.engine.request import Edit, Needs, Progress, Runs, Whole
-from gps_metrics.engine.unembedding import require_finite
-from gps_metrics.experiments import doubts
-from gps_metrics.experiments.arguments import (
+from gps_metrics.engine.text.items import Item
+from gps_metrics.experiments.harness import input_warnings as doubts
+from gps_metrics.experiments.harness.arguments import (
     Group,
     check,
     describe,
@@ -26,9 +26,7 @@ from gps_metrics.experiments.arguments import (
     require_side,
     sites_in,
 )
-from gps_metrics.experiments.metrics import Metric, kl_from_clean, scorer_for
-from gps_metrics.experiments.patching import OTHER, Unit, as_shifts, require_unit
-from gps_metrics.experiments.running import (
+from gps_metrics.experiments.harness.loop import (
     Variant,
     beside_clean,
     in_batches,
@@ -36,7 +34,9 @@ from gps_metrics.experiments.running import (
     run_variants,
     warn_of_late_sites,
 )
-from gps_metrics.experiments.scoring import Run, Scorer
+from gps_metrics.experiments.metrics.predictions import Metric, kl_from_clean, scorer_for
+from gps_metrics.experiments.metrics.scoring import Run, Scorer
+from gps_metrics.experiments.patching import OTHER, Unit, as_shifts, require_unit
 
 # A backward pass keeps every activation of its tokens, so this bounds the memory.
 _TOKENS_AT_ONCE = 256

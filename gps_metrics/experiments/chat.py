@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from jinja2 import TemplateError
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.pairs import Answer, Answers, Pair, Place, Side, Span
-from gps_metrics.engine.items import Item
+from gps_metrics.data.inputs.pairs import Answer, Answers, Pair, Place, Side, Span
 from gps_metrics.engine.model import Model
+from gps_metrics.engine.text.items import Item
 
 _PLACEHOLDER = "\ue000"  # for private use, and so in no template
 

@@ -8,16 +8,22 @@ import torch
 from torch.nn.functional import normalize
 
 from gps_metrics.data.errors import Inconclusive
-from gps_metrics.data.measurement import SEED, Measurement
-from gps_metrics.data.pairs import Pair
+from gps_metrics.data.inputs.pairs import Pair
+from gps_metrics.data.results.measurement import SEED, Measurement
+from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import Head, Position, Sites, as_sites
-from gps_metrics.data.sweeps import Sweep
-from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, Runs
-from gps_metrics.experiments.arguments import Group, describe, groups_by_key, located, sites_in
+from gps_metrics.engine.text.items import Item
+from gps_metrics.experiments.harness.arguments import (
+    Group,
+    describe,
+    groups_by_key,
+    located,
+    sites_in,
+)
+from gps_metrics.experiments.harness.loop import Plan, read, write
 from gps_metrics.experiments.patching import measure_patches, transplant
-from gps_metrics.experiments.running import Plan, read, write
 
 DRAWS = 20
 

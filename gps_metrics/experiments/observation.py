@@ -5,17 +5,17 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.measurement import Measurement
-from gps_metrics.data.pairs import Pair, Side, name_of_side
+from gps_metrics.data.inputs.pairs import Pair, Side, name_of_side
+from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Head, Position, as_sites
-from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
+from gps_metrics.engine.numerics.unembedding import require_finite
 from gps_metrics.engine.request import Pattern, Readout, Request, Runs
-from gps_metrics.engine.unembedding import require_finite
-from gps_metrics.experiments.answers import LogOdds
-from gps_metrics.experiments.arguments import check, located, require_model, require_side
-from gps_metrics.experiments.metrics import Metric, scorer_for
-from gps_metrics.experiments.running import contents, intervene, observe
+from gps_metrics.engine.text.items import Item
+from gps_metrics.experiments.harness.arguments import check, located, require_model, require_side
+from gps_metrics.experiments.harness.loop import contents, intervene, observe
+from gps_metrics.experiments.metrics.answers import LogOdds
+from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
 
 
 def logit_diff(model: Model, pairs: Iterable[Pair], *, on: Side = "clean") -> Measurement:

@@ -7,13 +7,13 @@ from importlib import import_module
 from typing import Any, Literal
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.measurement import Measurement, Scores
-from gps_metrics.data.pairs import Pair, Side, name_of_side
+from gps_metrics.data.inputs.pairs import Pair, Side, name_of_side
+from gps_metrics.data.results.measurement import Measurement, Scores
 from gps_metrics.data.sites import Position, Site, Sites
-from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, Runs
-from gps_metrics.experiments.arguments import (
+from gps_metrics.engine.text.items import Item
+from gps_metrics.experiments.harness.arguments import (
     Group,
     check,
     describe,
@@ -22,9 +22,9 @@ from gps_metrics.experiments.arguments import (
     require_side,
     sites_in,
 )
-from gps_metrics.experiments.metrics import Metric, scorer_for
-from gps_metrics.experiments.running import Plan, Route, contents, intervene, read, write
-from gps_metrics.experiments.scoring import Scorer
+from gps_metrics.experiments.harness.loop import Plan, Route, contents, intervene, read, write
+from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
+from gps_metrics.experiments.metrics.scoring import Scorer
 
 Unit = Literal["share", "logits", "raw"]
 OTHER: dict[Side, Side] = {"clean": "corrupted", "corrupted": "clean"}

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from gps_metrics.data.circuits import OUTPUT
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.measurement import Measurement
-from gps_metrics.data.pairs import Pair, Side
+from gps_metrics.data.inputs.pairs import Pair, Side
+from gps_metrics.data.results.circuits import OUTPUT
+from gps_metrics.data.results.measurement import Measurement
+from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import (
     Head,
     HeadInput,
@@ -20,11 +21,10 @@ from gps_metrics.data.sites import (
     Sites,
     as_sites,
 )
-from gps_metrics.data.sweeps import Sweep
-from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, Readout, Request, Runs
-from gps_metrics.experiments.arguments import (
+from gps_metrics.engine.text.items import Item
+from gps_metrics.experiments.harness.arguments import (
     Group,
     describe,
     groups_by_key,
@@ -32,7 +32,7 @@ from gps_metrics.experiments.arguments import (
     require_side,
     sites_in,
 )
-from gps_metrics.experiments.metrics import Metric
+from gps_metrics.experiments.metrics.predictions import Metric
 from gps_metrics.experiments.patching import Unit, measure_patches, transplant
 
 

@@ -3,23 +3,23 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.formulas import Region
-from gps_metrics.data.measurement import Count, Measurement
-from gps_metrics.data.pairs import Pair, Side, Span
+from gps_metrics.data.inputs.formulas import Region
+from gps_metrics.data.inputs.pairs import Pair, Side, Span
+from gps_metrics.data.inputs.suites import Suite
+from gps_metrics.data.inputs.writing_systems import SPACED_WORD_OR_CHARACTER
+from gps_metrics.data.results.measurement import Count, Measurement
+from gps_metrics.data.results.word_surprisals import WordSurprisal, WordSurprisals
 from gps_metrics.data.sites import Position
-from gps_metrics.data.suites import Suite
-from gps_metrics.data.word_surprisals import WordSurprisal, WordSurprisals
-from gps_metrics.data.writing_systems import SPACED_WORD_OR_CHARACTER
-from gps_metrics.engine.items import Item
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import FINAL_STATE, Needs, Progress, Readout, Request, Runs
-from gps_metrics.engine.tokens import Encoded
-from gps_metrics.experiments import doubts
-from gps_metrics.experiments.arguments import check, require_model, require_side
-from gps_metrics.experiments.log_probs import log_probs_of
+from gps_metrics.engine.text.items import Item
+from gps_metrics.engine.text.tokens import Encoded
+from gps_metrics.experiments.harness import input_warnings as doubts
+from gps_metrics.experiments.harness.arguments import check, require_model, require_side
+from gps_metrics.experiments.harness.loop import contents, in_batches, intervene
+from gps_metrics.experiments.metrics.log_probs import log_probs_of
+from gps_metrics.experiments.metrics.surprisal import BOS_REMEDY, Stretch, surprisal_of
 from gps_metrics.experiments.observation import score
-from gps_metrics.experiments.running import contents, in_batches, intervene
-from gps_metrics.experiments.surprisal_metric import BOS_REMEDY, Stretch, surprisal_of
 
 
 def surprisal(

@@ -4,13 +4,13 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.pairs import Pair, Side
+from gps_metrics.data.inputs.pairs import Pair, Side
+from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import Position, Sites
-from gps_metrics.data.sweeps import Sweep
 from gps_metrics.engine.model import Model
-from gps_metrics.experiments.arguments import groups_by_key, is_a_count
 from gps_metrics.experiments.attribution import estimate_each
-from gps_metrics.experiments.metrics import Metric
+from gps_metrics.experiments.harness.arguments import groups_by_key, is_a_count
+from gps_metrics.experiments.metrics.predictions import Metric
 from gps_metrics.experiments.patching import Unit, patch_each
 
 # A site may have this many times its estimate, or more if the sites measured so far suggest it.

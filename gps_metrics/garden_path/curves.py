@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from gps_metrics.data.errors import Inconclusive
-from gps_metrics.data.measurement import Measurement
-from gps_metrics.data.pairs import Pair, Side
+from gps_metrics.data.inputs.pairs import Pair, Side
+from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Head
 from gps_metrics.engine.model import Model
 from gps_metrics.experiments.sweeping import sweep

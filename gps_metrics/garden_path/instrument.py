@@ -6,17 +6,16 @@ from functools import partial
 from statistics import fmean
 from typing import SupportsFloat
 
-from gps_metrics.data.measurement import Measurement
-from gps_metrics.data.pairs import Pair, TokenId
+from gps_metrics.data.inputs.pairs import Pair, TokenId
+from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Position, Sites
-from gps_metrics.engine.items import Item
+from gps_metrics.engine.executors.plain import plain_logits
 from gps_metrics.engine.model import Model
-from gps_metrics.engine.plain import plain_logits
+from gps_metrics.engine.numerics.settings import eager_attention, measuring
+from gps_metrics.engine.numerics.unembedding import require_finite
 from gps_metrics.engine.request import Edit, Prompt, Runs
-from gps_metrics.engine.settings import eager_attention, measuring
-from gps_metrics.engine.unembedding import require_finite
-from gps_metrics.experiments.answers import LogOdds
-from gps_metrics.experiments.arguments import (
+from gps_metrics.engine.text.items import Item
+from gps_metrics.experiments.harness.arguments import (
     Group,
     check,
     describe,
@@ -25,9 +24,17 @@ from gps_metrics.experiments.arguments import (
     position_of,
     sites_in,
 )
-from gps_metrics.experiments.metrics import Prediction
+from gps_metrics.experiments.harness.loop import (
+    Variant,
+    contents,
+    observe,
+    read,
+    run_variants,
+    write,
+)
+from gps_metrics.experiments.metrics.answers import LogOdds
+from gps_metrics.experiments.metrics.predictions import Prediction
 from gps_metrics.experiments.patching import OTHER, measure_patches, patch, transplant
-from gps_metrics.experiments.running import Variant, contents, observe, read, run_variants, write
 
 
 def log_odds(model: Model, pairs: Iterable[Pair]) -> Measurement:

@@ -5,7 +5,7 @@ import unicodedata
 from os.path import commonprefix
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.pairs import Span, find_word
+from gps_metrics.data.inputs.pairs import Span, find_word
 
 POSITIONS = ("ambiguous", "disambiguating", "end", "quoted", "last")
 _WORD = re.compile(r"\w+(?:['\u2019-]\w+)*")

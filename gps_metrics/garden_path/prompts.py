@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from gps_metrics.data.errors import NotApplicable
-from gps_metrics.data.pairs import Pair, Span
+from gps_metrics.data.inputs.pairs import Pair, Span
 from gps_metrics.garden_path.positions import sentence_positions
 from gps_metrics.garden_path.stimuli import Control, Item, Stimuli
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from gps_metrics.data.errors import Inconclusive
-from gps_metrics.data.measurement import Count
+from gps_metrics.data.results.measurement import Count
 from gps_metrics.engine.model import Model
 from gps_metrics.experiments.observation import logit_diff, require_answers, unpatched_scores
 from gps_metrics.garden_path.prompts import Prompts

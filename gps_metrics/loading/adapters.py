@@ -12,8 +12,8 @@ from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.files import read_json
-from gps_metrics.data.measurement import SEED
 from gps_metrics.data.model_names import is_path
+from gps_metrics.data.results.measurement import SEED
 from gps_metrics.loading.precision import rounded_without_bias, warn_of_rounding
 
 _CONFIG = "adapter_config.json"

@@ -3,7 +3,7 @@
 import torch
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.engine.cpu_products import HAS_BFLOAT16
+from gps_metrics.engine.numerics.cpu_products import HAS_BFLOAT16
 
 _DRIVER_ERRORS = (AssertionError, RuntimeError, torch.cuda.DeferredCudaCallError)
 

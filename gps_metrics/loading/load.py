@@ -17,7 +17,7 @@ from transformers.utils import cached_file
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.model_names import is_path, split_revision
 from gps_metrics.engine.model import Model, require_engine
-from gps_metrics.engine.tokens import require_vocabulary
+from gps_metrics.engine.text.tokens import require_vocabulary
 from gps_metrics.loading import adapters
 from gps_metrics.loading.hardware import allowed_devices, choose_device, choose_dtype
 from gps_metrics.loading.load_errors import one_message

@@ -11,7 +11,7 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.model_names import is_path
 from gps_metrics.engine.memory import is_out_of_memory
-from gps_metrics.engine.settings import quiet_transformers
+from gps_metrics.engine.numerics.settings import quiet_transformers
 
 _SECONDS_TO_WAIT = 10
 

@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 
-from gps_metrics.plugin import hookspecs, report_folder
+from gps_metrics.plugin import hookspecs
 from gps_metrics.plugin.collecting import KINDS, Collector
 from gps_metrics.plugin.fixtures import (
     _circuit_claim,
@@ -20,11 +20,12 @@ from gps_metrics.plugin.fixtures import (
     claim,
 )
 from gps_metrics.plugin.gaps import Gaps
-from gps_metrics.plugin.mishaps import Mishaps
 from gps_metrics.plugin.options import SETTINGS, Settings, pytest_addoption, require_joined_flags
-from gps_metrics.plugin.recording import Recorder
 from gps_metrics.plugin.results import ResultMaker
-from gps_metrics.plugin.workers import Distributor, is_controller
+from gps_metrics.plugin.session import report_folder
+from gps_metrics.plugin.session.problems import Mishaps
+from gps_metrics.plugin.session.recording import Recorder
+from gps_metrics.plugin.session.workers import Distributor, is_controller
 
 __all__ = [
     "_circuit_claim",

@@ -6,13 +6,13 @@ from typing import Any, SupportsFloat
 
 import pytest
 
-from gps_metrics.data.circuits import Circuit
 from gps_metrics.data.errors import CircuitError, Inconclusive
-from gps_metrics.data.figures import finite, weights_of
-from gps_metrics.data.judging import meets_bound
-from gps_metrics.data.measurement import Count, Measurement
-from gps_metrics.data.record import Bound, ClaimRecord, Subject
+from gps_metrics.data.results.circuits import Circuit
+from gps_metrics.data.results.measurement import Count, Measurement
 from gps_metrics.plugin import plots
+from gps_metrics.verdicts.figures import finite, weights_of
+from gps_metrics.verdicts.judging import meets_bound
+from gps_metrics.verdicts.record import Bound, ClaimRecord, Subject
 
 _APPROX: Any = type(pytest.approx(0.0))
 

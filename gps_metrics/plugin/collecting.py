@@ -8,9 +8,9 @@ from itertools import filterfalse
 import pytest
 
 from gps_metrics.data.model_names import slug
-from gps_metrics.data.record import ClaimRecord, Group
 from gps_metrics.plugin.claims import ClaimState
 from gps_metrics.plugin.options import Settings
+from gps_metrics.verdicts.record import ClaimRecord, Group
 
 KINDS = {
     "instrument": "a claim about the measuring tool, which holds on any causal model",

@@ -14,8 +14,8 @@ from types import CodeType, FrameType
 import pytest
 
 from gps_metrics.data.errors import CircuitError, Inconclusive, NotApplicable
-from gps_metrics.data.judging import Ending, How
 from gps_metrics.plugin.snapshots import Incomparable
+from gps_metrics.verdicts.judging import Ending, How
 
 _STOPS: dict[type[BaseException], How] = {  # subclasses before their bases
     Incomparable: "incomparable",

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 import pytest
 from syrupy.assertion import SnapshotAssertion
 
-from gps_metrics.data.baseline import Baseline, BaselineInUse
-from gps_metrics.data.baseline_files import names_on_record, snapshot_name
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.figures import Snapshot
 from gps_metrics.plugin.claims import Claim, ClaimState
 from gps_metrics.plugin.collecting import CLAIM
 from gps_metrics.plugin.options import SETTINGS, Settings
 from gps_metrics.plugin.snapshots import Expected, Incomparable
+from gps_metrics.verdicts.baselines.files import names_on_record, snapshot_name
+from gps_metrics.verdicts.baselines.in_use import Baseline, BaselineInUse
+from gps_metrics.verdicts.figures import Snapshot
 
 if TYPE_CHECKING:
     from gps_metrics.engine.model import Model
@@ -39,7 +39,7 @@ def baseline(pytestconfig: pytest.Config, _circuit_model_name: str) -> Baseline:
 @pytest.fixture(scope="session")
 def circuit_model(pytestconfig: pytest.Config, _circuit_model_name: str) -> Iterator["Model"]:
     """Each model of --circuit-model in turn, one in memory at a time."""
-    from gps_metrics.experiments import running
+    from gps_metrics.experiments.harness import loop as running
     from gps_metrics.plugin import loading
 
     settings = pytestconfig.stash[SETTINGS]

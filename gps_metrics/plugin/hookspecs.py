@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from gps_metrics.data.introduction import Introduction
+from gps_metrics.verdicts.introduction import Introduction
 
 if TYPE_CHECKING:
     from gps_metrics.engine.model import Model

@@ -12,8 +12,6 @@ import torch
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.model_names import split_revision
-from gps_metrics.data.record import ModelRecord, Shape
-from gps_metrics.data.versions import installed_versions
 from gps_metrics.engine.model import Model
 from gps_metrics.loading.fingerprint import fingerprint_of
 from gps_metrics.loading.hardware import allowed_devices, choose_dtype, gpus_among
@@ -21,6 +19,8 @@ from gps_metrics.loading.load import load_model
 from gps_metrics.loading.placement import gpus_hold
 from gps_metrics.loading.sharing import share_of_machine
 from gps_metrics.plugin.options import SETTINGS, Settings
+from gps_metrics.verdicts.record import ModelRecord, Shape
+from gps_metrics.verdicts.versions import installed_versions
 
 _HOOK = "pytest_circuit_load_model"
 

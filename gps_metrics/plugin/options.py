@@ -10,13 +10,18 @@ from typing import Any
 import pytest
 from pydantic import BaseModel
 
-from gps_metrics.data.baseline import BaselineInUse
-from gps_metrics.data.baseline_files import fingerprint, folder_of, names_on_record, why_misplaced
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.folders import locked_for_reading
 from gps_metrics.data.model_names import ModelName, slug, split_revision
-from gps_metrics.data.record import ModelRecord, StimulusSet
-from gps_metrics.data.stored_baseline import read_baseline
+from gps_metrics.verdicts.baselines.files import (
+    fingerprint,
+    folder_of,
+    names_on_record,
+    why_misplaced,
+)
+from gps_metrics.verdicts.baselines.folders import locked_for_reading
+from gps_metrics.verdicts.baselines.in_use import BaselineInUse
+from gps_metrics.verdicts.baselines.stored import read_baseline
+from gps_metrics.verdicts.record import ModelRecord, StimulusSet
 
 _OPTIONS = {
     "baseline": ("NAME", "hold the model to that model's baseline, and to the claims about it"),

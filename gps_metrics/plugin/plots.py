@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat
 
-from gps_metrics.data.circuits import Circuit
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.figures import Dots, Words, dot_row, finite, marked
-from gps_metrics.data.measurement import Measurement
-from gps_metrics.data.record import Attachment
+from gps_metrics.data.results.circuits import Circuit
+from gps_metrics.data.results.measurement import Measurement
+from gps_metrics.verdicts.figures import Dots, Words, dot_row, finite, marked
+from gps_metrics.verdicts.record import Attachment
 
 Rows = Mapping[str, Measurement | Sequence[Measurement]]
 

@@ -9,19 +9,19 @@ from typing import Any
 import pytest
 from pydantic import BaseModel
 
-from gps_metrics.data.baseline import BaselineInUse
-from gps_metrics.data.comparison import change_from
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.expectations import expectations_of
-from gps_metrics.data.judging import Ending, How, judge, meets_bound
-from gps_metrics.data.record import ClaimRecord, ModelRecord
 from gps_metrics.plugin.claims import ClaimState
 from gps_metrics.plugin.collecting import CLAIM, CLAIM_FIXTURE, Collector
 from gps_metrics.plugin.endings import Checks, ending_of, watching_for_checks
 from gps_metrics.plugin.gaps import Gaps
-from gps_metrics.plugin.junit import RED
 from gps_metrics.plugin.options import Settings
+from gps_metrics.plugin.session.junit import RED
 from gps_metrics.report.terminal import failure
+from gps_metrics.verdicts.baselines.in_use import BaselineInUse
+from gps_metrics.verdicts.comparison import change_from
+from gps_metrics.verdicts.expectations import expectations_of
+from gps_metrics.verdicts.judging import Ending, How, judge, meets_bound
+from gps_metrics.verdicts.record import ClaimRecord, ModelRecord
 
 _REPORT_ATTRIBUTE = "circuit_result"
 _CHECKS = pytest.StashKey[Checks]()

@@ -11,12 +11,12 @@ from syrupy.assertion import SnapshotAssertion
 from syrupy.data import SnapshotCollections
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
-from gps_metrics.data.baseline_files import snapshot_text
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.figures import Series, Snapshot, as_series, marked
-from gps_metrics.data.record import Attachment
 from gps_metrics.plugin.claims import Claim, ClaimState
-from gps_metrics.report.drift import departures
+from gps_metrics.report.wording.drift import departures
+from gps_metrics.verdicts.baselines.files import snapshot_text
+from gps_metrics.verdicts.figures import Series, Snapshot, as_series, marked
+from gps_metrics.verdicts.record import Attachment
 
 _MOST_LINES = 8
 _FEWEST_DECIMALS = 5  # that a stored snapshot may have

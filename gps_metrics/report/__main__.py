@@ -7,10 +7,10 @@ from pathlib import Path
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.files import read_json, write_whole
 from gps_metrics.data.model_names import slug
-from gps_metrics.data.record import Run
-from gps_metrics.report import labels
 from gps_metrics.report.page import figures
+from gps_metrics.report.wording import labels
 from gps_metrics.report.writing import write_views
+from gps_metrics.verdicts.record import Run
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator
 
-from gps_metrics.data.record import ClaimRecord, ModelRecord, Run
-from gps_metrics.report import labels, numbers, provenance
-from gps_metrics.report.changes import VALUE_HEADER, Changes, changes_of
-from gps_metrics.report.items import worst_items
-from gps_metrics.report.leaders import rankings
-from gps_metrics.report.outcome import outcome_of, outcome_of_run
-from gps_metrics.report.terms import terms_of
+from gps_metrics.report.wording import labels, numbers, provenance
+from gps_metrics.report.wording.changes import VALUE_HEADER, Changes, changes_of
+from gps_metrics.report.wording.items import worst_items
+from gps_metrics.report.wording.leaders import rankings
+from gps_metrics.report.wording.outcome import outcome_of, outcome_of_run
+from gps_metrics.report.wording.terms import terms_of
+from gps_metrics.verdicts.record import ClaimRecord, ModelRecord, Run
 
 _COLUMNS = (labels.name, numbers.measured, numbers.interval, numbers.needs, numbers.published)
 _MOST_LINES = 30

@@ -8,16 +8,17 @@ from typing import SupportsFloat
 
 import vl_convert
 
-from gps_metrics.data.circuits import Circuit
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.figures import Snapshot, as_series, dot_row, marked
-from gps_metrics.data.measurement import Measurement
+from gps_metrics.data.results.circuits import Circuit
+from gps_metrics.data.results.measurement import Measurement
+from gps_metrics.data.results.sweeps import Sweep, name_of
+from gps_metrics.data.results.word_surprisals import WordSurprisal
 from gps_metrics.data.sites import Site
-from gps_metrics.data.sweeps import Sweep, name_of
-from gps_metrics.data.word_surprisals import WordSurprisal
-from gps_metrics.report import charts, numbers
-from gps_metrics.report.circuit_chart import graph
-from gps_metrics.report.drawing import finished, key_of
+from gps_metrics.report.graphics import charts
+from gps_metrics.report.graphics.circuit_chart import graph
+from gps_metrics.report.graphics.drawing import finished, key_of
+from gps_metrics.report.wording import numbers
+from gps_metrics.verdicts.figures import Snapshot, as_series, dot_row, marked
 
 _MOST_ROWS = 12
 _EACH_SITE = "Each site's effect"

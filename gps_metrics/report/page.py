@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from gps_metrics.data.model_names import slug
-from gps_metrics.data.record import ClaimRecord, Group, ModelRecord, Run
-from gps_metrics.report import items, labels, numbers, outcome, provenance
-from gps_metrics.report.changes import VALUE_HEADER, Changes, changes_of
-from gps_metrics.report.leaders import Ranking, rankings
-from gps_metrics.report.tables import Table, tables_of
-from gps_metrics.report.terms import terms_of
+from gps_metrics.report.wording import items, labels, numbers, outcome, provenance
+from gps_metrics.report.wording.changes import VALUE_HEADER, Changes, changes_of
+from gps_metrics.report.wording.leaders import Ranking, rankings
+from gps_metrics.report.wording.tables import Table, tables_of
+from gps_metrics.report.wording.terms import terms_of
+from gps_metrics.verdicts.record import ClaimRecord, Group, ModelRecord, Run
 
 if TYPE_CHECKING:
-    from gps_metrics.report.drawing import Figure
+    from gps_metrics.report.graphics.drawing import Figure
 
 
 @dataclass
@@ -71,13 +71,13 @@ def _section(model: ModelRecord | None, claims: list[ClaimRecord], among_others:
 def figures(model: ModelRecord | None, claims: list[ClaimRecord]) -> list["Figure"]:
     if all(attachment.kind == "table" for claim in claims for attachment in claim.attachments):
         return []
-    from gps_metrics.report.drawing import figures_of  # Altair takes a second to import
+    from gps_metrics.report.graphics.drawing import figures_of  # Altair takes a second to import
 
     return figures_of(model, claims)
 
 
 def _trends(run: Run) -> list["Figure"]:
-    from gps_metrics.report.drawing import trends
+    from gps_metrics.report.graphics.drawing import trends
 
     return trends(run)
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from gps_metrics.data.record import ClaimRecord, ModelRecord, Run
-from gps_metrics.report import labels, numbers
-from gps_metrics.report.changes import VALUE_HEADER, Changes, changes_of
-from gps_metrics.report.items import worst_items
-from gps_metrics.report.leaders import rankings
-from gps_metrics.report.outcome import outcome_of, outcome_of_run, tone_of
+from gps_metrics.report.wording import labels, numbers
+from gps_metrics.report.wording.changes import VALUE_HEADER, Changes, changes_of
+from gps_metrics.report.wording.items import worst_items
+from gps_metrics.report.wording.leaders import rankings
+from gps_metrics.report.wording.outcome import outcome_of, outcome_of_run, tone_of
+from gps_metrics.verdicts.record import ClaimRecord, ModelRecord, Run
 
 Line = tuple[str, str | None]  # text and colour
 _HEADER = ("", "", "measured", "95% CI", "needs", "publ.", "")

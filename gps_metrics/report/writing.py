@@ -4,8 +4,8 @@ from pathlib import Path
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.files import write_whole
-from gps_metrics.data.record import Run
 from gps_metrics.report.markdown import markdown
+from gps_metrics.verdicts.record import Run
 
 RECORD, SUMMARY, PAGE = "run.json", "summary.md", "report.html"
 # What each file has had in it in every release.

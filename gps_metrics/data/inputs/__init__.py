@@ -1,0 +1,1 @@
+"""What users bring: pairs and suites, and the files that hold them."""

@@ -1,0 +1,158 @@
+"""Pairs from a user's file. docs/files.md describes the formats."""
+
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from gps_metrics.data.errors import CircuitError, CircuitWarning, raise_all
+from gps_metrics.data.inputs.pair_columns import Columns, WordNumbers
+from gps_metrics.data.inputs.pair_rows import RowReader
+from gps_metrics.data.inputs.pairs import Pair, each_of
+from gps_metrics.data.inputs.tables import (
+    Row,
+    Table,
+    is_json,
+    plain,
+    read_table,
+    to_add,
+    with_nested,
+)
+
+_NAME_OF_IDS = re.compile(r"(^|[^a-z])(idx|idxs|ids?|index|indices|tokens?)$")
+
+
+def load_pairs(
+    path: str | Path,
+    *,
+    columns: Mapping[str, str] | None = None,
+    positions: Iterable[str] = (),
+    split: str | None = None,
+    leading_space: bool = True,
+    word_numbers: WordNumbers | None = None,
+    token_ids: bool | None = None,
+    prefix: str = "",
+) -> list[Pair]:
+    """Read pairs from a CSV, TSV, JSON or JSON Lines file, in the file's order.
+
+    Args:
+        path: a file with the column clean and, as experiments need them, corrupted, answer and
+            foil; or one of BLiMP or SAP. Its other columns stay on each pair, as attributes.
+        columns: maps those names, or id, split or label, to the file's own, which in JSON may be
+            nested ("rewrite.target.str"). A subject fills the "{}" in each prompt.
+        positions: columns that hold words of the prompt, besides any headed `position:NAME`.
+        split: keep only the rows whose split column has this value.
+        leading_space: spreadsheets lose leading spaces, so an answer that starts with a letter
+            gets one, unless this is false or no space would follow the prompt.
+        word_numbers: maps a position's name to the column with its word's number, counted from 1,
+            or to two such columns, for the clean and the corrupted prompt.
+        token_ids: whether answers and foils are token ids. By default they are text, with a
+            warning if they look like ids.
+        prefix: text to put before every prompt, such as a space. Positions stay on their words.
+    """
+    path = Path(path).expanduser()
+    position_columns = [positions] if isinstance(positions, str) else list(positions)
+    layout = Columns(columns or {}, position_columns, word_numbers or {}, bool(token_ids))
+    table = read_table(path, layout.missing)
+    _require_alike(path, table, layout)
+    reader = RowReader(layout, is_json(path), leading_space, bool(token_ids), prefix)
+    shared_places = table.beside.get("word_idxs") or {}
+    pairs, problems = {}, []
+    for number, row in table.rows.items():
+        origin = f"{path}, row {number}"
+        try:
+            pair = reader.pair(row, shared_places)
+            pairs[number] = pair._noting(origin=origin, counted_in=_counted_in(pair, table.beside))
+        except CircuitError as error:
+            problems.append(f"{origin}: {error}")
+    raise_all(problems)
+    distinct = _distinct(path, pairs)
+    if token_ids is None:
+        first_row = with_nested(next(iter(table.rows.values())))
+        _warn_of_ids(path, distinct, layout.of_fields(first_row).get("answer", ""))
+    _warn_of_blanks(path, distinct)
+    return distinct if split is None else _in_split(path, distinct, str(split))
+
+
+def _require_alike(path: Path, table: Table, layout: Columns) -> None:
+    """A file may do without corrupted prompts or answers, but then in every row."""
+    fields = {number: layout.of_fields(with_nested(row)) for number, row in table.rows.items()}
+    in_some = {field for own in fields.values() for field in own}
+    problems = []
+    for number, own in fields.items():
+        needed = ["corrupted"] if "label" in own else ["corrupted", "answer", "foil"]
+        if lacking := [layout.name_of(field) for field in needed if field in in_some - set(own)]:
+            problems.append(f"{path}, row {number}: it lacks {to_add(lacking)}.")
+    raise_all(problems)
+
+
+def _warn_of_ids(path: Path, pairs: list[Pair], answer_column: str) -> None:
+    """Digits may be ids if their column's name says so, or if they would run on from a word."""
+    answers = [each for pair in pairs for each in (*each_of(pair.answer), *each_of(pair.foil))]
+    are_digits = bool(answers) and all(str(answer).isdecimal() for answer in answers)
+    run_on = any(re.search(r"[A-Za-z]\Z", pair.clean) for pair in pairs)
+    if are_digits and (run_on or _NAME_OF_IDS.search(plain(answer_column))):
+        message = (
+            f'{path}: the answers in "{answer_column}", such as {answers[0]}, are read as digits '
+            "that follow the prompt with no space. If they are token ids, pass token_ids=True; if "
+            "they are meant as text, token_ids=False."
+        )
+        warnings.warn(message, CircuitWarning, stacklevel=3)
+
+
+def _warn_of_blanks(path: Path, pairs: list[Pair]) -> None:
+    if all("{}" in pair.clean for pair in pairs):
+        message = (
+            f'{path}: every prompt has a "{{}}" in it, which the model reads as it stands. If it '
+            'is a blank, name the column that fills it: columns={"subject": ...}.'
+        )
+        warnings.warn(message, CircuitWarning, stacklevel=3)
+
+
+def _counted_in(pair: Pair, beside: Row) -> dict[str, int]:
+    """For each token index from an auto-circuit file, how many tokens its tokenizer gave."""
+    labels, shared = beside.get("seq_labels"), beside.get("word_idxs") or {}
+    if not (isinstance(labels, list) and labels):
+        return {}
+    indices = {name: place for name, place in shared.items() if type(place) is int and place >= 0}
+    in_use = [name for name, index in indices.items() if pair.positions.get(name) == (index, index)]
+    return dict.fromkeys(in_use, len(labels))
+
+
+def _distinct(path: Path, pairs: dict[int, Pair]) -> list[Pair]:
+    """The pairs, less any that repeats another under the same id. `pairs` are by row number."""
+    kept, problems, repeats = [], [], []
+    row_of_id: dict[str, int] = {}
+    row_of_content: dict[object, int] = {}
+    for number, pair in pairs.items():
+        content = pair.clean, pair.corrupted, pair.answer, pair.foil
+        first_alike = row_of_content.setdefault(content, number)
+        first_with_id = number if pair.id is None else row_of_id.setdefault(pair.id, number)
+        is_kept = first_with_id == number
+        if pairs[first_with_id] != pair:
+            problems.append(
+                f'{path}, row {number}: row {first_with_id} has the id "{pair.id}" too. '
+                "Give each its own."
+            )
+        if first_alike != number:
+            how_often = "again" if is_kept else "once"
+            repeats.append(f"row {number} repeats row {first_alike}, and counts {how_often}")
+        if is_kept:
+            kept.append(pair)
+    raise_all(problems)
+    if repeats:
+        more = f"; and {len(repeats) - 5} more" if len(repeats) > 5 else ""
+        message = f"{path}: {'; '.join(repeats[:5])}{more}. Remove repeats that are not meant."
+        warnings.warn(message, CircuitWarning, stacklevel=3)
+    return kept
+
+
+def _in_split(path: Path, pairs: list[Pair], split: str) -> list[Pair]:
+    written = [pair.extra.get("split") for pair in pairs]
+    splits = ["" if own is None else plain(str(own)) for own in written]
+    if plain(split) not in splits:
+        known = ", ".join(sorted(set(splits) - {""})) or "none"
+        raise CircuitError(
+            f'{path}: no row is in the split "{split}". Name one that it has ({known}).'
+        )
+    return [pair for pair, own in zip(pairs, splits, strict=True) if own == plain(split)]

@@ -1,0 +1,190 @@
+"""Prompts to experiment on, and the named places in their text."""
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Literal, TypeGuard
+
+from gps_metrics.data.errors import CircuitError, raise_all
+from gps_metrics.data.inputs.writing_systems import spans_in_unspaced_text
+
+Side = Literal["clean", "corrupted"]
+RESERVED_POSITIONS = ("last", "first_difference", "all")
+
+
+@dataclass(frozen=True)
+class Span:
+    """The characters `start:end` of a prompt.
+
+    As a position it is the last token that they touch.
+    """
+
+    start: int
+    end: int
+
+    def shifted(self, by: int) -> "Span":
+        return Span(self.start + by, self.end + by)
+
+
+Place = str | int | Span
+
+
+@dataclass(frozen=True)
+class TokenId:
+    """An answer or a foil that is given by its number in the model's vocabulary."""
+
+    number: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.number, Integral) or self.number < 0:
+            raise CircuitError(f"{self.number!r} is not a token id. Give a whole number from 0 up.")
+
+
+Answer = str | TokenId
+Answers = Answer | tuple[Answer, ...]
+
+
+def each_of(answers: Answers) -> tuple[Answer, ...]:
+    """A pair's answers or foils as a tuple, whether it has one or several."""
+    return answers if isinstance(answers, tuple) else (answers,)
+
+
+def occurrences(word: str, text: str, at_least: int = 1) -> list[Span]:
+    """Where `word` stands in `text` as a whole word.
+
+    Short of `at_least` such places, it is also looked for within text that has no spaces.
+    """
+    word = word.strip()
+    spans = [found.span() for found in re.finditer(rf"(?<!\w){re.escape(word)}(?!\w)", text)]
+    if len(spans) < at_least:
+        spans = spans_in_unspaced_text(word, text) or spans
+    return [Span(*span) for span in spans]
+
+
+def find_word(word: str, text: str) -> Span:
+    """Where `word` stands in `text`. It must stand there once, as a whole word."""
+    if not word.strip():
+        raise CircuitError("The word to find is empty.")
+    found = occurrences(word, text)
+    if len(found) != 1:
+        raise CircuitError(
+            f'"{word}" occurs {len(found)} times in "{text}", and must occur once, as a whole word.'
+        )
+    return found[0]
+
+
+@dataclass(frozen=True, init=False)
+class Pair:
+    """A clean prompt, its corrupted counterpart, and the continuations that are compared.
+
+    `answer` and `foil` are literal text of any length or a `TokenId`, or lists of those. Surprisal
+    needs neither, and only patching needs `corrupted`.
+    `positions` maps a name to a word, a token index or a `Span`, or to a (clean,
+    corrupted) tuple of those. Other keywords are kept in `extra`, and read as attributes.
+    """
+
+    clean: str
+    corrupted: str | None
+    answer: Answers
+    foil: Answers
+    id: str | None
+    positions: Mapping[str, Place | tuple[Place, Place]]
+    extra: Mapping[str, Any]
+    _origin = ""  # the file and row, for errors
+    _names = ("clean", "corrupted")  # of the prompts, in results
+    _is_chat = False
+    # For a token index, how many tokens its file says the prompt has.
+    _counted_in = MappingProxyType[str, int]({})
+
+    def __init__(
+        self,
+        clean: str,
+        corrupted: str | None = None,
+        answer: Answer | Sequence[Answer] = (),
+        foil: Answer | Sequence[Answer] = (),
+        *,
+        id: str | None = None,
+        positions: Mapping[str, Place | tuple[Place, Place]] | None = None,
+        extra: Mapping[str, Any] | None = None,
+        **more: Any,
+    ) -> None:
+        if (
+            not isinstance(clean, str)
+            or not isinstance(corrupted, str | None)
+            or "" in (clean, corrupted)
+        ):
+            raise CircuitError(
+                f"Pair({clean!r}, {corrupted!r}): a prompt is empty or not text. Fill it in."
+            )
+        for name in set(positions or ()) & set(RESERVED_POSITIONS):
+            raise CircuitError(
+                f'Pair({clean!r}): the position name "{name}" is reserved. Choose another.'
+            )
+        vars(self).update(
+            clean=clean,
+            corrupted=corrupted,
+            answer=tuple(answer) if _is_a_list(answer) else answer,
+            foil=tuple(foil) if _is_a_list(foil) else foil,
+            id=id,
+            positions=dict(positions or {}),
+            extra={**(extra or {}), **more},
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("extra", ()):
+            raise AttributeError(f"this pair has no field {name!r}")
+        return self.extra[name]
+
+    def __hash__(self) -> int:
+        return hash((self.clean, self.corrupted, self.answer, self.foil, self.id))
+
+    def _noting(self, **facts: Any) -> "Pair":
+        """An equal pair, with these facts about it in its private attributes."""
+        noted = copy.copy(self)
+        vars(noted).update({f"_{name}": fact for name, fact in facts.items()})
+        return noted
+
+    def with_names(self, clean: str, corrupted: str = "corrupted") -> "Pair":
+        """The same pair, whose prompts results and reports call by these names, such as "plural"
+        and "singular".
+        """
+        return self._noting(names=(clean, corrupted))
+
+    def place(self, name: str, side: Side) -> Place:
+        place = self.positions[name]
+        return place[side == "corrupted"] if isinstance(place, tuple | list) else place
+
+
+def _is_a_list(answers: object) -> TypeGuard[Iterable[Answer]]:
+    return isinstance(answers, Iterable) and not isinstance(answers, str)
+
+
+def name_of_side(pairs: Iterable[Pair], side: Side) -> str:
+    """What the pairs call that prompt, if they agree."""
+    names = {pair._names[side == "corrupted"] for pair in pairs}
+    return names.pop() if len(names) == 1 else side
+
+
+def by_item(pairs: Pair | Iterable[Pair]) -> dict[str, Pair]:
+    """The pairs under the names that measurements use: their ids, or else their indices."""
+    if isinstance(pairs, str | Path):
+        raise CircuitError(
+            f"{pairs!r:.80} is not a list of pairs. Read a file with load_pairs, or use Pair(...)."
+        )
+    given = [pairs] if isinstance(pairs, Pair) else list(pairs)
+    if not given:
+        raise CircuitError(
+            "No pairs were given, so there is nothing to measure. Pass at least one."
+        )
+    for pair in given:
+        if not isinstance(pair, Pair):
+            raise CircuitError(f"{pair!r} is not a pair. Use Pair(clean, corrupted, answer, foil).")
+    names = [str(index if pair.id is None else pair.id) for index, pair in enumerate(given)]
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    raise_all([f'Several pairs have the id "{name}". Give each its own.' for name in repeated])
+    return dict(zip(names, given, strict=True))

@@ -1,0 +1,1 @@
+"""What experiments give: measurements, sweeps and circuits."""

@@ -1,0 +1,196 @@
+"""A circuit: some of a model's heads and MLPs, or some of the edges between them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gps_metrics.data.errors import CircuitError, raise_all
+from gps_metrics.data.results.circuit_files import StoredCircuit, read_circuit, write_circuit
+from gps_metrics.data.results.views import notebook_views
+from gps_metrics.data.sites import Head, HeadInput, MlpIn, MlpOut, Site, parse_site
+
+EMBED, OUTPUT = "embed", "output"
+_ARROW = "->"
+
+
+class GraphShape(NamedTuple):
+    """Of the model that a circuit was found in."""
+
+    layers: int
+    heads: int
+
+    def __str__(self) -> str:
+        return f"{self.layers} layers of {self.heads} heads"
+
+
+@dataclass(frozen=True, repr=False)
+class Edge:
+    """What one part of a model writes, as one later part reads it. Prints as `L8H6->L9H9q`.
+
+    `source` is "embed", a `Head` or an `MlpOut`. `target` is a head's `Query`, `Key` or `Value`,
+    an `MlpIn`, or "output".
+    """
+
+    source: Site | str
+    target: Site | str
+
+    def __post_init__(self) -> None:
+        starts_well = self.source == EMBED or isinstance(self.source, Head | MlpOut)
+        ends_well = self.target == OUTPUT or isinstance(self.target, HeadInput | MlpIn)
+        is_placed = any(getattr(end, "position", None) is not None for end in self.ends)
+        if is_placed or not (starts_well and ends_well):
+            raise CircuitError(
+                f"{self} is not an edge. One runs, at every token, from embed, L1H2 or L1mlp to "
+                "L3H4q, L3H4k, L3H4v, L3mlp_in or output."
+            )
+        if depth_of(self.source) >= depth_of(self.target):
+            raise CircuitError(
+                f"{self} runs backward: {self.source} is computed after {self.target} is read. "
+                "Choose an earlier source."
+            )
+
+    @property
+    def ends(self) -> tuple[Site | str, Site | str]:
+        """The nodes that it joins: embed, heads, MLPs or output."""
+        target = self.target
+        if isinstance(target, HeadInput):
+            target = Head(target.layer, target.head, position=target.position)
+        elif isinstance(target, MlpIn):
+            target = MlpOut(target.layer, position=target.position)
+        return self.source, target
+
+    def __repr__(self) -> str:
+        return f"{self.source}{_ARROW}{self.target}"
+
+
+Part = Site | Edge
+
+
+def depth_of(end: Site | str) -> tuple[float, int]:
+    """`Site.depth`, also of embed and output."""
+    return end.depth if isinstance(end, Site) else (-1 if end == EMBED else float("inf"), 0)
+
+
+class Circuit:
+    """Nodes, such as `["L9H9", "L8mlp"]`, or edges, such as `["L8H6->L9H9q"]`.
+
+    A node may have a position (`"L9H9@last"`), and is then in the circuit only there. `shape` is
+    the number of layers and of heads in its model; if given, other models are refused.
+
+    It is a collection of those parts: it has a length, and `a - b`, `a | b` and `a & b` are
+    circuits.
+    """
+
+    def __init__(
+        self, parts: Iterable[Part | str], *, shape: tuple[int, int] | None = None
+    ) -> None:
+        self._parts = tuple(sorted(set(as_parts(parts)), key=_in_order))
+        self.shape = GraphShape(*shape) if shape else None
+        if len({isinstance(part, Edge) for part in self._parts}) > 1:
+            raise CircuitError("A circuit has both nodes and edges in it. Give it only one kind.")
+
+    @property
+    def edges(self) -> list[Edge]:
+        """Its edges. A circuit of nodes has none."""
+        return [part for part in self._parts if isinstance(part, Edge)]
+
+    @property
+    def nodes(self) -> list[Site]:
+        """Its heads and MLPs, or those that its edges join, from the first layer to the last."""
+        ends = {end for edge in self.edges for end in edge.ends}
+        return sorted((n for n in {*self._parts, *ends} if isinstance(n, Site)), key=_in_order)
+
+    def plot(self) -> Any:
+        """A drawing of it, with the input at the bottom."""
+        return notebook_views().circuit(self)
+
+    def save(self, path: str | Path) -> None:
+        """Write it as JSON."""
+        write_circuit(Path(path).expanduser(), self._stored())
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Circuit":
+        """Read what `save` wrote, or a graph that EAP-IG's `to_json` wrote."""
+        stored = read_circuit(Path(path).expanduser())
+        try:
+            return cls._from_stored(stored)
+        except CircuitError as error:
+            raise CircuitError(f"{path}: {error}") from None
+
+    def _stored(self) -> StoredCircuit:
+        names = list(map(str, self._parts))
+        nodes, edges = ([], names) if self.edges else (names, [])
+        return StoredCircuit(shape=self.shape, nodes=nodes, edges=edges)
+
+    @classmethod
+    def _from_stored(cls, stored: StoredCircuit) -> "Circuit":
+        return cls([*stored.nodes, *stored.edges], shape=stored.shape)
+
+    def __iter__(self) -> Iterator[Part]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __contains__(self, part: Part | str) -> bool:
+        return as_parts([part])[0] in self._parts
+
+    def __sub__(self, other: Iterable[Part | str]) -> "Circuit":
+        return Circuit(set(self) - set(as_parts(other)), shape=self.shape)
+
+    def __or__(self, other: Iterable[Part | str]) -> "Circuit":
+        return Circuit([*self, *as_parts(other)], shape=self.shape)
+
+    def __and__(self, other: Iterable[Part | str]) -> "Circuit":
+        return Circuit(set(self) & set(as_parts(other)), shape=self.shape)
+
+    def __eq__(self, other: object) -> bool:
+        return self._parts == other._parts if isinstance(other, Circuit) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._parts)
+
+    def __str__(self) -> str:
+        return (
+            f"a circuit of {len(self)} {'edge' if self.edges else 'node'}{'s' * (len(self) != 1)}"
+        )
+
+    def __repr__(self) -> str:
+        return f"Circuit({list(map(str, self._parts))})"
+
+    def _repr_svg_(self) -> str:
+        return str(self.plot().svg)
+
+
+def as_parts(given: Iterable[Part | str]) -> list[Part]:
+    """Nodes or edges, given as objects or by name."""
+    parts, problems = [], []
+    for each in [given] if isinstance(given, str | Site | Edge) else given:
+        try:
+            parts.append(_as_part(each))
+        except CircuitError as error:
+            problems.append(str(error))
+    raise_all(problems)
+    return parts
+
+
+def _as_part(given: Part | str) -> Part:
+    if isinstance(given, str) and _ARROW in given:
+        source, _, target = (name.strip() for name in given.partition(_ARROW))
+        return Edge(
+            *(end if end in (EMBED, OUTPUT) else parse_site(end) for end in (source, target))
+        )
+    part = parse_site(given) if isinstance(given, str) else given
+    if not isinstance(part, Head | MlpOut | Edge):
+        raise CircuitError(
+            f"{part!r:.60} cannot be in a circuit. Give heads (L9H9), MLPs (L8mlp) or edges "
+            "(L8H6->L9H9q)."
+        )
+    return part
+
+
+def _in_order(part: Part | str) -> tuple[Any, ...]:
+    if isinstance(part, Edge):
+        return *_in_order(part.target), *_in_order(part.source)
+    return depth_of(part), getattr(part, "part", 0), str(part)

@@ -1,0 +1,34 @@
+"""Telling pairs that have no id apart by their content, since their index changes when a list is
+reordered.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Mapping
+
+from gps_metrics.data.inputs.pairs import Pair
+
+# For each item that is named by its index: a digest of its prompts and answers.
+Contents = Mapping[str, str]
+
+
+def contents_of(pairs: Mapping[str, Pair]) -> dict[str, str]:
+    return {item: _digest(pair) for item, pair in pairs.items() if pair.id is None}
+
+
+def _digest(pair: Pair) -> str:
+    content = ascii((pair.clean, pair.corrupted, pair.answer, pair.foil))
+    return hashlib.sha256(content.encode()).hexdigest()[:12]
+
+
+def moved(own: Contents, other: Contents) -> dict[str, str]:
+    """For each of `own` that stands at another index in `other`, that index."""
+    places = defaultdict(list)
+    for item, content in other.items():
+        if own.get(item) != content:
+            places[content].append(item)
+    found = {}
+    for item, content in own.items():
+        if other.get(item) != content and places[content]:
+            found[item] = places[content].pop(0)
+    return found

@@ -1,0 +1,1 @@
+"""Where each site is in a model, and how to step in there."""

@@ -1,0 +1,253 @@
+"""Where each kind of site is in a model. Only this file tells the kinds apart.
+
+A new kind of site is a class in `data/sites.py` and an entry in `ENTRIES`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from numbers import Integral
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from gps_metrics.data import sites
+from gps_metrics.data.sites import Site
+from gps_metrics.engine.anatomy.architecture import Block
+from gps_metrics.engine.anatomy.points import (
+    AttentionArgument,
+    AttentionWeights,
+    Input,
+    Output,
+    Point,
+)
+from gps_metrics.engine.anatomy.probe import Probe
+from gps_metrics.engine.request import FINAL_STATE, Pattern, Unsupported, Whole
+
+Part = TypeVar("Part")
+_SOME_HEADS = "attention heads that feed one projection"
+
+
+class Stage(IntEnum):
+    """When in its layer a site is computed. After the heads, tokens no longer see each other."""
+
+    HEAD_INPUTS = auto()
+    PATTERNS = auto()
+    HEADS = auto()
+    AFTER_HEADS = auto()
+    LAYER_OUTPUT = auto()
+    FINAL_STATE = auto()
+
+
+class Entry(NamedTuple):
+    """How to find one kind of site in a block."""
+
+    stage: Stage
+    point: Callable[[Block, Probe], Point]
+    # Its name in a TransformerLens block, by which the reference finds it on its own.
+    lens_hook: str
+    # For a kind that is one of a point's equal parts: what they are called, and how many there are.
+    parts: tuple[str, Callable[[Block, Probe], int]] | None = None
+
+
+def _found(part: Part | None, description: str) -> Part:
+    if part is None:
+        raise Unsupported(f"that layer has no {description}")
+    return part
+
+
+def _attention(block: Block) -> Any:
+    return _found(block.attention, _SOME_HEADS)
+
+
+def _count_heads(block: Block, _: Probe) -> int:
+    _attention(block)
+    return block.n_heads
+
+
+def _down_projection(block: Block) -> Any:
+    return _found(block.down_projection, "dense MLP with one projection from its neurons")
+
+
+def _head_input(argument: int, lens_hook: str) -> Entry:
+    def point(block: Block, _: Probe) -> Point:
+        return AttentionArgument(_attention(block), argument)
+
+    return Entry(Stage.HEAD_INPUTS, point, lens_hook, _HEADS)
+
+
+_HEADS = ("heads", _count_heads)
+
+ENTRIES: dict[type[Site], Entry] = {
+    sites.Query: _head_input(0, "attn.hook_q"),
+    sites.Key: _head_input(1, "attn.hook_k"),
+    sites.Value: _head_input(2, "attn.hook_v"),
+    Pattern: Entry(
+        Stage.PATTERNS,
+        lambda block, _: AttentionWeights(_attention(block), block.n_heads),
+        "attn.hook_pattern",
+        _HEADS,
+    ),
+    sites.Head: Entry(
+        Stage.HEADS,
+        lambda block, _: Input(_found(block.output_projection, _SOME_HEADS)),
+        "attn.hook_z",
+        _HEADS,
+    ),
+    sites.AttnOut: Entry(
+        Stage.AFTER_HEADS,
+        lambda block, _: Output(_found(block.attention_end, _SOME_HEADS)),
+        "hook_attn_out",
+    ),
+    sites.MlpIn: Entry(
+        Stage.AFTER_HEADS,
+        lambda block, _: Input(_found(block.mlp, "one MLP that reads the residual stream")),
+        "mlp.hook_in",
+    ),
+    sites.MlpOut: Entry(
+        Stage.AFTER_HEADS,
+        lambda block, _: Output(_found(block.mlp_end, "one MLP that adds to the residual stream")),
+        "hook_mlp_out",
+    ),
+    sites.Neuron: Entry(
+        Stage.AFTER_HEADS,
+        lambda block, _: Input(_down_projection(block)),
+        "mlp.hook_post",
+        ("neurons", lambda block, probe: probe.input_width(_down_projection(block))),
+    ),
+    sites.ResidPost: Entry(
+        Stage.LAYER_OUTPUT,
+        lambda block, probe: Output(block.layer, probe.batch_axis(block.layer)),
+        "hook_resid_post",
+    ),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """A point in one layer. All of a layer's sites of one kind are at the same place."""
+
+    layer: int
+    stage: Stage
+    point: Point
+    lens_hook: str
+    description: str
+
+
+class Tap(NamedTuple):
+    """A site in one model: its place, and which of that place's equal parts it is.
+
+    A direction has a `basis` of orthonormal rows, and its values are the components along those.
+    """
+
+    place: Place
+    part: int = 0
+    n_parts: int = 1
+    basis: Tensor | None = None
+
+    def read(self, activation: Tensor, rows: Any) -> Tensor:
+        """The site's values in those rows. `activation` has a row for each token."""
+        return self.values_in(activation[rows, self._columns(activation)])
+
+    def write(self, activation: Tensor, rows: Any, values: Tensor, adds: bool = False) -> None:
+        """Overwrite the site's values in those rows, or add to them, in place."""
+        index = rows, self._columns(activation)
+        is_plain = self.basis is None and not adds
+        new = values if is_plain else self.edited(activation[index], values, adds)
+        activation[index] = new.to(activation)
+
+    def values_in(self, part: Tensor) -> Tensor:
+        """The site's values, given the rows of its part."""
+        if self.basis is None:
+            return part
+        return part.float() @ self.basis.to(part.device).T
+
+    def edited(self, part: Tensor, values: Tensor, adds: bool) -> Tensor:
+        """The rows of its part, once the site has those values or has had them added."""
+        values = values.to(part.device)
+        if self.basis is None:
+            return part + values if adds else values
+        change = values if adds else values - self.values_in(part)
+        return part + change.float() @ self.basis.to(part.device)
+
+    def _columns(self, activation: Tensor) -> slice:
+        # From the activation itself, since heads times head width need not be the hidden size.
+        width = activation.shape[1] // self.n_parts
+        return slice(self.part * width, (self.part + 1) * width)
+
+
+class Layout:
+    """Maps sites to taps in one model."""
+
+    def __init__(self, blocks: Sequence[Block], probe: Probe) -> None:
+        self.blocks, self._probe = blocks, probe
+        self._places: dict[tuple[type[Site], int], Place] = {}
+        final = Input(probe.unembedding), "unembed.hook_in", FINAL_STATE.name
+        self.final_state = Place(len(blocks) - 1, Stage.FINAL_STATE, *final)
+        self._taps: dict[Site, Tap] = {FINAL_STATE: Tap(self.final_state)}
+
+    def tap(self, site: Site) -> Tap:
+        """Where `site` is. Raises `Unsupported`, with the cause, if the model has no such site."""
+        if site not in self._taps:
+            self._taps[site] = self._find(site)
+        return self._taps[site]
+
+    def places_of(self, kind: type[Site]) -> list[Place]:
+        """The place of that kind of site in each layer that has one."""
+        places = []
+        for layer in range(len(self.blocks)):
+            try:
+                places.append(self._place(kind, layer))
+            except Unsupported:
+                continue
+        return places
+
+    def _find(self, site: Site) -> Tap:
+        if isinstance(site, Whole):
+            return Tap(self._place(site.kind, site.layer))
+        if isinstance(site, sites.Direction):
+            return self.tap(site.host)._replace(basis=_orthonormal(site.vectors))
+        entry = _entry_of(type(site))
+        _require_among(site.layer, len(self.blocks), "it has layers")
+        place = self._place(type(site), site.layer)
+        if entry.parts is None:
+            return Tap(place)
+        noun, count = entry.parts
+        n_parts = count(self.blocks[site.layer], self._probe)
+        _require_among(site.part, n_parts, f"that layer has {noun}")
+        return Tap(place, site.part, n_parts)
+
+    def _place(self, kind: type[Site], layer: int) -> Place:
+        if (kind, layer) not in self._places:
+            entry, block = _entry_of(kind), self.blocks[layer]
+            if not self._probe.has_run(block.layer):
+                raise Unsupported("that layer does not run on text")
+            point, lens_hook = entry.point(block, self._probe), f"blocks.{layer}.{entry.lens_hook}"
+            description = f"layer {layer}'s {kind.__name__}"
+            self._places[kind, layer] = Place(layer, entry.stage, point, lens_hook, description)
+        return self._places[kind, layer]
+
+
+class OutOfRange(Unsupported):
+    """A site's layer, or its number within the layer, is not one of the model's."""
+
+
+def _orthonormal(vectors: Sequence[Sequence[float]]) -> Tensor:
+    """Rows that span what the vectors span."""
+    units = torch.nn.functional.normalize(torch.tensor(vectors, dtype=torch.double), dim=1)
+    if len(units) == 1:
+        return units.float()
+    _, spreads, axes = torch.linalg.svd(units, full_matrices=False)
+    return axes[spreads > 1e-6 * spreads[0]].float()
+
+
+def _entry_of(kind: type[Site]) -> Entry:
+    if kind not in ENTRIES:
+        raise Unsupported(f"{kind.__name__} is not a kind of site that the layout has an entry for")
+    return ENTRIES[kind]
+
+
+def _require_among(index: object, count: int, owner_has: str) -> None:
+    if not (isinstance(index, Integral) and 0 <= int(index) < count):
+        raise OutOfRange(f"{owner_has} 0-{count - 1}")

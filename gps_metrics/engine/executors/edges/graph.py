@@ -1,0 +1,52 @@
+"""All the edges of a model, as a matrix with a row for each target and a column for each source."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.results.circuits import EMBED, OUTPUT, Edge
+from gps_metrics.data.sites import Head, Key, MlpIn, MlpOut, Query, Site, Value
+
+
+class Graph:
+    """Sources and targets are in the order in which a pass meets them.
+
+    `is_parallel` says that an MLP reads what its layer's heads read, and so not their output.
+    """
+
+    def __init__(self, heads_by_layer: Sequence[int], is_parallel: bool) -> None:
+        self.sources: list[Site | str] = [EMBED]
+        self.targets: list[Site | str] = []
+        n_before: list[int] = []  # for each target, how many sources it reads
+        for layer, n_heads in enumerate(heads_by_layer):
+            heads = range(n_heads)
+            self.targets += [kind(layer, head) for kind in (Query, Key, Value) for head in heads]
+            self.targets.append(MlpIn(layer))
+            n_before += [len(self.sources)] * 3 * n_heads
+            n_before.append(len(self.sources) + (0 if is_parallel else n_heads))
+            self.sources += [*(Head(layer, head) for head in heads), MlpOut(layer)]
+        self.targets.append(OUTPUT)
+        n_before.append(len(self.sources))
+        self.exists = torch.arange(len(self.sources)) < torch.tensor(n_before)[:, None]
+        self.row_of = {target: row for row, target in enumerate(self.targets)}
+        self._column_of = {source: column for column, source in enumerate(self.sources)}
+
+    def mask(self, edges: Iterable[Edge]) -> Tensor:
+        """A matrix with 1 at those edges, and 0 elsewhere."""
+        mask = torch.zeros(self.exists.shape)
+        for edge in edges:
+            cell = self.row_of[edge.target], self._column_of[edge.source]
+            if not self.exists[cell]:
+                raise CircuitError(
+                    f"{edge} is not in this model, whose MLPs run beside their layers' heads. "
+                    "Leave it out."
+                )
+            mask[cell] = 1
+        return mask
+
+    def edge(self, cell: int) -> Edge:
+        """The edge at that index of the flattened matrix."""
+        row, column = divmod(cell, len(self.sources))
+        return Edge(self.sources[column], self.targets[row])

@@ -1,0 +1,153 @@
+"""The packed executor: what it supports, and how it divides its work into packs."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gps_metrics.data.sites import Head, Site
+from gps_metrics.engine.anatomy.architecture import stable_length
+from gps_metrics.engine.anatomy.layout import Layout, Stage
+from gps_metrics.engine.anatomy.user_hooks import first_hooked_part
+from gps_metrics.engine.executors.packed.packing import Decoder
+from gps_metrics.engine.executors.packed.patched import PatchedBatch
+from gps_metrics.engine.executors.packed.patched_run import PatchedRun
+from gps_metrics.engine.executors.packed.prefix_tree import PrefixTree
+from gps_metrics.engine.executors.packed.unpatched import ActivationCache
+from gps_metrics.engine.memory import Memory
+from gps_metrics.engine.numerics.settings import eager_attention
+from gps_metrics.engine.request import (
+    FINAL_STATE,
+    Needs,
+    Progress,
+    Prompt,
+    PromptGroup,
+    Readout,
+    Request,
+    Runs,
+    Unsupported,
+    no_progress,
+)
+
+
+class PackedExecutor:
+    def __init__(self, module: Any, layout: Layout, memory: Memory) -> None:
+        self._module, self._layout, self._memory = module, layout, memory
+        with eager_attention(module):
+            self._decoder = Decoder(module, layout.blocks)
+
+    def needs_eager_attention(self, needs: Needs) -> bool:
+        return True
+
+    def batches(self, groups: Sequence[PromptGroup], needs: Needs) -> Iterator[tuple[range, Runs]]:
+        self._require_supported(groups)
+        tokens_at_once = self._memory.tokens_at_once
+        for batch in _batches(groups, tokens_at_once):
+            prompts = [prompt for index in batch for prompt in groups[index]]
+            cache = ActivationCache(self._decoder, prompts, self._memory)
+            runs = _PackedRuns(cache, self._layout, tokens_at_once)
+            yield batch, runs
+            del cache, runs.cache  # the caller still holds `runs` while the next is computed
+
+    def _require_supported(self, groups: Sequence[PromptGroup]) -> None:
+        limit = stable_length(self._module)
+        if any(len(prompt) > limit for group in groups for prompt in group):
+            raise Unsupported(f"past {limit} tokens, a prompt's length changes all its positions")
+
+
+def require_unhooked(module: Any) -> None:
+    """A hook would see packed tokens in place of a prompt, and each half of a layer apart."""
+    if hooked := first_hooked_part(module):
+        raise Unsupported(f"{hooked} has a hook or a forward method of yours")
+
+
+def _batches(groups: Sequence[PromptGroup], most_tokens: int) -> Iterator[range]:
+    """A batch ends when it has `most_tokens` tokens beside those that the next group would use."""
+    start, in_batch = 0, PrefixTree()
+    for index, group in enumerate(groups):
+        shared = {node for prompt in group for node in in_batch.find(prompt)}
+        if len(in_batch) - len(shared) > most_tokens:
+            yield range(start, index)
+            start, in_batch = index, PrefixTree()
+        for prompt in group:
+            in_batch.add(prompt)
+    if groups:
+        yield range(start, len(groups))
+
+
+class _PackedRuns:
+    shares_prefixes = True
+
+    def __init__(self, cache: ActivationCache, layout: Layout, tokens_at_once: int) -> None:
+        self.cache, self._layout, self._tokens_at_once = cache, layout, tokens_at_once
+
+    def read(self, prompt: Prompt, site: Site, indices: Sequence[int]) -> Tensor:
+        values = self.cache.read(prompt, self._layout.tap(site), indices)
+        return self.cache.decoder.norm(values) if site is FINAL_STATE else values
+
+    def answer(
+        self, requests: Sequence[Request], progress: Progress = no_progress
+    ) -> list[list[Tensor]]:
+        answers: dict[int, list[Tensor]] = {}
+        # By whether they hold the heads, the runs under their requests' numbers.
+        patched: dict[bool, dict[int, PatchedRun]] = {False: {}, True: {}}
+        for number, request in enumerate(requests):
+            if request.edits:
+                self._require_supported(request)
+                patched[Head in request.held][number] = PatchedRun(
+                    request, self._layout, self.cache
+                )
+            else:
+                answers[number] = [self._unpatched(request.prompt, at) for at in request.readouts]
+        progress(len(answers))
+
+        for holds_heads, runs in patched.items():
+            for pack in self._packs(runs):
+                batch = PatchedBatch(list(pack.values()), self._layout, self.cache, holds_heads)
+                answers.update(zip(pack, batch.answers(), strict=True))
+                progress(len(pack))
+        in_order = [answers[number] for number in range(len(requests))]
+        self._apply_final_norm(requests, in_order)
+        return in_order
+
+    def _unpatched(self, prompt: Prompt, readout: Readout) -> Tensor:
+        return self.cache.read(prompt, self._layout.tap(readout.site), readout.indices)
+
+    def _require_supported(self, request: Request) -> None:
+        if any(callable(edit.values) for edit in request.edits):
+            raise Unsupported("an edit is a function of the pass")
+        held = chain.from_iterable(map(self._layout.places_of, request.held))
+        if any(place.stage not in (Stage.HEADS, Stage.AFTER_HEADS) for place in held):
+            raise Unsupported("a layer's output, or what its heads read, is held")
+        stages = [self._layout.tap(readout.site).place.stage for readout in request.readouts]
+        if Stage.PATTERNS in stages:
+            raise Unsupported("a patched run's attention pattern is asked for")
+
+    def _packs(self, runs: dict[int, PatchedRun]) -> list[dict[int, PatchedRun]]:
+        """Sorted by first layer, a pack's runs start at about the same depth and keep it full."""
+        packs: list[dict[int, PatchedRun]] = []
+        room = 0
+        for number, alone in sorted(runs.items(), key=lambda entry: entry[1].first_layer):
+            run = alone.beside(packs[-1].values() if packs else ())
+            if len(run.recomputed_rows) > room:
+                packs.append({})
+                run, room = alone, self._tokens_at_once
+            packs[-1][number] = run
+            room -= len(run.recomputed_rows)
+        return packs
+
+    def _apply_final_norm(self, requests: Sequence[Request], answers: list[list[Tensor]]) -> None:
+        """To all final states in one call, so that equal ones stay equal to the bit."""
+        finals = [
+            (values, number)
+            for request, values in zip(requests, answers, strict=True)
+            for number, readout in enumerate(request.readouts)
+            if readout.site is FINAL_STATE
+        ]
+        if finals:
+            states = [values[number] for values, number in finals]
+            normed = self.cache.decoder.norm(torch.cat(states)).split(list(map(len, states)))
+            for (values, number), state in zip(finals, normed, strict=True):
+                values[number] = state

@@ -1,0 +1,168 @@
+"""The unpatched run of a batch of prompts, in which tokens that they share are computed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gps_metrics.engine.anatomy.layout import Place, Stage, Tap
+from gps_metrics.engine.anatomy.points import PassShape
+from gps_metrics.engine.executors.packed.layers import from_heads, up_to_heads
+from gps_metrics.engine.executors.packed.packing import Decoder, KeyValueCache, Pack
+from gps_metrics.engine.executors.packed.prefix_tree import PrefixTree
+from gps_metrics.engine.executors.passes import visiting
+from gps_metrics.engine.memory import Memory
+from gps_metrics.engine.request import Prompt, Unsupported
+
+
+@dataclass
+class _LayerActivations:
+    heads: Tensor
+    keys: Tensor
+    values: Tensor
+    output: Tensor
+
+    def take(self, rows: list[int]) -> "_LayerActivations":
+        keys, values = self.keys[:, :, rows], self.values[:, :, rows]
+        return _LayerActivations(self.heads[rows], keys, values, self.output[rows])
+
+
+def _joined(parts: Sequence[_LayerActivations]) -> _LayerActivations:
+    return _LayerActivations(
+        torch.cat([part.heads for part in parts]),
+        torch.cat([part.keys for part in parts], dim=2),
+        torch.cat([part.values for part in parts], dim=2),
+        torch.cat([part.output for part in parts]),
+    )
+
+
+class ActivationCache:
+    """Every layer's activations, with a row for each distinct prefix of the prompts.
+
+    `rows[prompt]` has the row of each of a prompt's tokens, and `positions` each row's token
+    index. Rows that a cache in `memory` has are copied from it, and come first.
+    """
+
+    def __init__(self, decoder: Decoder, prompts: Sequence[Prompt], memory: Memory) -> None:
+        self.decoder, self._tree = decoder, PrefixTree()
+        self._after_heads: dict[Place, Tensor] = {}
+        prompts = list(dict.fromkeys(prompts))
+        self._layers = self._recall(prompts, memory)
+        n_recalled = len(self._tree)
+        self.rows = {prompt: torch.tensor(self._tree.add(prompt)) for prompt in prompts}
+        self.n_tokens = len(self._tree)
+
+        self.arguments = decoder.arguments(max(prompts, key=len))
+        self.positions = torch.empty(self.n_tokens, dtype=torch.long)
+        for rows in self.rows.values():
+            self.positions[rows] = torch.arange(len(rows))
+        self._embeddings = self._embed(prompts)
+        if n_recalled < self.n_tokens:
+            memory.make_room(self.n_tokens)
+            pack = Pack(self.arguments, self.positions, self._visible(n_recalled))
+            self._compute(pack, self._embeddings[n_recalled:])
+            memory.keep(self)
+
+    def entering(self, layer: int) -> Tensor:
+        """The residual stream that enters a layer, or, one past the last, the final norm."""
+        return self._layers[layer - 1].output if layer else self._embeddings
+
+    def heads(self, layer: int) -> Tensor:
+        """The outputs of a layer's heads, side by side."""
+        return self._layers[layer].heads
+
+    def keys_and_values(self, layer: int, rows: Tensor) -> KeyValueCache:
+        """What later tokens attend to at those rows."""
+        known = self._layers[layer]
+        return KeyValueCache(known.keys[:, :, rows], known.values[:, :, rows])
+
+    def read(self, prompt: Prompt, tap: Tap, indices: Sequence[int]) -> Tensor:
+        """A site's activations, with a row for each token index."""
+        place = tap.place
+        if place.stage < Stage.HEADS:
+            return tap.read(self._within_attention(prompt, place), list(indices))
+        if place.stage == Stage.AFTER_HEADS:
+            activation = self._computed_after_heads(place)
+        elif place.stage == Stage.HEADS:
+            activation = self.heads(place.layer)
+        else:
+            activation = self.entering(place.layer + 1)
+        return tap.read(activation, self.rows[prompt][list(indices)])
+
+    def _recall(self, prompts: list[Prompt], memory: Memory) -> list[_LayerActivations]:
+        """Add the prefixes that are in memory to the tree, and give every layer's rows for them."""
+        recalled: list[tuple[ActivationCache, list[int]]] = []
+        for earlier in memory.passes(ActivationCache):
+            wanted: list[int] = []
+            for prompt in prompts:
+                their_rows = earlier._tree.find(prompt)
+                wanted += their_rows[len(self._tree.find(prompt)) :]
+                self._tree.add(prompt[: len(their_rows)])
+            if wanted:
+                recalled.append((earlier, wanted))
+                memory.keep(earlier)
+        layers = range(len(self.decoder.blocks)) if recalled else ()
+        return [_joined([cache._layers[n].take(rows) for cache, rows in recalled]) for n in layers]
+
+    def _embed(self, prompts: list[Prompt]) -> Tensor:
+        embeddings = None
+        for prompt, own in zip(prompts, self.decoder.embed(prompts), strict=True):
+            if embeddings is None:
+                embeddings = own.new_empty(self.n_tokens, own.shape[1])
+            embeddings[self.rows[prompt]] = own[: len(prompt)]
+        assert embeddings is not None, "a batch has a prompt"
+        return embeddings
+
+    def _visible(self, first_row: int) -> Tensor:
+        """For each row from `first_row` on, whether each row is a token up to it in its prompt."""
+        in_prompt = torch.zeros(len(self.rows), self.n_tokens, dtype=torch.bool)
+        prompt_of_row = torch.empty(self.n_tokens, dtype=torch.long)
+        for number, rows in enumerate(self.rows.values()):
+            in_prompt[number, rows] = True
+            prompt_of_row[rows] = number
+        is_not_later = self.positions <= self.positions[first_row:, None]
+        return in_prompt[prompt_of_row[first_row:]] & is_not_later
+
+    def _compute(self, pack: Pack, hidden: Tensor) -> None:
+        recalled, self._layers = self._layers, []
+        for layer, block in enumerate(self.decoder.blocks):
+            old = recalled.pop(0) if recalled else None
+            cache = KeyValueCache(old.keys, old.values) if old else KeyValueCache()
+            arguments = pack.arguments(layer, len(hidden), cache)
+            heads = up_to_heads(block, hidden, arguments, {}, pack.n_cached)
+            hidden = from_heads(block, hidden, heads, self.arguments[layer], {})
+            if cache.keys is None or cache.values is None:
+                raise Unsupported(f"layer {layer} bypasses its cache")
+            all_heads = torch.cat([old.heads, heads]) if old else heads
+            output = torch.cat([old.output, hidden]) if old else hidden
+            self._layers.append(_LayerActivations(all_heads, cache.keys, cache.values, output))
+
+    def _computed_after_heads(self, place: Place) -> Tensor:
+        """Few experiments read the inside of a layer, so it is computed when one does."""
+
+        def store(activation: Tensor) -> Tensor:
+            self._after_heads[place] = activation[0].clone()
+            return activation
+
+        if place not in self._after_heads:
+            layer, block = place.layer, self.decoder.blocks[place.layer]
+            inputs = self.entering(layer), self.heads(layer), self.arguments[layer]
+            from_heads(block, *inputs, {place: store})
+        return self._after_heads[place]
+
+    def _within_attention(self, prompt: Prompt, place: Place) -> Tensor:
+        """From a run of that one layer on the prompt alone, with a row for each of its tokens."""
+        length, seen = len(prompt), []
+
+        def store(activation: Tensor) -> Tensor:
+            seen.append(activation[0].clone())
+            return activation
+
+        all_visible = torch.ones(length, length, dtype=torch.bool)
+        pack = Pack(self.arguments, torch.arange(length), all_visible)
+        arguments = pack.arguments(place.layer, length, KeyValueCache())
+        with visiting({place: store}, PassShape(1, length)):
+            hidden = self.entering(place.layer)[self.rows[prompt]]
+            arguments.run(self.decoder.blocks[place.layer].layer, hidden)
+        return seen[0]

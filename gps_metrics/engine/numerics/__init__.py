@@ -1,0 +1,1 @@
+"""Precision, and the speed of matrix products."""

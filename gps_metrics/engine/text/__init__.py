@@ -1,0 +1,1 @@
+"""From a pair's text to its tokens, its positions, and which tokens of two prompts match."""

@@ -1,0 +1,132 @@
+"""From a position, such as "last", "S1+1" or "before verb", to its tokens in a prompt."""
+
+import re
+from collections.abc import Callable
+from numbers import Integral
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.inputs.pairs import RESERVED_POSITIONS, Pair, Place, Side, Span, find_word
+from gps_metrics.data.sites import Position
+from gps_metrics.engine.request import Prompt
+from gps_metrics.engine.text.tokens import Encoded
+
+_WITH_OFFSET = re.compile(r"(?P<anchor>.+?) *(?P<sign>[+-]) *(?P<distance>\d+)")
+_BEFORE = "before "
+
+
+def is_by_index(position: Position) -> bool:
+    """An index, or "all", means the same place in two prompts only if they are equally long."""
+    return position == "all" or not isinstance(position, str)
+
+
+def count_shared(first: Prompt, second: Prompt) -> int:
+    """How many tokens two prompts start with in common."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+class Positions:
+    """Finds positions in one prompt of a pair. Token indices count an added BOS.
+
+    `encode` gives either of the pair's prompts, and `error` names the pair before a problem.
+    """
+
+    def __init__(
+        self,
+        pair: Pair,
+        side: Side,
+        encode: Callable[[Side], Encoded],
+        error: Callable[[str], CircuitError],
+    ) -> None:
+        self._pair, self._side, self._encode, self._error = pair, side, encode, error
+        self.encoded = encode(side)
+
+    def tokens_at(self, position: Position) -> list[int]:
+        """Every token of the word at a position."""
+        if not isinstance(position, str):
+            return self._tokens_of(position)
+        if position == "last":
+            return [self.encoded.own[-1]]
+        if position == "first_difference":
+            return [self._first_difference()]
+        if position in self._pair.positions:
+            return self._named(position)
+        if with_offset := _WITH_OFFSET.fullmatch(position):
+            return [self._beside(with_offset)]
+        if position.startswith(_BEFORE):
+            return [self._before(position.removeprefix(_BEFORE))]
+        names = ", ".join([*self._pair.positions, *RESERVED_POSITIONS])
+        raise self._error(f'it has no position "{position}". Use a token index or one of: {names}.')
+
+    def with_leading_space(self, tokens: list[int]) -> list[int]:
+        """A word's tokens, and its leading space where that is a token of its own."""
+        previous = tokens[0] - 1
+        is_a_space = previous in self.encoded.own and self.encoded.is_a_space(previous)
+        return [previous, *tokens] if is_a_space else tokens
+
+    def span_of(self, position: Position) -> Span | None:
+        """The characters that a position names, if it is given by characters or as a word."""
+        if not isinstance(position, str) or position not in self._pair.positions:
+            return None
+        place = self._pair.place(position, self._side)
+        if isinstance(place, str):
+            try:
+                return find_word(place, self.encoded.text)
+            except CircuitError as error:
+                remedy = f'Give "{position}" as a Span or a token index.'
+                raise self._error(f"{error} {remedy}") from None
+        return place if isinstance(place, Span) else None
+
+    def _before(self, name: str) -> int:
+        """The token at which the model predicts the start of that word."""
+        index = self.with_leading_space(self.tokens_at(name))[0] - 1
+        if index not in self.encoded.own:
+            raise self._error(
+                f'no token is before "{name}" in the {self._side} prompt. Use another position.'
+            )
+        return index
+
+    def _first_difference(self) -> int:
+        clean, corrupted = self._encode("clean").tokens, self._encode("corrupted").tokens
+        n_shared = count_shared(clean, corrupted)
+        if n_shared == min(len(clean), len(corrupted)):
+            raise self._error("no token differs between its prompts. Use another position.")
+        return n_shared
+
+    def _beside(self, with_offset: re.Match[str]) -> int:
+        anchor = self.tokens_at(with_offset["anchor"])[-1]
+        index = anchor + int(with_offset["sign"] + with_offset["distance"])
+        if index not in self.encoded.own:
+            raise self._error(
+                f'"{with_offset[0]}" is outside the {self._side} prompt. Use a smaller offset.'
+            )
+        return index
+
+    def _named(self, name: str) -> list[int]:
+        n_tokens = len(self.encoded.own)
+        if (counted := self._pair._counted_in.get(name, n_tokens)) != n_tokens:
+            raise self._error(
+                f'"{name}" was counted in a prompt of {counted} tokens, by the file\'s '
+                f'"seq_labels", and this model reads {n_tokens}. Use the model that the file was '
+                'made for, or give words in "word_idxs".'
+            )
+        span = self.span_of(name)
+        if span and span.start == span.end and not self.encoded.touching(span):
+            raise self._error(
+                f'"{name}" is empty in the {self._side} prompt. Use a position that has words.'
+            )
+        return self._tokens_of(span or self._pair.place(name, self._side))
+
+    def _tokens_of(self, place: Place) -> list[int]:
+        """The tokens that a span touches, or the one at an index into the prompt's own tokens."""
+        own, tokens = self.encoded.own, []
+        if isinstance(place, Span):
+            tokens = self.encoded.touching(place)
+        elif isinstance(place, Integral) and -len(own) <= place < len(own):
+            tokens = [own[place]]
+        if not tokens:
+            raise self._error(
+                f"{place!r} is outside the {self._side} prompt's {len(own)} tokens. "
+                "Correct the position."
+            )
+        return tokens

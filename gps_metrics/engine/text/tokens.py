@@ -1,0 +1,140 @@
+"""From text to tokens."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, cycle, islice
+from typing import Any
+
+import numpy as np
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.inputs.pairs import Span
+from gps_metrics.engine.request import Prompt
+
+_SAMPLE_TEXT = "The old man saw three boats, and she counted more on a lake."
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    """A prompt's text and tokens. Token indices count an added BOS."""
+
+    text: str
+    tokens: Prompt
+    # The start and end in `text` of each token but an added BOS. As tuples they would take ten
+    # times the memory, which shows with long prompts.
+    offsets: np.ndarray
+
+    @property
+    def own(self) -> range:
+        """The indices of the tokens that spell the text."""
+        return range(len(self.tokens) - len(self.offsets), len(self.tokens))
+
+    def span_of(self, first: int, last: int) -> Span:
+        """The characters of the tokens from `first` through `last`."""
+        added = self.own.start
+        return Span(int(self.offsets[first - added, 0]), int(self.offsets[last - added, 1]))
+
+    def text_of(self, first: int, last: int) -> str:
+        """The characters of the tokens from `first` through `last`, as text."""
+        span = self.span_of(first, last)
+        return self.text[span.start : span.end]
+
+    def is_a_space(self, index: int) -> bool:
+        """Whether that token is a space and no more. Some tokenizers give it no characters."""
+        return self.text_of(index, index) in ("", " ")
+
+    def touching(self, span: Span) -> list[int]:
+        """The indices of the tokens that have a character in the span."""
+        starts, ends = self.offsets.T
+        (own,) = np.nonzero((starts < span.end) & (ends > span.start))
+        return (own + self.own.start).tolist()
+
+
+def require_vocabulary(tokenizer: Any, name: str) -> None:
+    """For a folder without tokenizer files, transformers makes one of the special tokens alone."""
+    special = {token for token in tokenizer.all_special_ids if token < tokenizer.vocab_size}
+    if tokenizer.vocab_size - len(special) < 2:
+        raise CircuitError(
+            f"{name}: it has no tokenizer files. Save the tokenizer beside the weights."
+        )
+
+
+class Encoder:
+    """A tokenizer, for a model that reads `context` tokens at most, and embeds `vocabulary`.
+
+    `bos` says whether prompts get a BOS token; None leaves that to the tokenizer.
+    """
+
+    def __init__(
+        self, tokenizer: Any, bos: bool | None, context: int | None, vocabulary: float = math.inf
+    ) -> None:
+        self.tokenizer, self.context, self.vocabulary = tokenizer, context, vocabulary
+        # Each token's number is kept once. Thousands of long prompts would hold millions of copies.
+        self._one_int_for: dict[int, int] = {}
+        if not getattr(tokenizer, "is_fast", False):
+            raise CircuitError(
+                "The tokenizer gives no character offsets. Use one with a tokenizer.json."
+            )
+        bos_token = tokenizer.bos_token_id
+        if bos and bos_token is None:
+            raise CircuitError("bos=True, but the tokenizer has no BOS token. Leave bos out.")
+        self.bos: bool = tokenizer.encode("a")[:1] == [bos_token] if bos is None else bos
+
+    def encode(self, text: str) -> Encoded:
+        """The text's tokens, after one BOS if prompts get one."""
+        own = self.tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        tokens = tuple(self._one_int_for.setdefault(token, token) for token in own["input_ids"])
+        bos = (self.tokenizer.bos_token_id,)
+        lacks_bos = self.bos and tokens[:1] != bos
+        offsets = np.array(own["offset_mapping"], dtype=np.int32).reshape(-1, 2)
+        return Encoded(text, bos + tokens if lacks_bos else tokens, offsets)
+
+    def decode(self, tokens: Prompt) -> str:
+        """The text that the tokens spell, exactly."""
+        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+    def next_token(self, prompt: str, text: str) -> int | None:
+        """The one token that spells `text` after `prompt`, whose own tokens stay as they are."""
+        # After the prompt, digits may merge with its last ones; alone, a SentencePiece answer gains
+        # a space. So look in several contexts, and accept only a token that reads as `text`.
+        own = self.encode(prompt).tokens
+        wanted = self.decode(own) + text
+        for before in (prompt, "\n", ""):
+            candidate = self.encode(before + text).tokens[-1:]
+            if candidate and self.decode(own + candidate) == wanted:
+                return candidate[0]
+        return None
+
+    def continuation(self, prompt: str, text: str) -> Prompt | None:
+        """The tokens that spell `text` after `prompt`, whose own tokens stay as they are."""
+        if (token := self.next_token(prompt, text)) is not None:
+            return (token,)
+        own = self.encode(prompt).tokens
+        wanted = self.decode(own) + text
+        for before in (prompt, "\n", ""):
+            n_before = len(self.encode(before).tokens)
+            candidate = self.encode(before + text).tokens[n_before:]
+            if candidate and self.decode(own + candidate) == wanted:
+                return candidate
+        return None
+
+    @cached_property
+    def word_starts(self) -> frozenset[int]:
+        """The tokens that start with a space."""
+        # After another token, since SentencePiece drops the space at the start of a text.
+        before = self.encode("a").tokens[-1]
+        tokens = range(int(min(len(self.tokenizer), self.vocabulary)))
+        decode = self.tokenizer.backend_tokenizer.decode_batch
+        (start,), texts = decode([[before]]), decode([[before, token] for token in tokens])
+        return frozenset(t for t in tokens if texts[t].startswith(f"{start} "))
+
+    def sample(self, length: int) -> Prompt:
+        """A prompt of tokens that differ, to try a model on: English, if the tokenizer reads it."""
+        unknown, special = self.tokenizer.unk_token_id, set(self.tokenizer.all_special_ids)
+        english = [token for token in self.encode(_SAMPLE_TEXT).tokens if token != unknown]
+        others = [token for token in range(length + len(special)) if token not in special]
+        embedded = dict.fromkeys(t for t in chain(english, others) if t < self.vocabulary)
+        return tuple(islice(cycle(embedded), length))

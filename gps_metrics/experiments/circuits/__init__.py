@@ -1,0 +1,1 @@
+"""Finding a circuit, and testing it."""

@@ -1,0 +1,55 @@
+"""Circuits with the shape of a given one, in other places of the model."""
+
+import random
+from dataclasses import replace
+from typing import Any
+
+from gps_metrics.data.errors import CircuitError, Inconclusive
+from gps_metrics.data.results.circuits import Circuit, Edge
+from gps_metrics.data.results.measurement import SEED
+from gps_metrics.data.sites import OfHead, Site
+from gps_metrics.engine.model import Model
+from gps_metrics.experiments.circuits.remainders import require_circuit, shape_of
+from gps_metrics.experiments.controls import DRAWS
+from gps_metrics.experiments.harness.arguments import is_a_count
+
+_ATTEMPTS_PER_DRAW = 20
+
+
+def random_circuits(
+    model: Model, like: Circuit, *, draws: int = DRAWS, seed: int = SEED
+) -> list[Circuit]:
+    """Circuits with as many heads, MLPs and edges as `like`, wired and positioned as it is.
+
+    Its layers move to random ones, in the same order, and its heads to random ones of their layer.
+    That is a harder control than random edges, which seldom join the input to the output. A draw
+    may share parts with `like`, but is never the same. The same `seed` gives the same draws.
+    """
+    require_circuit(model, like)
+    if not is_a_count(draws):
+        raise CircuitError(f"draws={draws!r} is not a number of draws. Use 1 or more.")
+    generator, found = random.Random(seed), []
+    for _ in range(draws * _ATTEMPTS_PER_DRAW):
+        if (drawn := _moved(model, like, generator)) != like:
+            found.append(drawn)
+        if len(found) == draws:
+            return found
+    raise Inconclusive("The circuit fills its model, so there are no others of its shape to draw.")
+
+
+def _moved(model: Model, circuit: Circuit, generator: random.Random) -> Circuit:
+    layers = sorted({node.layer for node in circuit.nodes})
+    heads = {n: [h.head for h in model.heads if h.layer == n] for n in range(model.n_layers)}
+    are_alike = len(set(map(len, heads.values()))) == 1 and len(model.mlps) == model.n_layers
+    places = sorted(generator.sample(range(model.n_layers), len(layers))) if are_alike else layers
+    new_layer = dict(zip(layers, places, strict=True))
+    new_head = {layer: generator.sample(heads[layer], len(heads[layer])) for layer in layers}
+
+    def move(part: Any) -> Any:
+        if isinstance(part, Edge):
+            return Edge(move(part.source), move(part.target))
+        if isinstance(part, OfHead):
+            part = replace(part, head=new_head[part.layer][part.head])
+        return replace(part, layer=new_layer[part.layer]) if isinstance(part, Site) else part
+
+    return Circuit(map(move, circuit), shape=shape_of(model))

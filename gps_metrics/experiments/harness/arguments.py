@@ -1,0 +1,143 @@
+"""What experiments are given: sites, positions and sides, checked before the model runs on them."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import combinations
+from numbers import Integral
+
+import torch
+from torch.nn.functional import normalize
+
+from gps_metrics.data.errors import CircuitError, raise_all
+from gps_metrics.data.inputs.pairs import Side
+from gps_metrics.data.sites import Direction, HeadInput, Position, Site, Sites, as_sites
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.text.items import Item
+from gps_metrics.experiments.metrics.scoring import Scorer
+
+# Sites that are patched or ablated together, each with its position.
+Group = tuple[Site, ...]
+_MOST_SITES_NAMED = 6
+
+
+def require_model(model: object) -> None:
+    """Raise unless an experiment's first argument is a model."""
+    if not isinstance(model, Model):
+        raise CircuitError(
+            f"The model is a {type(model).__name__}. "
+            "Pass first what load_model gives, and then pairs."
+        )
+
+
+def located(model: Model, sites: Sites, at: Position | None) -> Group:
+    """The sites, checked against the model, each with its own position or else with `at`."""
+    require_model(model)
+    group = []
+    for site in as_sites(sites):
+        position = at if site.position is None else site.position
+        if not isinstance(position, str | Integral | None):
+            raise CircuitError(
+                f"{position!r} is not one position. "
+                "For several, list each site as site.at(position)."
+            )
+        model.require_site(site)
+        if isinstance(site.host, HeadInput):
+            raise CircuitError(
+                f"{site.name} can only be the end of a path. Pass it to path_patch as to=."
+            )
+        if position is None:
+            raise CircuitError(f'{site} has no position. Pass at=, for example at="last".')
+        group.append(site.at(position))
+    _require_independent([site for site in group if isinstance(site, Direction)])
+    return tuple(group)
+
+
+def _require_independent(directions: Sequence[Direction]) -> None:
+    """Written one after the other, two that are not at right angles would disturb each other."""
+    for first, second in combinations(directions, 2):
+        if (first.host, first.position) == (second.host, second.position) and first != second:
+            one, other = (normalize(torch.tensor(each.vectors)) for each in (first, second))
+            if (one @ other.T).abs().max() > 1e-4:
+                raise CircuitError(
+                    f"{first.name} and {second.name} overlap, so they cannot be set one by one. "
+                    "Give their vectors as the rows of one Direction."
+                )
+
+
+def groups_by_key(
+    model: Model, entries: Iterable[Sites], at: Position | None
+) -> dict[Hashable, Group]:
+    """A sweep's groups, each under the key that its result will have: a site, or a tuple."""
+    given = [entries] if isinstance(entries, Site | str) else list(entries)
+    if not given:
+        as_sites([])  # which says that there are none
+    keys = [entry if isinstance(entry, Site | str) else as_sites(entry) for entry in given]
+    return {key: located(model, key, at) for key in keys}
+
+
+def sites_in(groups: Iterable[Group]) -> list[Site]:
+    """All the groups' sites, once each."""
+    return list(dict.fromkeys(site for group in groups for site in group))
+
+
+def position_of(site: Site) -> Position:
+    """The position of a site that `located` has given."""
+    assert site.position is not None, "sites go through located() first"
+    return site.position
+
+
+def describe(group: Group) -> str:
+    """The first few sites by name, and how many more there are."""
+    named, n_more = ", ".join(map(str, group[:_MOST_SITES_NAMED])), len(group) - _MOST_SITES_NAMED
+    return f"{named} and {n_more} more" if n_more > 0 else named
+
+
+def is_a_count(number: object) -> bool:
+    """Whether it is a whole number from 1 up."""
+    return isinstance(number, Integral) and not isinstance(number, bool) and int(number) >= 1
+
+
+def require_side(argument: str, side: str) -> None:
+    """Raise unless `side`, which the user passed as `argument`, is one of a pair's prompts."""
+    if side not in ("clean", "corrupted"):
+        raise CircuitError(
+            f'{argument}={side!r} is not a prompt of the pair. Use "clean" or "corrupted".'
+        )
+
+
+def check(
+    items: Sequence[Item],
+    sides: Sequence[Side],
+    positions: Iterable[Position],
+    scorer: Scorer | None = None,
+) -> None:
+    """Raise for all that is wrong with these prompts and positions, or with scoring them.
+
+    A fault that many items share is reported once.
+    """
+    distinct = list(dict.fromkeys(positions))
+    alike: dict[str, list[str]] = {}
+    for item in items:
+        try:
+            _check_item(item, sides, distinct, scorer)
+        except CircuitError as error:
+            fault = str(error).removeprefix(f"{item.subject}: ")
+            alike.setdefault(fault, []).append(str(error))
+    raise_all([messages[0] + and_more_pairs(len(messages) - 1) for messages in alike.values()])
+
+
+def and_more_pairs(count: int) -> str:
+    """What follows a message about one pair, if `count` others have the same fault."""
+    return f" ({count} more pairs likewise.)" if count else ""
+
+
+def _check_item(
+    item: Item, sides: Sequence[Side], positions: Sequence[Position], scorer: Scorer | None
+) -> None:
+    for side in sides:
+        item.prompt(side)
+        for position in positions:
+            item.indices(position, side)
+            if len(sides) == 2:
+                item.require_aligned(position)
+        if scorer:
+            scorer.passes(item, side)

@@ -1,0 +1,82 @@
+"""The default metric: ln P(answer) - ln P(foil), with each answer's own tokens fed in turn."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gps_metrics.data.inputs.pairs import Side
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.request import Prompt
+from gps_metrics.engine.text.items import Item
+from gps_metrics.experiments.harness import input_warnings as doubts
+from gps_metrics.experiments.metrics.log_probs import Outcome, log_probs_of
+from gps_metrics.experiments.metrics.scoring import Pass, Run, Scorer
+
+
+class LogOdds(Scorer):
+    """For single tokens that is the logit difference. Several answers count by their mean."""
+
+    name, unit, by_name = "logit difference", "logits", ""
+
+    def passes(self, item: Item, side: Side) -> list[Pass]:
+        return forced_passes(item, side, _candidates(item))
+
+    def scores(self, model: Model, runs: Sequence[Run]) -> list[Tensor]:
+        longer = [n for n, run in enumerate(runs) if len(run.states) > 1]
+        forced = [(runs[n].states, _candidates(runs[n].item)) for n in longer]
+        log_probs = dict(zip(longer, forced_log_probs(model, forced), strict=True))
+        scores = []
+        for number, run in enumerate(runs):
+            # Single tokens need only their own logits. Row by row, equal states give equal bits.
+            firsts = [tokens[0] for tokens in _candidates(run.item)]
+            values = (
+                log_probs[number] if number in log_probs else model.logits(run.states[0], firsts)
+            )
+            n_answers = len(run.item.answers_and_foils[0])
+            scores.append(values[:n_answers].mean() - values[n_answers:].mean())
+        return scores
+
+    def with_impossible_answers(self, model: Model, clean_runs: Sequence[Run]) -> list[Item]:
+        return doubts.with_impossible_answers(model, clean_runs)
+
+
+def forced_passes(item: Item, side: Side, candidates: Sequence[Prompt]) -> list[Pass]:
+    """Passes that predict each token of each continuation. The first state ends the prompt."""
+    last = len(item.prompt(side)) - 1
+    return [
+        Pass(item.continued(side, tokens), range(last, last + len(tokens)))
+        for tokens in _needing_a_pass(candidates)
+    ]
+
+
+def forced_log_probs(
+    model: Model, asked: Sequence[tuple[Tensor, Sequence[Prompt]]]
+) -> list[Tensor]:
+    """For the states of each run's `forced_passes`, ln P of each of its continuations."""
+    by_token = log_probs_of(model, [(states, _outcomes(own)) for states, own in asked])
+    return [
+        torch.stack([part.sum() for part in found.split(list(map(len, candidates)))])
+        for found, (_, candidates) in zip(by_token, asked, strict=True)
+    ]
+
+
+def _candidates(item: Item) -> list[Prompt]:
+    answers, foils = item.answers_and_foils
+    return answers + foils
+
+
+def _needing_a_pass(candidates: Sequence[Prompt]) -> list[Prompt]:
+    """The others are predicted on the way, as is any single token."""
+    needed: list[Prompt] = []
+    for tokens in sorted(candidates, key=len, reverse=True):
+        if not any(longer[: len(tokens) - 1] == tokens[:-1] for longer in needed):
+            needed.append(tokens)
+    return needed
+
+
+def _outcomes(candidates: Sequence[Prompt]) -> list[Outcome]:
+    starts = [tokens[:n] for tokens in _needing_a_pass(candidates) for n in range(len(tokens))]
+    return [
+        (starts.index(tokens[:n]), token) for tokens in candidates for n, token in enumerate(tokens)
+    ]

@@ -1,0 +1,190 @@
+"""The `metric=` of an experiment: by default the logit difference, or a function of the user's."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
+from typing import SupportsFloat
+
+import torch
+from torch import Tensor
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.inputs.pairs import Pair, Side
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.request import Prompt
+from gps_metrics.engine.text.items import Item
+from gps_metrics.experiments.harness import input_warnings as doubts
+from gps_metrics.experiments.metrics.answers import LogOdds, forced_log_probs, forced_passes
+from gps_metrics.experiments.metrics.log_probs import ROWS_AT_ONCE
+from gps_metrics.experiments.metrics.scoring import Pass, Run, Scorer
+
+
+class Prediction:
+    """One run's prediction of what follows the prompt. Logits are computed only if a metric asks.
+
+    `pair` is the pair that was run, and `clean` the prediction after its unpatched clean prompt.
+    """
+
+    def __init__(
+        self, model: Model, run: Run, logits: Callable[[], Tensor], clean: "Prediction | None"
+    ) -> None:
+        self._model, self._run, self._item, self._logits = model, run, run.item, logits
+        self.pair: Pair = run.item.pair
+        self.clean: Prediction = clean or self
+
+    @cached_property
+    def logits(self) -> Tensor:
+        """One for each token of the vocabulary as the next token, in float32."""
+        return self._logits().clone()
+
+    @cached_property
+    def log_probs(self) -> Tensor:
+        """The natural logarithm of each token's probability of being the next."""
+        return self.logits.log_softmax(dim=0)
+
+    @property
+    def answer(self) -> list[int]:
+        """The id of each answer's first token."""
+        return self._first_tokens("answer")
+
+    @property
+    def foil(self) -> list[int]:
+        """The id of each foil's first token."""
+        return self._first_tokens("foil")
+
+    @property
+    def answer_log_probs(self) -> Tensor:
+        """The natural logarithm of each answer's probability, over all its tokens."""
+        return self._whole("answer")
+
+    @property
+    def foil_log_probs(self) -> Tensor:
+        """The natural logarithm of each foil's probability, over all its tokens."""
+        return self._whole("foil")
+
+    def token(self, text: str) -> int:
+        """The id of the one token that spells `text` after the prompt."""
+        return self._item.next_token(text)
+
+    def _first_tokens(self, field: str) -> list[int]:
+        continuations = self._item.continuations(field)
+        if max(map(len, continuations)) > 1:
+            doubts.warn_of_first_token(field)
+        return [tokens[0] for tokens in continuations]
+
+    def _whole(self, field: str) -> Tensor:
+        continuations = _usable(self._item, self._run.side, field)
+        if max(map(len, continuations)) == 1:
+            return self.log_probs[[token for (token,) in continuations]]
+        return torch.stack([self._forced[tokens] for tokens in continuations])
+
+    @cached_property
+    def _forced(self) -> dict[Prompt, Tensor]:
+        candidates = _forcible(self._item, self._run.side)
+        (found,) = forced_log_probs(self._model, [(self._run.states, candidates)])
+        return dict(zip(candidates, found, strict=True))
+
+
+def _usable(item: Item, side: Side, field: str) -> list[Prompt]:
+    """The tokens of each answer or foil, if they can all be run after that prompt."""
+    continuations = item.continuations(field)
+    item.continued(side, max(continuations, key=len))
+    return continuations
+
+
+def _forcible(item: Item, side: Side) -> list[Prompt]:
+    """The answers and foils that a metric might ask about. A fault in one shows only if it does."""
+    found: list[Prompt] = []
+    for field in ("answer", "foil"):
+        with suppress(CircuitError):
+            found += _usable(item, side, field)
+    return found
+
+
+Metric = Callable[[Prediction], SupportsFloat] | Scorer
+
+
+def prob_diff(prediction: Prediction) -> Tensor:
+    """A metric: the answers' total probability minus the foils', from -1 to 1."""
+    return prediction.answer_log_probs.exp().sum() - prediction.foil_log_probs.exp().sum()
+
+
+def kl_from_clean(prediction: Prediction) -> Tensor:
+    """A metric: KL(clean run || this run) of the next token, in nats. It is 0 if they agree."""
+    clean = prediction.clean.log_probs
+    return (clean.exp() * (clean - prediction.log_probs)).sum()
+
+
+def scorer_for(metric: Metric | None) -> Scorer:
+    """What scores runs by an experiment's `metric=`."""
+    if metric is None:
+        return LogOdds()
+    if isinstance(metric, Scorer):
+        return metric
+    if not callable(metric) or not _takes_one_argument(metric):
+        raise CircuitError(
+            f"metric={getattr(metric, '__name__', metric)!r} is not a function of one prediction."
+            " Pass prob_diff, kl_from_clean, surprisal_of(...) or one of your own, or leave it out"
+            " for the logit difference."
+        )
+    return _OfPredictions(metric)
+
+
+def _takes_one_argument(function: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    return True
+
+
+class _OfPredictions(Scorer):
+    unit, compares_with_clean = "number", True
+
+    def __init__(self, function: Callable[[Prediction], SupportsFloat]) -> None:
+        self._function, self.name = function, getattr(function, "__name__", "the metric")
+
+    def passes(self, item: Item, side: Side) -> list[Pass]:
+        prompt = item.prompt(side)
+        return forced_passes(item, side, _forcible(item, side)) or [Pass(prompt, [len(prompt) - 1])]
+
+    def scores(self, model: Model, runs: Sequence[Run]) -> list[Tensor]:
+        # Each clean run stands before the others of its item, so blocks are needed in turn.
+        in_order = {id(each): each for run in runs for each in (run.clean or run, run)}
+        row_of = {key: row for row, key in enumerate(in_order)}
+        states = torch.stack([run.states[0] for run in in_order.values()])
+
+        @lru_cache(maxsize=2)
+        def block(number: int) -> Sequence[Tensor]:
+            return model.logits(states[number * ROWS_AT_ONCE :][:ROWS_AT_ONCE]).unbind()
+
+        def logits(run: Run) -> Tensor:
+            number, row = divmod(row_of[id(run)], ROWS_AT_ONCE)
+            return block(number)[row]
+
+        scores, clean = [], None
+        for run in runs:
+            clean_run = run.clean or run
+            if clean is None or clean._run is not clean_run:
+                clean = Prediction(model, clean_run, partial(logits, clean_run), None)
+            scores.append(self._score(run, Prediction(model, run, partial(logits, run), clean)))
+        return scores
+
+    def with_impossible_answers(self, model: Model, clean_runs: Sequence[Run]) -> list[Item]:
+        goes_by_answers = self._function is prob_diff
+        return doubts.with_impossible_answers(model, clean_runs) if goes_by_answers else []
+
+    def _score(self, run: Run, prediction: Prediction) -> Tensor:
+        found = self._function(prediction)
+        try:
+            number = found if isinstance(found, Tensor) else float(found)
+            score = torch.as_tensor(number, dtype=torch.double).reshape(())
+        except (TypeError, ValueError, RuntimeError):
+            score = torch.tensor(math.nan)
+        if not score.isfinite():
+            raise run.item.error(
+                f"{self.name} gave {found!r:.80}. Have it return one finite number."
+            )
+        return score

@@ -1,0 +1,83 @@
+"""What all metrics have in common: they ask for some final states of a run, and score those."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.inputs.pairs import Side
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.request import Prompt
+from gps_metrics.engine.text.items import Item
+
+
+class Pass(NamedTuple):
+    """A prompt, with any tokens that are forced after it, and the states to read in it."""
+
+    tokens: Prompt
+    indices: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One prompt of an item, patched or not. `states` has the rows of each of its passes in turn.
+
+    `clean` is the item's unpatched clean run, unless that is this one, or was not run.
+    """
+
+    item: Item
+    side: Side
+    states: Tensor
+    clean: "Run | None" = None
+
+
+class Scorer(ABC):
+    """A metric as experiments use it."""
+
+    name: str
+    unit: str
+    compares_with_clean = False
+
+    @abstractmethod
+    def passes(self, item: Item, side: Side) -> list[Pass]:
+        """What scoring that prompt takes. Raises `CircuitError` if the item cannot be scored."""
+
+    @abstractmethod
+    def scores(self, model: Model, runs: Sequence[Run]) -> list[Tensor]:
+        """Each run's score. It has a gradient if the run's states have one."""
+
+    def without_edits(self) -> "Scorer":
+        """The same, for runs that nothing edits. Its passes may end before their prompts do."""
+        return self
+
+    def differentiable_scores(self, model: Model, runs: Sequence[Run]) -> Tensor:
+        """`scores` as one tensor, of runs whose states have gradients."""
+        no_gradient = CircuitError(
+            f"{self.name} has no gradient. Compute it from the prediction's tensors with torch, "
+            "without float(), .item(), .numpy() or a comparison; or measure with a plain sweep."
+        )
+        try:
+            scores = torch.stack(self.scores(model, runs))
+        except RuntimeError as error:
+            if "requires grad" not in str(error):
+                raise
+            raise no_gradient from error
+        if not scores.requires_grad:
+            raise no_gradient
+        return scores
+
+    def warn(self, items: Sequence[Item], sides: Sequence[Side]) -> None:  # noqa: B027
+        """Warn if the scores of those prompts would not mean what the metric's name says."""
+
+    def with_impossible_answers(self, model: Model, clean_runs: Sequence[Run]) -> list[Item]:
+        """The items whose answers the model rules out, if the metric goes by answers."""
+        return []
+
+    @property
+    def by_name(self) -> str:
+        """How a measurement's method ends."""
+        return f", by {self.name}"

@@ -1,0 +1,146 @@
+"""Surprisal as a metric: -log2 P of some of a prompt's own tokens, given those before them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import astuple
+
+from torch import Tensor
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.inputs.pairs import Side
+from gps_metrics.data.inputs.writing_systems import WORD
+from gps_metrics.data.sites import Position
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.text.items import Item
+from gps_metrics.engine.text.tokens import Encoded
+from gps_metrics.experiments.harness import input_warnings as doubts
+from gps_metrics.experiments.metrics.log_probs import NO_SPACE, WORD_BOUNDARY, Outcome, log_probs_of
+from gps_metrics.experiments.metrics.scoring import Pass, Run, Scorer
+
+BOS_REMEDY = "Load the model with bos=True, or --circuit-bos=yes."
+
+
+def surprisal_of(position: Position = "all", *, whole_word: bool = False) -> Scorer:
+    """A `metric=` for any experiment: the surprisal at `position`, in bits, as in `surprisal`.
+
+    It is higher where the model expects the words less. A word is predicted at the token before
+    it, so only sites at "before NAME" or earlier can change how its first token is expected.
+    """
+    return _Surprisal(position, whole_word)
+
+
+class Stretch:
+    """Adjacent tokens of a prompt, and the probabilities that their surprisal is made of.
+
+    A prompt's very first token has no prediction, and is left out. With `whole_word`, a leading
+    space counts toward the word before it (Pimentel and Meister 2024; Oh and Schuler 2024).
+    """
+
+    def __init__(
+        self, model: Model, encoded: Encoded, indices: Sequence[int], whole_word: bool
+    ) -> None:
+        tokens, first, last = encoded.tokens, indices[0], indices[-1]
+        # Each outcome's row is the index of the token at which it is predicted.
+        self.multiplied: list[Outcome] = [(index - 1, tokens[index]) for index in indices if index]
+        self.divided: list[Outcome] = []
+        if not whole_word:
+            return
+        if last == len(tokens) - 1 or tokens[last + 1] in model.word_starts:
+            self.multiplied.append((last, WORD_BOUNDARY))
+        if first and tokens[first] in model.word_starts:
+            self.divided.append((first - 1, WORD_BOUNDARY))
+        elif first and first == encoded.own.start:
+            self.divided.append((first - 1, NO_SPACE))
+
+    def outcomes(self, first_row: int = 0) -> list[Outcome]:
+        """For states that start at the token `first_row`."""
+        return [(row - first_row, token) for row, token in self.multiplied + self.divided]
+
+    def bits(self, log_probs: Tensor) -> Tensor:
+        """Its surprisal, given the log probabilities of its `outcomes`."""
+        multiplied, divided = log_probs.split([len(self.multiplied), len(self.divided)])
+        return (divided.sum() - multiplied.sum()) / math.log(2)
+
+
+class _Surprisal(Scorer):
+    unit = "bits"
+
+    def __init__(self, position: Position, whole_word: bool, cuts_prompts: bool = False) -> None:
+        if not isinstance(position, str | int):
+            raise CircuitError(
+                f'{position!r:.60} is not a position. Name one of the pairs\' positions, or "all".'
+            )
+        self._position, self._whole_word, self._cuts_prompts = position, whole_word, cuts_prompts
+        of_what = "the whole prompt" if position == "all" else position
+        self.name = f"{'whole-word ' * whole_word}surprisal of {of_what}"
+
+    def passes(self, item: Item, side: Side) -> list[Pass]:
+        indices = self._indices(item, side)
+        if indices == [0]:
+            raise item.error(
+                f"{self._position!r} is the {side} prompt's first token, which has no surprisal "
+                f"without a BOS before it. {BOS_REMEDY}"
+            )
+        # The state at its last token says whether the word ends there.
+        read = range(max(indices[0] - 1, 0), indices[-1] + self._whole_word)
+        return [Pass(item.prompt(side)[: read.stop if self._cuts_prompts else None], read)]
+
+    def without_edits(self) -> Scorer:
+        return _Surprisal(self._position, self._whole_word, cuts_prompts=True)
+
+    def scores(self, model: Model, runs: Sequence[Run]) -> list[Tensor]:
+        stretches, asked = [], []
+        for run in runs:
+            encoded, indices = (
+                run.item.positions(run.side).encoded,
+                self._indices(run.item, run.side),
+            )
+            stretches.append(Stretch(model, encoded, indices, self._whole_word))
+            asked.append((run.states, stretches[-1].outcomes(first_row=max(indices[0] - 1, 0))))
+        return list(map(Stretch.bits, stretches, log_probs_of(model, asked)))
+
+    def warn(self, items: Sequence[Item], sides: Sequence[Side]) -> None:
+        doubts.warn_about(
+            [item for item in items if any(self._loses_its_start(item, side) for side in sides)],
+            f"without a BOS, the first token has no surprisal, and the {self.name} leaves it out. "
+            f"{BOS_REMEDY}",
+        )
+        doubts.warn_about(
+            [item for item in items if any(self._spills_over(item, side) for side in sides)],
+            f"a token reaches beyond {self._position!r}, so the {self.name} includes text beside "
+            "it. Check it with tokens_at, and widen the position to whole tokens.",
+        )
+        doubts.warn_about(
+            [item for item in items if any(self._splits_a_word(item, side) for side in sides)],
+            f"{self._position!r} is one token of a longer word, so the {self.name} is not that "
+            "word's. Give the word a position of its own.",
+        )
+
+    def _splits_a_word(self, item: Item, side: Side) -> bool:
+        """Positions such as "critical+1" count tokens, where a reader may have meant words."""
+        positions = item.positions(side)
+        if self._position == "all" or positions.span_of(self._position):
+            return False
+        token = item.span_at(self._position, side)
+        words = WORD.finditer(positions.encoded.text)
+        return any(word.start() < edge < word.end() for word in words for edge in astuple(token))
+
+    def _indices(self, item: Item, side: Side) -> list[int]:
+        if self._position == "all":
+            return item.indices("all", side)
+        positions, indices = item.positions(side), item.tokens_at(self._position, side)
+        is_text = positions.span_of(self._position) is not None
+        return positions.with_leading_space(indices) if is_text else indices
+
+    def _loses_its_start(self, item: Item, side: Side) -> bool:
+        """Whole sentences still compare fairly if they start with the same token."""
+        if self._indices(item, side)[0] > 0:
+            return False
+        return self._position != "all" or (item.pair.corrupted is not None and item.shared == 0)
+
+    def _spills_over(self, item: Item, side: Side) -> bool:
+        positions = item.positions(side)
+        if (span := positions.span_of(self._position)) is None:
+            return False
+        covered, text = item.span_at(self._position, side), positions.encoded.text
+        return bool((text[covered.start : span.start] + text[span.end : covered.end]).strip())

@@ -1,0 +1,1 @@
+"""What concerns a run as a whole: its workers, its problems, and the files that it writes."""

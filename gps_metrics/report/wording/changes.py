@@ -1,0 +1,167 @@
+"""What changed from the baseline and what stayed, in the words that every view uses."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from gps_metrics.report.wording import drift, labels, leaders, numbers
+from gps_metrics.verdicts.figures import Snapshot
+from gps_metrics.verdicts.record import ClaimRecord, ModelRecord
+
+VALUE_HEADER = ("", "on record", "now", "change", "95% CI, paired")
+# Smaller changes are not listed, being about what another dtype or machine does to a value.
+_NOTICEABLE = {"share": 0.01, "logits": 0.1, "bits": 0.1, "count": 1}
+_NOTICEABLE_RATIO = 0.02
+
+
+@dataclass
+class Changes:
+    heading: str
+    caveat: str | None = None
+    stayed: list[str] = field(default_factory=list)
+    verdicts: list[str] = field(default_factory=list)
+    values: list[tuple[str, ...]] = field(default_factory=list)
+    curves: list[str] = field(default_factory=list)
+    heads: list[str] = field(default_factory=list)
+    flips: list[str] = field(default_factory=list)
+    rest: str = ""
+
+    @property
+    def headline(self) -> str:
+        """The largest departure, for a reader who looks no further."""
+        worst = [*self.heads, *self.curves][:1]
+        return self.caveat or "".join(
+            f"Against the baseline, {line.partition(': ')[2]}." for line in worst
+        )
+
+    def lists(self) -> dict[str, list[str]]:
+        """What is told in lines, under its heading."""
+        titled = {
+            "what stayed": self.stayed,
+            "verdicts that changed": self.verdicts,
+            "heads outside their tolerance": self.heads,
+            "curves outside their tolerance": self.curves,
+            "items that flipped": self.flips,
+        }
+        return {title: lines for title, lines in titled.items() if lines}
+
+
+def changes_of(model: ModelRecord | None, claims: list[ClaimRecord]) -> Changes | None:
+    """None if nothing was compared with a baseline."""
+    snapshots = [
+        (c, each) for c in claims for _, each in drift.snapshots_of(c) if each.baseline is not None
+    ]
+    compared = [claim for claim in claims if claim.change]
+    origin = model.baseline_origin if model else None
+    if not (model and model.baseline and model.dtype and (compared or snapshots or _caveat(model))):
+        return None
+    source = f", recorded from {labels.source(origin)} in {origin.dtype}" if origin else ""
+    changes = Changes(
+        f"Against {'its baseline' if model.baseline == model.name else 'the baseline'}{source}"
+    )
+    changes.caveat, changes.verdicts = _caveat(model), _verdicts(compared)
+    changes.stayed = _stayed(model, compared, snapshots)
+    moved = [claim for claim in compared if _has_moved(claim)]
+    changes.values = [_value_row(claim) for claim in moved]
+    changes.flips = _flips(
+        [claim for claim in compared if claim.unit == "count" or _has_moved(claim)]
+    )
+    for claim, snapshot in snapshots:
+        lines = drift.departures(snapshot)
+        (changes.heads if snapshot.is_grid else changes.curves).extend(
+            f"{claim.id}: {line}" for line in lines
+        )
+    same = {
+        "verdicts": [
+            claim.change.verdict_was == claim.verdict for claim in compared if claim.change
+        ],
+        "values": [not _has_moved(claim) for claim in compared if _has_values(claim)],
+        "snapshots": [not drift.departures(snapshot) for _, snapshot in snapshots],
+    }
+    counts = [f"{sum(each)} of {len(each)} {what}" for what, each in same.items() if each]
+    changes.rest = f"As on record: {', '.join(counts)}." if counts else ""
+    return changes
+
+
+def _stayed(
+    model: ModelRecord, compared: list[ClaimRecord], snapshots: list[tuple[ClaimRecord, Snapshot]]
+) -> list[str]:
+    lines = []
+    for claim, snapshot in sorted(snapshots, key=lambda entry: not entry[1].is_grid):
+        if snapshot.is_grid:
+            line = leaders.still_leading(snapshot, leaders.chosen_heads(model, snapshot))
+        else:
+            line = drift.steady_curves(snapshot)
+        lines += [f"{claim.id}: {line}"] if line else []
+    held = [claim for claim in compared if claim.change and claim.change.verdict_was == "holds"]
+    still = [claim for claim in held if claim.verdict == "holds"]
+    if 0 < len(still) < len(held):
+        which = f": {labels.ids(still, most=12)}" if len(still) <= 12 else ""
+        lines.append(f"{len(still)} of the {len(held)} claims that held still do{which}")
+    return lines
+
+
+def _caveat(model: ModelRecord) -> str | None:
+    origin = model.baseline_origin
+    if origin and origin.shape is None and model.baseline != model.name:
+        return (
+            "The baseline does not give its model's shape, so this model is taken to have the same."
+        )
+    if origin and origin.shape and model.shape and origin.shape != model.shape:
+        return (
+            f"This model is of another shape: {model.shape}, against {origin.shape}. "
+            "So layers and heads are chosen anew, and only verdicts are compared."
+        )
+    return None
+
+
+def _verdicts(claims: list[ClaimRecord]) -> list[str]:
+    groups: dict[str, list[ClaimRecord]] = defaultdict(list)
+    for claim in claims:
+        if claim.change and claim.change.verdict_was != claim.verdict:
+            groups[f"{claim.change.verdict_was} -> {numbers.verdict(claim)}"].append(claim)
+    return [f"{turn}: {labels.ids(group, most=12)}" for turn, group in groups.items()]
+
+
+def _has_values(claim: ClaimRecord) -> bool:
+    """An instrument claim's value is a rounding error, and no property of the model."""
+    return bool(claim.change and claim.change.value_was is not None and claim.kind != "instrument")
+
+
+def _has_moved(claim: ClaimRecord) -> bool:
+    if not (
+        _has_values(claim)
+        and claim.change
+        and claim.change.value_was is not None
+        and claim.value is not None
+    ):
+        return False
+    was = claim.change.value_was
+    far = abs(claim.value - was) >= _noticeable(was, claim.unit)
+    return claim.value != was and (far or claim.change.verdict_was != claim.verdict)
+
+
+def _noticeable(value: float, unit: str) -> float:
+    return _NOTICEABLE.get(unit, _NOTICEABLE_RATIO * abs(value))
+
+
+def _value_row(claim: ClaimRecord) -> tuple[str, ...]:
+    now = numbers.number(claim.value, claim.unit)
+    return (
+        claim.id,
+        numbers.on_record(claim),
+        now,
+        numbers.change(claim),
+        numbers.change_interval(claim),
+    )
+
+
+def _flips(claims: list[ClaimRecord]) -> list[str]:
+    lines = []
+    for claim in claims:
+        for item, values in claim.change.flipped.items() if claim.change else ():
+            shown = [
+                ("yes" if v else "no") if claim.unit == "count" else numbers.number(v, claim.unit)
+                for v in values
+            ]
+            lines.append(f"{claim.id}, {' -> '.join(shown)}: {claim.name_of(item)}")
+    return lines

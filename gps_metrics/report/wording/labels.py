@@ -1,0 +1,149 @@
+"""How models and claims are grouped and named, the same in every view."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gps_metrics.report.wording import numbers
+from gps_metrics.verdicts.record import ClaimRecord, Group, ModelRecord, Origin, Run
+
+UNGROUPED = "Other claims"
+
+
+def by_model(run: Run) -> Iterator[tuple[ModelRecord | None, list[ClaimRecord]]]:
+    models: dict[str | None, ModelRecord] = {model.name: model for model in run.provenance.models}
+    for model in dict.fromkeys(claim.model for claim in run.claims):
+        yield models.get(model), [claim for claim in run.claims if claim.model == model]
+
+
+def across_models(run: Run) -> list[list[ClaimRecord | None]]:
+    """For each claim that holds or fails on some model, its record on each model."""
+    found = {(claim.id, claim.model): claim for claim in run.claims}
+    judged = {
+        claim.id for claim in run.claims if claim.model and claim.verdict in ("holds", "fails")
+    }
+    in_order = dict.fromkeys(claim.id for claim in run.claims if claim.id in judged)
+    return [[found.get((name, model.name)) for model in run.provenance.models] for name in in_order]
+
+
+def source(origin: Origin) -> str:
+    return origin.source + (f"@{origin.revision[:10]}" if origin.revision else "")
+
+
+def heading(model: ModelRecord) -> list[str]:
+    """The model's name and source, and then how it was run."""
+    title = source(model) if model.name == model.source else f"{model.name} = {source(model)}"
+    adapter = model.base and f"LoRA on {model.base}"
+    engine = model.engine and f"{model.engine} engine"
+    baseline = model.dtype and (f"baseline {model.baseline}" if model.baseline else "no baseline")
+    if model.baseline == model.name:
+        baseline = "own baseline"
+    return list(filter(None, [title, adapter, model.dtype, model.device, engine, baseline]))
+
+
+def notes(model: ModelRecord | None) -> list[str]:
+    if model is None:
+        return []
+    found = list(model.notes)
+    if why_not_packed := model.executors.get("general"):
+        found.append(f"the slower, general executor ran it, since {why_not_packed}")
+    if orphans := ", ".join(model.orphans):
+        found.append(
+            f"on record, but no longer in the suite: {orphans}. --snapshot-update drops them"
+        )
+    return found
+
+
+def name(claim: ClaimRecord) -> str:
+    return f"{claim.id} {claim.title}".strip()
+
+
+def ids(claims: list[ClaimRecord], most: int = 4) -> str:
+    names = [claim.id for claim in claims]
+    return (
+        ", ".join(names)
+        if len(names) <= most
+        else f"{len(names)} claims, {names[0]} to {names[-1]}"
+    )
+
+
+def count(number: int, one: str, several: str = "") -> str:
+    return f"{number} {one if number == 1 else several or one + 's'}"
+
+
+def by_group(claims: list[ClaimRecord]) -> dict[Group | None, list[ClaimRecord]]:
+    """The claims of each chapter, in the order in which chapters first appear."""
+    groups: dict[Group | None, list[ClaimRecord]] = defaultdict(list)
+    for claim in claims:
+        groups[claim.group].append(claim)
+    return dict(groups)
+
+
+def judged(claims: list[ClaimRecord]) -> list[ClaimRecord]:
+    """Those that hold or fail."""
+    return [claim for claim in claims if claim.verdict in ("holds", "fails")]
+
+
+def failures_first(claims: list[ClaimRecord]) -> list[ClaimRecord]:
+    order = ["fails", "inconclusive", "holds", "not run"]
+    return sorted(claims, key=lambda claim: (claim.expected, order.index(claim.verdict)))
+
+
+def urgent(claims: list[ClaimRecord]) -> list[ClaimRecord]:
+    """The failures to show before anything else: those of the gate,
+    and those that are not known.
+    """
+    return [
+        claim for claim in claims if claim.verdict == "fails" and (claim.gate or not claim.known)
+    ]
+
+
+def by_verdict(claims: list[ClaimRecord]) -> dict[str, list[ClaimRecord]]:
+    """By the verdict as it is shown, in which a known one stands apart."""
+    verdicts = dict.fromkeys(map(numbers.verdict, claims))
+    return {
+        verdict: [claim for claim in claims if numbers.verdict(claim) == verdict]
+        for verdict in verdicts
+    }
+
+
+def tally(claims: list[ClaimRecord]) -> str:
+    return ", ".join(f"{verdict}: {len(own)}" for verdict, own in by_verdict(claims).items())
+
+
+def result(run: Run, claims: list[ClaimRecord]) -> str | None:
+    """The suite's main result in a sentence, if that claim is among these."""
+    claim = next((claim for claim in claims if claim.id == run.introduction.result), None)
+    if claim is None:
+        return None
+    subject = (
+        f'The main claim, "{claim.title}" ({claim.id}),'
+        if claim.title
+        else f"The main claim, {claim.id},"
+    )
+    if claim.verdict not in ("holds", "fails"):
+        return f"{subject} was not tested."
+    published = (
+        f"; the published figure is {numbers.published(claim)}"
+        if claim.published is not None
+        else ""
+    )
+    values = f": {numbers.against_bound(claim)}{published}" if claim.bound else ""
+    return f"{subject} {numbers.verdict(claim)}{values}."
+
+
+class Reason(NamedTuple):
+    verdict: str
+    subject: str  # the claims that it applies to
+    text: str
+    first: ClaimRecord
+
+
+def reasons(claims: list[ClaimRecord], given: str | None = None) -> Iterator[Reason]:
+    """Each reason once, apart from the one that is `given` already."""
+    groups: dict[tuple[str, str], list[ClaimRecord]] = defaultdict(list)
+    for claim in claims:
+        if claim.reason and (claim.verdict, claim.reason) != ("inconclusive", given):
+            groups["error" if claim.error else numbers.verdict(claim), claim.reason].append(claim)
+    for (verdict, reason), group in groups.items():
+        yield Reason(verdict, ids(group), reason, group[0])

@@ -1,0 +1,94 @@
+"""A claim's numbers as text, the same in every view."""
+
+from gps_metrics.verdicts.record import ClaimRecord
+
+
+def number(value: float | None, unit: str) -> str:
+    if value is None:
+        return "NaN"
+    if unit == "share":
+        return f"{round(value * 100, 1) + 0:g}%".replace("-0%", "0%")
+    return f"{value:.3g}" if abs(value) < 1000 else f"{value:.0f}"
+
+
+def distance(change: float, unit: str) -> str:
+    """The size of a change. A share's is in points, which cannot be taken for a relative change."""
+    return number(abs(change), unit).replace("%", " points")
+
+
+def signed(change: float, unit: str) -> str:
+    text = number(change, unit).removesuffix("%")
+    return text if text.startswith("-") or text == "0" else f"+{text}"
+
+
+def own_share(share: float | None, weight: float) -> str:
+    """An item's share of the mean divisor, as a share of its own,
+    which is `weight` times the mean.
+    """
+    return number(share / weight, "share") if share is not None and weight > 0 else ""
+
+
+def measured(claim: ClaimRecord) -> str:
+    if claim.bound is None:
+        return ""
+    text = number(claim.value, _unit_beside_bound(claim))
+    text = f"{text}/{len(claim.by_item)}" if claim.unit == "count" else text
+    return f"{text} (estimate)" if claim.estimated else text
+
+
+def interval(claim: ClaimRecord) -> str:
+    return " to ".join(number(end, claim.unit) for end in claim.interval or ())
+
+
+def needs(claim: ClaimRecord) -> str:
+    if claim.bound is None:
+        return ""
+    subject = {"value": "", "abs": "abs ", "low": "CI low ", "high": "CI high "}[claim.bound.of]
+    unit = _unit_beside_bound(claim)
+    within = "" if claim.bound.tolerance is None else f" +-{number(claim.bound.tolerance, unit)}"
+    return f"{subject}{claim.bound.op} {number(claim.bound.value, unit)}{within}"
+
+
+def _unit_beside_bound(claim: ClaimRecord) -> str:
+    """A bound that a percentage would round to 0 is shown as a plain number,
+    and so is its value.
+    """
+    sizes = (
+        [abs(size) for size in (claim.bound.value, claim.bound.tolerance) if size]
+        if claim.bound
+        else []
+    )
+    return "number" if claim.unit == "share" and min(sizes, default=1) < 0.001 else claim.unit
+
+
+def published(claim: ClaimRecord) -> str:
+    return "" if claim.published is None else number(claim.published, claim.unit)
+
+
+def on_record(claim: ClaimRecord) -> str:
+    was = claim.change.value_was if claim.change else None
+    return "" if was is None else number(was, claim.unit)
+
+
+def change(claim: ClaimRecord) -> str:
+    was = claim.change.value_was if claim.change else None
+    if was is None or claim.value is None:
+        return ""
+    return signed(claim.value - was, claim.unit) + (" points" if claim.unit == "share" else "")
+
+
+def change_interval(claim: ClaimRecord) -> str:
+    return " to ".join(
+        signed(end, claim.unit) for end in (claim.change and claim.change.interval) or ()
+    )
+
+
+def verdict(claim: ClaimRecord) -> str:
+    return f"{claim.verdict} (known)" if claim.known else claim.verdict
+
+
+def against_bound(claim: ClaimRecord) -> str:
+    """The value, its interval and the bound, in a phrase."""
+    spread = f" (95% CI {interval(claim)})" if claim.interval else ""
+    verb = "found" if claim.estimated else "measured"
+    return f"{verb} {measured(claim)}{spread}, needs {needs(claim)}"

@@ -1,0 +1,67 @@
+"""The tables that claims attach, as text."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gps_metrics.report.wording import numbers
+from gps_metrics.verdicts.record import Attachment, ClaimRecord
+
+
+class Row(NamedTuple):
+    cells: dict[str, str]
+    flagged: bool
+
+
+@dataclass(frozen=True)
+class Table:
+    """`flag` is the column that says what is wrong with a row."""
+
+    title: str
+    caption: str
+    columns: list[str]
+    numeric: set[str]
+    flag: str | None
+    rows: list[Row]
+
+
+def tables_of(claims: Sequence[ClaimRecord]) -> Iterator[Table]:
+    for claim in claims:
+        yield from (
+            _table(claim, attachment)
+            for attachment in claim.attachments
+            if attachment.kind == "table"
+        )
+
+
+def _table(claim: ClaimRecord, attachment: Attachment) -> Table:
+    given, flag = attachment.data, attachment.flag
+    columns = list(dict.fromkeys(name for row in given for name in row))
+    kinds = {
+        name: {type(row[name]) for row in given if row.get(name) is not None} for name in columns
+    }
+    rows = [
+        Row(
+            {name: _cell(row.get(name), attachment.units.get(name, "number")) for name in columns},
+            bool(row.get(flag)),
+        )
+        for row in given
+    ]
+    return Table(
+        title=f"{claim.id}: {attachment.title}",
+        caption=attachment.caption,
+        columns=columns,
+        numeric={name for name, found in kinds.items() if found and found <= {int, float}},
+        flag=flag,
+        rows=sorted(rows, key=lambda row: not row.flagged),
+    )
+
+
+def _cell(value: Any, unit: str) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return " | ".join(_cell(part, unit) for part in value)
+    if isinstance(value, float):
+        return numbers.number(value, unit)
+    return "" if value is None else str(value)

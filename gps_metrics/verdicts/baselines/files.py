@@ -1,0 +1,174 @@
+"""A baseline's files: what they hold, and where they are."""
+
+import hashlib
+import json
+import operator
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.files import read_json
+from gps_metrics.data.model_names import slug
+from gps_metrics.data.results.circuit_files import StoredCircuit
+from gps_metrics.data.results.circuits import Circuit
+from gps_metrics.data.sites import Direction, Site, parse_site
+from gps_metrics.verdicts.baselines.folders import locked_for_reading
+from gps_metrics.verdicts.record import Origin, StimulusSet, Verdict
+
+RECORD, MISSES, SNAPSHOTS = "baseline.json", "known_misses.toml", "snapshots"
+# Not plain "circuit", which may be a key in a suite's own choice.
+_CIRCUIT = "gps_metrics.Circuit"
+
+
+class RecordedClaim(BaseModel):
+    verdict: Verdict
+    value: FiniteFloat | None = None
+    by_item: dict[str, FiniteFloat | None] = {}
+    weights: list[FiniteFloat] | None = Field(
+        default=None, exclude_if=lambda weights: weights is None
+    )
+    contents: dict[str, str] = Field(default={}, exclude_if=operator.not_)
+    # Why it is inconclusive.
+    reason: str | None = Field(default=None, exclude_if=operator.not_)
+
+
+class Recorded(Origin):
+    """`baseline.json`, which `--snapshot-update` writes."""
+
+    format: int = 1
+    name: str | None = None
+    stimuli: StimulusSet
+    choices: dict[str, Any] = Field(default_factory=dict)
+    claims: dict[str, RecordedClaim] = Field(default_factory=dict)
+
+    @field_validator("choices")
+    @classmethod
+    def _readable(cls, choices: dict[str, Any]) -> dict[str, Any]:
+        for choice in choices.values():
+            from_plain(choice)
+        return choices
+
+
+class KnownMiss(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    value: float
+    tolerance: float = Field(ge=0)
+    reason: str = Field(min_length=1)
+
+
+class KnownMisses(BaseModel):
+    """`known_misses.toml`, which only people write."""
+
+    model_config = ConfigDict(extra="forbid")
+    format: int = 1
+    misses: dict[str, KnownMiss] = {}
+
+
+class SnapshotFile(BaseModel):
+    format: int = 1
+    series: dict[str, list[FiniteFloat]]
+
+
+def snapshot_text(series: Mapping[Any, Sequence[SupportsFloat]]) -> str:
+    """One series a line, so that diffs are readable."""
+    lines = [
+        f"  {json.dumps(str(name))}: {json.dumps([float(v) for v in values], allow_nan=False)}"
+        for name, values in series.items()
+    ]
+    return '{"format": 1, "series": {\n' + ",\n".join(lines) + "\n}}\n"
+
+
+def to_plain(choice: Any) -> Any:
+    """A choice as JSON types; a site becomes {"site": name}, and a circuit its file's content."""
+
+    def encode(value: Any) -> Any:
+        if isinstance(value, Circuit):
+            return {_CIRCUIT: value._stored().model_dump(mode="json")}
+        if isinstance(value, Site) and not isinstance(value, Direction):
+            return {"site": str(value)}
+        if isinstance(value, range):
+            return list(value)
+        raise CircuitError(
+            f"A baseline cannot keep {value!r}. Choose circuits, sites other than directions, "
+            "numbers, text, lists or dicts."
+        )
+
+    return json.loads(json.dumps(choice, default=encode))
+
+
+def from_plain(plain: Any) -> Any:
+    def decode(entry: dict[str, Any]) -> Any:
+        if list(entry) == [_CIRCUIT]:
+            return Circuit._from_stored(StoredCircuit.model_validate(entry[_CIRCUIT]))
+        return parse_site(str(entry["site"])) if list(entry) == ["site"] else entry
+
+    return json.loads(json.dumps(plain), object_hook=decode)
+
+
+def folder_of(root: Path, stimuli: StimulusSet, name: str) -> Path:
+    return root / slug(stimuli.name) / slug(name)
+
+
+def snapshot_name(claim: str) -> str:
+    return f"{SNAPSHOTS}/{slug(claim).strip('_')}.json"
+
+
+def names_on_record(root: Path, stimuli: StimulusSet) -> list[str]:
+    files = (root / slug(stimuli.name)).glob(f"[!.]*/{RECORD}")
+    return sorted(file.parent.name.replace("--", "/") for file in files)
+
+
+def why_misplaced(
+    root: Path, stimuli: StimulusSet, name: str, *, root_is_named: bool
+) -> str | None:
+    """For a model that has no baseline: the sign, if there is one, that it is looked for in the
+    wrong place.
+    """
+    holds_baselines = any(root.glob(f"*/*/{RECORD}")) or any(root.glob(f"*/*/{MISSES}"))
+    is_empty = root.is_dir() and not any(root.glob("[!.]*"))
+    if root_is_named and not (holds_baselines or is_empty):
+        fact = "it holds no baselines" if root.is_dir() else "there is no such folder"
+        return (
+            f"{root}: {fact}. Check --circuit-baseline-dir, or record a first baseline with"
+            " --snapshot-update."
+        )
+    for file in sorted(root.glob(f"*/{slug(name)}/{RECORD}")):
+        try:
+            recorded = read_json(file, Recorded).stimuli
+        except CircuitError:  # the runs that use it will say so
+            continue
+        if recorded.hash == stimuli.hash:
+            return (
+                f'{file}: it is of these very stimuli, under the name "{recorded.name}". Give the'
+                f" set that name again, or rename the folder {file.parents[1]} to"
+                f" {slug(stimuli.name)}."
+            )
+        if None in (recorded.hash, stimuli.hash):
+            return (
+                f'{file}: it is for the stimuli "{recorded.name}", and the suite now calls them'
+                f' "{stimuli.name}". Undo that change to pytest_circuit_stimuli, or record the'
+                " baseline anew with --snapshot-update."
+            )
+    return None
+
+
+def fingerprint(root: Path, stimuli: StimulusSet, name: str) -> str:
+    """Equal on two machines if they have the same stimuli and the same baseline,
+    or both have none.
+    """
+    folder = folder_of(root, stimuli, name)
+    with locked_for_reading(folder):
+        files = sorted(
+            file
+            for pattern in ("*.json", "*.toml", f"{SNAPSHOTS}/*.json")
+            for file in folder.glob(pattern)
+        )
+        content = [
+            stimuli.name,
+            stimuli.hash,
+            *((file.name, file.read_bytes().splitlines()) for file in files),
+        ]
+    return hashlib.sha256(repr(content).encode()).hexdigest()

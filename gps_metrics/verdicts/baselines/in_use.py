@@ -1,0 +1,115 @@
+"""A run's use of a baseline, and the `baseline` fixture through which a suite keeps its choices
+there.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.results.circuits import Circuit
+from gps_metrics.verdicts.baselines.files import RecordedClaim, from_plain, snapshot_name, to_plain
+from gps_metrics.verdicts.baselines.stored import StoredBaseline
+from gps_metrics.verdicts.figures import Series
+from gps_metrics.verdicts.record import Shape
+
+T = TypeVar("T")
+
+
+@dataclass
+class BaselineInUse:
+    """A stored baseline as it applies to the model under test, with what the run has chosen and
+    noted so far.
+    """
+
+    stored: StoredBaseline
+    # If the model has none: the sign that it was looked for in the wrong place.
+    mislaid: str | None = None
+    other_shape: bool = False
+    choices: dict[str, Any] = field(default_factory=dict)
+    # The recorded choices in use that suit only a model of the baseline's shape.
+    bound_to_shape: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def meet(self, shape: Shape | None) -> None:
+        """Learn the shape of the model under test, once it is loaded."""
+        recorded = self.stored.recorded
+        self.other_shape = bool(recorded and recorded.shape not in (None, shape))
+        if self.other_shape and self.bound_to_shape:
+            raise CircuitError(
+                f'The choice "{self.bound_to_shape[0]}" was taken from the baseline before the'
+                " model was loaded, and the model is of another shape. Have the fixture that keeps"
+                " it ask for circuit_model."
+            )
+
+    def recorded_choices(self, any_shape: bool) -> dict[str, Any]:
+        recorded = self.stored.recorded
+        return recorded.choices if recorded and (any_shape or not self.other_shape) else {}
+
+    def recorded_claim(self, claim: str) -> RecordedClaim | None:
+        """For a model of another shape, only the verdict and its reason."""
+        entry = self.stored.recorded.claims.get(claim) if self.stored.recorded else None
+        return (
+            RecordedClaim(verdict=entry.verdict, reason=entry.reason)
+            if entry and self.other_shape
+            else entry
+        )
+
+    def snapshot(self, claim: str) -> Series | None:
+        return None if self.other_shape else self.stored.snapshots.get(snapshot_name(claim))
+
+
+class Baseline:
+    """The `baseline` fixture. A model that has none gets an empty one, whose `exists` is false."""
+
+    def __init__(self, in_use: BaselineInUse) -> None:
+        self._in_use = in_use
+        self.name, self.folder = in_use.stored.name, in_use.stored.folder
+        self.exists = in_use.stored.recorded is not None
+
+    def keep(self, name: str, choose: Callable[[], T], *, any_shape: bool = False) -> T:
+        """The recorded choice of that name, or else `choose()`. Sequences come back as lists.
+
+        A model of another shape than the baseline's chooses anew, unless the choice suits
+        `any_shape`, as sentences do.
+        """
+        in_use = self._in_use
+        if name not in in_use.choices:
+            recorded = in_use.recorded_choices(any_shape)
+            in_use.choices[name] = recorded[name] if name in recorded else to_plain(choose())
+            if name in recorded and not any_shape:
+                in_use.bound_to_shape.append(name)
+        return from_plain(in_use.choices[name])
+
+    def compare(self, name: str, fresh: Any, *, any_shape: bool = False) -> None:
+        """Report it if a fresh selection differs from the recorded choice.
+
+        The recorded one stays in use.
+        """
+        recorded = self._in_use.recorded_choices(any_shape)
+        if name in recorded and from_plain(to_plain(fresh)) != from_plain(recorded[name]):
+            difference = _difference(from_plain(to_plain(fresh)), from_plain(recorded[name]))
+            self._in_use.notes.append(
+                f"a fresh selection of {name} {difference}; the claims use the baseline's"
+            )
+
+
+def _difference(fresh: Any, recorded: Any) -> str:
+    """Only the entries that differ, since a sample is too long to compare by eye."""
+    if isinstance(fresh, dict) and isinstance(recorded, dict) and fresh.keys() == recorded.keys():
+        differing = [key for key in fresh if fresh[key] != recorded[key]]
+        return ", and ".join(
+            f"in {key} {_difference(fresh[key], recorded[key])}" for key in differing
+        )
+    if isinstance(fresh, Circuit) and isinstance(recorded, Circuit) and fresh != recorded:
+        changes = {"loses": recorded - fresh, "gains": fresh - recorded}
+        return " and ".join(f"{verb} {list(parts)}" for verb, parts in changes.items() if parts)
+    if isinstance(fresh, list) and isinstance(recorded, list):
+        added, dropped = (
+            [e for e in fresh if e not in recorded],
+            [e for e in recorded if e not in fresh],
+        )
+        if added or dropped:
+            parts = {"adds": added, "drops": dropped}
+            return " and ".join(f"{verb} {entries}" for verb, entries in parts.items() if entries)
+    return f"gives {fresh} for {recorded}"

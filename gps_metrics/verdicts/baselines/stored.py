@@ -1,0 +1,87 @@
+"""What is on disk for one model and one stimulus set, read at one moment."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.files import read_json, read_toml
+from gps_metrics.verdicts.baselines.files import (
+    MISSES,
+    RECORD,
+    SNAPSHOTS,
+    KnownMiss,
+    KnownMisses,
+    Recorded,
+    SnapshotFile,
+    snapshot_name,
+)
+from gps_metrics.verdicts.figures import Series
+from gps_metrics.verdicts.record import Origin, StimulusSet
+
+
+@dataclass(frozen=True)
+class StoredBaseline:
+    """`recorded` is None for a model that has no baseline. `snapshots` go by their files' names."""
+
+    name: str
+    folder: Path
+    recorded: Recorded | None
+    misses: dict[str, KnownMiss]
+    snapshots: dict[str, Series]
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.recorded and Origin.model_validate(
+            self.recorded.model_dump(include=set(Origin.model_fields))
+        )
+
+    def is_of_a_namesake(self, folder: Path) -> bool:
+        """Whether it was recorded from another folder that has the same name, such as another run's
+        `final`.
+        """
+        if self.recorded is None:
+            return False
+        both = {Path(self.recorded.source).expanduser().resolve(), folder.expanduser().resolve()}
+        return len(both) == 2 and all(each.is_dir() and each.name == self.name for each in both)
+
+    def apart_from(self, claims: Collection[str]) -> list[str]:
+        """The ids of the other claims on record, and the files of the other snapshots."""
+        own_files = set(map(snapshot_name, claims))
+        other_claims = [
+            claim
+            for claim in (self.recorded.claims if self.recorded else ())
+            if claim not in claims
+        ]
+        return other_claims + [file for file in self.snapshots if file not in own_files]
+
+
+def read_baseline(
+    folder: Path, stimuli: StimulusSet, name: str, *, updating: bool
+) -> StoredBaseline:
+    """Read all of it, so that a damaged file stops the run before anything is measured.
+
+    Lock the folder first.
+    """
+    file = folder / RECORD
+    recorded = read_json(file, Recorded) if file.exists() else None
+    misses = read_toml(folder / MISSES, KnownMisses).misses if (folder / MISSES).exists() else {}
+    if recorded is None and not updating and (folder / SNAPSHOTS).exists():
+        raise CircuitError(
+            f"{file}: it is missing. Restore it, or record it with --snapshot-update."
+        )
+    if recorded and recorded.stimuli.hash != stimuli.hash:
+        raise CircuitError(
+            f"{file}: it was recorded before the stimuli were edited. Restore them, give the edited"
+            " set another name, or delete that file and record it anew with --snapshot-update."
+        )
+    snapshots = {
+        each: read_json(folder / each, SnapshotFile).series
+        for each in snapshot_files(folder)
+        if recorded
+    }
+    return StoredBaseline(name, folder, recorded, misses, snapshots)
+
+
+def snapshot_files(folder: Path) -> list[str]:
+    return [f"{SNAPSHOTS}/{file.name}" for file in sorted(folder.glob(f"{SNAPSHOTS}/[!.]*.json"))]

@@ -1,0 +1,65 @@
+"""How a claim's result differs from the one on record."""
+
+from gps_metrics.data.results.matching import moved
+from gps_metrics.data.results.measurement import Measurement, paired_interval
+from gps_metrics.verdicts.baselines.files import RecordedClaim
+from gps_metrics.verdicts.record import Change, ClaimRecord
+
+
+def change_from(recorded: RecordedClaim, claim: ClaimRecord) -> Change | None:
+    # A snapshot claim's value is itself a distance from the baseline.
+    if claim.verdict == "not run" or claim.is_snapshot:
+        return None
+    change = Change(verdict_was=recorded.verdict)
+    if recorded.value is None or claim.value is None:
+        return change
+    change.value_was = recorded.value
+    n_recorded, recorded = len(recorded.by_item), _renumbered(recorded, claim)
+    both = {
+        item: (was, now)
+        for item, now in claim.by_item.items()
+        if now is not None and (was := recorded.by_item.get(item)) is not None
+    }
+    if claim.unit == "count":
+        change.flipped = {item: values for item, values in both.items() if values[0] != values[1]}
+        return change
+    if recorded.verdict == "holds" and _is_about_a_sign(claim):
+        change.flipped = {
+            item: (was, now) for item, (was, now) in both.items() if (was > 0) != (now > 0)
+        }
+    if len(both) == len(claim.by_item) == n_recorded:
+        change.interval = paired_interval(measurement_of(claim), measurement_of(recorded))
+    return change
+
+
+def _renumbered(recorded: RecordedClaim, claim: ClaimRecord) -> RecordedClaim:
+    """The recorded items under the indices that they have now.
+
+    Once any has moved, those that are gone are left out.
+    """
+    now_at = moved(recorded.contents, claim.contents)
+    if not now_at:
+        return recorded
+    now_at |= {
+        item: item
+        for item in recorded.by_item
+        if recorded.contents.get(item) == claim.contents.get(item)
+    }
+    by_item = {now_at[item]: value for item, value in recorded.by_item.items() if item in now_at}
+    return recorded.model_copy(update={"by_item": by_item})
+
+
+def _is_about_a_sign(claim: ClaimRecord) -> bool:
+    """Where a claim is that a value stays near 0, its items' signs are noise."""
+    bound = claim.bound
+    if bound is None or bound.value is None or bound.of == "abs":
+        return False
+    return (bound.op in (">", ">=") and bound.value >= 0) or (
+        bound.op in ("<", "<=") and bound.value <= 0
+    )
+
+
+def measurement_of(claim: ClaimRecord | RecordedClaim) -> Measurement:
+    by_item = {item: value for item, value in claim.by_item.items() if value is not None}
+    weights = tuple(claim.weights) if claim.weights and len(claim.weights) == len(by_item) else None
+    return Measurement(by_item, _weights=weights)

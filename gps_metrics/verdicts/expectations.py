@@ -1,0 +1,161 @@
+"""The ways in which a claim can be known not to hold, as one type."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from gps_metrics.verdicts.baselines.files import KnownMiss, RecordedClaim
+from gps_metrics.verdicts.comparison import measurement_of
+from gps_metrics.verdicts.record import Bound, ClaimRecord, Subject
+
+# How much further from its bound a published miss may get: about what another dtype or machine does
+# to a value.
+_ROUNDING = {"share": 0.01, "logits": 0.1, "bits": 0.1}
+_ROUNDING_RATIO = 0.02
+_SLACK = 1e-12  # keeps 0.33 within 0.30 +- 0.03 in binary floating point
+_WORSE = "It is published as failing, but not in the way that its baseline does: {}."
+
+
+class Limit(NamedTuple):
+    """The range in which a claim's value, or an end of its interval, must lie; and what to say if
+    it does not.
+    """
+
+    of: Subject
+    low: float
+    high: float
+    objection: str
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """That a claim fails, within `limits`; or that it is inconclusive, for `reason` if one is
+    given.
+    """
+
+    verdict: Literal["fails", "inconclusive"]
+    reason: str | None = None
+    limits: tuple[Limit, ...] = ()
+
+    def objection_to(self, claim: ClaimRecord) -> str | None:
+        """Why this does not cover a claim that has its verdict; None if it does."""
+        if self.verdict == "inconclusive":
+            is_its_own = self.reason is None or _without_figures(self.reason) == _without_figures(
+                claim.reason or ""
+            )
+            return (
+                None
+                if is_its_own
+                else f"It is on record as inconclusive, but for another reason: {self.reason}"
+            )
+        if claim.value is None:
+            return "A value that is not a number is never a known miss."
+        for limit in self.limits:
+            subject = claim.subject(limit.of)
+            if subject is None or not limit.low - _SLACK <= subject <= limit.high + _SLACK:
+                return limit.objection
+        return None
+
+
+def expectations_of(
+    claim: ClaimRecord,
+    recorded: RecordedClaim | None = None,
+    *,
+    listed: KnownMiss | None = None,
+    published_miss: str | None = None,
+    published_inconclusive: bool = False,
+) -> list[Expectation]:
+    """What is known of a claim. The baseline and `known_misses.toml` come before what is published.
+
+    Args:
+        claim: What was measured now, and its bound.
+        recorded: Its entry in the baseline.
+        listed: Its entry in `known_misses.toml`.
+        published_miss: The reason of a `circuit_miss` marker that names this model.
+        published_inconclusive: It raised `Inconclusive` with this model in `known_on`.
+    """
+    verdict_was = recorded.verdict if recorded else None
+    expectations = []
+    if listed:
+        expectations.append(
+            Expectation("fails", listed.reason, _listed_limits(claim, listed, recorded))
+        )
+    # A snapshot's value is its distance from the baseline, which no publication can have foreseen.
+    elif published_miss and verdict_was in (None, "fails") and not claim.is_snapshot:
+        expectations.append(Expectation("fails", published_miss, _recorded_limits(claim, recorded)))
+    if published_inconclusive and verdict_was in (None, "inconclusive"):
+        expectations.append(Expectation("inconclusive"))
+    if recorded and verdict_was == "inconclusive":
+        expectations.append(Expectation("inconclusive", recorded.reason))
+    return expectations
+
+
+def _listed_limits(
+    claim: ClaimRecord, listed: KnownMiss, recorded: RecordedClaim | None
+) -> tuple[Limit, ...]:
+    """The value stays within the tolerance, and an interval's end gets no further from the value
+    than that.
+    """
+    value, tolerance = listed.value, listed.tolerance
+    objection = f"It is a known miss only within {tolerance:g} of {value:g}."
+    limits = [Limit("value", value - tolerance, value + tolerance, objection)]
+    of = claim.bound.of if claim.bound else "value"
+    end_was = _subject_of(recorded, of) if of in ("low", "high") else None
+    if recorded and recorded.value is not None and end_was is not None and claim.value is not None:
+        reach = abs(end_was - recorded.value) + tolerance
+        objection = (
+            "It is a known miss, but its interval is wider than on record, by more than the"
+            " tolerance."
+        )
+        limits.append(Limit(of, claim.value - reach, claim.value + reach, objection))
+    return tuple(limits)
+
+
+def _recorded_limits(claim: ClaimRecord, recorded: RecordedClaim | None) -> tuple[Limit, ...]:
+    """What the bound is about stays on its side of it,
+    and gets no further from it than on record.
+    """
+    bound = claim.bound
+    was = _subject_of(recorded, bound.of) if bound else None
+    if bound is None or bound.value is None or was is None or bound.op == "!=":
+        return ()
+    rounding = _rounding(was, claim.unit)
+    objection = _WORSE.format("it misses by more, or on the other side")
+    if _falls_short(was, bound):
+        limits = [Limit(bound.of, was - rounding, bound.value, objection)]
+    else:
+        limits = [Limit(bound.of, bound.value, was + rounding, objection)]
+    if bound.of == "abs" and recorded and recorded.value and not _falls_short(was, bound):
+        low, high = (0, math.inf) if recorded.value > 0 else (-math.inf, 0)
+        limits.append(Limit("value", low, high, _WORSE.format("it has changed sign")))
+    return tuple(limits)
+
+
+def _falls_short(subject: float, bound: Bound) -> bool:
+    return bound.op in (">", ">=") or (bound.op == "==" and subject < (bound.value or 0))
+
+
+def _rounding(value: float, unit: str) -> float:
+    if unit in _ROUNDING:
+        return _ROUNDING[unit]
+    return (
+        0 if float(value).is_integer() else _ROUNDING_RATIO * abs(value)
+    )  # counts are not rounded
+
+
+def _subject_of(recorded: RecordedClaim | None, of: Subject) -> float | None:
+    if recorded is None or recorded.value is None:
+        return None
+    if of in ("low", "high"):
+        interval = measurement_of(recorded).interval
+        return interval[of == "high"] if interval else None
+    return abs(recorded.value) if of == "abs" else recorded.value
+
+
+def _without_figures(reason: str) -> str:
+    """A reason quotes what was measured, which another machine may round differently.
+
+    F1 and L6H7 are names.
+    """
+    return re.sub(r"(?<![\w.])-?\d+(\.\d+)?(e[-+]?\d+)?", "#", reason)

@@ -1,0 +1,163 @@
+"""What a claim's attachments hold, by kind."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, SupportsFloat
+
+from pydantic import BaseModel
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.results.circuit_files import StoredCircuit
+from gps_metrics.data.results.measurement import Measurement
+from gps_metrics.data.sites import Site
+
+Series = dict[str, list[float]]
+
+
+def finite(number: SupportsFloat) -> float | None:
+    """A plain float, as JSON and xdist need; None stands for NaN and infinity."""
+    return float(number) if math.isfinite(number) else None
+
+
+def weights_of(share: Measurement) -> list[float] | None:
+    return list(map(float, share._weights)) if share._weights else None
+
+
+def marked(title: str, values: Iterable[object]) -> str:
+    """The title, which says so if any of the values is an estimate."""
+    has_estimates = any(isinstance(each, Measurement) and each.estimated for each in values)
+    return f"{title} (estimate)".lstrip() if has_estimates else title
+
+
+def as_series(data: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """A sweep's {site: value} as a grid of heads,
+    or as a curve for each kind of site and position.
+    """
+    if not all(
+        isinstance(site, Site) and not hasattr(value, "__iter__") for site, value in data.items()
+    ):
+        return data
+    rows: dict[str, dict[int, Any]] = defaultdict(dict)
+    for site, value in sorted(data.items(), key=lambda entry: entry[0].layer):
+        # Kinds of which a layer has many get a row for each layer, and the others one row.
+        if "{}" in site.suffix:
+            name, place = site.name.removesuffix(str(site.part)).removesuffix("H"), site.part
+        else:
+            name, place = site.suffix or f"{site.host.suffix} direction", site.layer
+        placed = site.position is not None and len({each.position for each in data}) > 1
+        row = rows[f"{name}@{site.position}" if placed else name]
+        if place in row:
+            raise CircuitError(f"{site} shares its place in a curve. Pass {{name: values}}.")
+        row[place] = value
+    for name, row in rows.items():
+        if gaps := set(range(max(row))) - set(row):
+            raise CircuitError(
+                f"The snapshot's row {name} lacks number {min(gaps)}. Sweep every head of a layer,"
+                " or every layer from 0, or pass {name: values}."
+            )
+    return {name: [row[place] for place in sorted(row)] for name, row in rows.items()}
+
+
+class Cell(NamedTuple):
+    series: str
+    place: int
+    now: float
+    recorded: float
+
+    @property
+    def change(self) -> float:
+        return self.now - self.recorded
+
+
+class Snapshot(BaseModel):
+    """Curves, or a grid of heads if the series are named L0, L1 and so on."""
+
+    series: Series
+    baseline: Series | None
+    tolerance: float
+    unit: str = "share"
+    # What a curve runs over.
+    over: str = "layer"
+
+    @property
+    def is_grid(self) -> bool:
+        return all(re.fullmatch(r"L[0-9]+", name) for name in self.series)
+
+    def mismatched(self) -> list[str]:
+        """The series that only one side has, or that differ in length."""
+        if self.baseline is None:
+            return []
+        new, old = self.series, self.baseline
+        return [
+            name
+            for name in old | new
+            if name not in old or name not in new or len(old[name]) != len(new[name])
+        ]
+
+    def cells(self) -> list[Cell]:
+        """Every value that the baseline has too."""
+        shared = [name for name in self.series if self.baseline and name not in self.mismatched()]
+        return [
+            Cell(name, place, now, recorded)
+            for name in shared
+            for place, (now, recorded) in enumerate(
+                zip(self.series[name], (self.baseline or {})[name], strict=True)
+            )
+        ]
+
+    def departures(self) -> list[Cell]:
+        return [cell for cell in self.cells() if abs(cell.change) > self.tolerance]
+
+
+class DotRow(BaseModel):
+    """A dot for each item of a measurement, with its mean; or for each of several measurements."""
+
+    label: str
+    of: Literal["items", "draws"]
+    dots: list[tuple[str, float | None]]
+    mean: float | None = None
+    interval: tuple[float, float] | None = None
+    # For shares: what they are divided by, and that for each dot, scaled to a mean of 1.
+    divisor: str = "total"
+    weights: list[float] | None = None
+
+
+def dot_row(label: str, row: Measurement | Sequence[Measurement]) -> DotRow:
+    """A measurement's items, or several measurements' means, as they are drawn."""
+    label = marked(label, [row] if isinstance(row, Measurement) else row)
+    if not isinstance(row, Measurement):
+        return DotRow(label=label, of="draws", dots=[(draw.method, finite(draw)) for draw in row])
+    mean = finite(row)
+    return DotRow(
+        label=label,
+        of="items",
+        dots=[(str(item), finite(value)) for item, value in row.by_item.items()],
+        mean=mean,
+        interval=None if mean is None else row.interval,
+        divisor=row._divisor,
+        weights=weights_of(row),
+    )
+
+
+class Dots(BaseModel):
+    unit: str
+    axis: str | None
+    rows: list[DotRow]
+
+
+class Words(BaseModel):
+    """For each name, a share for each word."""
+
+    words: list[str]
+    shares: dict[str, list[float | None]]
+
+
+SCHEMAS: dict[str, Any] = {
+    "table": list[dict[str, Any]],
+    "snapshot": Snapshot,
+    "dots": Dots,
+    "words": Words,
+    "circuit": StoredCircuit,
+}

@@ -1,0 +1,146 @@
+"""From plain data to verdicts and an exit code.
+
+Nothing here reads a file, or changes what it is given.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from gps_metrics.verdicts.expectations import Expectation
+from gps_metrics.verdicts.record import ClaimRecord, Verdict
+
+_OPERATORS = {"<": operator.lt, "<=": operator.le, ">=": operator.ge, ">": operator.gt}
+NOTHING_VERIFIED = "No claim held or failed, so nothing was verified."
+
+How = Literal[
+    "passed",
+    "unchecked",  # it returned, and had compared nothing
+    "assertion",  # an assert failed
+    "failed",  # it called pytest.fail
+    "inconclusive",
+    "skipped",  # or it called pytest.xfail
+    "not applicable",  # the stimuli lack an optional part
+    "incomparable",  # there is no snapshot of this model's shape to compare with
+    "recorded",  # it gave a snapshot to an update
+    "error",
+]
+
+
+class Ending(NamedTuple):
+    """How a claim's test ended, and the message of what it raised."""
+
+    how: How
+    message: str = ""
+
+
+def meets_bound(claim: ClaimRecord) -> bool | None:
+    """None if the claim has no bound. NaN, which the record holds as None, meets none."""
+    bound = claim.bound
+    if bound is None:
+        return None
+    subject = claim.subject(bound.of)
+    if subject is None or bound.value is None:
+        return False
+    if bound.op in _OPERATORS:
+        return _OPERATORS[bound.op](subject, bound.value)
+    is_equal = abs(subject - bound.value) <= (bound.tolerance or 0)
+    return is_equal == (bound.op == "==")
+
+
+def judge(
+    claim: ClaimRecord,
+    ending: Ending,
+    expectations: Sequence[Expectation] = (),
+    *,
+    on_record: Verdict | None = None,
+    strict: bool = False,
+) -> ClaimRecord:
+    """The claim with its verdict, and with `expected` false if it turns the run red.
+
+    Args:
+        claim: What was measured, and its bound.
+        ending: How its test ended.
+        expectations: The ways in which it is known not to hold.
+        on_record: Its verdict in the baseline.
+        strict: Count what is known as red too.
+    """
+    judged = claim.model_copy(update=_verdict(claim, ending, on_record))
+    is_an_asserted_miss = ending.how == "assertion" and meets_bound(claim) is False
+    if is_an_asserted_miss or (ending.how == "inconclusive" and judged.verdict == "inconclusive"):
+        judged = judged.model_copy(update=_excuse(judged, expectations))
+    if strict and judged.known:
+        judged = judged.model_copy(update={"expected": False, "strict": True})
+    return judged
+
+
+def _verdict(claim: ClaimRecord, ending: Ending, on_record: Verdict | None) -> dict[str, Any]:
+    how, message = ending
+    failure = {"verdict": "fails", "expected": False}
+    untested = {"verdict": "inconclusive", "expected": False, "reason": message}
+    if how == "error":
+        return untested | {"error": True}
+    if how != "assertion" and meets_bound(claim) is False:
+        return failure | {
+            "details": [*claim.details, "The comparison is false, and the test does not assert it."]
+        }
+    if how in ("assertion", "failed"):
+        return failure
+    if how == "unchecked":
+        return failure | {
+            "reason": "The claim is never compared. Write: assert claim(measured) >= bound."
+        }
+    if how in ("inconclusive", "skipped"):
+        return untested
+    if how == "not applicable" and on_record in ("holds", "fails"):
+        return untested | {
+            "reason": f"{message} The baseline has a result for it, so it is expected to run."
+        }
+    if how in ("not applicable", "incomparable", "recorded"):
+        return {"verdict": "not run", "expected": True, "reason": message}
+    return {"verdict": "holds", "expected": True}
+
+
+def _excuse(claim: ClaimRecord, expectations: Sequence[Expectation]) -> dict[str, Any]:
+    """The one rule for what is known: an expectation of this verdict,
+    which has nothing to object.
+    """
+    relevant = [expectation for expectation in expectations if expectation.verdict == claim.verdict]
+    if relevant and claim.kind == "instrument":
+        return {
+            "details": [
+                *claim.details,
+                "An instrument claim is never a known miss. Mend the instrument.",
+            ]
+        }
+    objections = []
+    for expectation in relevant:
+        if (objection := expectation.objection_to(claim)) is None:
+            return {"expected": True, "reason": claim.reason or expectation.reason}
+        objections.append(objection)
+    if claim.verdict == "inconclusive":
+        return {"reason": " ".join([claim.reason or "", *objections])}
+    return {"details": [*claim.details, *objections]}
+
+
+def is_a_result(claim: ClaimRecord, how: How) -> bool:
+    """Whether a judged claim may replace its entry in a baseline.
+
+    A failed precondition is a result; a skip is not.
+    """
+    return how == "inconclusive" or not (
+        claim.verdict == "inconclusive" or how in ("skipped", "unchecked")
+    )
+
+
+def verifies_anything(claims: Sequence[ClaimRecord]) -> bool:
+    return any(claim.verdict in ("holds", "fails") for claim in claims)
+
+
+def exit_code(claims: Sequence[ClaimRecord], problems: Sequence[str], otherwise: int = 0) -> int:
+    """Not 0 if a claim is unexpected or the run has a problem.
+
+    `otherwise` is what the test runner would give.
+    """
+    is_red = bool(problems) or not all(claim.expected for claim in claims)
+    return otherwise or int(is_red)

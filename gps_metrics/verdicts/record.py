@@ -1,0 +1,198 @@
+"""`run.json`: the one record of a run. Every view is made from it."""
+
+import operator
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
+
+from gps_metrics.verdicts.figures import SCHEMAS
+from gps_metrics.verdicts.introduction import Introduction
+
+Verdict = Literal["holds", "fails", "inconclusive", "not run"]
+Subject = Literal["value", "abs", "low", "high"]
+
+
+class Bound(BaseModel):
+    """The claim is `of` (the value, its absolute value or an end of its interval) `op` `value`."""
+
+    op: Literal["<", "<=", "==", "!=", ">=", ">"]
+    value: float | None
+    of: Subject = "value"
+    # How far from `value` still counts as equal.
+    tolerance: float | None = Field(default=None, exclude_if=lambda tolerance: tolerance is None)
+
+
+class Attachment(BaseModel):
+    """Data behind a claim. `figures.py` says what each kind holds."""
+
+    title: str
+    kind: Literal["table", "snapshot", "dots", "words", "circuit"]
+    data: Any
+    caption: str = ""
+    # A table's columns of measurements, with their units.
+    units: dict[str, str] = {}
+    # A table's column that says what is wrong with a row, and is empty in the others.
+    flag: str | None = None
+
+    @model_validator(mode="after")
+    def _is_of_its_kind(self) -> Self:
+        TypeAdapter(SCHEMAS[self.kind]).validate_python(self.data)
+        return self
+
+
+class Change(BaseModel):
+    """A claim against its baseline. For a model of another shape there is only the verdict."""
+
+    verdict_was: Verdict
+    value_was: float | None = None
+    # Of the value less the one on record, paired by item.
+    interval: tuple[float, float] | None = None
+    # Items that entered or left a count, or changed sign: what each was, and what it is.
+    flipped: dict[str, tuple[float, float]] = {}
+
+
+class Group(BaseModel):
+    """A chapter of a suite."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+    title: str
+    about: str = ""
+
+
+class ClaimRecord(BaseModel):
+    id: str
+    title: str
+    test: str
+    model: str | None
+    kind: str
+    group: Group | None = None
+    # It shows that the measure works on the model, and is no finding about the model yet.
+    gate: bool = False
+    verdict: Verdict = "not run"
+    # False for whatever should turn the run red.
+    expected: bool = True
+    # It is known not to hold, and turns the run red only because of --circuit-strict.
+    strict: bool = False
+    # Why a claim is inconclusive, was not run, or is a known miss.
+    reason: str | None = None
+    # Stopped by an exception. Never recorded in a baseline.
+    error: bool = False
+    value: float | None = None
+    interval: tuple[float, float] | None = None
+    bound: Bound | None = None
+    unit: str = "number"
+    published: float | None = None
+    method: str = ""
+    # The value comes from gradients, and not from running the intervention.
+    estimated: bool = Field(default=False, exclude_if=operator.not_)
+    by_item: dict[str, float | None] = {}
+    # For the items that have no id, and are named by their index: a digest of each one's prompts
+    # and answers.
+    contents: dict[str, str] = Field(default={}, exclude_if=operator.not_)
+    # How to show an item, where its id would mislead.
+    item_names: dict[str, str] = {}
+    # What a share is divided by, and that for each item, scaled to a mean of 1.
+    divisor: str = "total"
+    weights: list[float] | None = Field(default=None, exclude_if=lambda weights: weights is None)
+    details: list[str] = []
+    attachments: list[Attachment] = []
+    change: Change | None = None
+
+    @property
+    def known(self) -> bool:
+        """Whether it does not hold, and that is as on record or as published."""
+        return self.verdict in ("fails", "inconclusive") and (self.expected or self.strict)
+
+    @property
+    def is_snapshot(self) -> bool:
+        return any(attachment.kind == "snapshot" for attachment in self.attachments)
+
+    def subject(self, of: Subject) -> float | None:
+        """The number that a bound is about."""
+        if self.value is None or of == "value":
+            return self.value
+        if of == "abs":
+            return abs(self.value)
+        return self.interval[of == "high"] if self.interval else None
+
+    def name_of(self, item: str) -> str:
+        return self.item_names.get(item, item)
+
+
+class Shape(BaseModel):
+    layers: int
+    heads: int
+    width: int
+
+    def __str__(self) -> str:
+        return f"{self.layers} layers of {self.heads} heads, {self.width} wide"
+
+
+class Origin(BaseModel):
+    """Which weights were measured."""
+
+    source: str
+    revision: str | None = None
+    # What a LoRA adapter was merged into.
+    base: str | None = None
+    dtype: str | None = None
+    shape: Shape | None = None
+    # A digest of the weights, taken when a baseline is recorded.
+    fingerprint: str | None = Field(default=None, exclude_if=operator.not_)
+
+    def is_same_as(self, other: "Origin") -> bool:
+        """A baseline need not have a shape or a fingerprint."""
+        in_both = [
+            name
+            for name in ("shape", "fingerprint")
+            if getattr(self, name) and getattr(other, name)
+        ]
+        fields = {"source", "revision", "base", "dtype", *in_both}
+        return self.model_dump(include=fields) == other.model_dump(include=fields)
+
+
+class ModelRecord(Origin):
+    name: str
+    # Why this model ran, if the user named none.
+    why: str | None = None
+    # The project's own pytest_circuit_load_model loaded it.
+    by_hook: bool = False
+    device: str | None = None
+    engine: str | None = None
+    # Those that ran it. Where the general one stood in for the packed one, its value says why.
+    executors: dict[str, str | None] = Field(default={}, exclude_if=operator.not_)
+    bos: bool | None = None
+    baseline: str | None = None
+    baseline_origin: Origin | None = None
+    choices: dict[str, Any] = {}
+    notes: list[str] = []
+    # Claims and snapshots on record that the suite no longer has. Only an unfiltered run can tell.
+    orphans: list[str] = []
+    # Where the worker that ran it differs from the provenance.
+    versions: dict[str, str] = {}
+
+
+class StimulusSet(BaseModel):
+    name: str = "default"
+    hash: str | None = None
+
+
+class Provenance(BaseModel):
+    models: list[ModelRecord]
+    stimuli: StimulusSet
+    seed: int
+    versions: dict[str, str]
+    command: str
+    started: str
+    seconds: float
+
+
+class Run(BaseModel):
+    format: int = 1
+    provenance: Provenance
+    introduction: Introduction = Introduction()
+    claims: list[ClaimRecord]
+    # What turns the run red apart from a claim's own verdict.
+    problems: list[str] = []
+    # Doubts about the numbers, which do not turn the run red.
+    warnings: list[str] = []

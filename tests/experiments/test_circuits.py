@@ -1,0 +1,214 @@
+"""Circuits: their files, their tests and the search, on a model with only three working parts."""
+
+import json
+
+import pytest
+import torch
+from support.suite import run
+from support.tiny import tiny_module, word_tokenizer
+
+from gps_metrics import (
+    Circuit,
+    CircuitError,
+    Head,
+    MlpOut,
+    Pair,
+    against_random,
+    completeness,
+    faithfulness,
+    faithfulness_error,
+    find_circuit,
+    load_model,
+    logit_diff,
+    minimality,
+    necessity,
+    random_circuits,
+    sweep_parts,
+)
+
+NODES = Circuit(["L0H1", "L1mlp", "L2H2"])
+EDGES = Circuit(
+    [
+        *(f"embed->L0H1{kind}" for kind in "qkv"),
+        *(f"embed->{target}" for target in ("L1mlp_in", "L2H2k", "L2H2v")),
+        *(f"{source}->L2H2{kind}" for source in ("L0H1", "L1mlp") for kind in "qkv"),
+        *("L0H1->L1mlp_in", "L0H1->output", "L1mlp->output", "L2H2->output"),
+    ]
+)
+
+
+@pytest.fixture(scope="module")
+def model():
+    module = tiny_module("llama")
+    with torch.no_grad():
+        for layer, block in enumerate(module.model.layers):
+            works = torch.tensor([Head(layer, head) in NODES for head in range(4)])
+            block.self_attn.o_proj.weight *= works.repeat_interleave(12)
+            block.mlp.down_proj.weight *= 0.3 * (MlpOut(layer) in NODES)
+    return load_model(module, word_tokenizer())
+
+
+@pytest.fixture(scope="module")
+def pairs(model):
+    """Only their first words differ, and each has the answer that its clean word favours."""
+    drawn = [Pair(f"w{n} w4 w5", f"w{n + 15} w4 w5", " w1", " w2") for n in range(6, 22)]
+    gaps = logit_diff(model, drawn) - logit_diff(model, drawn, on="corrupted")
+    return [
+        pair if gap > 0 else Pair(pair.corrupted, pair.clean, " w1", " w2")
+        for pair, gap in zip(drawn, gaps.by_item.values(), strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("right", "lacking", "idle", "wrong"),
+    [
+        (NODES, "L0H1", "L3H0", ["L0H2", "L2mlp", "L3H2"]),
+        (EDGES, "embed->L0H1v", "embed->L3H0v", ["embed->L0H2v", "L0H2->output"]),
+    ],
+    ids=["nodes", "edges"],
+)
+def test_each_test_passes_the_right_circuit_and_fails_another(
+    model, pairs, right, lacking, idle, wrong
+):
+    small, padded, wrong = right - [lacking], right | [idle], Circuit(wrong)
+
+    def kept(circuit):
+        return faithfulness(model, pairs, keep=circuit, floor="empty").value
+
+    assert [kept(right), kept(padded), kept(wrong)] == pytest.approx([1, 1, 0], abs=1e-3)
+    assert kept(small) < 0.7
+    assert faithfulness_error(model, pairs, right).value == pytest.approx(0, abs=1e-3)
+    assert faithfulness_error(model, pairs, small).value > 0.3
+    assert necessity(model, pairs, right).value == pytest.approx(1, abs=1e-3)
+    assert necessity(model, pairs, wrong).value == pytest.approx(0, abs=1e-3)
+    assert completeness(model, pairs, right, draws=3).value == pytest.approx(1, abs=1e-3)
+    assert completeness(model, pairs, small, draws=3).value < 0.7
+    assert minimality(model, pairs, right).value > 1e-4
+    least = minimality(model, pairs, padded)
+    assert least.value == pytest.approx(0, abs=1e-5)
+    assert f"without {idle}" in least.method
+    assert against_random(model, pairs, right, draws=5).value > 0.2
+    assert against_random(model, pairs, wrong, draws=5).value <= 1e-3
+
+
+def test_a_part_can_be_tested_after_others_are_taken_out(model, pairs):
+    lost = sweep_parts(model, pairs, NODES, parts=["L2H2"], without={"L2H2": ["L0H1", "L1mlp"]})
+    alone = faithfulness(model, pairs, keep=Circuit(["L2H2"]), floor="empty")
+    assert list(lost) == [Head(2, 2)]
+    assert lost["L2H2"].by_item == pytest.approx(alone.by_item, abs=1e-4)
+
+
+def test_a_circuit_ablates_mlps_and_a_list_does_not(model, pairs):
+    options = {"to": "resample", "floor": "empty"}
+    assert faithfulness(model, pairs, keep=["L0H1", "L2H2"], **options).value == pytest.approx(
+        1, abs=1e-3
+    )
+    assert abs(faithfulness(model, pairs, keep=NODES - ["L1mlp"], **options).value - 1) > 0.01
+    only_at_first = Circuit([node.at(0) for node in NODES])
+    assert faithfulness(model, pairs, keep=only_at_first, **options).value == pytest.approx(
+        0, abs=1e-3
+    )
+
+
+@pytest.mark.parametrize(("size", "expected"), [({"nodes": 3}, NODES), ({"edges": 16}, EDGES)])
+def test_the_search_finds_the_working_parts(model, pairs, size, expected):
+    found = find_circuit(model, pairs, steps=8, **size)
+    assert (found, found.shape) == (expected, (4, 4))
+
+
+def test_descent_improves_on_the_gradients_alone():
+    model = load_model(tiny_module("llama"), word_tokenizer())
+    drawn = [Pair(f"w{n} w4 w5", "w39 w4 w5", " w1", " w2") for n in range(6, 38)]
+    gaps = logit_diff(model, drawn) - logit_diff(model, drawn, on="corrupted")
+    sign = 1 if gaps.value > 0 else -1
+    pairs = [pair for pair, gap in zip(drawn, gaps.by_item.values(), strict=True) if sign * gap > 0]
+    first, last = (find_circuit(model, pairs, edges=60, steps=steps) for steps in (0, 60))
+    assert len(first) == len(last) == 60
+    assert faithfulness_error(model, pairs, last) < faithfulness_error(model, pairs, first)
+
+
+def test_random_circuits_have_its_shape(model):
+    drawn = random_circuits(model, like=EDGES)
+    assert drawn == random_circuits(model, like=EDGES) != random_circuits(model, like=EDGES, seed=1)
+    assert EDGES not in drawn
+    shapes = {
+        (len(each), *map(type, each.nodes), str(each.edges).count("output")) for each in drawn
+    }
+    assert shapes == {(16, Head, MlpOut, Head, 3)}
+
+
+def as_a_float(prediction):
+    return (prediction.logits[prediction.answer] - prediction.logits[prediction.foil]).item()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m, p: Circuit(["L3H1->L2H1q"]), "runs backward"),
+        (lambda m, p: Circuit(["L2mlp->L2mlp_in"]), "runs backward"),
+        (lambda m, p: Circuit(["L1H1->L2H1"]), "is not an edge"),
+        (lambda m, p: Circuit(["L1H1", "embed->output"]), "both nodes and edges"),
+        (lambda m, p: Circuit(["L1resid"]), "cannot be in a circuit"),
+        (lambda m, p: necessity(m, p, Circuit(NODES, shape=(12, 12))), "12 layers of 12 heads"),
+        (lambda m, p: necessity(m, p, Circuit(["L7H0->output"])), "out of range"),
+        (lambda m, p: necessity(m, p, ["L1H1"]), "not a circuit"),
+        (lambda m, p: completeness(m, p, NODES, subsets=[["L3H3"]]), "not in the circuit"),
+        (lambda m, p: find_circuit(m, p, edges=1000), "edges=1000, and .* has 479"),
+        (lambda m, p: find_circuit(m, p, nodes=21), "nodes=21, and .* has 20"),
+        (lambda m, p: find_circuit(m, p), "needs one size"),
+        (lambda m, p: find_circuit(m, p, edges=5, metric=as_a_float), "has no gradient"),
+        (lambda m, p: faithfulness(m, p, keep=NODES, floor="low"), "not a floor"),
+    ],
+)
+def test_bad_input_names_the_cause(model, pairs, call, message):
+    with pytest.raises(CircuitError, match=message):
+        call(model, pairs)
+
+
+FORMAT_1 = '{"format": 1, "shape": [4, 4], "nodes": [], "edges": ["embed->L0H1v", "L0H1->output"]}'
+
+
+def test_a_circuit_is_saved_and_loaded(tmp_path):
+    path = tmp_path / "circuit.json"
+    for circuit in (EDGES, Circuit(["L9H9@last", "L2mlp"], shape=(12, 12))):
+        circuit.save(path)
+        assert (Circuit.load(path), Circuit.load(path).shape) == (circuit, circuit.shape)
+    path.write_text(FORMAT_1)
+    assert Circuit.load(path).nodes == [Head(0, 1)]
+    path.write_text(FORMAT_1.replace('"format": 1', '"format": 2'))
+    with pytest.raises(CircuitError, match=r"circuit\.json: it is in format 2"):
+        Circuit.load(path)
+
+
+@pytest.mark.parametrize("node", [True, {"in_graph": True}])
+def test_eap_igs_graph_is_read(tmp_path, node):
+    names = ["input->a0.h1<v>", "a0.h1->m1", "m1->a10.h2<q>", "m1->logits", "input->m0"]
+    edges = {name: {"score": 0.5, "in_graph": name != "input->m0"} for name in names}
+    graph = {"cfg": {"n_layers": 12, "n_heads": 12}, "nodes": {"m1": node}, "edges": edges}
+    (tmp_path / "graph.json").write_text(json.dumps(graph))
+    circuit = Circuit.load(tmp_path / "graph.json")
+    assert circuit == Circuit(["embed->L0H1v", "L0H1->L1mlp_in", "L1mlp->L10H2q", "L1mlp->output"])
+    assert circuit.shape == (12, 12)
+
+
+KEEPS = """
+def test_it(circuit_model, baseline, claim):
+    fresh = Circuit({})
+    kept = baseline.keep("circuit", lambda: fresh)
+    baseline.compare("circuit", fresh)
+    claim.plot_circuit("The circuit", kept)
+    assert claim(Measurement({{"a": len(kept - fresh)}}, "number", estimated=True)) == 0
+"""
+
+
+def test_a_regression_check_names_the_lost_edges_and_the_report_draws_them(pytester, checkpoint):
+    old, new = ["embed->L0H1v", "L0H1->output"], ["embed->L0H1v", "L0H12->output"]
+    model = f"--circuit-model=tiny={checkpoint}"
+    assert run(pytester, model, "--snapshot-update", source=KEEPS.format(old)).exit == 0
+    outcome = run(pytester, model, source=KEEPS.format(new))
+    assert outcome.exit == 1
+    assert "loses [L0H1->output] and gains [L0H12->output]" in outcome.output
+    page = (pytester.path / "out" / "report.html").read_text()
+    assert "embed-&gt;L0H1v" in page
+    assert outcome.record["claims"][0]["estimated"]
+    assert all("1 (estimate)" in text for text in (page, outcome.output))

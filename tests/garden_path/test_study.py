@@ -1,0 +1,33 @@
+"""The study's own suite, run as a user runs it, on real weights that fail the gate."""
+
+from support.suite import study
+
+
+def test_on_gpt2_the_instrument_holds_and_the_gate_stops_the_rest(tmp_path):
+    outcome = study(
+        tmp_path, "--circuit-model=openai-community/gpt2", "--gps-stimuli=fixtures/english"
+    )
+    claims = outcome.record["claims"]
+    assert outcome.exit == 1
+    assert {claim["verdict"] for claim in claims if claim["kind"] == "instrument"} == {"holds"}
+    assert "fails" in {claim["verdict"] for claim in claims if claim["id"].startswith("F1[")}
+    rest = [
+        claim
+        for claim in claims
+        if claim["kind"] == "finding" and not claim["id"].startswith("F1[")
+    ]
+    assert {claim["verdict"] for claim in rest} == {"inconclusive"}
+    assert outcome.output.count("The gate (F1) fails") == 1
+    assert "Claims about other models, deselected: 14" in outcome.output
+    assert "\nNo finding past the gate was tested" in outcome.output
+    labels = {claim["id"].partition("[")[0].rstrip("abc") for claim in claims}
+    assert labels >= {f"I{n}" for n in range(1, 5)} | {f"F{n}" for n in range(1, 19)}
+
+
+def test_the_instrument_holds_for_answers_of_several_tokens(tmp_path, stimulus_folder):
+    path = stimulus_folder / "study.toml"
+    path.write_text(path.read_text().replace('" verb"', '" doing word"'))
+    options = "--circuit-model=openai-community/gpt2", f"--gps-stimuli={stimulus_folder}"
+    outcome = study(tmp_path, *options, "-k", "I1 or I3")
+    assert outcome.exit == 0
+    assert set(outcome.verdicts.values()) == {"holds"}

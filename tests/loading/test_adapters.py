@@ -1,0 +1,188 @@
+"""LoRA folders as models, against peft's own unmerged forward pass."""
+
+import json
+import shutil
+import sys
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support.suite import run
+from support.tiny import hooked, tiny_module, word_tokenizer
+
+from gps_metrics import CircuitError, CircuitWarning, Head, Pair, ablate, load_model, logit_diff
+from gps_metrics.loading.load import size_of
+
+PAIR = Pair("w3 w4 w5", None, " w1", " w2")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+
+def save_adapter(folder, family="llama", targets="all-linear", **more):
+    """Gives the adapted model, and its logit difference."""
+    module = tiny_module(family, **more)
+    module.save_pretrained(folder / "base")
+    word_tokenizer().save_pretrained(folder / "base")
+    module.name_or_path = str(folder / "base")
+    adapted = peft.get_peft_model(
+        module, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+    ).eval()
+    adapted.save_pretrained(folder / "lora", save_embedding_layers=False)
+    with torch.no_grad():
+        logits = adapted(word_tokenizer()(PAIR.clean, return_tensors="pt").input_ids).logits[0, -1]
+    return adapted, float(logits[4] - logits[5])
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "more"),
+    [
+        ("llama", "all-linear", {}),
+        ("gpt2", ["c_attn", "c_proj"], {}),
+        ("gemma3-multimodal", ["q_proj", "o_proj"], {}),
+        ("llama", ["lm_head", "q_proj"], {"tie_word_embeddings": True}),
+        ("llama", ["embed_tokens"], {"tie_word_embeddings": True}),
+    ],
+)
+def test_a_lora_folder_is_the_adapted_model(tmp_path, family, targets, more):
+    _, expected = save_adapter(tmp_path, family, targets, **more)
+    model, base = (
+        load_model(tmp_path / name, dtype="float32", device="cpu") for name in ("lora", "base")
+    )
+    for engine in ("fast", "transformer_lens"):
+        assert logit_diff(model.with_engine(engine), [PAIR]).value == pytest.approx(
+            expected, abs=1e-4
+        )
+    assert abs(hooked(base, PAIR.clean, []) - expected) > 0.01
+    assert size_of(str(tmp_path / "lora"), torch.float32) == size_of(
+        str(tmp_path / "base"), torch.float32
+    )
+
+
+def test_a_loaded_peft_model_works_unless_its_unembedding_is_adapted(tmp_path):
+    adapted, _ = save_adapter(tmp_path)
+    models = (
+        load_model(adapted, word_tokenizer()),
+        load_model(tmp_path / "lora", dtype="float32", device="cpu"),
+    )
+    unmerged, merged = (ablate(model, [PAIR], Head(1, 1), at="all").value for model in models)
+    assert unmerged == pytest.approx(merged, abs=1e-4)
+    with pytest.raises(CircuitError, match="adapter on its unembedding"):
+        load_model(save_adapter(tmp_path, targets=["lm_head"])[0], word_tokenizer())
+
+
+def test_a_small_update_is_not_rounded_away(tmp_path, monkeypatch):
+    monkeypatch.setattr("gps_metrics.loading.hardware.HAS_BFLOAT16", True)
+    module = tiny_module("llama", hidden_size=256).bfloat16()
+    module.save_pretrained(tmp_path / "base")
+    word_tokenizer().save_pretrained(tmp_path / "base")
+    module.name_or_path, before = str(tmp_path / "base"), module.lm_head.weight.detach().float()
+    config = peft.LoraConfig(
+        r=2, lora_alpha=0.005, target_modules=["lm_head"], init_lora_weights=False
+    )
+    adapted = peft.get_peft_model(module, config)
+    adapted.save_pretrained(tmp_path / "lora", save_embedding_layers=False)
+    update = adapted.lm_head.get_delta_weight("default").detach()
+
+    def kept(weight):
+        return float(((weight.detach() - before) * update).sum() / update.square().sum())
+
+    assert kept((before + update).bfloat16()) < 0.5
+    assert kept(load_model(tmp_path / "lora", device="cpu").module.lm_head.weight) == pytest.approx(
+        1, abs=1e-3
+    )
+    with pytest.warns(CircuitWarning, match="LoRA weights are merged"):
+        narrow = load_model(tmp_path / "lora", device="cpu", dtype="bfloat16").module
+    assert kept(narrow.lm_head.weight) == pytest.approx(1, abs=0.1)
+    assert {weight.dtype for weight in narrow.parameters()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "more",
+    [
+        {},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"target_modules": ["embed_tokens", "lm_head"]},
+        {"trainable_token_indices": [4, 43]},
+    ],
+)
+def test_an_adapter_with_added_tokens_loads(tmp_path, tied, more):
+    module, tokenizer = (
+        tiny_module("llama", vocab_size=43, tie_word_embeddings=tied),
+        word_tokenizer(),
+    )
+    module.save_pretrained(tmp_path / "base")
+    module.name_or_path = str(tmp_path / "base")
+    tokenizer.add_tokens(["<tool>"])
+    module.resize_token_embeddings(48, mean_resizing=False)
+    config = peft.LoraConfig(r=2, init_lora_weights=False, **{"target_modules": ["q_proj"]} | more)
+    adapted = peft.get_peft_model(module, config).eval()
+    adapted.save_pretrained(tmp_path / "lora", save_embedding_layers=True)
+    tokenizer.save_pretrained(tmp_path / "lora")
+    with torch.no_grad():
+        logits = adapted(tokenizer("w3<tool> w5", return_tensors="pt").input_ids).logits[0, -1]
+    measured = logit_diff(
+        load_model(tmp_path / "lora", device="cpu"), [Pair("w3<tool> w5", None, " w1", " w2")]
+    )
+    assert measured.value == pytest.approx(float(logits[4] - logits[5]), abs=1e-4)
+
+
+def test_the_record_names_the_base(pytester, tmp_path):
+    save_adapter(tmp_path)
+    source = (
+        "def test_it(circuit_model, claim):\n    assert claim(logit_diff(circuit_model, PAIRS))"
+        " != 0"
+    )
+    outcome = run(pytester, f"--circuit-model={tmp_path / 'lora'}", source=source)
+    assert (outcome.exit, f"LoRA on {tmp_path / 'base'}" in outcome.output) == (0, True)
+
+
+def configured(**changes):
+    def edit(folder):
+        path = folder / "lora" / "adapter_config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    return edit
+
+
+def drop_a_weight(folder):
+    path = folder / "lora" / "adapter_model.safetensors"
+    save_file(dict(list(load_file(path).items())[1:]), path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: shutil.rmtree(folder / "base"), "is not on this machine"),
+        (configured(base_model_name_or_path=None), "names no base model"),
+        (configured(peft_type="PREFIX_TUNING"), "only LoRA is read"),
+        (configured(r=4), "could not be loaded"),
+        (drop_a_weight, "missing adapter keys"),
+        (
+            lambda folder: tiny_module("llama", num_hidden_layers=2).save_pretrained(
+                folder / "base"
+            ),
+            "unexpected",
+        ),
+        (
+            lambda folder: (folder / "lora" / "adapter_model.safetensors").unlink(),
+            "no adapter_model",
+        ),
+        (
+            lambda folder: (folder / "base" / "model.safetensors").unlink(),
+            "its base model cannot be loaded",
+        ),
+    ],
+)
+def test_an_adapter_that_would_not_apply_in_full_is_refused(tmp_path, damage, message):
+    save_adapter(tmp_path)
+    damage(tmp_path)
+    with pytest.raises(CircuitError, match=message):
+        load_model(tmp_path / "lora")
+
+
+def test_without_peft_it_says_what_to_install(tmp_path, monkeypatch):
+    save_adapter(tmp_path)
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(CircuitError, match="pip install 'peft"):
+        load_model(tmp_path / "lora")

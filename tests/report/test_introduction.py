@@ -1,0 +1,107 @@
+"""What a suite of its own can tell the report: an introduction, terms, groups, titles, names and
+captions.
+"""
+
+import pytest
+from support.suite import ROOT, run
+
+from gps_metrics.data.files import read_toml
+from gps_metrics.verdicts.baselines.files import KnownMisses
+
+HOOK = """
+from gps_metrics import Introduction
+
+def pytest_circuit_introduction():
+    return Introduction(title="Agreement", paragraphs=["1. Which heads?"],
+            result="main[7]", terms={"foil": "Wrong."})
+"""
+SUITE = '''
+    pytestmark = pytest.mark.circuit_group("Heads", about="Who moves it?")
+
+    @pytest.mark.finding("main")
+    @pytest.mark.parametrize("layer", [7])
+    def test_main(layer, claim):
+        """Layer {layer} carries the {number}."""
+        measured = Measurement({"a": 0.163497}, "share")
+        claim.name_items({"a": "The keys"})
+        claim.attach("heads", [{"wrong": None, "x": 0.5},
+            {"wrong": "too low", "x": measured}], flag="wrong")
+        claim.plot("Effect", {"row": measured}, caption="One dot a sentence.")
+        claim.plot_words("Effect", ["keys"], {"head": [0.163497]})
+        assert claim(measured, published=0.2) >= 0.1
+
+    @pytest.mark.circuit_group("Layers")
+    def test_grid(circuit_snapshot):
+        assert {"L6": [0.163497, 0.3]} == circuit_snapshot(0.1)
+'''
+
+
+def test_all_of_it_reaches_the_views(pytester):
+    pytester.makeconftest(HOOK)
+    outcome = run(pytester, "--circuit-model=m", source=SUITE)
+    page, summary = (
+        (pytester.path / "out" / name).read_text() for name in ("report.html", "summary.md")
+    )
+    assert outcome.claims["main[7]"]["title"] == "Layer 7 carries the {number}"
+    for view in (page, summary.replace("\\", "")):
+        for text in (
+            "Agreement",
+            "1. Which heads?",
+            "Wrong.",
+            "Heads",
+            "holds: measured 16.3%",
+            "figure is 20%",
+        ):
+            assert text in view
+    assert "1\\. Which" in summary
+    for text in (
+        "Who moves it?",
+        "One dot a sentence.",
+        "The keys: 16.3%",
+        'name="effect"',
+        'name="effect-2"',
+    ):
+        assert text in page
+    assert page.index("too low") < page.index(">50%<")
+    assert "1. L6H1 30%, 2. L6H0 16.3%" in outcome.output
+    # Rounded once: by way of five decimals it would be 16.4%.
+    assert ("16.4%" in page, "0.163" in page.partition("<table")[0]) == (False, False)
+
+
+def test_a_slip_in_the_introduction_is_red_and_loses_no_measurement(pytester):
+    pytester.makeconftest(HOOK.replace("paragraphs", "paragraph"))
+    outcome = run(pytester, "--circuit-model=m", source=SUITE)
+    assert (outcome.exit, outcome.verdicts["main[7]"]) == (1, "holds")
+    assert "pytest_circuit_introduction failed" in outcome.output
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("about=", "abuot=", "circuit_group marker is malformed"),
+        ('flag="wrong"', 'flag="bad"', 'no column "bad"'),
+    ],
+)
+def test_other_slips_name_their_remedy(pytester, old, new, message):
+    outcome = run(pytester, "--circuit-model=m", source=SUITE.replace(old, new))
+    assert (outcome.exit != 0, message in outcome.output) == (True, True)
+
+
+def test_results_call_the_prompts_what_the_pairs_do(pytester, checkpoint):
+    source = """
+        def test_it(circuit_model, claim):
+            pairs = [pair.with_names("plural", "singular") for pair in PAIRS]
+            assert claim(patch(circuit_model, pairs, Head(1, 1), at="last",
+                into="clean", unit="logits")) != 0
+    """
+    outcome = run(pytester, f"--circuit-model={checkpoint}", source=source)
+    assert outcome.claims["test_it"]["method"] == "L1H1@last, from singular into plural"
+
+
+def test_the_studys_stored_reasons_carry_no_figures():
+    files = ROOT.glob("fixtures/baselines/*/*/known_misses.toml")
+    reasons = [
+        miss.reason for file in files for miss in read_toml(file, KnownMisses).misses.values()
+    ]
+    assert reasons
+    assert [reason for reason in reasons if any(map(str.isdigit, reason))] == []

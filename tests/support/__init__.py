@@ -1,0 +1,1 @@
+"""Test doubles, references and helpers."""
