@@ -1,0 +1,366 @@
+"""The combinations that the laws are tried on, each said once to the library and once to the
+reference. A new family, site, source of values or metric joins the draw here.
+"""
+
+import copy
+import math
+import random
+import warnings
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from support.reference import HEADS, LAYERS, SUFFIX, Reference, Spot, Text, Write, matching
+from tokenizers import pre_tokenizers
+
+import gps_metrics as gps
+from benchmarks.families.tiny_models import WORDS, tiny_module, word_tokenizer
+
+FAMILIES = ["llama", "gemma3_text", "gpt2", "olmo2", "gemma2", "gpt_neox", "qwen3", "bloom"]
+POSITIONS = ["all", "last", "name", "all of name"]
+METRICS = ["logit difference", "longer answers", "prob_diff", "KL", "a user's KL", "surprisal"]
+VALUES = ["zero", "mean", "resample", "site_means", "vector", "by item", "function", "noise"]
+VARIATIONS = ["plain"] * 3 + ["with_edits"] * 2 + ["hook", "spread", "new weights"]
+GRAD_MODES = {"on": torch.enable_grad, "off": torch.no_grad, "inference": torch.inference_mode}
+# In the metric's unit. For bfloat16, that is law 7.
+TOLERANCE = {"float32": 2e-4, "bfloat16": 0.2}
+
+
+def examples(count):
+    """Seeded. A failure is not shrunk, which would take minutes: its seed gives it again."""
+    return settings(
+        max_examples=count,
+        deadline=None,
+        derandomize=True,
+        database=None,
+        phases=[Phase.explicit, Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+@cache
+def tokenizer():
+    with_suffix = word_tokenizer(more_tokens=[SUFFIX])
+    splitters = [pre_tokenizers.Metaspace(), pre_tokenizers.Split(SUFFIX, "isolated")]
+    with_suffix.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splitters)
+    return with_suffix
+
+
+def tokens_of(text):
+    return tokenizer().encode(str(text))
+
+
+@cache
+def _models(family, dtype, version):
+    """The library's model, and the reference with the same weights in float32."""
+    windows = {"sliding_window": 3} if "gemma" in family else {}
+    module = tiny_module(family, num_hidden_layers=LAYERS, **windows)
+    for weight in module.parameters():
+        weight.data += 0.03 * version * torch.randn_like(weight)
+        weight.data = weight.data.to(getattr(torch, dtype))
+    return gps.load_model(module, tokenizer()), Reference(copy.deepcopy(module).float())
+
+
+def _seeded(seed, *shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+class Site(NamedTuple):
+    name: str
+    spot: Spot
+    width: int
+
+    @property
+    def ours(self):
+        """As the library has it."""
+        site = gps.parse_site(self.name)
+        return gps.Direction(site, self.spot.vector) if self.spot.vector else site
+
+
+def head(layer, number):
+    return Site(f"L{layer}H{number}", Spot("heads", layer, (number, HEADS)), 8)
+
+
+def whole(point, layer):
+    name = {"embed": "embed", "hidden": f"L{layer}mlp_hidden"}.get(point, f"L{layer}{point}")
+    return Site(name, Spot(point, layer), 32)
+
+
+EMBED = whole("embed", 0)
+NODES = [head(n, number) for n in range(LAYERS) for number in range(HEADS)]
+NODES += [whole("mlp", n) for n in range(LAYERS)]
+
+
+def draw_site(family, draw):
+    """`draw` is a seeded `random.Random`."""
+    _, activations = _models(family, "float32", 0)[1].run([0])
+    layer, n_neurons = draw.randrange(LAYERS), activations["hidden", 0].shape[1]
+    neuron = draw.randrange(n_neurons)
+    sites = [
+        EMBED,
+        head(layer, draw.randrange(HEADS)),
+        head(layer, draw.randrange(HEADS)),
+        *(whole(point, layer) for point in ("attn", "mlp", "resid")),
+        *([] if family == "bloom" else [whole("mlp_in", layer)]),
+        whole("hidden", layer)._replace(width=n_neurons),
+        Site(f"L{layer}N{neuron}", Spot("hidden", layer, (neuron, n_neurons)), 1),
+    ]
+    site = draw.choice(sites)
+    if site.width > 1 and draw.random() < 0.15:
+        vector = tuple(_seeded(neuron, site.width).tolist())
+        return Site(site.name, site.spot._replace(vector=vector), 1)
+    return site
+
+
+def draw_sites(family, draw, most):
+    """At different points, so that their order cannot matter."""
+    drawn = [draw_site(family, draw) for _ in range(draw.randint(1, most))]
+    return list({site.spot[:2]: site for site in drawn}.values())
+
+
+def _draw_texts(draw, lengths):
+    """Pairs whose prompts have a few words in common, and differ in the named one."""
+    shared = [draw.choice(WORDS[3:9]) for _ in range(5)]
+
+    def text(names):
+        words = [word if draw.random() < 0.7 else draw.choice(WORDS[3:9]) for word in shared]
+        words[1] = draw.choice(names)
+        if lengths == "equal":
+            return Text(tuple(words), 1)
+        words = [word + SUFFIX * (draw.random() < 0.25) for word in words]
+        before, after = words[: draw.randint(0, 1)], words[draw.randint(2, 4) :]
+        return Text((*before, words[1], *after), len(before))
+
+    return [(text(WORDS[10 + 2 * n :][:2]), text(WORDS[20:30])) for n in range(draw.randint(1, 3))]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One combination. `seed` gives its prompts and sites."""
+
+    family: str
+    dtype: str
+    engine: str
+    variation: str
+    metric_name: str
+    lengths: str
+    grad_mode: str
+    seed: int
+
+    def random(self, purpose):
+        return random.Random(f"{self} {purpose}")
+
+    @cached_property
+    def texts(self):
+        """For each item, its clean and its corrupted prompt."""
+        return _draw_texts(self.random("texts"), self.lengths)
+
+    @cached_property
+    def pairs(self):
+        def span(text):
+            start = len(" ".join([*text.words[: text.named], ""]))
+            return gps.Span(start, start + len(text.words[text.named]))
+
+        return [
+            gps.Pair(*map(str, both), *self._answers, positions={"name": tuple(map(span, both))})
+            for both in self.texts
+        ]
+
+    @property
+    def _answers(self):
+        return (" w1 w4s", " w2 w5") if self.metric_name == "longer answers" else (" w1", " w2")
+
+    @property
+    def metric(self):
+        def own_kl(prediction):
+            clean = prediction.clean.log_probs
+            return torch.kl_div(prediction.log_probs, clean, log_target=True).sum()
+
+        return {
+            "prob_diff": gps.prob_diff,
+            "KL": gps.kl_from_clean,
+            "a user's KL": own_kl,
+            "surprisal": gps.surprisal_of("last"),
+        }.get(self.metric_name)
+
+    @property
+    def tolerance(self):
+        return TOLERANCE[self.dtype] * (0.1 if self.metric_name == "prob_diff" else 1)
+
+    # The model, as the library has it
+
+    @cached_property
+    def _edits(self):
+        """For `with_edits`: each site, its position or None, and what it is given."""
+        draw, edits = self.random("edits"), []
+        for site in draw_sites(self.family, draw, 2) if self.variation == "with_edits" else ():
+            vector = 0.3 * _seeded(self.seed, site.width)
+            steer = draw.choice([lambda x, v=vector: x + v, lambda x: 0.5 * x + x.tanh(), vector])
+            edits.append((site, draw.choice([None, None, *POSITIONS]), steer))
+        return edits
+
+    @cached_property
+    def model(self):
+        model = _models(self.family, self.dtype, 0)[0].with_engine(self.engine)
+        edits = {site.ours.at(at) if at else site.ours: new for site, at, new in self._edits}
+        return model.with_edits(edits) if edits else model
+
+    @property
+    def other_model(self):
+        return _models(self.family, self.dtype, 1)[0].with_engine(self.engine)
+
+    @contextmanager
+    def running(self):
+        """Within this block, both models have the variation. Call the library through `call`."""
+        with ExitStack() as undo:
+            undo.enter_context(warnings.catch_warnings(action="ignore"))
+            if self.variation == "new weights":
+                undo.enter_context(self.model.reusing_passes())
+                with suppress(gps.CircuitError):  # a refusal will come again
+                    gps.patch(self.model, self.pairs, self.model.heads, at="last", unit="raw")
+            for module in (self.model.module, self.reference().module):
+                _vary(self.variation, module, self.reference(), undo)
+            yield
+
+    def call(self, experiment, *args, **options):
+        with GRAD_MODES[self.grad_mode]():
+            return experiment(self.model, *args, **options)
+
+    # The same, for the reference
+
+    def reference(self, other=False):
+        return _models(self.family, self.dtype, int(other))[1]
+
+    def standing(self, text):
+        return [
+            Write(site.spot, at and text.indices(at), new if callable(new) else lambda _, v=new: v)
+            for site, at, new in self._edits
+        ]
+
+    def read(self, text, site, other=False):
+        """With a row for each token."""
+        seen = self.reference(other).run(tokens_of(text), [] if other else self.standing(text))[1]
+        return site.spot.read(seen[site.spot[:2]])
+
+    def taken_from(self, source, target, site, position, other=False):
+        return self.read(source, site, other)[matching(target, source, position)]
+
+    def score(self, item, side, writes=(), edges=None):
+        """Of that prompt of that item, with `writes` made at sites, or else along cut `edges`."""
+        text, reference = self.texts[item][side], self.reference()
+
+        def log_probs(more=()):
+            tokens, standing = tokens_of(text) + list(more), self.standing(text)
+            if edges is None:
+                return reference.run(tokens, [*standing, *writes])[0].log_softmax(1)
+            return reference.run_edges(tokens, edges, writes, standing).log_softmax(1)
+
+        def log_prob_of(answer):
+            tokens = tokens_of(answer)[1:]
+            return log_probs(tokens[:-1])[range(-len(tokens), 0), tokens].sum()
+
+        if self.metric_name == "surprisal":
+            return -log_probs()[-2, tokens_of(text)[-1]] / math.log(2)
+        if "KL" in self.metric_name:
+            clean = self.texts[item][0]
+            intact = reference.run(tokens_of(clean), self.standing(clean))[0][-1].log_softmax(0)
+            return (intact.exp() * (intact - log_probs()[-1])).sum()
+        if self.metric_name == "longer answers":
+            return log_prob_of(self._answers[0]) - log_prob_of(self._answers[1])
+        answer, foil = log_probs()[-1, tokens_of("w1 w2")[1:]]
+        return answer.exp() - foil.exp() if self.metric_name == "prob_diff" else answer - foil
+
+    # What is put in
+
+    def values(self, kind, sites, position):
+        """`to=` for the library, and for each item the writes that the reference makes."""
+        if kind == "site_means":
+            to = self.call(gps.site_means, self.pairs, [s.ours for s in sites], at=position)
+            return to, self.values("mean", sites, position)[1]
+        given = {site: self._given(kind, site, position) for site in sites}
+        writes = [
+            [Write(s.spot, clean.indices(position), new[n]) for s, (_, new) in given.items()]
+            for n, (clean, _) in enumerate(self.texts)
+        ]
+        if kind in ("vector", "by item"):
+            return {site.ours.at(position): to for site, (to, _) in given.items()}, writes
+        return given[sites[0]][0], writes
+
+    def _given(self, kind, site, position):
+        """The library's `to=` for one site, and for each item a function of its old values."""
+
+        def constants(rows):
+            return [lambda _, own=own: own for own in rows]
+
+        def mean(target):
+            everyone = [text for both in self.texts for text in both]
+            return sum(self.taken_from(t, target, site, position) for t in everyone) / len(everyone)
+
+        cleans, placed = [clean for clean, _ in self.texts], site.ours.at(position)
+        if kind == "zero":
+            return kind, [torch.zeros_like] * len(cleans)
+        if kind == "mean":
+            return kind, constants(map(mean, cleans))
+        if kind == "resample":
+            return kind, constants(self.taken_from(b, a, site, position) for a, b in self.texts)
+        if kind == "vector":
+            vector = 0.5 * _seeded(self.seed, site.width)
+            return vector, constants([vector] * len(cleans))
+        if kind == "function":
+            return torch.sin, [torch.sin] * len(cleans)
+        if kind == "by item":
+            own = self.call(gps.activations, self.pairs, placed)[placed]
+            return -own, constants(-self.read(a, site)[a.indices(position)] for a in cleans)
+        # Only the library knows its draws. Noise on a site that is set to 0 shows them.
+        noise = gps.Noise(0.3, seed=self.seed)
+        zeroed = self.model.with_edits({placed: torch.zeros_like}).with_edits({placed: noise})
+        drawn = [gps.activations(zeroed, pair, placed)[placed][0] for pair in self.pairs]
+        return noise, [lambda old, own=own: old + own for own in drawn]
+
+
+def _vary(variation, module, reference, undo):
+    """Change a module as a user might, until `undo` is closed."""
+    path_of = {part: path for path, part in reference.module.named_modules()}
+    path = path_of[reference.part("heads", 1)]
+    projection, attention = (module.get_submodule(p) for p in (path, path.rpartition(".")[0]))
+    if variation == "hook":
+        undo.enter_context(projection.register_forward_hook(lambda _, __, x: x.cumsum(1) / 2))
+    elif variation == "spread":
+        add_hook_to_module(attention, AlignDevicesHook("cpu"))
+        undo.callback(vars(attention).pop, "forward")
+        undo.callback(remove_hook_from_module, attention)
+        forward = attention.forward
+        attention.forward = lambda *args, **named: (-forward(*args, **named)[0], None)
+    elif variation == "new weights":
+        for weight in attention.parameters():
+            # Through `.data`, of which torch keeps no count.
+            undo.callback(weight.data.mul_(0.5).mul_, 2)
+
+
+def cases(**fixed):
+    """Hypothesis draws the bits of a seed.
+
+    Its own choices would favour the first of each list, and its integers vary with the constants in
+    whatever modules happen to be imported.
+    """
+    choices = {
+        "family": FAMILIES,
+        "dtype": ["float32", "float32", "bfloat16"],
+        "engine": ["fast", "fast", "fast", "general", "general", "transformer_lens"],
+        "variation": VARIATIONS,
+        "metric_name": METRICS,
+        "lengths": ["equal", "unequal"],
+        "grad_mode": list(GRAD_MODES),
+    } | fixed
+
+    def case(bits):
+        seed = sum(bit << place for place, bit in enumerate(bits))
+        draw = random.Random(f"{seed} {fixed}")
+        return Case(**{name: draw.choice(among) for name, among in choices.items()}, seed=seed)
+
+    return st.tuples(*[st.booleans()] * 24).map(case)

@@ -1,0 +1,79 @@
+"""Law 8: after an error or an interrupt, the model is as it was."""
+
+import random
+import sys
+from contextlib import suppress
+
+import pytest
+import torch
+from support.tiny import tiny_module, word_tokenizer
+from transformers.models.llama import modeling_llama
+
+import gps_metrics as gps
+
+PAIRS = [gps.Pair("w3 w4 w5", "w3 w6 w7", " w1", " w2")]
+RAW = {"at": "last", "unit": "raw"}
+EXPERIMENTS = {
+    "packed": lambda model: gps.path_patch(model, PAIRS, "L0H1", to="L2H1k", **RAW),
+    "general": lambda model: gps.patch(model.with_engine("general"), PAIRS, "L1mlp", **RAW),
+    "gradients": lambda model: gps.attribute(model, PAIRS, ["L1H1"], **RAW)["L1H1"],
+    "edges": lambda model: gps.ablate(model, PAIRS, keep=gps.Circuit(["L0H1->output"])),
+}
+
+
+def state_of(module):
+    """All that can be attached to it or switched, in it or in the process."""
+    parts = [
+        (part.training, *part._forward_hooks, *part._forward_pre_hooks, *vars(part))
+        for part in module.modules()
+    ]
+    attention = module.model.layers[1].self_attn
+    return {
+        "parts": parts,
+        "weights": [weight.requires_grad for weight in module.parameters()],
+        "attention": (attention.config is module.config, attention.num_key_value_groups),
+        "kernel": (module.config._attn_implementation, modeling_llama.eager_attention_forward),
+        "torch": (torch.is_grad_enabled(), torch.get_float32_matmul_precision()),
+    }
+
+
+class Interrupter:
+    """Raises where Ctrl-C can: as a function starts, and as one of C returns."""
+
+    def __init__(self, at=None):
+        self.at, self.places = at, []
+
+    def run(self, work):
+        sys.setprofile(self._see)
+        try:
+            with suppress(KeyboardInterrupt):
+                work()
+        finally:
+            sys.setprofile(None)
+
+    def _see(self, frame, event, _):
+        if event in ("call", "c_return"):
+            self.places.append((frame.f_code, frame.f_lasti, event))
+            if len(self.places) == self.at:
+                raise KeyboardInterrupt
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_an_interrupt_at_any_moment_leaves_nothing_behind(name):
+    module = tiny_module("llama").train()
+    module.set_attn_implementation("sdpa")
+    model = gps.load_model(module, word_tokenizer())
+    expected, before = EXPERIMENTS[name](model).value, state_of(module)
+
+    def work():
+        EXPERIMENTS[name](model)
+
+    (whole := Interrupter()).run(work)
+    # Each place in the code as likely as any other, however often a run passes it.
+    moment_of = {place: moment for moment, place in enumerate(whole.places, start=1)}
+    moments = random.Random(0).sample(list(moment_of.values()), 60)
+    for moment in moments:
+        Interrupter(moment).run(work)
+        assert state_of(module) == before, whole.places[moment - 1]
+    assert EXPERIMENTS[name](model).value == expected

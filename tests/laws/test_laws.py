@@ -1,0 +1,318 @@
+"""The laws of docs/architecture.md, on combinations that are drawn in drawing.py."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from drawing import (
+    EMBED,
+    FAMILIES,
+    NODES,
+    POSITIONS,
+    VALUES,
+    cases,
+    draw_site,
+    draw_sites,
+    examples,
+    head,
+    whole,
+)
+from hypothesis import given, note
+from support.reference import HEADS, LAYERS, Write
+
+import gps_metrics as gps
+
+CLEAN, CORRUPTED = 0, 1
+SIDES = ("clean", "corrupted")
+WITH_EDGES = {
+    "family": [family for family in FAMILIES if family != "bloom"],
+    "variation": ["plain", "plain", "with_edits", "with_edits", "new weights"],
+}
+WITH_GRADIENTS = {"engine": ["fast", "general"], "dtype": ["float32"]}
+
+
+@contextmanager
+def lawfully(case):
+    """Run a case, and let pass only the refusals that it gives a cause for."""
+    try:
+        with case.running():
+            yield
+    except gps.CircuitError as refusal:
+        causes = ["TransformerLens cannot do this"] * (case.engine == "transformer_lens")
+        causes += ["equally many tokens"] * (case.lengths == "unequal")  # for site_means
+        if not any(cause in str(refusal) for cause in causes):
+            raise
+
+
+def patched(measured):
+    return [scores.patched for scores in measured.scores.values()]
+
+
+def assert_agree(case, found, expected, slack=1):
+    expected = list(map(float, expected))
+    assert list(found) == pytest.approx(expected, abs=slack * case.tolerance, rel=slack * 1e-3)
+
+
+def from_source(case, item, into, site, position, other_model):
+    """The values that a patch puts in."""
+    target = case.texts[item][into]
+    source = target if other_model else case.texts[item][1 - into]
+    return case.taken_from(source, target, site, position, other_model)
+
+
+def patch_by_reference(case, into, sites, position, other_model=False):
+    scores = []
+    for item, both in enumerate(case.texts):
+        values = {
+            site: from_source(case, item, into, site, position, other_model) for site in sites
+        }
+        tokens = both[into].indices(position)
+        writes = [Write(site.spot, tokens, lambda _, v=v: v) for site, v in values.items()]
+        scores.append(case.score(item, into, writes))
+    return scores
+
+
+# Laws 1, 2 and 7. The reference takes each item alone and in float32, whatever the grad mode.
+
+
+@examples(70)
+@given(cases())
+def test_a_patch_gives_what_the_reference_gives(case):
+    draw = case.random("patch")
+    sites, position = draw_sites(case.family, draw, 2), draw.choice(POSITIONS)
+    into, other_model = draw.choice([CLEAN, CORRUPTED]), draw.random() < 0.3
+    note(f"{[site.name for site in sites]} at {position} into {SIDES[into]}, {other_model=}")
+    options = {"at": position, "into": SIDES[into], "unit": "raw", "metric": case.metric}
+    options |= {"source": case.other_model} if other_model else {}
+    with lawfully(case):
+        found = case.call(gps.patch, case.pairs, [site.ours for site in sites], **options)
+        expected = patch_by_reference(case, into, sites, position, other_model)
+        assert_agree(case, patched(found), expected)
+
+
+@examples(100)
+@given(cases())
+def test_an_ablation_gives_what_the_reference_gives(case):
+    draw = case.random("ablation")
+    sites, position = draw_sites(case.family, draw, 2), draw.choice(POSITIONS)
+    note(f"{[site.name for site in sites]} at {position} to {(kind := draw.choice(VALUES))}")
+    with lawfully(case):
+        to, writes = case.values(kind, sites, position)
+        options = {"at": position, "to": to, "metric": case.metric}
+        found = case.call(gps.ablate, case.pairs, [site.ours for site in sites], **options)
+        assert_agree(case, patched(found), [case.score(n, CLEAN, w) for n, w in enumerate(writes)])
+
+
+@examples(30)
+@given(cases(dtype=["float32"]))
+def test_activations_are_the_references(case):
+    draw = case.random("activations")
+    sites, position = draw_sites(case.family, draw, 3), draw.choice(POSITIONS)
+    side = draw.choice([CLEAN, CORRUPTED])
+    with lawfully(case):
+        ours = [site.ours for site in sites]
+        found = case.call(gps.activations, case.pairs, ours, at=position, on=SIDES[side])
+        for site in sites:
+            for rows, both in zip(found[site.ours].unbind(), case.texts, strict=True):
+                expected = case.read(both[side], site)[both[side].indices(position)]
+                torch.testing.assert_close(rows.view_as(expected), expected, atol=2e-4, rtol=1e-3)
+
+
+def draw_path(draw):
+    """Edges that make one path from the embedding to the output."""
+    end = f"L2H{draw.randrange(HEADS)}"
+    into_head = f"L1mlp->{end}{draw.choice('qkv')}"
+    return {"embed->L0mlp_in", "L0mlp->L1mlp_in", into_head, f"{end}->output"}
+
+
+def assert_edges_agree(case, edges, kind):
+    note(f"{len(edges)} edges, to {kind}")
+    with lawfully(case):
+        to, writes = case.values(kind, [EMBED, *NODES], "all")
+        options = {"keep": gps.Circuit(edges), "to": to, "metric": case.metric}
+        found = case.call(gps.ablate, case.pairs, **options)
+        expected = [case.score(n, CLEAN, own, edges) for n, own in enumerate(writes)]
+        assert_agree(case, patched(found), expected)
+
+
+@examples(35)
+@given(cases(**WITH_EDGES))
+def test_a_circuit_of_edges_gives_what_the_reference_gives(case):
+    draw = case.random("edges")
+    share = draw.choice([0.1, 0.5, 0.9])
+    edges = draw_path(draw) | {edge for edge in case.reference().edges() if draw.random() < share}
+    assert_edges_agree(case, edges, draw.choice(VALUES))
+
+
+@examples(15)
+@given(cases(**WITH_EDGES, dtype=["bfloat16"], metric_name=["logit difference"]))
+def test_so_does_one_path_among_zeros_whose_rounding_a_norm_would_scale_up(case):
+    assert_edges_agree(case, draw_path(case.random("path")), "zero")
+
+
+@examples(20)
+@given(cases())
+def test_a_circuit_of_nodes_gives_what_the_reference_gives(case):
+    draw = case.random("nodes")
+    ablated, kind = draw.sample(NODES, 5), draw.choice(VALUES)
+    kept = gps.Circuit([node.name for node in NODES if node not in ablated])
+    note(f"{[node.name for node in ablated]} to {kind}")
+    with lawfully(case):
+        to, writes = case.values(kind, NODES, "all")
+        found = case.call(gps.ablate, case.pairs, keep=kept, to=to, metric=case.metric)
+        made = [[own[NODES.index(node)] for node in ablated] for own in writes]
+        assert_agree(case, patched(found), [case.score(n, CLEAN, w) for n, w in enumerate(made)])
+
+
+@examples(30)
+@given(cases(**WITH_GRADIENTS))
+def test_an_estimate_is_the_references_slope_unless_the_metric_is_flat(case):
+    draw = case.random("estimate")
+    site, position = draw_site(case.family, draw), draw.choice(POSITIONS)
+    into, other_model = draw.choice([CLEAN, CORRUPTED]), draw.random() < 0.2
+    note(f"{site.name} at {position} into {SIDES[into]}, {other_model=}")
+    options = {"at": position, "into": SIDES[into], "unit": "raw", "metric": case.metric}
+    options |= {"source": case.other_model} if other_model else {}
+
+    def slope(item):
+        step = torch.zeros((), requires_grad=True)
+        source = from_source(case, item, into, site, position, other_model)
+        tokens = case.texts[item][into].indices(position)
+        toward = Write(site.spot, tokens, lambda old: old + step * (source - old))
+        return torch.autograd.grad(case.score(item, into, [toward]), step)[0]
+
+    with lawfully(case):
+        if "KL" in case.metric_name and into == CLEAN:
+            with pytest.raises(gps.CircuitError, match="gradient"):
+                case.call(gps.attribute, case.pairs, [site.ours], **options)
+        else:
+            (found,) = case.call(gps.attribute, case.pairs, [site.ours], **options).values()
+            assert_agree(case, found.by_item.values(), map(slope, range(len(case.pairs))))
+
+
+@examples(10)
+@given(cases(**WITH_GRADIENTS, metric_name=["KL", "a user's KL", "logit difference"]))
+def test_a_screened_sweep_has_the_full_sweeps_leader(case):
+    sites = [node.ours.at(position) for node in NODES for position in ("name", "last")]
+    options = {"into": "clean", "unit": "raw", "metric": case.metric}
+    with lawfully(case):
+        full, screened = (
+            case.call(gps.sweep, case.pairs, sites, top=top, **options) for top in (None, 1)
+        )
+        assert list(screened) == list(full.top(1))
+
+
+@examples(10)
+@given(
+    cases(**WITH_EDGES | WITH_GRADIENTS, metric_name=["logit difference", "KL"], lengths=["equal"])
+)
+def test_a_search_goes_by_the_values_and_not_by_how_they_are_given_or_the_grad_mode(case):
+    size = case.random("search").choice([{"edges": 12}, {"edges": 12}, {"nodes": 3}])
+    options = {"metric": case.metric, "steps": 2, **size}
+    with lawfully(case):
+        means = gps.site_means(case.model, case.pairs, [n.ours for n in [EMBED, *NODES]], at="all")
+        try:
+            expected = gps.find_circuit(case.model, case.pairs, to="mean", **options)
+        except gps.Inconclusive:  # a random model need not tell its items apart
+            return
+        found = case.call(gps.find_circuit, case.pairs, to=means, **options)
+    assert (found, len(found)) == (expected, *size.values())
+    senders = {"output", *(edge.source for edge in found.edges)}
+    assert [edge for edge in found.edges if edge.ends[1] not in senders] == []
+
+
+# Law 3
+
+
+@examples(20)
+@given(cases(**WITH_EDGES))
+def test_a_sites_own_values_and_a_circuit_of_everything_change_nothing(case):
+    draw = case.random("nothing")
+    sites, at = [s.ours for s in draw_sites(case.family, draw, 3)], draw.choice(POSITIONS)
+    everything = draw.choice([case.reference().edges(), [node.name for node in NODES]])
+    with lawfully(case):
+        own = case.call(gps.activations, case.pairs, sites, at=at)
+        for options in [
+            {"sites": sites, "at": at, "to": own},
+            {"keep": gps.Circuit(everything), "to": draw.choice(["zero", "mean", "resample"])},
+        ]:
+            changes = case.call(gps.ablate, case.pairs, metric=case.metric, **options).by_item
+            assert_agree(case, changes.values(), [0] * len(changes))
+
+
+# Law 4. Not with edits: one with a position may be at other tokens of the source.
+
+
+@examples(30)
+@given(cases(**WITH_EDGES | {"variation": ["plain"]}, metric_name=["logit difference"]))
+def test_nothing_of_an_item_is_left_without_edges_or_without_its_last_residual_stream(case):
+    draw = case.random("everything")
+    to, dead_end = draw.choice(["mean", "resample"]), gps.Circuit(["embed->L0H0q"])
+    options = draw.choice([{"keep": dead_end}, {"sites": f"L{LAYERS - 1}resid", "at": "all"}])
+    with lawfully(case):
+        left = patched(case.call(gps.ablate, case.pairs, to=to, **options))
+        sources = [case.score(item, CORRUPTED) for item in range(len(left))]
+        assert_agree(case, left, sources if to == "resample" else left[:1] * len(left))
+
+
+# Law 5
+
+
+@examples(30)
+@given(cases(**WITH_EDGES))
+def test_a_node_is_all_its_outgoing_edges(case):
+    draw = case.random("node")
+    node, kind = draw.choice([EMBED, *NODES]), draw.choice(VALUES)
+    others = [edge for edge in case.reference().edges() if not edge.startswith(f"{node.name}->")]
+    note(f"{node.name} to {kind}")
+    with lawfully(case):
+        # The reference is slow to work out what is not needed here.
+        to = kind if kind in VALUES[:3] else case.values(kind, [EMBED, *NODES], "all")[0]
+        options = {"to": to, "metric": case.metric}
+        as_node = case.call(gps.ablate, case.pairs, node.ours, at="all", **options)
+        as_edges = case.call(gps.ablate, case.pairs, keep=gps.Circuit(others), **options)
+        assert_agree(case, patched(as_edges), patched(as_node))
+
+
+@examples(20)
+@given(cases())
+def test_a_direction_that_spans_a_site_is_the_site(case):
+    """For values from prompts or zero. Others are given in the direction's own coordinates."""
+    draw = case.random("span")
+    site = draw.choice([head(1, 2), whole("resid", 0), whole("mlp", 1), EMBED])
+    rows = torch.randn(site.width, site.width, generator=torch.Generator().manual_seed(case.seed))
+    options = {"at": draw.choice(POSITIONS), "to": draw.choice(VALUES[:3]), "metric": case.metric}
+    with lawfully(case):
+        spanned = case.call(gps.ablate, case.pairs, gps.Direction(site.ours, rows), **options)
+        expected = case.call(gps.ablate, case.pairs, site.ours, **options)
+        assert_agree(case, patched(spanned), patched(expected))
+
+
+@examples(15)
+@given(cases(variation=["plain", "new weights"]))
+def test_all_heads_from_another_prompt_are_attention(case):
+    """Unless the model is changed between the two, or differently in the two prompts."""
+    draw = case.random("attention")
+    layer = draw.randrange(LAYERS)
+    heads, attention = tuple(gps.Head(layer, n) for n in range(HEADS)), gps.AttnOut(layer)
+    options = {"at": draw.choice(POSITIONS), "unit": "raw", "metric": case.metric}
+    with lawfully(case):
+        swept = case.call(gps.sweep, case.pairs, [heads, attention], **options)
+        assert_agree(case, patched(swept[heads]), patched(swept[attention]))
+
+
+# Law 6. The library has no direct effects to add up.
+
+
+@examples(10)
+@given(cases(**WITH_GRADIENTS))
+def test_parts_add_up(case):
+    heads = tuple(gps.Head(1, n) for n in range(HEADS))
+    options = {"at": case.random("parts").choice(POSITIONS), "unit": "raw", "metric": case.metric}
+    with lawfully(case):
+        words = case.call(gps.surprisal_by_word, case.pairs[:1])
+        sentence = case.call(gps.surprisal, case.pairs[:1])
+        assert sum(word.bits for word in words) == pytest.approx(sentence.value, abs=1e-3)
+        estimate = case.call(gps.attribute, case.pairs, [heads], steps=8, **options)[heads]
+        effects = case.call(gps.patch, case.pairs, heads, **options).by_item
+        assert_agree(case, estimate.by_item.values(), effects.values(), slack=20)

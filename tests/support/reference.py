@@ -1,0 +1,285 @@
+"""The slow reference that the laws hold the library to. It imports nothing from the library.
+
+It runs one prompt at a time, with plain hooks on modules that are named here. An edge's target gets
+its input from a sum that is spelt out, and each head gets a forward pass of its own.
+"""
+
+import difflib
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import torch
+
+HEADS, LAYERS = 4, 3
+SUFFIX = "s"  # a word that ends in it has two tokens
+
+
+class Text(NamedTuple):
+    """A prompt's words, of which the one at `named` has the position "name"."""
+
+    words: tuple[str, ...]
+    named: int
+
+    def __str__(self):
+        return " ".join(self.words)
+
+    def tokens_by_word(self):
+        """Indices into the prompt, in which the BOS is 0."""
+        indices = iter(range(1, 100))
+        return [[next(indices) for _ in range(1 + word.endswith(SUFFIX))] for word in self.words]
+
+    def indices(self, position):
+        by_word = self.tokens_by_word()
+        return {
+            "all": [index for word in by_word for index in word],
+            "all of name": by_word[self.named],
+            "name": by_word[self.named][-1:],
+            "last": by_word[-1][-1:],
+        }[position]
+
+
+def matching(target, source, position):
+    """The source's token for each of the target's at that position."""
+    wanted, offered = target.indices(position), source.indices(position)
+    if position != "all" or len(wanted) == len(offered):
+        return _from_the_end(wanted, offered)
+    matched = []
+    for stretches in zip(_stretches(target), _stretches(source), strict=True):
+        matched += _match_stretches(target, source, *stretches)
+    return matched
+
+
+def _stretches(text):
+    last = len(text.words) - 1
+    cuts = [0, text.named, text.named + 1, last, last + 1]
+    return [range(cuts[n], cuts[n + 1]) for n in range(4)]
+
+
+def _match_stretches(target, source, ours, theirs):
+    our_tokens, their_tokens = target.tokens_by_word(), source.tokens_by_word()
+    blocks = [(ours, theirs)]
+    if len(ours) != len(theirs):
+        words = [target.words[n] for n in ours], [source.words[n] for n in theirs]
+        diff = difflib.SequenceMatcher(None, *words).get_opcodes()
+        blocks = [(ours[a:b], theirs[c:d]) for _, a, b, c, d in diff]
+    matched = []
+    for some, others in blocks:
+        if len(some) == len(others):
+            for one, other in zip(some, others, strict=True):
+                matched += _from_the_end(our_tokens[one], their_tokens[other])
+        else:
+            before = their_tokens[others.start - 1][-1] if others.start else 1
+            offered = [index for n in others for index in their_tokens[n]] or [before]
+            matched += _from_the_end([index for n in some for index in our_tokens[n]], offered)
+    return matched
+
+
+def _from_the_end(wanted, offered):
+    padded = offered[:1] * len(wanted) + offered
+    return padded[len(padded) - len(wanted) :]
+
+
+class Spot(NamedTuple):
+    """A site: some columns at one of the points in `_PARTS`, or their component along `vector`."""
+
+    point: str
+    layer: int
+    columns: tuple[int, int] = (0, 1)  # the which-th of so many equal parts
+    vector: tuple[float, ...] | None = None
+
+    def _slice(self, activation):
+        which, n_parts = self.columns
+        width = activation.shape[1] // n_parts
+        return slice(which * width, (which + 1) * width)
+
+    def _unit(self):
+        return torch.nn.functional.normalize(torch.tensor([self.vector]))
+
+    def read(self, activation):
+        part = activation[:, self._slice(activation)]
+        return part @ self._unit().T if self.vector else part
+
+    def written(self, activation, indices, values):
+        step = values - self.read(activation)[indices]
+        result = activation.clone()
+        if self.vector:
+            result[indices, self._slice(activation)] += step @ self._unit()
+        else:
+            result[indices, self._slice(activation)] = values.expand_as(step)
+        return result
+
+
+class Write(NamedTuple):
+    """At a spot's tokens, `new(old)` is put in. Without `indices`, those are all but the BOS."""
+
+    spot: Spot
+    indices: list[int] | None
+    new: object
+
+
+def apply(writes, point, layer, activation):
+    for spot, indices, new in writes:
+        if (spot.point, spot.layer) == (point, layer):
+            tokens = list(range(1, len(activation))) if indices is None else indices
+            activation = spot.written(activation, tokens, new(spot.read(activation)[tokens]))
+    return activation
+
+
+_LLAMA = {
+    "layers": "model.layers",
+    "final_norm": "model.norm",
+    "heads": "self_attn.o_proj",
+    "attn": "self_attn",
+    "mlp_in": "mlp",
+    "hidden": "mlp.down_proj",
+    "mlp": "mlp",
+    "norm_1": "input_layernorm",
+    "norm_2": "post_attention_layernorm",
+    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+}
+_NORMS_AFTER = {"attn": "post_attention_layernorm", "mlp": "post_feedforward_layernorm"}
+_GEMMA = _LLAMA | _NORMS_AFTER | {"norm_2": "pre_feedforward_layernorm"}
+_PARTS = {
+    "llama": _LLAMA,
+    "qwen3": _LLAMA,
+    "gemma2": _GEMMA,
+    "gemma3_text": _GEMMA,
+    "olmo2": _LLAMA | _NORMS_AFTER | {"norm_1": None, "norm_2": None},
+    "gpt2": _LLAMA
+    | {"layers": "transformer.h", "final_norm": "transformer.ln_f", "qkv": ("attn.c_attn",)}
+    | {"heads": "attn.c_proj", "attn": "attn", "hidden": "mlp.c_proj"}
+    | {"norm_1": "ln_1", "norm_2": "ln_2"},
+    "gpt_neox": _LLAMA
+    | {"layers": "gpt_neox.layers", "final_norm": "gpt_neox.final_layer_norm"}
+    | {"heads": "attention.dense", "attn": "attention", "hidden": "mlp.dense_4h_to_h"}
+    | {"qkv": ("attention.query_key_value",)},
+    # ALiBi, and an attention and an MLP that add the residual stream themselves.
+    "bloom": {"layers": "transformer.h", "heads": "self_attention.dense"}
+    | {"attn": "self_attention.dense", "hidden": "mlp.dense_4h_to_h", "mlp": "mlp.dense_4h_to_h"},
+}
+_INPUTS = ("embed", "heads", "mlp_in", "hidden")
+
+
+class Reference:
+    def __init__(self, module):
+        self.module, self.family = module.requires_grad_(False), module.config.model_type
+        self._parts = _PARTS[self.family]
+
+    def part(self, name, layer):
+        block = self.module.get_submodule(f"{self._parts['layers']}.{layer}")
+        if name in ("embed", "resid"):
+            return block
+        path = self._parts.get(name)
+        return block.get_submodule(path) if path else None
+
+    def run(self, tokens, writes=()):
+        """All logits, and what each point had once it was written, with a row for each token."""
+        seen = {}
+
+        def visit(point, layer, activation):
+            seen[point, layer] = apply(writes, point, layer, activation[0])
+            return seen[point, layer][None].clone()
+
+        def before(point, layer):
+            return lambda _, inputs: (visit(point, layer, inputs[0]), *inputs[1:])
+
+        def after(point, layer):
+            return lambda _, __, output: (
+                (visit(point, layer, output[0]), *output[1:])
+                if isinstance(output, tuple)
+                else visit(point, layer, output)
+            )
+
+        with ExitStack() as hooks:
+            for layer in range(LAYERS):
+                for point in ("embed", "heads", "attn", "mlp_in", "hidden", "mlp", "resid"):
+                    if (part := self.part(point, layer)) is None or (point == "embed" and layer):
+                        continue
+                    if point in _INPUTS:
+                        hooks.enter_context(part.register_forward_pre_hook(before(point, layer)))
+                    else:
+                        hooks.enter_context(part.register_forward_hook(after(point, layer)))
+            logits = self.module(torch.tensor([tokens]), use_cache=False).logits[0]
+        return logits, seen
+
+    def run_edges(self, tokens, kept, ablations, standing=()):
+        """All logits, when only the edges named in `kept` are. The others carry what `ablations`
+        make of their source. `standing` are writes that are part of the model.
+        """
+        outputs = {("embed", 0): self.run(tokens, standing)[1]["embed", 0]}
+
+        def carried(point, layer, names, target):
+            """The point's activation, with the part of each source that is not kept ablated."""
+            present = outputs[point, layer]
+            ablated = apply(ablations, point, layer, present)
+            parts = zip(names, *(x.chunk(len(names), 1) for x in (present, ablated)), strict=True)
+            return torch.cat([a if f"{name}->{target}" in kept else b for name, a, b in parts], 1)
+
+        def stream(target, n_attentions, n_mlps):
+            total = carried("embed", 0, ["embed"], target)
+            for n in range(n_attentions):
+                heads = carried("heads", n, [f"L{n}H{head}" for head in range(HEADS)], target)
+                written = self._normed("attn", n, self.part("heads", n)(heads))
+                total = total + apply(standing, "attn", n, written)
+                if n < n_mlps:
+                    total = total + carried("mlp", n, [f"L{n}mlp"], target)
+                    total = apply(standing, "resid", n, total)
+            return total
+
+        for n in range(LAYERS):
+            heads = [
+                self._heads(tokens, n, [stream(f"L{n}H{head}{x}", n, n) for x in "qkv"])
+                for head in range(HEADS)
+            ]
+            outputs["heads", n] = apply(
+                standing,
+                "heads",
+                n,
+                torch.cat([x.chunk(HEADS, 1)[h] for h, x in enumerate(heads)], 1),
+            )
+            read = stream(f"L{n}mlp_in", n + (self.family != "gpt_neox"), n)
+            mlp_in = apply(standing, "mlp_in", n, self._normed("norm_2", n, read))
+            with self.part("hidden", n).register_forward_pre_hook(
+                lambda _, inputs, n=n: apply(standing, "hidden", n, inputs[0])
+            ):
+                written = self._normed("mlp", n, self.part("mlp_in", n)(mlp_in))
+            outputs["mlp", n] = apply(standing, "mlp", n, written)
+
+        final = stream("output", LAYERS, LAYERS)
+        return self.run(tokens, [Write(Spot("resid", LAYERS - 1), slice(None), lambda _: final)])[0]
+
+    def _normed(self, name, layer, activation):
+        part = self.part(name, layer)
+        return part(activation) if "Norm" in type(part).__name__ else activation
+
+    def _heads(self, tokens, layer, streams):
+        """All of a layer's heads, with queries, keys and values from those three streams."""
+        block = self.part("resid", layer)
+        projections = [block.get_submodule(path) for path in self._parts["qkv"]]
+        inputs = [self._normed("norm_1", layer, each)[None] for each in streams]
+        if len(projections) == 3:
+            results = [projection(x) for projection, x in zip(projections, inputs, strict=True)]
+        else:
+            # GPT-2 has all queries first, and GPT-NeoX has each head's three side by side.
+            groups = 1 if self.family == "gpt2" else HEADS
+            fused = [projections[0](x).unflatten(2, (groups, 3, -1)) for x in inputs]
+            results = [torch.stack([x[:, :, :, n] for n, x in enumerate(fused)], 3).flatten(2)]
+        seen = []
+        with ExitStack() as hooks:
+            for projection, result in zip(projections, results, strict=True):
+                hooks.enter_context(projection.register_forward_hook(lambda *_, x=result: x))
+            output = self.part("heads", layer)
+            hooks.enter_context(output.register_forward_pre_hook(lambda _, z: seen.append(z[0][0])))
+            self.module(torch.tensor([tokens]), use_cache=False)
+        return seen[0]
+
+    def edges(self):
+        """The name of every edge."""
+        sources, edges = ["embed"], []
+        for n in range(LAYERS):
+            heads = [f"L{n}H{head}" for head in range(HEADS)]
+            edges += [f"{source}->{head}{x}" for source in sources for head in heads for x in "qkv"]
+            read = sources if self.family == "gpt_neox" else sources + heads
+            edges += [f"{source}->L{n}mlp_in" for source in read]
+            sources += [*heads, f"L{n}mlp"]
+        return edges + [f"{source}->output" for source in sources]
