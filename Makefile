@@ -4,8 +4,11 @@ TORCH_INDEX ?=
 BIN := .venv/bin
 READY := .venv/.ready
 PEER := .venv/auto-circuit
+QUICK := tests/laws tests/data tests/test_layers.py tests/test_released_paths.py \
+	tests/verdicts/test_judging.py tests/engine/test_alignment.py tests/engine/test_requests.py \
+	$(addprefix tests/experiments/test_,experiments.py values.py edited_models.py attribution.py circuits.py)
 
-.PHONY: verify test lint ioi examples benchmark benchmark-circuits survey
+.PHONY: verify test quick lint ioi examples benchmark benchmark-circuits survey
 
 # The study, on a real model.
 verify: $(READY)
@@ -24,6 +27,10 @@ examples: $(READY)
 # The library's own tests.
 test: $(READY)
 	$(BIN)/pytest tests -rfEs -n2 --dist=loadfile
+
+# Before each commit: lint, the laws, and the quickest tests of data and experiments.
+quick: lint
+	$(BIN)/pytest -q -n2 --dist=loadfile $(QUICK)
 
 # The fast engine against its peers. Run nothing else meanwhile.
 benchmark: $(READY)

@@ -35,8 +35,8 @@ from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.sites import Site
 from gps_metrics.experiments.ablation import site_means, sweep_ablations
 from gps_metrics.experiments.controls import mediation, random_heads, random_vectors
+from gps_metrics.experiments.harness.values.kinds import OTHER
 from gps_metrics.experiments.observation import attention_by_head
-from gps_metrics.experiments.patching import OTHER
 from gps_metrics.garden_path.curves import DIRECTIONS, choose_top_heads
 from gps_metrics.garden_path.positions import POSITIONS
 from gps_metrics.garden_path.prompts import Prompts, Sentence

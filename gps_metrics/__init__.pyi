@@ -9,6 +9,7 @@ from .data.inputs.pairs import Span as Span
 from .data.inputs.pairs import TokenId as TokenId
 from .data.inputs.suites import Suite as Suite
 from .data.inputs.suites import load_suite as load_suite
+from .data.noise import Noise as Noise
 from .data.results.circuits import Circuit as Circuit
 from .data.results.circuits import Edge as Edge
 from .data.results.measurement import Count as Count
@@ -17,8 +18,10 @@ from .data.results.measurement import mean_of as mean_of
 from .data.results.sweeps import Sweep as Sweep
 from .data.sites import AttnOut as AttnOut
 from .data.sites import Direction as Direction
+from .data.sites import Embed as Embed
 from .data.sites import Head as Head
 from .data.sites import Key as Key
+from .data.sites import MlpHidden as MlpHidden
 from .data.sites import MlpIn as MlpIn
 from .data.sites import MlpOut as MlpOut
 from .data.sites import Neuron as Neuron
@@ -30,6 +33,7 @@ from .engine.model import Model as Model
 from .experiments.ablation import ablate as ablate
 from .experiments.ablation import faithfulness as faithfulness
 from .experiments.ablation import sweep_ablations as sweep_ablations
+from .experiments.activations import activations as activations
 from .experiments.attribution import attribute as attribute
 from .experiments.chat import in_chat as in_chat
 from .experiments.circuits.criteria import against_random as against_random
@@ -43,7 +47,7 @@ from .experiments.circuits.search import find_circuit as find_circuit
 from .experiments.controls import mediation as mediation
 from .experiments.controls import random_heads as random_heads
 from .experiments.controls import random_vectors as random_vectors
-from .experiments.harness.values import site_means as site_means
+from .experiments.harness.values.means import site_means as site_means
 from .experiments.metrics.predictions import Prediction as Prediction
 from .experiments.metrics.predictions import kl_from_clean as kl_from_clean
 from .experiments.metrics.predictions import prob_diff as prob_diff
@@ -54,12 +58,12 @@ from .experiments.observation import logit_diff as logit_diff
 from .experiments.observation import score as score
 from .experiments.observation import tokens_at as tokens_at
 from .experiments.patching import patch as patch
+from .experiments.patching import sweep as sweep
 from .experiments.paths import path_patch as path_patch
 from .experiments.paths import sweep_paths as sweep_paths
 from .experiments.surprisal import suite_accuracy as suite_accuracy
 from .experiments.surprisal import surprisal as surprisal
 from .experiments.surprisal import surprisal_by_word as surprisal_by_word
-from .experiments.sweeping import sweep as sweep
 from .loading.load import load_model as load_model
 from .plugin.claims import Claim as Claim
 from .plugin.loading import gpus_can_hold as gpus_can_hold

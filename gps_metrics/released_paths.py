@@ -41,8 +41,10 @@ MOVED = {
     "engine.cpu_products": "engine.numerics.cpu_products",
     "engine.edges.changes": "engine.executors.edges.table",
     "engine.edges.graph": "engine.executors.edges.graph",
-    "engine.edges.head_inputs": "engine.executors.edges.head_inputs",
-    "engine.edges.wiring": "engine.executors.edges.wiring",
+    "engine.edges.head_inputs": (
+        "engine.executors.edges.head_columns engine.executors.edges.head_inputs"
+    ),
+    "engine.edges.wiring": "engine.executors.edges.executor",
     "engine.general": "engine.executors.general",
     "engine.items": "engine.text.items",
     "engine.layout": "engine.anatomy.layout",
@@ -69,15 +71,16 @@ MOVED = {
     "experiments.circuit_runs": "experiments.circuits.remainders",
     "experiments.circuit_tests": "experiments.circuits.criteria",
     "experiments.doubts": "experiments.harness.input_warnings",
-    "experiments.edge_runs": "experiments.circuits.edge_runs",
-    "experiments.fills": "experiments.harness.values",
+    "experiments.edge_runs": "experiments.circuits.objective",
+    "experiments.fills": ("experiments.harness.values.means experiments.harness.values.choosing"),
     "experiments.instrument": "garden_path.instrument",
     "experiments.log_probs": "experiments.metrics.log_probs",
     "experiments.properties": "garden_path.properties",
     "experiments.random_circuits": "experiments.circuits.random_circuits",
-    "experiments.running": "experiments.harness.loop",
+    "experiments.running": "experiments.harness.loop experiments.harness.scores",
     "experiments.scoring": "experiments.metrics.scoring",
     "experiments.search": "experiments.circuits.search",
+    "experiments.sweeping": "experiments.patching",
     "experiments.surprisal_metric": "experiments.metrics.surprisal",
     "models.adapters": "loading.adapters",
     "models.cpu_products": "engine.numerics.cpu_products",
@@ -108,7 +111,12 @@ MOVED = {
 }
 _MOVED_PACKAGES = ("engine.edges", "engine.packed", "models")
 # For a released module: its names that have changed, and what they are now.
-_RENAMED: dict[str, dict[str, str]] = {}
+_RENAMED: dict[str, dict[str, str]] = {
+    "data.pairs": {"Place": "Location"},
+    "engine.items": {"Item": "EncodedPair"},
+    "experiments.scoring": {"Pass": "ScoredPass", "Run": "FinalStates"},
+    "plugin.mishaps": {"Mishaps": "RunProblems"},
+}
 
 
 class ReleasedPaths(MetaPathFinder, Loader):

@@ -11,7 +11,20 @@ import torch
 from support.fake_gpus import fake_gpus
 from support.tiny import ENGINES, WORDS, tiny_module, word_tokenizer
 
-from gps_metrics import CircuitError, Head, Pair, ablate, attention, load_model, logit_diff, sweep
+from gps_metrics import (
+    Circuit,
+    CircuitError,
+    Head,
+    Noise,
+    Pair,
+    ablate,
+    activations,
+    attention,
+    load_model,
+    logit_diff,
+    patch,
+    sweep,
+)
 from gps_metrics.engine.memory import GPU_TOKENS
 from gps_metrics.experiments.controls import random_vectors
 from gps_metrics.garden_path.instrument import footprint, log_odds
@@ -65,6 +78,8 @@ def memory_limited(fake, spare):
 def every_experiment(model):
     pairs, heads = PAIRS[:2], [Head(0, 1), Head(3, 2)]
     sites = [*heads, model.layers[1], (model.layers[0].at("first_difference"), heads[1])]
+    (vector,) = activations(model, pairs[:1], "L1resid", at="last")["L1resid"]
+    steered = model.with_edits({"L1resid": lambda x: x + vector / 4})
     measured = [
         logit_diff(model, pairs),
         log_odds(model, pairs),
@@ -72,6 +87,9 @@ def every_experiment(model):
         ablate(model, pairs, heads, at="last", to="mean"),
         attention(model, pairs, heads[1], query="last", key=4),
         *random_vectors(model, pairs[:1], heads, at="last", draws=1),
+        ablate(model, pairs, heads, at="all", to=Noise(0.5)),
+        patch(steered, pairs, heads, at="all", unit="logits", source=model),
+        ablate(steered, pairs[:1], keep=Circuit(["L0H1->L2H1v", "L2H1->output"]), to="resample"),
     ]
     return [value for each in measured for value in each.by_item.values()]
 

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from importlib import import_module
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -10,6 +10,7 @@ from support.suite import ROOT
 
 import gps_metrics
 
+SOURCES = sorted((ROOT / "gps_metrics").rglob("*.py"))
 MAY_IMPORT = {
     "data": set(),
     "verdicts": {"data"},
@@ -42,24 +43,28 @@ def test_a_suite_imports_only_public_names_and_the_study_also_its_own(suite):
 
 
 def test_experiments_use_no_private_member_of_a_model():
-    sources = [*(ROOT / "gps_metrics").glob("[!e]*/*.py"), *ROOT.glob("gps_metrics/exp*/*.py")]
+    sources = [path for path in SOURCES if "engine" not in path.parts]
     assert [path.name for path in sources if re.search(r"\bmodel\._", path.read_text())] == []
 
 
-RELEASED_PATHS = {
-    "models.hardware": "allowed_devices choose_dtype gpus_among largest_gpu_bytes",
-    "models.placement": "gpus_hold",
-    "models.loading": "load_model",
-    "models.model": "Model",
-    "experiments.ablation": "Fill Means site_means sweep_ablations",
-    "experiments.controls": "mediation random_heads random_vectors",
-    "experiments.instrument": "footprint log_odds self_patch",
-    "experiments.observation": "attention_by_head attention_by_word require_answers tokens_at",
-    "experiments.properties": "Trial draw_distinct",
-}
+def imports_of(path):
+    """The package's own modules that a file names."""
+    paths = set()
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("gps_metrics."):
+            paths |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+    return paths
 
 
-@pytest.mark.parametrize("path", RELEASED_PATHS)
-def test_a_copy_of_the_released_study_still_finds_what_it_imports(path):
-    module = import_module(f"gps_metrics.{path}")
-    assert [name for name in RELEASED_PATHS[path].split() if not hasattr(module, name)] == []
+def test_no_modules_import_each_other_in_a_circle():
+    files = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in SOURCES}
+    graph = {module: imports_of(path) & files.keys() for module, path in files.items()}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(files)
+
+
+def test_the_library_patches_nothing_with_mock():
+    assert [path.name for path in SOURCES if "unittest" in path.read_text()] == []
+
+
+def test_the_laws_reference_shares_no_code_with_the_library():
+    assert "gps_metrics" not in (ROOT / "tests" / "support" / "reference.py").read_text()

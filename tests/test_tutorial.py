@@ -2,6 +2,7 @@
 real GPT-2.
 """
 
+import inspect
 import re
 import runpy
 import subprocess
@@ -61,6 +62,18 @@ def test_a_wheel_has_every_file_of_the_package_and_the_plugin(tmp_path):
     package, metadata = sorted(wheel.iterdir(), key=lambda folder: folder.name)
     assert package.name == "gps_metrics"
     assert "gps_metrics.plugin" in (metadata / "entry_points.txt").read_text()
+
+
+def test_every_public_function_names_its_arguments():
+    functions = [getattr(gps_metrics, name) for name in gps_metrics.__all__]
+    functions += [gps_metrics.Model.with_edits, gps_metrics.Model.with_engine]
+    left_out = [
+        f"{function.__name__}({argument})"
+        for function in filter(inspect.isfunction, functions)
+        for argument in inspect.signature(function).parameters.keys() - {"self"}
+        if not re.search(rf"`{argument}`|\n +{argument}:", function.__doc__)
+    ]
+    assert left_out == []
 
 
 def test_the_reference_names_every_export():

@@ -32,15 +32,24 @@ class HookedModel:
         return self._module(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, -1]
 
     def patched(
-        self, site: Head | ResidPost, index: int, source: list[int], target: list[int]
+        self,
+        site: Head | ResidPost,
+        index: int | slice,
+        source: list[int],
+        target: list[int],
+        share: float = 1,
     ) -> Tensor:
-        """The target's logits, with the site at that token index taken from the source."""
+        """The target's logits, with the site at that token moved that share toward the source."""
         taken: list[Tensor] = []
         self._visited(site, source, index, lambda activation: taken.append(activation.clone()))
-        return self._visited(site, target, index, lambda activation: activation.copy_(taken[0]))
+        return self._visited(site, target, index, lambda old: old.lerp_(taken[0], share))
 
     def _visited(
-        self, site: Head | ResidPost, tokens: list[int], index: int, visit: Callable[[Tensor], Any]
+        self,
+        site: Head | ResidPost,
+        tokens: list[int],
+        index: int | slice,
+        visit: Callable[[Tensor], Any],
     ) -> Tensor:
         def before_projection(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
             assert isinstance(site, Head)
@@ -50,7 +59,7 @@ class HookedModel:
 
         def after_layer(_: nn.Module, __: Any, output: Any) -> None:
             stream = output if isinstance(output, Tensor) else output[0]
-            visit(stream.select(stream.shape.index(len(tokens)), index))
+            visit(stream.movedim(stream.shape.index(len(tokens)), 0)[index])
 
         if isinstance(site, Head):
             hook = self.heads[site.layer][1].register_forward_pre_hook(before_projection)

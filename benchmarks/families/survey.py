@@ -4,32 +4,33 @@ python -m benchmarks.families.survey [FAMILY ...] [--table=docs/families.md]
 """
 
 import argparse
-import random
 import sys
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from textwrap import shorten
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.utils import logging
 
+from benchmarks.families import edges_and_gradients
 from benchmarks.families.hooked import HookedModel
+from benchmarks.families.prompts import INDEX, LEAST_EFFECT, PAIRS, TOLERANCE
 from benchmarks.families.table import ENGINES, Finding, Outcome, summary, write_table
-from benchmarks.families.tiny_models import WORDS, families, tiny_module, word_tokenizer
+from benchmarks.families.tiny_models import families, tiny_module, word_tokenizer
 from gps_metrics import (
     AttnOut,
     CircuitError,
+    Embed,
     Head,
     Key,
     Measurement,
     MlpOut,
     Model,
     Neuron,
-    Pair,
     Prediction,
     Query,
     ResidPost,
@@ -40,24 +41,7 @@ from gps_metrics import (
     path_patch,
     sweep,
 )
-
-TOLERANCE = 1e-4  # in logits
-# Agreement on a smaller effect would say little.
-_LEAST_EFFECT = 10 * TOLERANCE
-# The library tries a model on 10 tokens. The tiny models' windows and thresholds lie between that
-# and the long prompts, so that only the engine's design, and not that trial, can get them right.
-_SHORT, _LONG = 6, 40
-_INDEX: dict[object, int] = {"word": -2, "last": -1}
-
-
-def _pair(n_clean: int, n_corrupted: int) -> Pair:
-    """Prompts that start alike, with the position "word" shortly before the end of each."""
-    draw = partial(random.Random(f"{n_clean} {n_corrupted}").choices, WORDS)
-    clean, corrupted = (" ".join(WORDS[:2] + draw(k=n - 2)) for n in (n_clean, n_corrupted))
-    return Pair(clean, corrupted, " w1", " w2", positions={"word": _INDEX["word"]})
-
-
-PAIRS = [_pair(_SHORT, _SHORT), _pair(_LONG, _LONG), _pair(_LONG, _SHORT), _pair(_SHORT + 2, _LONG)]
+from gps_metrics.data.sites import Site
 
 
 class Expected(NamedTuple):
@@ -74,7 +58,7 @@ def _expected(hooked: HookedModel, tokenizer: Callable[[str], dict[str, list[int
     rows = []
     for pair in PAIRS:
         clean, corrupted = (tokenizer(str(p))["input_ids"] for p in (pair.clean, pair.corrupted))
-        patched = [hooked.patched(site, _INDEX[site.position], clean, corrupted) for site in sites]
+        patched = [hooked.patched(site, INDEX[site.position], clean, corrupted) for site in sites]
         rows.append(torch.stack([hooked.logits(corrupted), hooked.logits(clean), *patched]))
     return Expected(sites, torch.stack(rows))
 
@@ -101,7 +85,7 @@ def _against_hooks(model: Model, hooked: HookedModel, expected: Callable[[], Exp
         return Outcome("wrong", f"it is off by {error:.2g}")
     effects = (logits[:, 2:] - logits[:, :1]).abs().amax(dim=(0, 2))
     for kind in {type(site) for site in sites}:
-        if effects[[isinstance(site, kind) for site in sites]].max() < _LEAST_EFFECT:
+        if effects[[isinstance(site, kind) for site in sites]].max() < LEAST_EFFECT:
             return Outcome("wrong", f"no patch of a {kind.__name__} has an effect to compare")
     return Outcome("right", error=error)
 
@@ -110,7 +94,10 @@ def _other_experiments(model: Model) -> dict[str, Callable[[Model], Measurement]
     """Those that have no version by hand here, and on which the engines must agree."""
     patched = partial(patch, pairs=PAIRS, at="word", unit="logits")
     sent = partial(path_patch, pairs=PAIRS, senders=ResidPost(0), at="last", unit="logits")
-    experiments = {
+    edits: dict[Site | str, Any] = {ResidPost(1): torch.tanh, ResidPost(0).at("last"): torch.sin}
+    experiments: dict[str, Callable[[Model], Measurement]] = {
+        "Embed": partial(patched, sites=Embed()),
+        "with_edits": lambda model: patched(model.with_edits(edits), sites=ResidPost(0)),
         "MlpOut": partial(patched, sites=MlpOut(1)),
         "Neuron": partial(patched, sites=[Neuron(1, neuron) for neuron in range(8)]),
     }
@@ -182,7 +169,9 @@ def examine(family: str) -> Finding:
     executors = dict(loaded().executors) if is_right else {}
     outcomes |= {engine: _attempt(partial(on, engine)) for engine in ENGINES if engine != "fast"}
     lacks = _compare_engines(loaded(), outcomes) if is_right else []
-    return Finding(family, outcomes, executors, lacks)
+    checks = edges_and_gradients.CHECKS.items() if is_right else ()
+    further = {name: _attempt(partial(check, loaded(), hooked)) for name, check in checks}
+    return Finding(family, outcomes, executors, lacks, further=further)
 
 
 def main() -> None:

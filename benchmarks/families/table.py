@@ -1,5 +1,6 @@
 """What the survey found, as lines for a terminal and as tables for the docs."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -22,17 +23,22 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Finding:
-    """One family's outcomes by engine, the default's executors, and the experiments it refuses."""
+    """One family's outcomes by engine, the default's executors, and the experiments it refuses.
+
+    If the default is right, `further` has its outcomes for gradients and edges.
+    """
 
     family: str
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     executors: dict[str, str | None] = field(default_factory=dict)
     lacks: list[str] = field(default_factory=list)
     not_built: str = ""
+    further: dict[str, Outcome] = field(default_factory=dict)
 
     @property
     def is_faulty(self) -> bool:
-        return any(each.verdict in ("wrong", "crashed") for each in self.outcomes.values())
+        outcomes = (self.outcomes | self.further).values()
+        return any(each.verdict in ("wrong", "crashed") for each in outcomes)
 
     def __str__(self) -> str:
         if self.not_built:
@@ -40,7 +46,7 @@ class Finding:
         lines = [f"{self.family}: {' and '.join(self.executors) or 'no'} executor"]
         lines += [f"not packed, since {why}" for why in self.executors.values() if why]
         lines += [f"lacks {', '.join(self.lacks)}"] if self.lacks else []
-        for engine, (verdict, cause, _) in self.outcomes.items():
+        for engine, (verdict, cause, _) in (self.outcomes | self.further).items():
             lines += [f"{engine} {verdict}: {cause}"] if verdict != "right" else []
         return "\n    ".join(lines)
 
@@ -56,13 +62,16 @@ def summary(findings: Sequence[Finding]) -> str:
         f"| engine | {' | '.join(_VERDICTS)} | largest error where right, in logits |",
         "|---|--:|--:|--:|--:|--:|",
     ]
-    for engine in ENGINES if built else ():
-        outcomes = [finding.outcomes[engine] for finding in built]
+    rows = {f"`{engine}`": [finding.outcomes[engine] for finding in built] for engine in ENGINES}
+    for finding in built:
+        for name, outcome in finding.further.items():
+            rows.setdefault(f"{name}, where `fast` is right", []).append(outcome)
+    for name, outcomes in rows.items() if built else ():
         counts = Counter(outcome.verdict for outcome in outcomes)
-        right = f"{counts['right']} ({counts['right'] / len(built):.0%})"
+        right = f"{counts['right']} ({counts['right'] / len(outcomes):.0%})"
         others = " | ".join(str(counts[verdict]) for verdict in _VERDICTS[1:])  # type: ignore[index]
         error = max(outcome.error for outcome in outcomes)
-        lines.append(f"| `{engine}` | {right} | {others} | {error:.0e} |")
+        lines.append(f"| {name} | {right} | {others} | {error:.0e} |")
     return "\n".join(lines)
 
 
@@ -73,6 +82,7 @@ def write_table(page: Path, findings: Sequence[Finding]) -> None:
         summary(findings),
         _grouped("by default", findings, _by_default),
         _grouped("also refused", findings, lambda finding: iter(finding.lacks)),
+        _grouped("gradients and edges", findings, _further),
         _grouped("under `transformer_lens`", findings, _under_the_reference),
     ]
     page.write_text(introduction + _HEADING + "\n" + "\n\n".join(tables) + "\n", encoding="utf-8")
@@ -88,6 +98,15 @@ def _by_default(finding: Finding) -> Iterator[str]:
         yield f"right, on the {' or the '.join(finding.executors)} executor"
     else:
         yield f"{outcome.verdict}: {outcome.cause}"
+
+
+def _further(finding: Finding) -> Iterator[str]:
+    for name, (verdict, cause, _) in finding.further.items():
+        if verdict != "right":
+            # Without the size of an error, more families share a row.
+            yield f"{name} {verdict}: {re.sub(r' by [0-9][^ ]*', '', cause)}"
+        elif name == "edges":
+            yield "edges right"
 
 
 def _under_the_reference(finding: Finding) -> Iterator[str]:

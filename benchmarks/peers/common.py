@@ -11,14 +11,14 @@ from torch import Tensor
 from gps_metrics import Head, Model, Pair
 from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.sites import Site
-from gps_metrics.engine.text.items import Item
+from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import position_of
 
 
 class Prompts(NamedTuple):
     """The pairs as tokens."""
 
-    items: list[Item]
+    items: list[EncodedPair]
     n_heads: int
 
     @classmethod
@@ -53,7 +53,7 @@ class Prompts(NamedTuple):
         return torch.cat([last[answer].float() - last[foil].float() for last, answer, foil in rows])
 
 
-def answer_and_foil(item: Item) -> tuple[list[int], list[int]]:
+def answer_and_foil(item: EncodedPair) -> tuple[list[int], list[int]]:
     """The workloads' answers are one token each."""
     (answer,), (foil,) = item.answers_and_foils
     return list(answer), list(foil)

@@ -6,13 +6,14 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Any, ClassVar, Self
 
 from gps_metrics.data.errors import CircuitError
 
 Position = str | int
 
-# Each kind of site, by what follows the layer in its name. "{}" stands for a number.
+# Each kind of site, by its name with "{}" in place of each number.
 _KINDS: dict[str, type["Site"]] = {}
 
 
@@ -22,6 +23,7 @@ class Site:
 
     layer: int
     position: Position | None = field(default=None, kw_only=True)
+    prefix: ClassVar[str] = "L{}"
     suffix: ClassVar[str] = ""
     # When in its layer it is computed: what heads read is 0, and the layer's output 5.
     step: ClassVar[int] = 1
@@ -29,9 +31,9 @@ class Site:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "suffix" in vars(cls):
-            _KINDS[cls.suffix] = cls
+            _KINDS[cls.prefix + cls.suffix] = cls
 
-    def at(self, position: Position) -> Self:
+    def at(self, position: Position | None) -> Self:
         """This site at a position of its own, which overrides an experiment's `at=`."""
         return replace(self, position=position)
 
@@ -53,7 +55,7 @@ class Site:
     @property
     def name(self) -> str:
         """How it prints, without its position."""
-        return f"L{self.layer}{self.suffix.format(self.part)}"
+        return (self.prefix + self.suffix).format(self.layer, self.part)
 
     def __repr__(self) -> str:
         return self.name if self.position is None else f"{self.name}@{self.position}"
@@ -72,6 +74,16 @@ class Head(OfHead):
     """A head's output: its slice of the input of attention's projection. Prints as `L23H18`."""
 
     suffix = "H{}"
+
+
+@dataclass(frozen=True, repr=False)
+class Embed(Site):
+    """What enters the first layer, with any embedding of the position. Prints as `embed`."""
+
+    layer: int = 0
+    prefix = ""
+    suffix = "embed"
+    step = -1
 
 
 class ResidPost(Site):
@@ -109,6 +121,12 @@ class Neuron(Site):
     @property
     def part(self) -> int:
         return self.neuron
+
+
+class MlpHidden(Site):
+    """All of an MLP's neurons together. Prints as `L10mlp_hidden`."""
+
+    suffix, step = "mlp_hidden", 3
 
 
 class HeadInput(OfHead):
@@ -163,7 +181,7 @@ class Direction(Site):
     def __hash__(self) -> int:
         return hash((self.within, self.position, self.label))
 
-    def at(self, position: Position) -> Self:
+    def at(self, position: Position | None) -> Self:
         placed = copy.copy(self)
         vars(placed).update(position=position)
         return placed
@@ -204,15 +222,22 @@ Sites = Site | str | Iterable[Site | str]
 def parse_site(text: str) -> Site:
     """The site that prints as `text`, such as `L23H18`, `L5resid` or `L23H18@last`."""
     name, has_position, position = text.partition("@")
-    layer_and_suffix = re.fullmatch(r"L\d+([a-zA-Z]\w*)", name)
-    kind = layer_and_suffix and _KINDS.get(re.sub(r"\d+", "{}", layer_and_suffix[1]))
+    kind = "{" not in name and _KINDS.get(re.sub(r"\d+", "{}", name))
     if not kind or (has_position and not position):
-        examples = ", ".join(f"L5{suffix.format(3)}" for suffix in _KINDS)
+        examples = ", ".join(pattern.format(5, 3) for pattern in _KINDS)
         raise CircuitError(f"{text!r} is not a site. Write it like {examples} or L5H3@last.")
     site = kind(*map(int, re.findall(r"\d+", name)))
     if not has_position:
         return site
     return site.at(int(position) if re.fullmatch(r"-?\d+", position) else position)
+
+
+def require_position(position: object) -> None:
+    """Raise unless it is one position, or None."""
+    if not isinstance(position, str | Integral | None):
+        raise CircuitError(
+            f"{position!r} is not one position. For several, list each site as site.at(position)."
+        )
 
 
 def as_sites(sites: Sites) -> tuple[Site, ...]:

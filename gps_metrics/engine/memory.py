@@ -6,9 +6,15 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from gps_metrics.engine.request import Needs
+
 # A CPU gains nothing from more tokens than it takes to keep the matrix products busy.
 CPU_TOKENS = 512
 GPU_TOKENS = 2048
+# A backward pass keeps every activation of its tokens.
+_TOKENS_WITH_GRADIENTS = 256
+# A pass by edges keeps every source's output at each token: 0.5 MB in GPT-2, and 6 in a 1.7B model.
+TOKENS_WITH_EDGES = 128
 # CUDA's libraries allocate outside torch, and their failures come as a plain RuntimeError.
 _OUT_OF_MEMORY = ("out of memory", "_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_NOT_INITIALIZED")
 
@@ -37,8 +43,24 @@ class Memory:
         self.tokens_at_once = self._most_at_once
         self.tokens_to_keep = 0
         self._passes: list[UnpatchedPass] = []  # the latest first
+        self._state_of_model: object = None
         # Once glibc has freed a block this large, it reuses smaller ones and maps no fresh pages.
         torch.empty(31 << 20, dtype=torch.uint8)
+
+    def tokens_for(self, needs: Needs) -> int:
+        """How many tokens a pass with edits may compute."""
+        if needs.edges:
+            return min(self.tokens_at_once, TOKENS_WITH_EDGES)
+        return (
+            min(self.tokens_at_once, _TOKENS_WITH_GRADIENTS)
+            if needs.gradients
+            else self.tokens_at_once
+        )
+
+    def drop_unless(self, state_of_model: object) -> None:
+        """Drop the passes, unless they are of a model in this state."""
+        if state_of_model != self._state_of_model:
+            self._passes, self._state_of_model = [], state_of_model
 
     def passes(self, kind: type[Kind]) -> list[Kind]:
         """The kept passes of one executor."""

@@ -2,23 +2,41 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from dataclasses import replace
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, by_item
-from gps_metrics.data.sites import Direction, Head, MlpOut, ResidPost, Site
+from gps_metrics.data.methods import Method
+from gps_metrics.data.sites import (
+    Direction,
+    Head,
+    HeadInput,
+    MlpOut,
+    ResidPost,
+    Site,
+    as_sites,
+    require_position,
+)
 from gps_metrics.engine.anatomy.architecture import blocks_of
 from gps_metrics.engine.anatomy.layout import OutOfRange
-from gps_metrics.engine.executors.edges.wiring import Wiring
+from gps_metrics.engine.anatomy.temporary import Temporary
+from gps_metrics.engine.executors.checked import EDGES
+from gps_metrics.engine.executors.edges.executor import EdgeExecutor
+from gps_metrics.engine.executors.edges.graph import Graph
+from gps_metrics.engine.executors.plain import plain_logits
 from gps_metrics.engine.executors.self_check import SAMPLE_TOKENS
+from gps_metrics.engine.executors.token_edits import TokenEdits
+from gps_metrics.engine.model_edits import ModelEdit
+from gps_metrics.engine.numerics.settings import eager_attention, measuring
 from gps_metrics.engine.numerics.unembedding import logits_of, require_finite
-from gps_metrics.engine.request import Needs, PromptGroup, Unsupported
+from gps_metrics.engine.request import Needs, Prompt, PromptGroup, Unsupported
 from gps_metrics.engine.runner import ENGINES, Result, Runner, Work
-from gps_metrics.engine.text.items import Item
+from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.tokens import Encoder, require_vocabulary
 
 # Three batches of a dozen few-shot pairs: in bfloat16, 0.6 GB for a 1.7B model and 2.6 for 27b.
@@ -58,7 +76,8 @@ class Model:
         context = getattr(module.config.get_text_config(), "max_position_embeddings", None)
         self._encoder = Encoder(tokenizer, bos, context, len(module.get_input_embeddings().weight))
         self.bos = self._encoder.bos
-        # Shared with the copies that `with_engine` makes.
+        self._edits: tuple[ModelEdit, ...] = ()
+        # Shared with the copies that `with_engine` and `with_edits` make.
         self._runner = Runner(module, source, self.device, self._encoder.sample(SAMPLE_TOKENS))
         with self._runner.refusing():
             self._heads_by_layer = [block.n_heads for block in blocks_of(module)]
@@ -83,23 +102,47 @@ class Model:
 
     @property
     def executors(self) -> Mapping[str, str | None]:
-        """Which of "packed", "general" and "reference" have run these weights; it stays up to date.
+        """Which of "packed", "general", "edges" and "reference" have run these weights, so far.
 
         Where "general" stood in for "packed", its value is the reason.
         """
         return MappingProxyType(self._runner.ran)
 
     def with_engine(self, engine: str) -> "Model":
-        """The same weights under another engine: "fast", "general" or "transformer_lens"."""
+        """The same weights under another `engine`: "fast", "general" or "transformer_lens"."""
         other = copy.copy(self)
         other.engine = require_engine(engine)
+        return other
+
+    def with_edits(self, edits: Mapping[Site | str, Any]) -> "Model":
+        """The same weights, with some activations changed in every pass. Any experiment takes it.
+
+        This model stays as it is, and so does `module`, which makes no edits when it is called.
+        Edits are made in their order, after any that this model has, and before an experiment's.
+
+        Args:
+            edits: for each site, what goes there. That is a vector to put in, `Noise` to add, or a
+                function from the site's activations to new ones. A function gets a float32 tensor
+                of token by feature on the CPU, and must act on each token alone. A site is edited
+                at its position, or without one at every token but an added BOS, an answer's too.
+        """
+        if not isinstance(edits, Mapping):
+            raise CircuitError(
+                f"{edits!r:.60} is not a dict of edits. Pass one such as "
+                "{ResidPost(6): lambda x: x + vector}."
+            )
+        other = copy.copy(self)
+        for site, given in zip(as_sites(list(edits)), edits.values(), strict=True):
+            self.require_editable(site)
+            other._edits += (ModelEdit.checked(site, given, self.sample_of(site)),)
         return other
 
     @contextmanager
     def reusing_passes(self) -> Iterator[None]:
         """Within this block, experiments share their latest unpatched passes.
 
-        It is for many experiments on the same few pairs. Change neither weights nor hooks in it.
+        It is for many experiments on the same few pairs. If a weight changes, they are run anew,
+        and with edits or hooks of yours they always are.
         """
         memory = self._runner.memory
         is_outermost = not memory.tokens_to_keep
@@ -111,11 +154,23 @@ class Model:
                 memory.forget()
 
     def __repr__(self) -> str:
-        return f"<Model {self.source}, {self.dtype} on {self.device}, {self.engine} engine>"
+        return f"<Model {self.label}, {self.dtype} on {self.device}, {self.engine} engine>"
 
-    def encode(self, pairs: Pair | Iterable[Pair]) -> list[Item]:
+    def encode(self, pairs: Pair | Iterable[Pair]) -> list[EncodedPair]:
         """The pairs as this model reads them: their tokens, answers and positions."""
-        return [Item(name, pair, self._encoder) for name, pair in by_item(pairs).items()]
+        named = by_item(pairs).items()
+        return [EncodedPair(name, pair, self._encoder, self._edits) for name, pair in named]
+
+    @property
+    def label(self) -> str:
+        """How messages name it."""
+        edited = ", ".join(str(edit.site) for edit in self._edits)
+        return f"{self.source} (edited at {edited})" if edited else self.source
+
+    @property
+    def methods_used(self) -> set[Method]:
+        """Which of the methods that have been corrected have run on these weights."""
+        return self._runner.methods_used
 
     def require_site(self, site: Site) -> None:
         """Raise a `CircuitError` with the cause, unless the model has this site."""
@@ -128,21 +183,37 @@ class Model:
             fact = f"{self.source} has no {site.name}, since {cause}"
             raise CircuitError(f"{fact}. Choose among model.heads and model.layers.") from None
         if isinstance(site, Direction):
-            with self._runner.refusing():
-                width = self._runner.executors.width_of(site.host)
+            width = self.sample_of(site.host).shape[1]
             if len(site.vectors[0]) != width:
                 raise CircuitError(
                     f"{site.name} has {len(site.vectors[0])} numbers, and {site.host} has {width}"
                     f" in {self.source}. Give a vector of that length, or a matrix with such rows."
                 )
 
+    def require_editable(self, site: Site) -> None:
+        """`require_site`, for one that is to be read or changed as an experiment's own."""
+        require_position(site.position)
+        self.require_site(site)
+        if isinstance(site.host, HeadInput):
+            raise CircuitError(
+                f"{site.name} can only be the end of a path. Pass it to path_patch as to=."
+            )
+
+    def sample_of(self, site: Site) -> Tensor:
+        """The site's activations in some short prompt, as [token, feature]."""
+        with Temporary(), self._runner.refusing():
+            return self._runner.executors.sample_of(site)
+
     def part_of(self, site: Site, whole: Tensor) -> Tensor:
         """The site's values, given rows of the `Whole` around it."""
         return self._runner.executors.layout.tap(site).read(whole, slice(None))
 
-    def wired(self, gradients: bool = False) -> AbstractContextManager[Wiring]:
-        """The model as a graph whose edges can be ablated, for use in a `with` statement."""
-        return self._runner.wired(gradients)
+    @property
+    def graph(self) -> Graph:
+        """All its edges. It raises a `CircuitError` unless they can be ablated exactly."""
+        self._runner.drop_outdated_executors()
+        with Temporary(), self._runner.refusing(EDGES):
+            return cast(EdgeExecutor, self._runner.executors.checked(EDGES, [])).graph
 
     @property
     def word_starts(self) -> frozenset[int]:
@@ -156,8 +227,15 @@ class Model:
         with those indices. After running out of memory, or on another executor, it is called again
         for the groups that it has not yielded yet.
         """
+        needs = replace(needs, sites=[*needs.sites, *(edit.site for edit in self._edits)])
         return self._runner.run(self.engine, groups, needs, work)
 
     def logits(self, states: Tensor, tokens: list[int] | None = None) -> Tensor:
         """The float32 logits of `tokens`, or of the whole vocabulary, for each final state."""
         return require_finite(logits_of(self._runner.executors.probe, states, tokens), self.source)
+
+    def plain_logits(self, prompt: Prompt, n_last: int) -> Tensor:
+        """[token, vocabulary] at the last tokens, from the module's own pass and no executor."""
+        edits = TokenEdits(self._runner.executors.layout, prompt).before({})
+        with Temporary(), measuring(self.module), eager_attention(self.module):
+            return require_finite(plain_logits(self.module, prompt, n_last, edits), self.source)

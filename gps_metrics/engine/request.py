@@ -1,13 +1,14 @@
 """What experiments ask of an executor, and what they get back."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
 
 from torch import Tensor
 
-from gps_metrics.data.sites import OfHead, Site
+from gps_metrics.data.sites import OfHead, Site, parse_site
 
+# Its tokens, of which some may be `EditedToken`s.
 Prompt = tuple[int, ...]
 # The prompts of one item, which always run in the same batch.
 PromptGroup = Sequence[Prompt]
@@ -44,7 +45,13 @@ class Whole(Site):
     @classmethod
     def around(cls, site: Site) -> "Whole":
         """The one that has `site` in it, at the same position."""
-        return cls(site.layer, type(site.host), position=site.position)
+        kind = site.kind if isinstance(site, Whole) else type(site.host)
+        return cls(site.layer, kind, position=site.position)
+
+    @property
+    def first_part(self) -> Site:
+        """The first site in it, such as head 0."""
+        return parse_site((self.kind.prefix + self.kind.suffix).format(self.layer, 0))
 
     @property
     def name(self) -> str:
@@ -62,20 +69,23 @@ class Readout:
     indices: Sequence[int]
 
 
-# From the activations at an edit's tokens, and the readouts made so far in that pass, to new ones.
-Change = Callable[[Tensor, Mapping[Readout, Tensor]], Tensor]
+# From a site's activations, [token, feature], to new ones. It acts on each token alone.
+Transform = Callable[[Tensor], Tensor]
+# Gives a weight for each edge of the model's `Graph`: 1 keeps it, and 0 cuts it. It is a function
+# since a large model has millions of edges, and an experiment may try thousands of circuits.
+KeptEdges = Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
 class Edit:
     """Replaces a site's activations at the token `indices`, or else `adds` to them.
 
-    `values` has a row for each index, or is a function that gives those rows.
+    `values` has a row for each index, or is a function of the rows that the pass has there.
     """
 
     site: Site
     indices: Sequence[int]
-    values: Tensor | Change
+    values: Tensor | Transform
     adds: bool = False
 
     def __post_init__(self) -> None:
@@ -84,10 +94,58 @@ class Edit:
 
     def is_same_as(self, other: "Edit") -> bool:
         """Whether both are known to write the same values in the same place."""
-        if callable(self.values) or callable(other.values) or self.adds or other.adds:
-            return False
         same_place = self.site == other.site and list(self.indices) == list(other.indices)
-        return same_place and self.values.equal(other.values)
+        if not same_place or self.adds or other.adds:
+            return False
+        if callable(self.values) or callable(other.values):
+            return self.values is other.values
+        return self.values.equal(other.values)
+
+    def only_at(self, tokens: Container[int]) -> "Edit":
+        """The same edit, at those of its token indices that are among `tokens`."""
+        rows = [row for row, index in enumerate(self.indices) if index in tokens]
+        if len(rows) == len(self.indices):
+            return self
+        values = self.values if callable(self.values) else self.values[rows]
+        return replace(self, indices=[self.indices[row] for row in rows], values=values)
+
+    def applied_to(self, present: Tensor) -> Tensor:
+        """What it makes of the site's activations at its tokens."""
+        values = self.values(present) if callable(self.values) else self.values
+        return values.to(present) + present if self.adds else values.to(present)
+
+
+@dataclass(frozen=True)
+class TokenEdit:
+    """One of the edits of `Model.with_edits`. They are made by `order`, before a request's own."""
+
+    order: int
+    site: Site
+    transform: Transform
+
+
+class EditedToken(int):
+    """A token, with the edits that a model makes where it stands.
+
+    It equals only a token with the same edits. So what shares work between prompts that start
+    alike need know nothing of edits.
+    """
+
+    edits: tuple[TokenEdit, ...]
+
+    def __new__(cls, token: int, edits: tuple[TokenEdit, ...]) -> Self:
+        edited = super().__new__(cls, token)
+        edited.edits = edits
+        return edited
+
+    def __eq__(self, other: object) -> bool:
+        is_alike = isinstance(other, EditedToken) and self.edits == other.edits
+        return is_alike and int.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = int.__hash__
 
 
 @dataclass(frozen=True)
@@ -96,12 +154,16 @@ class Request:
 
     Every site of a kind in `held` keeps its unpatched value, unless an edit replaces it.
     Readouts see a site after its edits.
+
+    With `kept_edges`, the edits are of sources (the embedding, heads and MLPs), and a target gets a
+    source's edited output only as far as their edge is cut. Only the final state is read then.
     """
 
     prompt: Prompt
     readouts: Sequence[Readout]
     edits: Sequence[Edit] = ()
     held: tuple[type[Site], ...] = ()
+    kept_edges: KeptEdges | None = None
 
 
 @dataclass(frozen=True)
@@ -113,6 +175,7 @@ class Needs:
 
     sites: Sequence[Site] = ()
     gradients: bool = False
+    edges: bool = False
 
 
 class Runs(Protocol):
@@ -120,6 +183,8 @@ class Runs(Protocol):
 
     # Whether prompts that start alike share those tokens' activations by construction.
     shares_prefixes: bool
+    # The most tokens that one pass with edits computes, or one backward pass should have.
+    tokens_at_once: int
 
     def read(self, prompt: Prompt, site: Site, indices: Sequence[int]) -> Tensor:
         """The site's unpatched activations, with a row for each token index."""
@@ -134,7 +199,9 @@ class Executor(Protocol):
     def needs_eager_attention(self, needs: Needs) -> bool:
         """Whether the whole experiment must use that kernel in place of the model's own."""
 
-    def batches(self, groups: Sequence[PromptGroup], needs: Needs) -> Iterator[tuple[range, Runs]]:
+    def batches(
+        self, groups: Sequence[PromptGroup], needs: Needs
+    ) -> Iterator[tuple[list[int], Runs]]:
         """Each batch's indices into `groups`, and its runs, which last until the next batch."""
 
 

@@ -9,19 +9,30 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.engine.executors.checked import GENERAL, PACKED, REFERENCE, Executors
-from gps_metrics.engine.executors.edges.wiring import Wiring
-from gps_metrics.engine.executors.packed.executor import require_unhooked
+from gps_metrics.data.methods import Method
+from gps_metrics.engine.anatomy.temporary import Temporary
+from gps_metrics.engine.anatomy.user_hooks import first_hooked_part, has_own_forward
+from gps_metrics.engine.executors.checked import EDGES, GENERAL, PACKED, REFERENCE, Executors
 from gps_metrics.engine.memory import Memory, is_out_of_memory
+from gps_metrics.engine.numerics.checksum import checksum
 from gps_metrics.engine.numerics.settings import eager_attention, measuring
-from gps_metrics.engine.request import Needs, Prompt, PromptGroup, Runs, Unsupported
+from gps_metrics.engine.request import EditedToken, Needs, Prompt, PromptGroup, Runs, Unsupported
 
 Result = TypeVar("Result")
 # Given a batch's runs and its groups' indices, it gives a result for each group in turn.
-Work = Callable[[Runs, range], Iterable[Result]]
+Work = Callable[[Runs, list[int]], Iterable[Result]]
 
-# An engine is what the user chooses: the executors to try, in order.
+# An engine is what the user chooses: the executors to try, in order. Edges have only their own.
 ENGINES = {"fast": (PACKED, GENERAL), "general": (GENERAL,), "transformer_lens": (REFERENCE,)}
+# What a refusal says before its cause, and after.
+_REFUSALS = {
+    GENERAL: ("this cannot be measured", "Choose other sites, or another model"),
+    EDGES: ("its edges cannot be ablated exactly", "Use a circuit of nodes"),
+    REFERENCE: (
+        "TransformerLens cannot do this",
+        "Use --circuit-engine=fast, and leave out the claims that need the reference",
+    ),
+}
 
 
 @dataclass
@@ -41,13 +52,15 @@ class Runner:
         self.memory = Memory(module)
         # The executors that have run, each with why a faster one did not, if one was tried.
         self.ran: dict[str, str | None] = {}
+        self.methods_used: set[Method] = set()
         self._executors: Executors | None = None
+        self._checksum: int | None = None
 
     @property
     def executors(self) -> Executors:
         """They are found out on first use, with a forward pass."""
         if self._executors is None:
-            with self.refusing(), self._enough_memory():
+            with Temporary(), self.refusing():
                 self._executors = Executors(self._module, self._name, self._sample, self.memory)
         return self._executors
 
@@ -55,51 +68,64 @@ class Runner:
         self, engine: str, groups: Sequence[PromptGroup], needs: Needs, work: Work[Result]
     ) -> list[Result]:
         """What `work` gives for each group. It is called again for groups that it gave none for."""
-        if self._executors and self._executors.is_outdated():
-            self._executors = None
+        self.drop_outdated_executors()
+        self._drop_stale_passes(groups)
+        self._note_methods(needs)
         job = _Job(groups, needs, work)
-        *faster, last = ENGINES[engine]
-        with self._enough_memory():
+        *faster, last = (EDGES,) if needs.edges else ENGINES[engine]
+        # This block undoes whatever an interrupt keeps the inner ones from undoing.
+        with Temporary(), self.refusing(last):
             for name in faster:
                 try:
                     return self._run_shrinking(name, job)
                 except Unsupported as cause:
                     job.why_not_faster = str(cause)
-            with self.refusing(last):
-                return self._run_shrinking(last, job)
+            return self._run_shrinking(last, job)
 
-    @contextmanager
-    def wired(self, gradients: bool) -> Iterator[Wiring]:
-        """Edges are always run by passes of the model itself, as the general executor's are."""
+    def drop_outdated_executors(self) -> None:
+        """The user may have replaced one of the model's modules or weights."""
         if self._executors and self._executors.is_outdated():
             self._executors = None
-        with self._enough_memory():
-            try:
-                require_unhooked(self._module)
-                wiring = self.executors.wiring
-            except Unsupported as cause:
-                raise CircuitError(
-                    f"{self._name}: its edges cannot be ablated exactly, since {cause}. Use a "
-                    "circuit of nodes, chosen with sweep."
-                ) from cause
-            with measuring(self._module, gradients), eager_attention(self._module):
-                yield wiring
-        self.ran.setdefault(GENERAL, None)
+            self.memory.drop_unless(object())
 
     @contextmanager
     def refusing(self, executor: str = GENERAL) -> Iterator[None]:
-        """Turn `Unsupported` into an error for the user."""
+        """Turn `Unsupported`, and a lack of memory, into an error for the user."""
         try:
             yield
         except Unsupported as cause:
-            if executor == REFERENCE:
-                fact = "TransformerLens cannot do this"
-                remedy = (
-                    "Use --circuit-engine=fast, and leave out the claims that need the reference"
-                )
-            else:
-                fact, remedy = "this cannot be measured", "Choose other sites, or another model"
+            fact, remedy = _REFUSALS[executor]
             raise CircuitError(f"{self._name}: {fact}, since {cause}. {remedy}.") from cause
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise CircuitError(
+                f"{self._name}: {self._device} has too little memory left for even one prompt at a "
+                "time. Stop what else uses the GPU, give the model larger or more GPUs, or shorten "
+                "the prompts."
+            ) from error
+
+    def _drop_stale_passes(self, groups: Sequence[PromptGroup]) -> None:
+        if not self.memory.tokens_to_keep:
+            return
+        tokens = (token for group in groups for prompt in group for token in prompt)
+        # A function of the user's may depend on anything, so no two runs with one count as alike.
+        if first_hooked_part(self._module) or any(isinstance(t, EditedToken) for t in tokens):
+            self.memory.drop_unless(object())
+            return
+        earlier, self._checksum = self._checksum, checksum(self._module)
+        self.memory.drop_unless(self._checksum)
+        if earlier not in (None, self._checksum):
+            self.methods_used.add(Method.CHANGED_WEIGHTS)
+
+    def _note_methods(self, needs: Needs) -> None:
+        spread = (part for part in self._module.modules() if "_hf_hook" in vars(part))
+        is_used = {
+            Method.EDGES: needs.edges,
+            Method.GRADIENTS: needs.gradients,
+            Method.REPLACED_FORWARD: any(map(has_own_forward, spread)),
+        }
+        self.methods_used.update(filter(is_used.get, is_used))
 
     def _run_shrinking(self, name: str, job: _Job[Result]) -> list[Result]:
         """Short of memory, do less at once."""
@@ -115,26 +141,13 @@ class Runner:
 
     def _finish(self, name: str, job: _Job[Result]) -> list[Result]:
         """Run the groups that have no result yet."""
-        module, needs, start = self._module, job.needs, len(job.results)
+        module, needs, n_done = self._module, job.needs, len(job.results)
         executor = self.executors.checked(name, needs.sites)
         # One kernel serves the patched and the unpatched runs, since two would round differently.
         kernel = eager_attention(module) if executor.needs_eager_attention(needs) else nullcontext()
         with measuring(module, needs.gradients), kernel:
-            for batch, runs in executor.batches(job.groups[start:], needs):
-                for result in job.work(runs, range(start + batch.start, start + batch.stop)):
+            for batch, runs in executor.batches(job.groups[n_done:], needs):
+                for result in job.work(runs, [n_done + index for index in batch]):
                     job.results.append(result)
                     self.ran[name] = self.ran.get(name) or job.why_not_faster
         return job.results
-
-    @contextmanager
-    def _enough_memory(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            raise CircuitError(
-                f"{self._name}: {self._device} has too little memory left for even one prompt at a "
-                "time. Stop what else uses the GPU, give the model larger or more GPUs, or shorten "
-                "the prompts."
-            ) from error

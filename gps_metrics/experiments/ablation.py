@@ -2,35 +2,29 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from numbers import Real
 from typing import Literal
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
-from gps_metrics.data.inputs.pairs import Pair, by_item
+from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.circuits import Circuit
-from gps_metrics.data.results.measurement import Measurement, Scores
+from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import AttnOut, Head, Position, Site, Sites, as_sites
 from gps_metrics.engine.model import Model
-from gps_metrics.engine.request import Edit, Runs
-from gps_metrics.engine.text.items import Item
-from gps_metrics.experiments.circuits.remainders import NOTHING, Remainder, Trial
+from gps_metrics.experiments.circuits.remainders import NOTHING, CircuitAblations, Remainder
+from gps_metrics.experiments.harness.ablations import Ablations
 from gps_metrics.experiments.harness.arguments import (
     Group,
-    check,
     describe,
     groups_by_key,
     located,
-    position_of,
     require_model,
     sites_in,
 )
-from gps_metrics.experiments.harness.loop import contents, intervene
-from gps_metrics.experiments.harness.values import Fill, Filling, Means, filling_for, require_fill
-from gps_metrics.experiments.harness.values import (
-    site_means as site_means,  # released under this path
-)
+from gps_metrics.experiments.harness.values.choosing import Fill
+from gps_metrics.experiments.harness.values.means import Means as Means  # released under this path
+from gps_metrics.experiments.harness.values.means import site_means as site_means
 from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
 
 
@@ -53,7 +47,9 @@ def ablate(
         sites: what to ablate. With `keep`, it defaults to every head, and `at` to "all".
         at: the position of each site that has none of its own.
         to: "zero"; "mean", each site's mean at that position over both prompts of the pairs in
-            `over`; or "resample", its value on the pair's corrupted prompt.
+            `over`; or "resample", its value on the pair's corrupted prompt. Or a tensor to put in,
+            shaped as `activations` gives it or as one vector; a function, as in `with_edits`;
+            `Noise` to add; or a dict from sites to those, such as `site_means` gives.
         over: the pairs to take the mean over (default: `pairs`), or to resample from.
         keep: sites to spare, at every token unless one has a position. Or a `Circuit`, outside
             which all edges, or all heads and MLPs, are ablated.
@@ -64,7 +60,10 @@ def ablate(
         where the sites were supporting the answer.
     """
     if isinstance(keep, Circuit):
-        return _ablate_all_but(Trial(model, pairs, keep, to, over, metric), sites, at)
+        _require_everywhere(sites, at)
+        ablations = CircuitAblations(model, pairs, keep, to, over, metric)
+        intact, left = ablations.scores([Remainder(keep)])
+        return _change(intact, left, f"only {keep}{ablations.how}")
     if sites is None and keep is not None:
         sites, at = model.heads, "all" if at is None else at
     group = as_sites([] if sites is None else sites)
@@ -91,32 +90,40 @@ def faithfulness(
     `faithfulness_error`. A divisor too near 0 raises `Inconclusive`.
 
     Args:
+        model: what `load_model` gives.
+        pairs: the items.
         keep: a `Circuit`, outside which all edges, or all heads and MLPs, are ablated. Or a list
             of heads, outside which only heads are.
+        at: where the heads outside a list are ablated.
         to: as in `ablate`. It defaults to "resample" for a circuit, and to "mean" for a list.
+        over: as in `ablate`.
+        metric: what a run is scored by; by default the logit difference.
         floor: the score that counts as none of the behaviour; or "empty", for the score with
             nothing kept.
-
-    The other arguments are those of `ablate`.
     """
     if floor != "empty" and not isinstance(floor, Real):
         raise CircuitError(f'floor={floor!r} is not a floor. Use "empty", or a number such as 0.')
     require_model(model)
-    pairs, over = list(by_item(pairs).values()), over and list(by_item(over).values())
-    to = to or ("resample" if isinstance(keep, Circuit) else "mean")
+    if to is None:
+        to = "resample" if isinstance(keep, Circuit) else "mean"
 
-    def left_with(kept: Circuit | Sites) -> Measurement:
-        ablated = ablate(model, pairs, at=at, to=to, over=over, keep=kept, metric=metric)
-        return replace(ablated, by_item={item: s.patched for item, s in ablated.scores.items()})
-
-    left = left_with(keep)
-    intact = replace(left, by_item={item: scores.clean for item, scores in left.scores.items()})
-    if floor != "empty":
-        least = replace(left, by_item=dict.fromkeys(left.by_item, floor))
-    elif isinstance(keep, Circuit):
-        _, least = Trial(model, pairs, keep, to, over, metric).scores([NOTHING])
+    # One set of runs serves the circuit and the empty one, and so one mean does.
+    if isinstance(keep, Circuit):
+        _require_everywhere(None, at)
+        of_circuit = CircuitAblations(model, pairs, keep, to, over, metric)
+        intact, left, *empty = of_circuit.scores([Remainder(keep), *[NOTHING] * (floor == "empty")])
+        method = f"only {keep}{of_circuit.how}"
     else:
-        least = left_with([])
+        heads = located(model, model.heads, "all" if at is None else at)
+        kept = _kept(model, keep, heads)
+        of_heads = Ablations(model, pairs, heads, to, over, metric, named=kept)
+        plans = [of_heads.plan(heads, kept), *[of_heads.plan(heads)] * (floor == "empty")]
+        intact, left, *empty = of_heads.scores(plans)
+        method = _method(model, heads, kept, of_heads)
+
+    least = (
+        empty[0] if floor == "empty" else replace(left, by_item=dict.fromkeys(left.by_item, floor))
+    )
     above = {0: "", "empty": ", above the empty circuit"}.get(floor, f", above {floor}")
     try:
         share = (left - least).share_of(intact - least)
@@ -125,16 +132,14 @@ def faithfulness(
             f"The intact {scorer_for(metric).name} is {intact.value:.2f}, too near "
             f"{least.value:.2g} to take a share of. ablate(keep=...) gives the change."
         ) from None
-    return replace(share, method=f"left with {left.method}{above}", scores=left.scores)
+    return replace(share, method=f"left with {method}{above}", scores=left.scores)
 
 
-def _ablate_all_but(trial: Trial, sites: Sites | None, at: Position | None) -> Measurement:
+def _require_everywhere(sites: Sites | None, at: Position | None) -> None:
     if sites is not None or at not in (None, "all"):
         raise CircuitError(
             "Outside a circuit all is ablated, at every token. Leave out the sites and at=."
         )
-    intact, left = trial.scores([Remainder(trial.circuit)])
-    return replace(left - intact, method=f"only {trial.circuit}{trial.how}", scores=left.scores)
 
 
 def sweep_ablations(
@@ -143,69 +148,37 @@ def sweep_ablations(
     sites: Iterable[Sites],
     *,
     at: Position | None = None,
-    to: Fill | Means = "zero",
+    to: Fill = "zero",
     over: Iterable[Pair] | None = None,
     keep: Sites | None = None,
     metric: Metric | None = None,
 ) -> Sweep:
     """`ablate` each of `sites` alone, and map it to its measurement. A tuple is ablated together.
 
-    The other arguments, the sign and the unit are those of `ablate`. `to` may also be what
-    `site_means` gave, so that several sweeps share one pass over `over`.
+    `model`, `pairs`, `at`, `to`, `over`, `keep` and `metric`, the sign and the unit are those of
+    `ablate`, except that `keep` takes no circuit.
     """
-    require_fill(to, over)
-    groups, items = groups_by_key(model, sites, at), model.encode(pairs)
-    ablated, scorer = sites_in(groups.values()), scorer_for(metric)
+    groups = groups_by_key(model, sites, at)
+    ablated = sites_in(groups.values())
     kept = _kept(model, keep, ablated)
-    check(items, ["clean"], map(position_of, [*ablated, *kept]), scorer)
-    filling = filling_for(model, items, ablated, to, over)
-
-    plans = [partial(_switch_off, group, kept, filling) for group in groups.values()]
-    rows = intervene(
-        model,
-        filling.items,
-        ["clean"],
-        "ablating",
-        scorer,
-        plans=plans,
-        sites=ablated,
-        sources=filling.sources,
-    )
-    row_of = {item.name: row for item, row in zip(items, rows, strict=True)}
-    exception = f" except {describe(kept)}" if kept else ""
-    how = f"{exception}, ablated to {filling.description}{scorer.by_name}"
-    digests = contents(items)
-
-    def measurement(group: Group, column: int) -> Measurement:
-        scores = {name: Scores(row[0], None, row[column]) for name, row in row_of.items()}
-        changes = {name: each.patched - each.clean for name, each in scores.items()}
-        method = _describe(model, group) + how
-        return Measurement(changes, scorer.unit, method, scores, _contents=digests)
-
-    # An item's scores start with its unpatched one.
-    columns = enumerate(groups.items(), start=1)
-    return Sweep((key, measurement(group, column)) for column, (key, group) in columns)
+    ablations = Ablations(model, pairs, ablated, to, over, metric, named=kept)
+    intact, *left = ablations.scores([ablations.plan(group, kept) for group in groups.values()])
+    methods = [_method(model, group, kept, ablations) for group in groups.values()]
+    changes = [_change(intact, *each) for each in zip(left, methods, strict=True)]
+    return Sweep(zip(groups, changes, strict=True))
 
 
-def _switch_off(group: Group, kept: Group, filling: Filling, runs: Runs, item: Item) -> list[Edit]:
-    """Edits that fill each site of the group, except at the tokens where it is kept."""
-    spared: dict[str, set[int]] = {}
-    for site in kept:
-        spared.setdefault(site.name, set()).update(item.indices(position_of(site), "clean"))
-    edits = []
-    for site in group:
-        tokens = item.indices(position_of(site), "clean")
-        rows = [row for row, token in enumerate(tokens) if token not in spared.get(site.name, ())]
-        if rows:
-            values = filling.values(runs, item, site)
-            edits.append(Edit(site, [tokens[row] for row in rows], values[rows]))
-    return edits
+def _change(intact: Measurement, left: Measurement, method: str) -> Measurement:
+    return replace(left - intact, method=method, scores=left.scores)
 
 
-def _describe(model: Model, group: Group) -> str:
+def _method(model: Model, group: Group, kept: Group, ablations: Ablations) -> str:
     is_long = len(group) > 6
     are_all_heads = is_long and set(group) == {head.at("all") for head in model.heads}
-    return "all heads" if are_all_heads else describe(group)
+    exception = f" except {describe(kept)}" if kept else ""
+    return (
+        f"{'all heads' if are_all_heads else describe(group)}{exception}, ablated {ablations.how}"
+    )
 
 
 def _kept(model: Model, keep: Sites | None, ablated: Sequence[Site]) -> Group:

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from jinja2 import TemplateError
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.inputs.pairs import Answer, Answers, Pair, Place, Side, Span
+from gps_metrics.data.inputs.pairs import Answer, Answers, Location, Pair, Side, Span
 from gps_metrics.engine.model import Model
-from gps_metrics.engine.text.items import Item
+from gps_metrics.engine.text.items import EncodedPair
 
 _PLACEHOLDER = "\ue000"  # for private use, and so in no template
 
@@ -15,7 +15,7 @@ _PLACEHOLDER = "\ue000"  # for private use, and so in no template
 def in_chat(
     model: Model, pairs: Iterable[Pair], *, system: str | None = None, reply: str = ""
 ) -> list[Pair]:
-    """The pairs with each prompt as a user's turn in `model`'s chat template.
+    """The `pairs`, with each prompt as a user's turn in `model`'s chat template.
 
     `system` is an optional turn before it, and `reply` the start of the model's answer after it.
 
@@ -24,7 +24,7 @@ def in_chat(
     """
     before, _, after = _rendered(model, system, _PLACEHOLDER).partition(_PLACEHOLDER)
 
-    def wrapped(item: Item, side: Side) -> str:
+    def wrapped(item: EncodedPair, side: Side) -> str:
         text = getattr(item.pair, side)
         starts_like_it = before.strip() and text.startswith(before)
         ends_like_it = after.strip() and text.endswith(after)
@@ -45,12 +45,12 @@ def in_chat(
     def spelt(answers: Answers) -> Answers:
         return tuple(map(unspaced, answers)) if isinstance(answers, tuple) else unspaced(answers)
 
-    def moved(item: Item, name: str, side: Side) -> Span:
+    def moved(item: EncodedPair, name: str, side: Side) -> Span:
         return item.span_at(name, side if item.pair.corrupted else "clean").shifted(len(before))
 
-    def converted(item: Item) -> Pair:
+    def converted(item: EncodedPair) -> Pair:
         pair = item.pair
-        positions: dict[str, Place | tuple[Place, Place]] = {
+        positions: dict[str, Location | tuple[Location, Location]] = {
             name: (moved(item, name, "clean"), moved(item, name, "corrupted"))
             for name in pair.positions
         }

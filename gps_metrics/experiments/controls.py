@@ -13,8 +13,8 @@ from gps_metrics.data.results.measurement import SEED, Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import Head, Position, Sites, as_sites
 from gps_metrics.engine.model import Model
-from gps_metrics.engine.request import Edit, Runs
-from gps_metrics.engine.text.items import Item
+from gps_metrics.engine.request import Runs
+from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
     Group,
     describe,
@@ -22,8 +22,9 @@ from gps_metrics.experiments.harness.arguments import (
     located,
     sites_in,
 )
-from gps_metrics.experiments.harness.loop import Plan, read, write
-from gps_metrics.experiments.patching import measure_patches, transplant
+from gps_metrics.experiments.harness.loop import read, write
+from gps_metrics.experiments.harness.patches import Patches
+from gps_metrics.experiments.harness.scores import Intervention, Plan
 
 DRAWS = 20
 
@@ -47,7 +48,7 @@ def random_heads(
 
     def draw() -> tuple[Head, ...]:
         drawn = zip(generator.sample(others, len(chosen)), chosen, strict=True)
-        return tuple(head if own.position is None else head.at(own.position) for head, own in drawn)
+        return tuple(head if its.position is None else head.at(its.position) for head, its in drawn)
 
     return [draw() for _ in range(draws)]
 
@@ -67,22 +68,24 @@ def random_vectors(
     `draws`: the share recovered in the corrupted prompts. The same `seed` gives the same draws.
     """
     group = located(model, sites, at)
+    patches = Patches(model, pairs, group, "corrupted", "share")
 
-    def move_at_random(draw: int, runs: Runs, item: Item) -> list[Edit]:
+    def move_at_random(draw: int, runs: Runs, item: EncodedPair) -> Intervention:
         # Seeded per draw and item on the CPU, so that neither batching nor device changes a draw.
-        own_seed = random.Random(f"{seed} {draw} {item.name}").getrandbits(63)
-        generator = torch.Generator().manual_seed(own_seed)
+        item_seed = random.Random(f"{seed} {draw} {item.name}").getrandbits(63)
+        generator = torch.Generator().manual_seed(item_seed)
         edits = []
         for site in group:
-            own = read(runs, item, site, "corrupted").float()
-            distance = (read(runs, item, site, "clean").float() - own).norm(dim=-1, keepdim=True)
-            direction = normalize(torch.randn(own.shape, generator=generator), dim=-1)
-            edits.append(write(item, site, "corrupted", own + distance * direction.to(own)))
-        return edits
+            target = read(runs, item, site, "corrupted").float()  # [token, feature]
+            source = patches.values.rows(runs, item, site).float()
+            distance = (source - target).norm(dim=-1, keepdim=True)
+            direction = normalize(torch.randn(target.shape, generator=generator), dim=-1)
+            edits.append(write(item, site, "corrupted", target + distance * direction.to(target)))
+        return Intervention(edits)
 
     description = f"random vectors at {describe(group)}"
     plans = [(description, partial(move_at_random, draw)) for draw in range(draws)]
-    return measure_patches(model, pairs, group, plans, "corrupted", "share")
+    return patches.measure(plans)
 
 
 def mediation(
@@ -96,19 +99,19 @@ def mediation(
     """How much of the effect of patching `sites` into the corrupted prompts goes through others.
 
     It maps each site, or tuple of sites, in `through` to the share of that effect which is lost
-    when it keeps its unpatched values: 1 if all goes through it, and 0 if none does. `at` is the
-    position of each site that has none of its own.
+    when it keeps its unpatched values: 1 if all goes through it, and 0 if none does. `model`,
+    `pairs` and `at` are as for `patch`.
     """
     source, groups = located(model, sites, at), groups_by_key(model, through, at)
+    patches = Patches(model, pairs, sites_in([source, *groups.values()]), "corrupted", "logits")
 
-    def patch_and_hold(held: Group, runs: Runs, item: Item) -> list[Edit]:
+    def patch_and_hold(held: Group, runs: Runs, item: EncodedPair) -> Intervention:
         holds = [write(item, at, "corrupted", read(runs, item, at, "corrupted")) for at in held]
-        return transplant(source, "corrupted", runs, item) + holds
+        return Intervention([*patches.plan(source)(runs, item).edits, *holds])
 
     plans: list[tuple[str, Plan]] = [(f"Patching {describe(source)}", partial(patch_and_hold, ()))]
     for group in groups.values():
         plans.append((f"holding {describe(group)}", partial(patch_and_hold, group)))
-    touched = sites_in([source, *groups.values()])
-    whole, *remaining = measure_patches(model, pairs, touched, plans, "corrupted", "logits")
+    whole, *remaining = patches.measure(plans)
     lost = [(whole - left).share_of(whole) for left in remaining]
     return Sweep(zip(groups, lost, strict=True))

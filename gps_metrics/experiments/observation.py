@@ -10,10 +10,11 @@ from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Head, Position, as_sites
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.unembedding import require_finite
-from gps_metrics.engine.request import Pattern, Readout, Request, Runs
-from gps_metrics.engine.text.items import Item
+from gps_metrics.engine.request import Needs, Pattern, Readout, Request, Runs
+from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import check, located, require_model, require_side
-from gps_metrics.experiments.harness.loop import contents, intervene, observe
+from gps_metrics.experiments.harness.loop import Loop, contents
+from gps_metrics.experiments.harness.scores import score_items, sides_for
 from gps_metrics.experiments.metrics.answers import LogOdds
 from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
 
@@ -23,7 +24,7 @@ def logit_diff(model: Model, pairs: Iterable[Pair], *, on: Side = "clean") -> Me
 
     It is in logits, and positive where the model prefers the answer. For several tokens it is
     ln P(answer) - ln P(foil), which for one is the same. A list of answers or of foils counts by
-    its mean.
+    its mean. `model` is what `load_model` gives, and `pairs` are the items.
     """
     return score(model, pairs, on=on)
 
@@ -33,15 +34,16 @@ def score(
 ) -> Measurement:
     """`metric` of the unpatched run of each pair's `on` prompt, in the metric's own unit.
 
-    Without a metric, this is `logit_diff`.
+    Without a metric, this is `logit_diff`. `model` is what `load_model` gives, and `pairs` are the
+    items.
     """
     require_side("on", on)
     require_model(model)
     items, scorer = model.encode(pairs), scorer_for(metric)
-    sides: list[Side] = [on, "clean"] if scorer.compares_with_clean and on != "clean" else [on]
+    sides = sides_for(on, scorer)
     check(items, sides, [], scorer)
-    scores = intervene(model, items, sides, "scoring", scorer)
-    by_item = {item.name: row[0] for item, row in zip(items, scores, strict=True)}
+    scores = score_items(model, items, sides, scorer, "scoring")
+    by_item = {name: by_side[0] for name, by_side in scores.items()}
     prompts = name_of_side([item.pair for item in items], on)
     method = f"{scorer.name} on the {prompts} prompts"
     return Measurement(by_item, scorer.unit, method, _contents=contents(items))
@@ -51,8 +53,7 @@ def unpatched_scores(model: Model, pairs: Iterable[Pair]) -> dict[str, list[floa
     """Each pair's clean and corrupted logit difference, from a run that shares their start."""
     items = model.encode(pairs)
     check(items, ["clean", "corrupted"], [], LogOdds())
-    scores = intervene(model, items, ["clean", "corrupted"], "scoring", LogOdds())
-    return {item.name: both for item, both in zip(items, scores, strict=True)}
+    return score_items(model, items, ["clean", "corrupted"], LogOdds(), "scoring")
 
 
 def attention(
@@ -60,12 +61,13 @@ def attention(
 ) -> Measurement:
     """The share of `head`'s attention, from 0 to 1, that goes from `query` to `key`.
 
-    It is measured on the clean prompts. Under "all", queries are averaged and keys are summed.
+    It is measured in `model`, on the clean prompts of the `pairs`. Where a position has several
+    tokens, queries are averaged and keys are summed.
     """
     if len(heads := as_sites(head)) != 1:
         raise CircuitError(f"attention() takes one head, not {len(heads)}. Call it once for each.")
-    (found,) = attention_by_head(model, pairs, [head], query=query, key=key).values()
-    return found
+    (share,) = attention_by_head(model, pairs, [head], query=query, key=key).values()
+    return share
 
 
 def attention_by_head(
@@ -81,12 +83,12 @@ def attention_by_head(
     patterns, items = _patterns_of(model, heads, query), model.encode(pairs)
     check(items, ["clean"], [query, key])
 
-    def shares(runs: Runs, item: Item) -> list[float]:
+    def shares(runs: Runs, item: EncodedPair) -> list[float]:
         queries, keys = item.indices(query, "clean"), item.indices(key, "clean")
         weights = _weights(model, runs, item, patterns, queries)
         return [float(each[:, keys].sum(dim=1).mean()) for each in weights]
 
-    rows = observe(model, items, ["clean"], "attention", shares, patterns)
+    rows = Loop(model, items, ["clean"], Needs(patterns)).observe("attention", shares)
     digests = contents(items)
 
     def measurement(column: int, pattern: Pattern) -> Measurement:
@@ -102,22 +104,23 @@ def attention_by_word(
 ) -> tuple[list[str], dict[Head, list[float]]]:
     """Where `heads` look from the position `query`, for `claim.plot_words`.
 
-    It gives the clean prompt's words up to `query`, and each head's share of attention to each.
-    The text before the character `start` counts as one word, and so does an added BOS.
+    It gives the words of the `pair`'s clean prompt up to `query`, and for each head of `model` its
+    share of attention to each. The text before the character `start` counts as one word, and so
+    does an added BOS.
     """
     patterns, (item,) = _patterns_of(model, list(heads), query), model.encode(pair)
     check([item], ["clean"], [query])
     last = item.indices(query, "clean")[-1]
     words = [(text, tokens) for text, tokens in item.words("clean", start) if tokens[0] <= last]
 
-    def shares(runs: Runs, item: Item) -> dict[Head, list[float]]:
+    def shares(runs: Runs, item: EncodedPair) -> dict[Head, list[float]]:
         weights = _weights(model, runs, item, patterns, [last])
         return {
             Head(pattern.layer, pattern.head): [float(row[tokens].sum()) for _, tokens in words]
             for pattern, (row,) in zip(patterns, weights, strict=True)
         }
 
-    (seen,) = observe(model, [item], ["clean"], "attention", shares, patterns)
+    (seen,) = Loop(model, [item], ["clean"], Needs(patterns)).observe("attention", shares)
     return [text for text, _ in words], seen
 
 
@@ -131,7 +134,7 @@ def _patterns_of(model: Model, heads: list[Head | str], query: Position) -> list
 
 
 def _weights(
-    model: Model, runs: Runs, item: Item, patterns: Sequence[Pattern], queries: list[int]
+    model: Model, runs: Runs, item: EncodedPair, patterns: Sequence[Pattern], queries: list[int]
 ) -> list[Tensor]:
     """For each head, a row for each query and a column for each token of the clean prompt."""
     readouts = [Readout(pattern, queries) for pattern in patterns]
@@ -140,7 +143,10 @@ def _weights(
 
 
 def tokens_at(model: Model, pair: Pair, position: Position, *, on: Side = "clean") -> list[str]:
-    """The tokens of the word at `position` in the `on` prompt, as text. Patches use the last."""
+    """The tokens, as text, that `model` has for the word at `position` in the `pair`'s `on` prompt.
+
+    A patch there uses the last of them, unless it is at "all of" that position.
+    """
     return model.encode(pair)[0].pieces_at(position, on)
 
 

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, Side
@@ -13,6 +12,7 @@ from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import (
     Head,
     HeadInput,
+    MlpHidden,
     MlpIn,
     MlpOut,
     Neuron,
@@ -23,17 +23,16 @@ from gps_metrics.data.sites import (
 )
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, Readout, Request, Runs
-from gps_metrics.engine.text.items import Item
+from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
     Group,
     describe,
     groups_by_key,
     position_of,
-    require_side,
     sites_in,
 )
+from gps_metrics.experiments.harness.patches import Patches, Unit
 from gps_metrics.experiments.metrics.predictions import Metric
-from gps_metrics.experiments.patching import Unit, measure_patches, transplant
 
 
 def path_patch(
@@ -52,8 +51,8 @@ def path_patch(
 
     `to` is "output", or later heads' `Query`, `Key` or `Value`, or an `MlpIn`: at every token,
     unless one has a position of its own. MLPs are recomputed on the way, unless `direct` holds
-    them too. Everything after the receivers is recomputed, and so are layers without heads. The
-    other arguments, the sign and the unit are those of `patch`.
+    them too. Everything after the receivers is recomputed, and so are layers without heads.
+    `model`, `pairs`, `at`, `into`, `unit` and `metric`, and the sign, are those of `patch`.
     """
     group = as_sites(senders)
     swept = sweep_paths(
@@ -76,18 +75,16 @@ def sweep_paths(
 ) -> Sweep:
     """`path_patch` from each sender alone, and map it to its measurement. A tuple goes together.
 
-    The other arguments, the sign and the unit are those of `path_patch`.
+    `model`, `pairs`, `senders`, `to`, `at`, `into`, `unit`, `metric` and `direct`, and the sign,
+    are those of `path_patch`.
     """
-    require_side("into", into)
     groups = groups_by_key(model, senders, at)
     all_senders = sites_in(groups.values())
     receivers = () if to == OUTPUT else _receivers(model, to, all_senders)
     end = f"{'directly ' * direct}to {describe(receivers) if receivers else 'the output'}"
-    plans = [
-        (f"{describe(group)} {end}", partial(transplant, group, into)) for group in groups.values()
-    ]
-    route = _PastNoHead(model, receivers, into, direct)
-    measured = measure_patches(model, pairs, all_senders, plans, into, unit, metric, route)
+    patches = Patches(model, pairs, all_senders, into, unit, metric)
+    plans = [(f"{describe(group)} {end}", patches.plan(group)) for group in groups.values()]
+    measured = patches.measure(plans, _PastNoHead(model, receivers, into, direct))
     return Sweep(zip(groups, measured, strict=True))
 
 
@@ -103,7 +100,7 @@ class _PastNoHead:
         held = [*model.heads, *(model.mlps if direct else ())]
         self.sites = [*receivers, *(site.at("all") for site in held)]
 
-    def confine(self, runs: Runs, requests: list[tuple[Item, Request]]) -> list[Request]:
+    def confine(self, runs: Runs, requests: list[tuple[EncodedPair, Request]]) -> list[Request]:
         held = [replace(request, held=self._held) for _, request in requests]
         if MlpOut in self._held:
             held = _sent_by_their_mlps(runs, held)
@@ -121,7 +118,7 @@ class _PastNoHead:
             receiving.append(replace(request, edits=edits))
         return receiving
 
-    def _in_reach(self, runs: Runs, item: Item, edits: Sequence[Edit]) -> list[Readout]:
+    def _in_reach(self, runs: Runs, item: EncodedPair, edits: Sequence[Edit]) -> list[Readout]:
         """The later receivers, less any tokens that are known not to see the edits."""
         if not edits:
             return []
@@ -141,16 +138,16 @@ def _sent_by_their_mlps(runs: Runs, requests: list[Request]) -> list[Request]:
     edits: list[list[Edit]] = [[] for _ in requests]
     for number, request in enumerate(requests):
         for edit in request.edits:
-            is_inside = isinstance(edit.site.host, MlpIn | Neuron)
+            is_inside = isinstance(edit.site.host, MlpIn | Neuron | MlpHidden)
             (inside[number, edit.site.layer] if is_inside else edits[number]).append(edit)
     asking = []
-    for (number, layer), own in inside.items():
-        tokens = sorted({index for edit in own for index in edit.indices})
-        asking.append(Request(requests[number].prompt, [Readout(MlpOut(layer), tokens)], own))
+    for (number, layer), in_mlp in inside.items():
+        tokens = sorted({index for edit in in_mlp for index in edit.indices})
+        asking.append(Request(requests[number].prompt, [Readout(MlpOut(layer), tokens)], in_mlp))
     for (number, _), asked, (values,) in zip(inside, asking, runs.answer(asking), strict=True):
         (output,) = asked.readouts
         edits[number].insert(0, Edit(output.site, output.indices, values))
-    return [replace(request, edits=own) for request, own in zip(requests, edits, strict=True)]
+    return [replace(request, edits=sent) for request, sent in zip(requests, edits, strict=True)]
 
 
 def _receivers(model: Model, to: Sites, senders: Sequence[Site]) -> Group:

@@ -11,12 +11,12 @@ from gps_metrics.data.results.measurement import Count, Measurement
 from gps_metrics.data.results.word_surprisals import WordSurprisal, WordSurprisals
 from gps_metrics.data.sites import Position
 from gps_metrics.engine.model import Model
-from gps_metrics.engine.request import FINAL_STATE, Needs, Progress, Readout, Request, Runs
-from gps_metrics.engine.text.items import Item
+from gps_metrics.engine.request import FINAL_STATE, Progress, Readout, Request, Runs
+from gps_metrics.engine.text.items import EncodedPair, warn_about
 from gps_metrics.engine.text.tokens import Encoded
-from gps_metrics.experiments.harness import input_warnings as doubts
-from gps_metrics.experiments.harness.arguments import check, require_model, require_side
-from gps_metrics.experiments.harness.loop import contents, in_batches, intervene
+from gps_metrics.experiments.harness.arguments import as_pairs, check, require_model, require_side
+from gps_metrics.experiments.harness.loop import Loop, contents
+from gps_metrics.experiments.harness.scores import score_items
 from gps_metrics.experiments.metrics.log_probs import log_probs_of
 from gps_metrics.experiments.metrics.surprisal import BOS_REMEDY, Stretch, surprisal_of
 from gps_metrics.experiments.observation import score
@@ -41,7 +41,7 @@ def surprisal(
         whole_word: count the probability that the last word ends where it does, and not that the
             word before the first one does (Pimentel and Meister 2024; Oh and Schuler 2024).
     """
-    return score(model, _as_pairs(pairs), metric=surprisal_of(of, whole_word=whole_word), on=on)
+    return score(model, as_pairs(pairs), metric=surprisal_of(of, whole_word=whole_word), on=on)
 
 
 def surprisal_by_word(
@@ -51,16 +51,18 @@ def surprisal_by_word(
 
     A word is what stands between spaces, with its punctuation. In a script without spaces it is a
     character, or the characters that share a token.
+
+    `model`, `pairs`, `on` and `whole_word` are as in `surprisal`.
     """
     require_model(model)
     require_side("on", on)
-    items = model.encode(_as_pairs(pairs))
+    items = model.encode(as_pairs(pairs))
     check(items, [on], [])
-    words = {item: _words(item.positions(on).encoded) for item in items}
+    words = {item: _words(item.encoded(on)) for item in items}
     rows = WordSurprisals()
-    for item, found in zip(items, _measure(model, words, on, whole_word), strict=True):
-        encoded = item.positions(on).encoded
-        for number, (indices, bits) in enumerate(zip(words[item], found, strict=True), start=1):
+    for item, by_word in zip(items, _measure(model, words, on, whole_word), strict=True):
+        encoded = item.encoded(on)
+        for number, (indices, bits) in enumerate(zip(words[item], by_word, strict=True), start=1):
             word = encoded.text_of(indices[0], indices[-1]).strip()
             rows.append(WordSurprisal(item.name, number, word, bits if indices[0] else None))
     return rows
@@ -86,7 +88,7 @@ def suite_accuracy(
     if not isinstance(suite, Suite):
         if prediction is not None:
             raise CircuitError("prediction= is for what load_suite gives. Leave it out for pairs.")
-        return _prefers_clean(model, _as_pairs(suite), whole_word)
+        return _prefers_clean(model, as_pairs(suite), whole_word)
     if not suite.predictions or prediction not in (None, *range(len(suite.predictions))):
         raise CircuitError(
             f"{suite.path}: it has {len(suite.predictions)} predictions, counted from 0, so there "
@@ -100,23 +102,11 @@ def suite_accuracy(
     )
 
 
-def _as_pairs(given: Iterable[Pair | str]) -> list[Pair]:
-    if isinstance(given, str):
-        raise CircuitError(
-            f"{given!r:.80} is not a list. Put a sentence in one, or read a file with load_pairs "
-            "or load_suite."
-        )
-    if isinstance(given, Suite):
-        raise CircuitError(f"{given.path} is a whole suite. Take conditions from it with .pairs().")
-    listed = [given] if isinstance(given, Pair) else given
-    return [Pair(each) if isinstance(each, str) else each for each in listed]
-
-
 def _prefers_clean(model: Model, pairs: list[Pair], whole_word: bool) -> Count:
     items, scorer = model.encode(pairs), surprisal_of("all", whole_word=whole_word)
     check(items, ["clean", "corrupted"], [], scorer)
-    rows = intervene(model, items, ["clean", "corrupted"], "surprisal", scorer)
-    right = {item.name: good < bad for item, (good, bad) in zip(items, rows, strict=True)}
+    scores = score_items(model, items, ["clean", "corrupted"], scorer, "surprisal")
+    right = {name: good < bad for name, (good, bad) in scores.items()}
     return Count(right, contents(items))
 
 
@@ -125,7 +115,7 @@ def _by_region(
 ) -> dict[str, dict[Region, float]]:
     """For each item, each region's surprisal. An empty region has 0."""
     conditions = list(dict.fromkeys(region.condition for region in regions))
-    # Item by item, so that its sentences meet in a batch and share their first words.
+    # EncodedPair by item, so that its sentences meet in a batch and share their first words.
     keys = [(name, condition) for name in suite.items for condition in conditions]
     pairs = [
         Pair(suite.items[name][condition].text)._noting(origin=f"{suite.path}, item {name}")
@@ -134,26 +124,30 @@ def _by_region(
     items = dict(zip(keys, model.encode(pairs), strict=True))
     check(list(items.values()), ["clean"], [])
 
-    asked: dict[Item, dict[Region, list[int]]] = {}
+    asked: dict[EncodedPair, dict[Region, list[int]]] = {}
     for (name, condition), item in items.items():
         sentence = suite.items[name][condition]
         in_it = [region for region in regions if region.condition == condition]
         asked[item] = {region: _tokens_in(item, sentence.span_of(region)) for region in in_it}
-    doubts.warn_about(
-        [item for item, own in asked.items() if any(r.number and 0 in own[r] for r in own)],
+    warn_about(
+        [
+            item
+            for item, tokens in asked.items()
+            if any(r.number and 0 in tokens[r] for r in tokens)
+        ],
         "without a BOS, the first token has no surprisal, and its region leaves it out. "
         + BOS_REMEDY,
     )
 
-    stretches = {item: list(filter(None, own.values())) for item, own in asked.items()}
+    stretches = {item: list(filter(None, tokens.values())) for item, tokens in asked.items()}
     measured: dict[str, dict[Region, float]] = {name: {} for name in suite.items}
-    found = _measure(model, stretches, "clean", whole_word)
-    for (name, _), own, bits in zip(keys, asked.values(), map(iter, found), strict=True):
-        measured[name] |= {region: next(bits) if own[region] else 0.0 for region in own}
+    by_sentence = _measure(model, stretches, "clean", whole_word)
+    for (name, _), tokens, bits in zip(keys, asked.values(), map(iter, by_sentence), strict=True):
+        measured[name] |= {region: next(bits) if tokens[region] else 0.0 for region in tokens}
     return measured
 
 
-def _tokens_in(item: Item, span: Span) -> list[int]:
+def _tokens_in(item: EncodedPair, span: Span) -> list[int]:
     positions = item.positions("clean")
     is_empty = span.start == span.end
     return [] if is_empty else positions.with_leading_space(positions.encoded.touching(span))
@@ -163,8 +157,8 @@ def _words(encoded: Encoded) -> list[list[int]]:
     """Each word's tokens. White space goes with the word after it."""
     words: list[list[int]] = []
     next_token = encoded.own.start
-    for found in SPACED_WORD_OR_CHARACTER.finditer(encoded.text):
-        touching = encoded.touching(Span(*found.span()))
+    for match in SPACED_WORD_OR_CHARACTER.finditer(encoded.text):
+        touching = encoded.touching(Span(*match.span()))
         if not touching:
             continue
         if touching[0] >= next_token:
@@ -175,22 +169,25 @@ def _words(encoded: Encoded) -> list[list[int]]:
 
 
 def _measure(
-    model: Model, indices_of: Mapping[Item, Sequence[list[int]]], side: Side, whole_word: bool
+    model: Model,
+    indices_of: Mapping[EncodedPair, Sequence[list[int]]],
+    side: Side,
+    whole_word: bool,
 ) -> list[list[float]]:
     """For each item, the surprisal of each of its lists of adjacent tokens, from one pass."""
 
-    def work(runs: Runs, batch: Sequence[Item], progress: Progress) -> Iterator[list[float]]:
+    def work(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> Iterator[list[float]]:
         prompts = [item.prompt(side) for item in batch]
         requests = [Request(each, [Readout(FINAL_STATE, range(len(each)))]) for each in prompts]
         stretches, asked = [], []
         for item, (states,) in zip(batch, runs.answer(requests, progress), strict=True):
-            encoded = item.positions(side).encoded
+            encoded = item.encoded(side)
             stretches.append(
                 [Stretch(model, encoded, each, whole_word) for each in indices_of[item]]
             )
             asked += [(states, stretch.outcomes()) for stretch in stretches[-1]]
         log_probs = iter(log_probs_of(model, asked))
-        for own in stretches:
-            yield [float(stretch.bits(next(log_probs))) for stretch in own]
+        for of_item in stretches:
+            yield [float(stretch.bits(next(log_probs))) for stretch in of_item]
 
-    return in_batches(model, list(indices_of), [side], Needs(), "surprisal", 1, work)
+    return Loop(model, list(indices_of), [side]).run("surprisal", work)

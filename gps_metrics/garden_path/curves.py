@@ -7,7 +7,7 @@ from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Head
 from gps_metrics.engine.model import Model
-from gps_metrics.experiments.sweeping import sweep
+from gps_metrics.experiments.patching import sweep
 from gps_metrics.garden_path.positions import POSITIONS
 
 Curve = Sequence[Measurement]

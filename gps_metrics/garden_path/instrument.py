@@ -9,12 +9,9 @@ from typing import SupportsFloat
 from gps_metrics.data.inputs.pairs import Pair, TokenId
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Position, Sites
-from gps_metrics.engine.executors.plain import plain_logits
 from gps_metrics.engine.model import Model
-from gps_metrics.engine.numerics.settings import eager_attention, measuring
-from gps_metrics.engine.numerics.unembedding import require_finite
-from gps_metrics.engine.request import Edit, Prompt, Runs
-from gps_metrics.engine.text.items import Item
+from gps_metrics.engine.request import Needs, Prompt, Runs
+from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
     Group,
     check,
@@ -24,17 +21,13 @@ from gps_metrics.experiments.harness.arguments import (
     position_of,
     sites_in,
 )
-from gps_metrics.experiments.harness.loop import (
-    Variant,
-    contents,
-    observe,
-    read,
-    run_variants,
-    write,
-)
+from gps_metrics.experiments.harness.loop import contents, read, write
+from gps_metrics.experiments.harness.patches import Patches
+from gps_metrics.experiments.harness.scores import Intervention, ScoringLoop, Variant
+from gps_metrics.experiments.harness.values.kinds import OTHER, OtherPrompt
 from gps_metrics.experiments.metrics.answers import LogOdds
 from gps_metrics.experiments.metrics.predictions import Prediction
-from gps_metrics.experiments.patching import OTHER, measure_patches, patch, transplant
+from gps_metrics.experiments.patching import patch
 
 
 def log_odds(model: Model, pairs: Iterable[Pair]) -> Measurement:
@@ -42,18 +35,17 @@ def log_odds(model: Model, pairs: Iterable[Pair]) -> Measurement:
     items = model.encode(pairs)
     check(items, ["clean"], [], LogOdds())
 
-    def log_prob(item: Item, continuation: Prompt) -> float:
+    def log_prob(item: EncodedPair, continuation: Prompt) -> float:
         forced = item.continued("clean", continuation)
-        logits = require_finite(plain_logits(model.module, forced, len(continuation)), model.source)
+        logits = model.plain_logits(forced, len(continuation))
         return float(logits.log_softmax(dim=1)[range(len(continuation)), continuation].sum())
 
     odds = {}
-    with measuring(model.module), eager_attention(model.module):
-        for item in items:
-            answers, foils = (
-                [log_prob(item, each) for each in own] for own in item.answers_and_foils
-            )
-            odds[item.name] = fmean(answers) - fmean(foils)
+    for item in items:
+        answers, foils = (
+            [log_prob(item, each) for each in kind] for kind in item.answers_and_foils
+        )
+        odds[item.name] = fmean(answers) - fmean(foils)
     method = "log odds from a plain forward pass"
     return Measurement(odds, "logits", method, _contents=contents(items))
 
@@ -64,11 +56,12 @@ def self_patch(
     """The shift, in logits, when each site gets its own activations back: the noise floor."""
     groups = groups_by_key(model, sites, at).values()
 
-    def put_back(group: Group, runs: Runs, item: Item) -> list[Edit]:
-        return [write(item, site, "clean", read(runs, item, site, "clean")) for site in group]
+    def put_back(group: Group, runs: Runs, item: EncodedPair) -> Intervention:
+        edits = [write(item, site, "clean", read(runs, item, site, "clean")) for site in group]
+        return Intervention(edits)
 
     plans = [(f"self-patch of {describe(group)}", partial(put_back, group)) for group in groups]
-    return measure_patches(model, pairs, sites_in(groups), plans, "clean", "logits")
+    return Patches(model, pairs, sites_in(groups), "clean", "logits").measure(plans)
 
 
 def left_by_last_state(model: Model, pairs: Iterable[Pair]) -> float:
@@ -101,22 +94,22 @@ def footprint(
     scorer = LogOdds()
     check(items, sides, map(position_of, group), scorer)
 
-    def difference_and_effect(runs: Runs, item: Item) -> tuple[float, float]:
-        clean, corrupted = ([read(runs, item, site, side) for site in group] for side in sides)
-        difference = max(float((a - b).abs().max()) for a, b in zip(clean, corrupted, strict=True))
-        effects = []
-        for side in sides:
-            variants = [
-                Variant(item, side),
-                Variant(item, side, transplant(group, side, runs, item)),
-            ]
-            unpatched, patched = map(
-                float, scorer.scores(model, run_variants(runs, variants, scorer))
-            )
-            effects.append(abs(patched - unpatched))
-        return difference, max(effects)
+    loop = ScoringLoop(model, items, sides, Needs(group), scorer=scorer)
+    sources = [OtherPrompt(items, group, side) for side in sides]
 
-    seen = observe(model, items, sides, "comparing", difference_and_effect, group, scorer)
+    def difference_and_effect(runs: Runs, item: EncodedPair) -> tuple[float, float]:
+        differences, effects = [], []
+        for source in sources:
+            for site in group:
+                change = source.rows(runs, item, site) - read(runs, item, site, source.side)
+                differences.append(float(change.abs().max()))
+            patched = Variant(item, source.side, Intervention(source.transplant(runs, item, group)))
+            both = loop.run_variants(runs, [Variant(item, source.side), patched])
+            before, after = map(float, scorer.scores(model, both))
+            effects.append(abs(after - before))
+        return max(differences), max(effects)
+
+    seen = loop.observe("comparing", difference_and_effect)
     by_item = {item.name: both for item, both in zip(items, seen, strict=True)}
     differences = {name: difference for name, (difference, _) in by_item.items()}
     effects = {name: effect for name, (_, effect) in by_item.items()}

@@ -1,9 +1,7 @@
 """Loading a model, and refusing one whose measurements would mean nothing."""
 
-from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from safetensors import safe_open
@@ -16,6 +14,7 @@ from transformers.utils import cached_file
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.model_names import is_path, split_revision
+from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.model import Model, require_engine
 from gps_metrics.engine.text.tokens import require_vocabulary
 from gps_metrics.loading import adapters
@@ -28,6 +27,7 @@ from gps_metrics.loading.precision import stored_dtype, warn_of_rounding
 _FOR_ADAPTERS = torch.float32
 
 
+@torch.inference_mode(False)  # weights that are made under it bear no gradients
 def load_model(
     source: str | Path | torch.nn.Module,
     tokenizer: Any = None,
@@ -87,7 +87,7 @@ def _load(
 ) -> tuple[Any, Any, str | None]:
     """The module, its tokenizer, and the commit that they came from."""
     location = _location(name)
-    with one_message(name), ExitStack() as reading:
+    with one_message(name), Temporary() as reading:
         config = _causal_config(name, revision)
         stored = stored_dtype(config)
         precision = choose_dtype(dtype, choose_device(device), stored)
@@ -102,7 +102,7 @@ def _load(
         tokenizer = tokenizer or AutoTokenizer.from_pretrained(location, revision=revision)
         require_vocabulary(tokenizer, name)
         if precision != stored:
-            reading.enter_context(_without_mapping_files())
+            _stop_mapping_files(reading)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             location,
             revision=revision,
@@ -154,7 +154,7 @@ def _causal_config(name: str, revision: str | None) -> Any:
     return config
 
 
-def _without_mapping_files() -> AbstractContextManager[Any]:
+def _stop_mapping_files(temporary: Temporary) -> None:
     """Have transformers read weights one at a time, for which it has no argument.
 
     A mapped file stays in memory until it is closed, beside the weights converted from it.
@@ -163,7 +163,7 @@ def _without_mapping_files() -> AbstractContextManager[Any]:
     def open_unmapped(*args: Any, **options: Any) -> Any:
         return safe_open(*args, **options | {"backend": "pread"})
 
-    return mock.patch.object(modeling_utils, "safe_open", open_unmapped)
+    temporary.set(modeling_utils, "safe_open", open_unmapped)
 
 
 def _location(name: str) -> str:

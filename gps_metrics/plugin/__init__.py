@@ -1,6 +1,6 @@
 """The pytest plugin. Loading it imports no torch, and it is silent in a project with no claims.
 
-`results` turns each test into a claim's record, where the test runs, and `data.judging` gives the
+`results` turns each test into a claim's record, where the test runs, and `judging` gives the
 verdict. The record travels on pytest's report to `recording`, which writes the run down and sets
 the exit code.
 """
@@ -23,7 +23,7 @@ from gps_metrics.plugin.gaps import Gaps
 from gps_metrics.plugin.options import SETTINGS, Settings, pytest_addoption, require_joined_flags
 from gps_metrics.plugin.results import ResultMaker
 from gps_metrics.plugin.session import report_folder
-from gps_metrics.plugin.session.problems import Mishaps
+from gps_metrics.plugin.session.problems import RunProblems
 from gps_metrics.plugin.session.recording import Recorder
 from gps_metrics.plugin.session.workers import Distributor, is_controller
 
@@ -65,8 +65,8 @@ def pytest_configure(config: pytest.Config) -> None:
     if settings.worker:
         config.option.loadgroup = settings.worker.grouped
     if not hasattr(config, "workerinput"):
-        mishaps = Mishaps(settings, collector)
-        config.pluginmanager.register(mishaps, "circuit-mishaps")
-        config.pluginmanager.register(Recorder(settings, mishaps), "circuit-recorder")
+        run_problems = RunProblems(settings, collector)
+        config.pluginmanager.register(run_problems, "circuit-problems")
+        config.pluginmanager.register(Recorder(settings, run_problems), "circuit-recorder")
         if is_controller(config) and settings.models:
             config.pluginmanager.register(Distributor(settings), "circuit-distributor")

@@ -39,7 +39,7 @@ def baseline(pytestconfig: pytest.Config, _circuit_model_name: str) -> Baseline:
 @pytest.fixture(scope="session")
 def circuit_model(pytestconfig: pytest.Config, _circuit_model_name: str) -> Iterator["Model"]:
     """Each model of --circuit-model in turn, one in memory at a time."""
-    from gps_metrics.experiments.harness import loop as running
+    from gps_metrics.experiments.harness import progress
     from gps_metrics.plugin import loading
 
     settings = pytestconfig.stash[SETTINGS]
@@ -58,9 +58,10 @@ def circuit_model(pytestconfig: pytest.Config, _circuit_model_name: str) -> Iter
             model = loading.load(settings, record, device)
         in_use.meet(record.shape)
         settings.executors[record.name] = model.executors
-        running.progress_stream = terminal
+        settings.methods_used[record.name] = model.methods_used
+        progress.stream = terminal
         yield model
-        running.progress_stream = None
+        progress.stream = None
 
 
 @pytest.fixture

@@ -80,9 +80,10 @@ def _require_as_asked(
 
 
 def gpus_can_hold(config: pytest.Config, n_parameters: float) -> bool:
-    """Whether the GPUs that this run may use have room for a model with that many parameters.
+    """Whether the GPUs that this run may use have room for a model of `n_parameters`.
 
-    It is for `pytest_circuit_default_models`, and follows `--circuit-device` and `--circuit-dtype`.
+    It is for `pytest_circuit_default_models`, and follows `--circuit-device` and `--circuit-dtype`
+    in pytest's `config`.
     """
     settings = config.stash[SETTINGS]
     try:

@@ -1,7 +1,7 @@
 """The flags and ini keys, and the settings that they add up to."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -11,6 +11,7 @@ import pytest
 from pydantic import BaseModel
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.methods import Method
 from gps_metrics.data.model_names import ModelName, slug, split_revision
 from gps_metrics.verdicts.baselines.files import (
     fingerprint,
@@ -79,7 +80,8 @@ def require_joined_flags(early_config: pytest.Config, args: list[str]) -> None:
 def option_path(config: pytest.Config, key: str) -> Path | None:
     """The path in a suite's own flag or ini `key`, such as "my_stimuli"; None if neither is set.
 
-    A flag's path is relative to where pytest was started, and an ini key's to the project.
+    `config` is pytest's. A flag's path is relative to where pytest was started, and an ini key's to
+    the project.
     """
     if given := config.getoption(key, None) or getattr(config.known_args_namespace, key, None):
         return config.invocation_params.dir / Path(given).expanduser()
@@ -124,6 +126,7 @@ class Settings:
             str, BaselineInUse
         ] = {}  # of the models whose claims have asked for one
         self.executors: dict[str, Mapping[str, str | None]] = {}  # of the models loaded so far
+        self.methods_used: dict[str, Collection[Method]] = {}  # by those models, so far
         self._inputs: dict[str, str] = {}
         if self.updating and self.held_to:
             raise pytest.UsageError(

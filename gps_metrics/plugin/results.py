@@ -24,6 +24,10 @@ from gps_metrics.verdicts.judging import Ending, How, judge, meets_bound
 from gps_metrics.verdicts.record import ClaimRecord, ModelRecord
 
 _REPORT_ATTRIBUTE = "circuit_result"
+_NEWER_METHODS = (
+    "the baseline is from a newer gps-metrics, which has corrected some methods, so a difference "
+    "from it may not come from the model. Upgrade"
+)
 _CHECKS = pytest.StashKey[Checks]()
 
 
@@ -148,9 +152,19 @@ class ResultMaker:
         )
         on_record = recorded.verdict if recorded else None
         judged = judge(
-            claim, ending, expectations, on_record=on_record, strict=self._settings.strict
+            claim,
+            ending,
+            expectations,
+            on_record=on_record,
+            corrections=self._corrections(claim, in_use),
+            strict=self._settings.strict,
         )
         return judged.model_copy(update={"change": recorded and change_from(recorded, judged)})
+
+    def _corrections(self, claim: ClaimRecord, in_use: BaselineInUse | None) -> list[str]:
+        """By all that its model has run so far, since fixtures measure for later claims too."""
+        used = self._settings.methods_used.get(claim.model or "", ())
+        return in_use.corrections(used) if in_use else []
 
     def _published_as(self, model: str | None, in_use: BaselineInUse | None) -> set[str]:
         """The names whose published misses apply.
@@ -185,9 +199,12 @@ class ResultMaker:
         notes = [*in_use.notes, *(f"{fact}, and is listed in known_misses.toml" for fact in stale)]
         if in_use.mislaid and claim.reason != in_use.mislaid:
             notes.append(in_use.mislaid)
+        if in_use.is_of_newer_methods:
+            notes.append(_NEWER_METHODS)
         use = {
             "baseline": stored.name if stored.recorded else None,
             "baseline_origin": stored.origin,
+            "corrections": self._corrections(claim, in_use),
             "choices": in_use.choices,
             "notes": notes,
             "orphans": stored.apart_from(suite) if self._gaps.is_unfiltered else [],

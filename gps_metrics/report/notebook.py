@@ -9,9 +9,10 @@ from typing import SupportsFloat
 import vl_convert
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.results.by_site import name_of
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.measurement import Measurement
-from gps_metrics.data.results.sweeps import Sweep, name_of
+from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.results.word_surprisals import WordSurprisal
 from gps_metrics.data.sites import Site
 from gps_metrics.report.graphics import charts

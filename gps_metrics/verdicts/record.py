@@ -164,6 +164,8 @@ class ModelRecord(Origin):
     bos: bool | None = None
     baseline: str | None = None
     baseline_origin: Origin | None = None
+    # The methods that the run used, and that have been corrected since the baseline was recorded.
+    corrections: list[str] = Field(default=[], exclude_if=operator.not_)
     choices: dict[str, Any] = {}
     notes: list[str] = []
     # Claims and snapshots on record that the suite no longer has. Only an unfiltered run can tell.

@@ -1,11 +1,9 @@
-"""Edge ablation, against a reference that gives every edge's target a forward pass of its own."""
-
-import random
+"""Edge ablation, against what nodes and paths give. The laws hold it to a reference."""
 
 import pytest
 import torch
 import transformers as hf
-from support.tiny import CONFIGS, GROUPED, tiny_model, word_tokenizer
+from support.tiny import CONFIGS, GROUPED, tiny_model, tiny_module, word_tokenizer
 
 from gps_metrics import (
     Circuit,
@@ -15,6 +13,7 @@ from gps_metrics import (
     Key,
     MlpIn,
     MlpOut,
+    Noise,
     Pair,
     Query,
     Value,
@@ -26,9 +25,11 @@ from gps_metrics import (
     path_patch,
     surprisal_of,
 )
+from gps_metrics.engine.executors.edges.executor import _EdgePass
 from gps_metrics.engine.executors.edges.graph import Graph
-from gps_metrics.experiments.circuits.edge_runs import EdgeRuns
-from gps_metrics.experiments.metrics.answers import LogOdds
+from gps_metrics.experiments.circuits.objective import Objective
+from gps_metrics.experiments.circuits.spaces import Edges, Nodes
+from gps_metrics.experiments.harness.ablations import Ablations
 
 PAIRS = [
     Pair("w3 w4 w5 w6 w7", "w3 w9 w5 w8 w7", " w1", " w2"),
@@ -46,8 +47,7 @@ def model_of(family):
 
 
 def all_edges(model):
-    with model.wired() as wiring:
-        return [wiring.graph.edge(int(cell)) for cell in wiring.graph.exists.flatten().nonzero()]
+    return [model.graph.edge(int(cell)) for cell in model.graph.exists.flatten().nonzero()]
 
 
 def kept_score(model, pairs, edges, **options):
@@ -81,72 +81,6 @@ def test_one_ablated_edge_is_a_direct_path(family, target):
     )
 
 
-def by_reference(model, pair, edges):
-    """Llama and Gemma-3, spelt out. Each target's input is the sum of what its edges carry."""
-    decoder, n_heads = model.module.model, model.n_heads
-    is_gemma = hasattr(decoder.layers[0], "pre_feedforward_layernorm")
-
-    def heads_given(layer, tokens, streams):
-        """With q, k and v projected from those three streams."""
-        block, seen = decoder.layers[layer], []
-        attention = block.self_attn
-        hooks = [
-            projection.register_forward_pre_hook(lambda *_, x=x: block.input_layernorm(x))
-            for projection, x in zip(
-                (attention.q_proj, attention.k_proj, attention.v_proj), streams, strict=True
-            )
-        ]
-        hooks.append(attention.o_proj.register_forward_pre_hook(lambda _, z: seen.append(z[0])))
-        model.module(tokens)
-        for hook in hooks:
-            hook.remove()
-        return seen[0]
-
-    def run(text, ablated):
-        tokens = model.tokenizer(text, return_tensors="pt").input_ids
-        written = {"embed": decoder.embed_tokens(tokens)}
-
-        def stream(target):
-            is_kept = [not ablated or Edge(source, target) in edges for source in written]
-            return sum(
-                (written if own else ablated)[s] for s, own in zip(written, is_kept, strict=True)
-            )
-
-        for layer, block in enumerate(decoder.layers):
-            outputs = []
-            for head in range(n_heads):
-                streams = [stream(kind(layer, head)) for kind in (Query, Key, Value)]
-                z = heads_given(layer, tokens, streams).unflatten(-1, (n_heads, -1))
-                only_it = z * (torch.arange(n_heads) == head)[:, None]
-                outputs.append(block.self_attn.o_proj(only_it.flatten(-2)))
-            if is_gemma:
-                norm = block.post_attention_layernorm
-                scale = (sum(outputs).square().mean(-1, keepdim=True) + norm.eps).rsqrt()
-                outputs = [each * scale * (1 + norm.weight) for each in outputs]
-            written |= {Head(layer, head): each for head, each in enumerate(outputs)}
-            before = block.pre_feedforward_layernorm if is_gemma else block.post_attention_layernorm
-            after = block.post_feedforward_layernorm if is_gemma else torch.nn.Identity()
-            written[MlpOut(layer)] = after(block.mlp(before(stream(MlpIn(layer)))))
-        return written, model.module.lm_head(decoder.norm(stream("output")))[0, -1]
-
-    with torch.no_grad():
-        _, logits = run(pair.clean, run(pair.corrupted, None)[0])
-    answer, foil = model.tokenizer.encode("w1 w2", add_special_tokens=False)
-    return float(logits[answer] - logits[foil])
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma3"])
-def test_a_random_half_of_the_edges_matches_the_reference(family):
-    model = model_of(family)
-    with torch.no_grad():  # or else every norm's gain would be 1
-        for name, weight in model.module.named_parameters():
-            weight += 0.3 * torch.randn_like(weight) * ("norm" in name)
-    edges = all_edges(model)
-    half = set(random.Random(0).sample(edges, len(edges) // 2))
-    expected = [by_reference(model, pair, half) for pair in PAIRS]
-    assert kept_score(model, PAIRS, half) == pytest.approx(expected, abs=1e-4)
-
-
 @pytest.mark.parametrize("to", ["zero", "mean", "resample"])
 @pytest.mark.parametrize("metric", [None, surprisal_of("all")], ids=["long answers", "surprisal"])
 def test_all_edges_from_a_head_are_that_head(to, metric):
@@ -159,20 +93,54 @@ def test_all_edges_from_a_head_are_that_head(to, metric):
     assert kept_score(model, pairs, rest, to=to, metric=metric) == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("space", [Edges, Nodes])
 @pytest.mark.parametrize("family", ["gpt2", "gemma3"])
-def test_an_edges_gradient_matches_finite_differences(family):
-    model = model_of(family)
-    with model.wired(gradients=True) as wiring:
-        runs = EdgeRuns(model, wiring, model.encode(PAIRS), LogOdds(), "resample", None)
-        drawn = torch.rand(
-            2, *wiring.graph.exists.shape, generator=torch.Generator().manual_seed(0)
-        )
-        kept, direction, batch = drawn[0].requires_grad_(), drawn[1] - 0.5, runs.batches[0]
-        (gradient,) = torch.autograd.grad(runs.scores(batch, kept).sum(), kept)
-        up, down = (runs.scores(batch, kept.detach() + step * direction) for step in (0.01, -0.01))
+def test_a_searchs_gradient_matches_finite_differences(family, space):
+    model = model_of(family).with_edits({"L1resid": torch.tanh, "L2attn": lambda x: 2 * x})
+    parts = space(model)
+    ablations = Ablations(model, PAIRS, parts.sites, "resample", None, None, edges=space is Edges)
+    objective = Objective(ablations, parts)
+    drawn = torch.rand(2, len(parts), generator=torch.Generator().manual_seed(0))
+    weights, batch = drawn[0], objective.batches[0]
+    gradient = objective.gradient(batch, weights, lambda errors: errors)
+    direction = (drawn[1] - 0.25) * gradient.sign()  # mostly uphill, so that there is a slope
+    up, down = (objective.errors(batch, weights + step * direction) for step in (0.01, -0.01))
     slope = float(up - down) / 0.02
     assert abs(slope) > 0.01
-    assert float((gradient * direction).sum()) == pytest.approx(slope, rel=0.02)
+    assert float(gradient @ direction) == pytest.approx(slope, rel=0.02)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma3", "olmo2"])
+@pytest.mark.parametrize("to", ["zero", "mean", torch.sin, Noise(0.5)], ids=str)
+def test_a_search_among_nodes_goes_by_what_their_ablation_measures(family, to):
+    model = model_of(family)
+    nodes, numbers = Nodes(model), torch.arange(0, 20, 3)
+    objective = Objective(Ablations(model, PAIRS, nodes.sites, to, None, None), nodes)
+    weights = torch.zeros(len(nodes)).index_fill(0, numbers, 1)
+    errors = [float(objective.errors(batch, weights)) for batch in objective.batches]
+    ablated = ablate(model, PAIRS, keep=Circuit(map(nodes.part, numbers)), to=to)
+    assert errors == pytest.approx(list(ablated.by_item.values()), abs=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", [Query, Key, Value, MlpIn])
+def test_the_self_check_notices_edges_that_cannot_be_cut(kind, dtype, monkeypatch):
+    start = _EdgePass.__init__
+
+    def keeping_those(self, executor, requested, kept):
+        is_of_kind = torch.tensor([isinstance(each, kind) for each in executor.graph.targets])
+        start(self, executor, requested, kept.masked_fill(is_of_kind[:, None], 1))
+
+    monkeypatch.setattr(_EdgePass, "__init__", keeping_those)
+    model = load_model(tiny_module("llama").to(dtype), word_tokenizer())
+    with pytest.raises(CircuitError, match=f"without the edges into its {kind.__name__}"):
+        necessity(model, PAIRS, Circuit(["embed->output"]))
+
+
+def test_a_path_among_zeros_that_carries_nothing_scores_exactly_0_in_bfloat16():
+    model = load_model(tiny_module("llama").bfloat16(), word_tokenizer(bos=False))
+    path = ["embed->L0mlp_in", "L0mlp->L1mlp_in", "L1mlp->L3H0q", "L3H0->output"]
+    assert kept_score(model, PAIRS, path, to="zero") == [0, 0]
 
 
 def test_a_model_whose_stream_is_not_the_sum_of_its_parts_is_refused():

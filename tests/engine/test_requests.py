@@ -1,4 +1,4 @@
-"""What a request can ask beyond today's experiments: any token, functions and gradients."""
+"""What a request can ask: any token, functions and gradients."""
 
 from dataclasses import dataclass
 
@@ -65,12 +65,13 @@ def test_a_patched_run_is_read_at_any_site_and_token(engine):
     }
 
 
-def test_an_edit_may_use_an_earlier_site_of_its_own_pass():
-    model, earlier = tiny_model(), Readout(ResidPost(0), [2])
-    skip_a_layer = Edit(ResidPost(1), [2], lambda own, seen: 0 * own + seen[earlier])
-    _, found = answer(model, Request(PROMPT, [earlier, Readout(ResidPost(1), [2])], [skip_a_layer]))
-    torch.testing.assert_close(found[0], activation(model, PAIR.clean, ResidPost(0), 1))
-    assert model.executors["general"] == "an edit is a function of the pass"
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_edit_may_be_a_function_of_what_the_pass_has_there(engine):
+    model, site = tiny_model().with_engine(engine), ResidPost(1)
+    request = Request(PROMPT, [Readout(site, [2])], [Edit(site, [2], torch.sin)])
+    ((found,),) = answer(model, request)
+    torch.testing.assert_close(found, activation(model, PAIR.clean, site, 1).sin())
+    assert len(model.executors) == 1
 
 
 def test_held_sites_keep_their_unpatched_values():
@@ -115,7 +116,7 @@ def test_a_gradient_matches_a_finite_difference(family, settings, site):
         def slope(values):
             return torch.autograd.grad(log_prob(values), step)[0]
 
-        edit = Edit(site, [2, 4], lambda values, _: values + step * direction)
+        edit = Edit(site, [2, 4], lambda values: values + step * direction)
         request = Request(PROMPT, [Readout(FINAL_STATE, [4, 6])], [edit])
         return float(answer(model, request, gradients, slope if gradients else log_prob))
 

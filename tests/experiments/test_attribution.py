@@ -26,7 +26,7 @@ from gps_metrics import (
     surprisal_of,
     sweep,
 )
-from gps_metrics.experiments import attribution, sweeping
+from gps_metrics.experiments import attribution, screening
 
 PAIR = Pair("w3 w4 w5 w6 w7", "w3 w9 w5 w6 w7", " w1", " w2", positions={"end": "w6 w7"})
 PAIRS = [PAIR, Pair("w8 w4 w6 w7", "w10 w11 w9 w6 w7", " w1 w5", " w2", positions={"end": "w6 w7"})]
@@ -71,14 +71,12 @@ def test_gradients_are_taken_a_few_tokens_at_a_time(monkeypatch):
         [Pair(f"w{n} w4 w5", "w3 w4 w5", " w1", " w2") for n in range(5, 25)],
     )
     at_once = attribute(model, pairs, model.heads, at="all", **RAW)
-    sizes, effects = [], attribution._Estimator.effects
-    monkeypatch.setattr(attribution, "_TOKENS_AT_ONCE", 7)
+    sizes, effects = [], attribution._Estimator._effects
+    monkeypatch.setattr("gps_metrics.engine.memory._TOKENS_WITH_GRADIENTS", 7)
     monkeypatch.setattr(
         attribution._Estimator,
-        "effects",
-        lambda self, runs, items, clean: (
-            sizes.append(len(items)) or effects(self, runs, items, clean)
-        ),
+        "_effects",
+        lambda self, runs, targets: sizes.append(len(targets)) or effects(self, runs, targets),
     )
     in_pairs = attribute(model, pairs, model.heads, at="all", **RAW)
     assert max(sizes) == 2
@@ -123,10 +121,10 @@ def test_screening_widens_where_the_estimates_are_seen_to_be_poor(monkeypatch):
     full = sweep(model, PAIRS, model.heads, at="last", **RAW)
     order = list(full.top())[::-1]  # the worst ranking that there is
 
-    def misleading(model, pairs, groups, *_):
+    def misleading(*_):
         return [Measurement({"0": 1e-9 / (1 + order.index(head))}) for head in model.heads]
 
-    monkeypatch.setattr(sweeping, "estimate_each", misleading)
+    monkeypatch.setattr(screening, "estimate_each", misleading)
     assert list(sweep(model, PAIRS, model.heads, at="last", top=2, **RAW)) == list(full.top(2))
     with pytest.raises(CircuitError, match="top=17, and there are 16 sites"):
         sweep(model, PAIRS, model.heads, at="last", top=17)

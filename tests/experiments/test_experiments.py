@@ -1,6 +1,4 @@
-"""What the experiments mean, and how they treat bad input. test_engines.py checks their
-arithmetic.
-"""
+"""What the experiments mean, and how they treat bad input. The laws check their arithmetic."""
 
 import pytest
 import torch
@@ -33,9 +31,8 @@ from gps_metrics import (
     path_patch,
     sweep,
 )
-from gps_metrics.engine.numerics import cpu_products
 from gps_metrics.experiments import controls
-from gps_metrics.experiments.harness import loop as running
+from gps_metrics.experiments.harness import loop
 from gps_metrics.garden_path.instrument import footprint, log_odds, self_patch
 
 PAIR = Pair("w3 w4 w5 w6 w7", "w3 w4 w10 w11 w7", " w1", " w2", positions={"shared": "w4"})
@@ -107,7 +104,6 @@ def test_items_keep_the_pairs_order(model):
         (lambda m: patch(m, [PAIR], [Head(0, 0)]), "has no position"),
         (lambda m: patch(m, [PAIR], [Head(0, 0)], at="lsat"), 'no position "lsat".*shared, last'),
         (lambda m: patch(m, [PAIR], [Head(0, 0)], at=5), "outside the corrupted prompt's 5 tokens"),
-        (lambda m: patch(m, [UNEVEN], [Head(0, 0)], at="all"), "needs equal lengths"),
         (lambda m: patch(m, [UNEVEN], [Head(0, 0)], at=1), "needs equal lengths"),
         (lambda m: patch(m, [PAIR], [Head(0, 0)], at="last", into="twin"), "into='twin'"),
         (
@@ -117,11 +113,7 @@ def test_items_keep_the_pairs_order(model):
         (lambda m: ablate(m, [PAIR], [Head(0, 0)], at="last", to="noise"), "to='noise'"),
         (lambda m: ablate(m, [PAIR], [Head(0, 0)], at="last", over=[PAIR]), "over= only serves"),
         (
-            lambda m: ablate(m, [PAIR], "L0H0", at="all", to="mean", over=[Pair("w3")]),
-            "longer than every prompt",
-        ),
-        (
-            lambda m: ablate(m, [PAIR], "L0H0", at="all", to="resample", over=[UNEVEN]),
+            lambda m: ablate(m, [PAIR], "L0H0", at=1, to="resample", over=[UNEVEN]),
             "no other prompt of 5 tokens",
         ),
         (lambda m: ablate(m, [PAIR], keep=[MlpOut(0)]), "would not be ablated anyway"),
@@ -231,7 +223,7 @@ def test_the_log_odds_and_a_self_patch_are_really_computed(model, monkeypatch):
     assert log_odds(model, [PAIR]).value == pytest.approx(hooked(model, PAIR.clean, []), abs=1e-4)
     assert self_patch(model, [PAIR], [ResidPost(1)], at="shared")[0].largest < 1e-4
     monkeypatch.setattr(
-        running, "Edit", lambda site, at, values, edit=running.Edit: edit(site, at, values + 1)
+        loop, "Edit", lambda site, at, values, edit=loop.Edit: edit(site, at, values + 1)
     )
     assert self_patch(model, [PAIR], [ResidPost(1)], at="shared")[0].largest > 1e-2
 
@@ -246,7 +238,7 @@ def test_random_heads_are_seeded_and_leave_out_the_chosen(model):
 def test_random_vectors_move_a_head_as_far_as_the_patch_does(model, monkeypatch):
     head, written = Head(1, 1), []
     monkeypatch.setattr(
-        controls, "write", lambda *args: written.append(args[-1]) or running.write(*args)
+        controls, "write", lambda *args: written.append(args[-1]) or loop.write(*args)
     )
     draws = controls.random_vectors(model, [PAIR], [head], at="last", draws=3)
     clean, corrupted = (activation(model, text, head, -1) for text in (PAIR.clean, PAIR.corrupted))
@@ -264,49 +256,3 @@ def test_mediation_equals_hooked_passes(model):
     base, whole, left = (overwritten(model, PAIR.corrupted, cells) for cells in ([], patched, held))
     removed = controls.mediation(model, [PAIR], cue.at(2), through=[head], at="last")[head]
     assert removed.value == pytest.approx((whole - left) / (whole - base), abs=1e-3)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_cpu_products_equal_torchs_own(dtype, monkeypatch):
-    monkeypatch.setattr(cpu_products, "HAS_BFLOAT16", False)
-    monkeypatch.setattr(cpu_products, "_WIDENED_AT_ONCE", 256 * 100)
-    torch.manual_seed(0)
-    layer, inputs = torch.nn.Linear(256, 320, dtype=dtype), torch.randn(1, 7, 256, dtype=dtype)
-    with torch.no_grad():
-        expected = layer(inputs)
-        as_gpt2_does = layer.bias, inputs[0], layer.weight.T
-        with cpu_products.CpuProducts():
-            torch.testing.assert_close(layer(inputs), expected)
-            torch.testing.assert_close(torch.addmm(*as_gpt2_does), expected[0])
-
-
-@pytest.mark.skipif(
-    not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN"
-)
-@pytest.mark.parametrize(
-    ("sliced", "transposed", "default_is_faster", "through_onednn"),
-    [
-        (False, False, False, True),
-        (False, False, True, True),
-        (False, True, False, True),
-        (False, True, True, False),
-        (True, False, False, False),
-        (True, True, False, False),
-    ],
-)
-def test_onednn_gets_only_the_layouts_that_it_is_fast_on(
-    sliced, transposed, default_is_faster, through_onednn, monkeypatch
-):
-    monkeypatch.setattr(cpu_products, "_ONEDNN_FOR_TRANSPOSED", not default_is_faster)
-    products, product = [], torch.ops.mkldnn._linear_pointwise
-    monkeypatch.setattr(
-        torch.ops.mkldnn, "_linear_pointwise", lambda *args: products.append(args) or product(*args)
-    )
-    torch.manual_seed(0)
-    stored, inputs = torch.randn(256, 768 if sliced else 256)[:, :256], torch.randn(1, 7, 256) / 16
-    weight = torch.nn.Parameter(stored.T if transposed else stored)
-    with torch.no_grad():
-        expected = torch.nn.functional.linear(inputs, weight)
-        with cpu_products.CpuProducts():
-            torch.testing.assert_close(torch.nn.functional.linear(inputs, weight), expected)
-    assert bool(products) == through_onednn

@@ -44,9 +44,9 @@ def log_probs(model, text):
         )
 
 
-def test_a_mean_is_taken_for_each_position_over_the_prompts_that_reach_it(model):
+def test_a_mean_takes_each_prompt_aligned_to_the_target(model):
     long, short = (activation(model, text, HEAD, EVERY) for text in ("w8 w9 w8 w9 w8", "w20 w21"))
-    mean = torch.cat([(long[:2] + short) / 2, long[2:]])
+    mean = (long + short[[0, 0, 0, 0, 1]]) / 2
     measured = ablate(
         model, [PAIR], HEAD, at="all", to="mean", over=[Pair("w8 w9 w8 w9 w8"), Pair("w20 w21")]
     )

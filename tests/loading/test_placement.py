@@ -15,7 +15,7 @@ from fixtures.gemma import GEMMA_27B, PARAMETERS_OF_27B, SMALL_SIZES
 from fixtures.options import WITHOUT_A_GPU, pytest_circuit_default_models
 from gps_metrics import CircuitError, Head, Pair, ablate, load_model
 from gps_metrics.engine.executors.packed.unpatched import ActivationCache
-from gps_metrics.experiments.harness import values as fills
+from gps_metrics.experiments.harness.values import means
 from gps_metrics.loading.hardware import allowed_devices, largest_gpu_bytes
 from gps_metrics.loading.placement import place, skeleton_of, weight_bytes
 from gps_metrics.plugin.options import SETTINGS
@@ -170,14 +170,14 @@ def test_an_item_that_is_read_again_counts_once_in_a_mean(checkpoint, monkeypatc
     model, heads = load_model(checkpoint, dtype="float32"), [Head(1, 0), Head(2, 1)]
     pairs = [Pair(f"w3 {word} w5", "w3 w6 w5", " w1", " w2") for word in WORDS[10:13]]
     expected = ablate(model, pairs, heads, at="last", to="mean").by_item
-    read, calls = fills.read, iter(range(1000))
+    read, calls = means.read, iter(range(1000))
 
     def short_of_memory_once(*args):
         if next(calls) == 6:
             raise error
         return read(*args)
 
-    monkeypatch.setattr(fills, "read", short_of_memory_once)
+    monkeypatch.setattr(means, "read", short_of_memory_once)
     assert ablate(model, pairs, heads, at="last", to="mean").by_item == pytest.approx(
         expected, abs=1e-4
     )

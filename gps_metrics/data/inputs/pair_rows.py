@@ -6,7 +6,7 @@ from typing import Any
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pair_columns import Columns
-from gps_metrics.data.inputs.pairs import Answer, Answers, Pair, Place, Span, TokenId
+from gps_metrics.data.inputs.pairs import Answer, Answers, Location, Pair, Span, TokenId
 from gps_metrics.data.inputs.position_cells import read_place, read_word_number
 from gps_metrics.data.inputs.tables import Row, plain, with_nested
 from gps_metrics.data.inputs.writing_systems import takes_a_space
@@ -21,7 +21,7 @@ _PROMPT_NAMES = {
     "sentence_good": "acceptable",
     "sentence_bad": "unacceptable",
 }
-Places = dict[str, tuple[Place, Place]]
+Places = dict[str, tuple[Location, Location]]
 
 
 @dataclass(frozen=True)
@@ -119,8 +119,10 @@ class RowReader:
             for name, columns in self.columns.of_word_numbers(cells).items()
         }
 
-    def _after_prefix(self, name: str, places: tuple[Place, Place]) -> tuple[Place, Place]:
-        def moved(place: Place) -> Place:
+    def _after_prefix(
+        self, name: str, places: tuple[Location, Location]
+    ) -> tuple[Location, Location]:
+        def moved(place: Location) -> Location:
             if isinstance(place, Span):
                 return place.shifted(len(self.prefix))
             if self.prefix:

@@ -31,7 +31,7 @@ class Span:
         return Span(self.start + by, self.end + by)
 
 
-Place = str | int | Span
+Location = str | int | Span
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Pair:
     answer: Answers
     foil: Answers
     id: str | None
-    positions: Mapping[str, Place | tuple[Place, Place]]
+    positions: Mapping[str, Location | tuple[Location, Location]]
     extra: Mapping[str, Any]
     _origin = ""  # the file and row, for errors
     _names = ("clean", "corrupted")  # of the prompts, in results
@@ -109,7 +109,7 @@ class Pair:
         foil: Answer | Sequence[Answer] = (),
         *,
         id: str | None = None,
-        positions: Mapping[str, Place | tuple[Place, Place]] | None = None,
+        positions: Mapping[str, Location | tuple[Location, Location]] | None = None,
         extra: Mapping[str, Any] | None = None,
         **more: Any,
     ) -> None:
@@ -155,7 +155,7 @@ class Pair:
         """
         return self._noting(names=(clean, corrupted))
 
-    def place(self, name: str, side: Side) -> Place:
+    def place(self, name: str, side: Side) -> Location:
         place = self.positions[name]
         return place[side == "corrupted"] if isinstance(place, tuple | list) else place
 

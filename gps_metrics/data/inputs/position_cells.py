@@ -4,13 +4,13 @@ import re
 from typing import Any
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.inputs.pairs import Place, Span, find_word, occurrences
+from gps_metrics.data.inputs.pairs import Location, Span, find_word, occurrences
 from gps_metrics.data.inputs.writing_systems import WORD
 
 _NUMBERED = re.compile(r"(?P<word>.+?)\s*#(?P<number>\d+)")
 
 
-def read_place(name: str, cell: Any, clean: str, corrupted: str) -> tuple[Place, Place]:
+def read_place(name: str, cell: Any, clean: str, corrupted: str) -> tuple[Location, Location]:
     """Where the position `name` is in the clean prompt, and where in the corrupted one."""
     try:
         return _in_both(_one_or_two(cell), clean, corrupted)
@@ -45,7 +45,7 @@ def _one_or_two(cell: Any) -> list[str | int]:
     return given
 
 
-def _in_both(given: list[str | int], clean: str, corrupted: str) -> tuple[Place, Place]:
+def _in_both(given: list[str | int], clean: str, corrupted: str) -> tuple[Location, Location]:
     in_clean = _find(given[0], clean)
     try:
         return in_clean, _find(given[-1], corrupted)
@@ -57,7 +57,7 @@ def _in_both(given: list[str | int], clean: str, corrupted: str) -> tuple[Place,
         return in_clean, stand_in
 
 
-def _find(given: str | int, prompt: str) -> Place:
+def _find(given: str | int, prompt: str) -> Location:
     if isinstance(given, int):
         return given
     numbered = _NUMBERED.fullmatch(given.strip())
@@ -72,7 +72,7 @@ def _find(given: str | int, prompt: str) -> Place:
     return found[number - 1]
 
 
-def _stand_in(place: Place, clean: str, corrupted: str) -> Span | None:
+def _stand_in(place: Location, clean: str, corrupted: str) -> Span | None:
     """The other words in the same place, if the prompts line up word for word."""
     clean_words, corrupted_words = list(WORD.finditer(clean)), list(WORD.finditer(corrupted))
     if len(clean_words) != len(corrupted_words) or not isinstance(place, Span):

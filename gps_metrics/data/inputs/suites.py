@@ -112,7 +112,7 @@ class Suite:
 
 
 def load_suite(path: str | Path) -> Suite:
-    """Read a suite in SyntaxGym's JSON format, for `suite_accuracy` or to take pairs from.
+    """Read the SyntaxGym JSON file at `path`, for `suite_accuracy` or to take pairs from.
 
     As in SyntaxGym, a sentence is its regions, trimmed and joined by a space, also before a comma.
     """

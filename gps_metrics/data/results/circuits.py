@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gps_metrics.data.errors import CircuitError, raise_all
 from gps_metrics.data.results.circuit_files import StoredCircuit, read_circuit, write_circuit
 from gps_metrics.data.results.views import notebook_views
-from gps_metrics.data.sites import Head, HeadInput, MlpIn, MlpOut, Site, parse_site
+from gps_metrics.data.sites import Embed, Head, HeadInput, MlpIn, MlpOut, Site, parse_site
 
 EMBED, OUTPUT = "embed", "output"
 _ARROW = "->"
@@ -36,6 +36,8 @@ class Edge:
     target: Site | str
 
     def __post_init__(self) -> None:
+        if self.source == Embed():
+            vars(self).update(source=EMBED)
         starts_well = self.source == EMBED or isinstance(self.source, Head | MlpOut)
         ends_well = self.target == OUTPUT or isinstance(self.target, HeadInput | MlpIn)
         is_placed = any(getattr(end, "position", None) is not None for end in self.ends)

@@ -175,7 +175,7 @@ class Count:
 
 
 def mean_of(measurements: list[Measurement]) -> Measurement:
-    """The mean item by item of measurements on the same items, such as random draws."""
+    """The mean item by item of `measurements` on the same items, such as random draws."""
     first = measurements[0]
     for each in measurements:
         first._require_same_items(each)

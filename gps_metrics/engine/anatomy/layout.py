@@ -23,7 +23,7 @@ from gps_metrics.engine.anatomy.points import (
     Point,
 )
 from gps_metrics.engine.anatomy.probe import Probe
-from gps_metrics.engine.request import FINAL_STATE, Pattern, Unsupported, Whole
+from gps_metrics.engine.request import FINAL_STATE, Pattern, Transform, Unsupported, Whole
 
 Part = TypeVar("Part")
 _SOME_HEADS = "attention heads that feed one projection"
@@ -32,6 +32,7 @@ _SOME_HEADS = "attention heads that feed one projection"
 class Stage(IntEnum):
     """When in its layer a site is computed. After the heads, tokens no longer see each other."""
 
+    EMBEDDING = auto()
     HEAD_INPUTS = auto()
     PATTERNS = auto()
     HEADS = auto()
@@ -45,20 +46,21 @@ class Entry(NamedTuple):
 
     stage: Stage
     point: Callable[[Block, Probe], Point]
-    # Its name in a TransformerLens block, by which the reference finds it on its own.
+    # Its name in a TransformerLens block, by which the reference finds it on its own. Kinds with
+    # the same name are at the same place.
     lens_hook: str
     # For a kind that is one of a point's equal parts: what they are called, and how many there are.
     parts: tuple[str, Callable[[Block, Probe], int]] | None = None
 
 
-def _found(part: Part | None, description: str) -> Part:
+def _required(part: Part | None, description: str) -> Part:
     if part is None:
         raise Unsupported(f"that layer has no {description}")
     return part
 
 
 def _attention(block: Block) -> Any:
-    return _found(block.attention, _SOME_HEADS)
+    return _required(block.attention, _SOME_HEADS)
 
 
 def _count_heads(block: Block, _: Probe) -> int:
@@ -67,7 +69,7 @@ def _count_heads(block: Block, _: Probe) -> int:
 
 
 def _down_projection(block: Block) -> Any:
-    return _found(block.down_projection, "dense MLP with one projection from its neurons")
+    return _required(block.down_projection, "dense MLP with one projection from its neurons")
 
 
 def _head_input(argument: int, lens_hook: str) -> Entry:
@@ -77,9 +79,20 @@ def _head_input(argument: int, lens_hook: str) -> Entry:
     return Entry(Stage.HEAD_INPUTS, point, lens_hook, _HEADS)
 
 
+def _embedding(block: Block, probe: Probe) -> Point:
+    if block.layer is not probe.first_layer:
+        raise Unsupported("only the first layer reads the embedding")
+    return Input(block.layer, probe.batch_axis(block.layer))
+
+
 _HEADS = ("heads", _count_heads)
+_NEURONS = ("neurons", lambda block, probe: probe.input_width(_down_projection(block)))
+_MLP_HIDDEN = Entry(
+    Stage.AFTER_HEADS, lambda block, _: Input(_down_projection(block)), "mlp.hook_post"
+)
 
 ENTRIES: dict[type[Site], Entry] = {
+    sites.Embed: Entry(Stage.EMBEDDING, _embedding, "hook_resid_pre"),
     sites.Query: _head_input(0, "attn.hook_q"),
     sites.Key: _head_input(1, "attn.hook_k"),
     sites.Value: _head_input(2, "attn.hook_v"),
@@ -91,31 +104,29 @@ ENTRIES: dict[type[Site], Entry] = {
     ),
     sites.Head: Entry(
         Stage.HEADS,
-        lambda block, _: Input(_found(block.output_projection, _SOME_HEADS)),
+        lambda block, _: Input(_required(block.output_projection, _SOME_HEADS)),
         "attn.hook_z",
         _HEADS,
     ),
     sites.AttnOut: Entry(
         Stage.AFTER_HEADS,
-        lambda block, _: Output(_found(block.attention_end, _SOME_HEADS)),
+        lambda block, _: Output(_required(block.attention_end, _SOME_HEADS)),
         "hook_attn_out",
     ),
     sites.MlpIn: Entry(
         Stage.AFTER_HEADS,
-        lambda block, _: Input(_found(block.mlp, "one MLP that reads the residual stream")),
+        lambda block, _: Input(_required(block.mlp, "one MLP that reads the residual stream")),
         "mlp.hook_in",
     ),
     sites.MlpOut: Entry(
         Stage.AFTER_HEADS,
-        lambda block, _: Output(_found(block.mlp_end, "one MLP that adds to the residual stream")),
+        lambda block, _: Output(
+            _required(block.mlp_end, "one MLP that adds to the residual stream")
+        ),
         "hook_mlp_out",
     ),
-    sites.Neuron: Entry(
-        Stage.AFTER_HEADS,
-        lambda block, _: Input(_down_projection(block)),
-        "mlp.hook_post",
-        ("neurons", lambda block, probe: probe.input_width(_down_projection(block))),
-    ),
+    sites.MlpHidden: _MLP_HIDDEN,
+    sites.Neuron: _MLP_HIDDEN._replace(parts=_NEURONS),
     sites.ResidPost: Entry(
         Stage.LAYER_OUTPUT,
         lambda block, probe: Output(block.layer, probe.batch_axis(block.layer)),
@@ -150,12 +161,14 @@ class Tap(NamedTuple):
         """The site's values in those rows. `activation` has a row for each token."""
         return self.values_in(activation[rows, self._columns(activation)])
 
-    def write(self, activation: Tensor, rows: Any, values: Tensor, adds: bool = False) -> None:
+    def write(
+        self, activation: Tensor, rows: Any, values: Tensor | Transform, adds: bool = False
+    ) -> None:
         """Overwrite the site's values in those rows, or add to them, in place."""
         index = rows, self._columns(activation)
-        is_plain = self.basis is None and not adds
-        new = values if is_plain else self.edited(activation[index], values, adds)
-        activation[index] = new.to(activation)
+        if callable(values) or adds or self.basis is not None:
+            values = self.edited(activation[index], values, adds)
+        activation[index] = values.to(activation)
 
     def values_in(self, part: Tensor) -> Tensor:
         """The site's values, given the rows of its part."""
@@ -163,13 +176,18 @@ class Tap(NamedTuple):
             return part
         return part.float() @ self.basis.to(part.device).T
 
-    def edited(self, part: Tensor, values: Tensor, adds: bool) -> Tensor:
+    def edited(self, part: Tensor, values: Tensor | Transform, adds: bool) -> Tensor:
         """The rows of its part, once the site has those values or has had them added."""
+        values = values(self.values_in(part)) if callable(values) else values
         values = values.to(part.device)
         if self.basis is None:
             return part + values if adds else values
-        change = values if adds else values - self.values_in(part)
-        return part + change.float() @ self.basis.to(part.device)
+        basis, rest = self.basis.to(part.device), part.float()
+        if not adds:
+            # A basis of the whole site leaves nothing, not even rounding for a norm to scale up.
+            is_whole = len(basis) == part.shape[1]
+            rest = torch.zeros_like(rest) if is_whole else rest - self.values_in(part) @ basis
+        return rest + values.float() @ basis
 
     def _columns(self, activation: Tensor) -> slice:
         # From the activation itself, since heads times head width need not be the hidden size.
@@ -182,7 +200,7 @@ class Layout:
 
     def __init__(self, blocks: Sequence[Block], probe: Probe) -> None:
         self.blocks, self._probe = blocks, probe
-        self._places: dict[tuple[type[Site], int], Place] = {}
+        self._places: dict[str, Place] = {}
         final = Input(probe.unembedding), "unembed.hook_in", FINAL_STATE.name
         self.final_state = Place(len(blocks) - 1, Stage.FINAL_STATE, *final)
         self._taps: dict[Site, Tap] = {FINAL_STATE: Tap(self.final_state)}
@@ -219,27 +237,30 @@ class Layout:
         return Tap(place, site.part, n_parts)
 
     def _place(self, kind: type[Site], layer: int) -> Place:
-        if (kind, layer) not in self._places:
-            entry, block = _entry_of(kind), self.blocks[layer]
+        entry, block = _entry_of(kind), self.blocks[layer]
+        lens_hook = f"blocks.{layer}.{entry.lens_hook}"
+        if lens_hook not in self._places:
             if not self._probe.has_run(block.layer):
                 raise Unsupported("that layer does not run on text")
-            point, lens_hook = entry.point(block, self._probe), f"blocks.{layer}.{entry.lens_hook}"
-            description = f"layer {layer}'s {kind.__name__}"
-            self._places[kind, layer] = Place(layer, entry.stage, point, lens_hook, description)
-        return self._places[kind, layer]
+            point, description = entry.point(block, self._probe), f"layer {layer}'s {kind.__name__}"
+            self._places[lens_hook] = Place(layer, entry.stage, point, lens_hook, description)
+        return self._places[lens_hook]
 
 
 class OutOfRange(Unsupported):
     """A site's layer, or its number within the layer, is not one of the model's."""
 
 
+@torch.inference_mode(False)
 def _orthonormal(vectors: Sequence[Sequence[float]]) -> Tensor:
-    """Rows that span what the vectors span."""
+    """Rows that span what the vectors span: of each in turn, the part that those before it lack."""
     units = torch.nn.functional.normalize(torch.tensor(vectors, dtype=torch.double), dim=1)
-    if len(units) == 1:
-        return units.float()
-    _, spreads, axes = torch.linalg.svd(units, full_matrices=False)
-    return axes[spreads > 1e-6 * spreads[0]].float()
+    basis, rank = torch.empty_like(units), 0
+    for unit in units:
+        new_part = unit - basis[:rank] @ unit @ basis[:rank]
+        if new_part.norm() > 1e-6:
+            basis[rank], rank = new_part / new_part.norm(), rank + 1
+    return basis[:rank].float()
 
 
 def _entry_of(kind: type[Site]) -> Entry:

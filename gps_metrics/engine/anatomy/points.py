@@ -1,20 +1,18 @@
 """Points in a forward pass, and how to step in at each to read or replace its activation."""
 
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from unittest import mock
 
 from torch import Tensor, nn
 
+from gps_metrics.engine.anatomy.attention_function import Attend, eager_function, wrap_attention
+from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.request import Unsupported
 
-# Is given an activation as prompt by token by feature, and returns the one to go on with.
+# Is given an activation as [prompt, token, feature], and returns the one to go on with.
 Visit = Callable[[Tensor], Tensor]
-ATTENTION_FUNCTION = "eager_attention_forward"
 
 
 class PassShape(NamedTuple):
@@ -31,24 +29,9 @@ class Point(ABC):
     # Only eager attention shows its queries, keys, values and weights.
     needs_eager_attention = False
 
-    @contextmanager
-    def visiting(self, visit: Visit, shape: PassShape, subject: str) -> Iterator[None]:
-        """Have `visit` see this point in the pass that runs within. Errors call it `subject`."""
-        visits = 0
-
-        def counted(activation: Tensor) -> Tensor:
-            nonlocal visits
-            visits += 1
-            return visit(activation)
-
-        with self._hooked(counted, shape):
-            yield
-        # A hook that does not land would measure "no effect".
-        if visits != 1:
-            raise Unsupported(f"a forward pass shows {subject} {visits} times, and not once")
-
     @abstractmethod
-    def _hooked(self, visit: Visit, shape: PassShape) -> AbstractContextManager[Any]: ...
+    def attach(self, temporary: Temporary, visit: Visit, shape: PassShape) -> None:
+        """Have `visit` see this point in a pass of that shape, until `temporary` ends."""
 
 
 def first_tensor(output: Any) -> Any:
@@ -72,12 +55,15 @@ class Input(Point):
     """A module's input, before the user's own hooks see it."""
 
     module: nn.Module
+    batch_axis: int = 0
 
-    def _hooked(self, visit: Visit, shape: PassShape) -> AbstractContextManager[Any]:
+    def attach(self, temporary: Temporary, visit: Visit, shape: PassShape) -> None:
         def hook(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-            return _visit_by_token(visit, inputs[0], shape, 0), *inputs[1:]
+            if not inputs:
+                raise Unsupported(f"its {type(self.module).__name__} takes its input by name")
+            return _visit_by_token(visit, inputs[0], shape, self.batch_axis), *inputs[1:]
 
-        return self.module.register_forward_pre_hook(hook, prepend=True)
+        temporary.pre_hook(self.module, hook, first=True)
 
 
 @dataclass(frozen=True)
@@ -87,14 +73,14 @@ class Output(Point):
     module: nn.Module
     batch_axis: int = 0
 
-    def _hooked(self, visit: Visit, shape: PassShape) -> AbstractContextManager[Any]:
+    def attach(self, temporary: Temporary, visit: Visit, shape: PassShape) -> None:
         def hook(_: nn.Module, __: Any, output: Any) -> Any:
             if hasattr(output, "_fields"):
                 raise Unsupported("its layers hand on several streams as separate tensors")
             visited = _visit_by_token(visit, first_tensor(output), shape, self.batch_axis)
             return visited if isinstance(output, Tensor) else type(output)([visited, *output[1:]])
 
-        return self.module.register_forward_hook(hook)
+        temporary.hook(self.module, hook)
 
 
 @dataclass(frozen=True)
@@ -105,7 +91,7 @@ class AttentionWeights(Point):
     n_heads: int
     needs_eager_attention = True
 
-    def _hooked(self, visit: Visit, shape: PassShape) -> AbstractContextManager[Any]:
+    def attach(self, temporary: Temporary, visit: Visit, shape: PassShape) -> None:
         expected = (shape.prompts, self.n_heads, shape.tokens, shape.tokens)
 
         def hook(_: nn.Module, __: Any, output: Any) -> None:
@@ -114,7 +100,7 @@ class AttentionWeights(Point):
                 raise Unsupported("its attention does not return a weight for each query and key")
             visit(weights.transpose(1, 2).flatten(2))
 
-        return self.attention.register_forward_hook(hook)
+        temporary.hook(self.attention, hook)
 
 
 @dataclass(frozen=True)
@@ -128,31 +114,23 @@ class AttentionArgument(Point):
     argument: int
     needs_eager_attention = True
 
-    def _hooked(self, visit: Visit, shape: PassShape) -> AbstractContextManager[Any]:
-        family = family_of(self.attention)
-        attend = getattr(family, ATTENTION_FUNCTION, None)
-        if attend is None:
+    def attach(self, temporary: Temporary, visit: Visit, shape: PassShape) -> None:
+        if eager_function(self.attention) is None:
             raise Unsupported("its attention does not hand on its queries, keys and values")
-        own_modules = set(self.attention.modules())
 
-        def attend_visited(caller: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if caller not in own_modules:
-                return attend(caller, *args, **kwargs)
+        def attend_visited(attend: Attend, caller: nn.Module, *args: Any, **options: Any) -> Any:
             n_heads = args[0].shape[1]
+            # Each is [prompt, head, token, feature].
             by_head = [each.repeat_interleave(n_heads // each.shape[1], dim=1) for each in args[:3]]
             by_head[self.argument] = self._visited(visit, by_head[self.argument], shape)
-            with mock.patch.object(caller, "num_key_value_groups", 1, create=True):
-                return attend(caller, *by_head, *args[3:], **kwargs)
+            with Temporary() as ungrouped:
+                ungrouped.set(caller, "num_key_value_groups", 1)
+                return attend(caller, *by_head, *args[3:], **options)
 
-        return mock.patch.object(family, ATTENTION_FUNCTION, attend_visited)
+        wrap_attention(temporary, self.attention, attend_visited)
 
     def _visited(self, visit: Visit, by_head: Tensor, shape: PassShape) -> Tensor:
         n_cached = shape.cached if self.argument else 0
         by_token = by_head.transpose(1, 2).contiguous()
         by_token[:, n_cached:] = _visit_by_token(visit, by_token[:, n_cached:], shape, 0).clone()
         return by_token.transpose(1, 2)
-
-
-def family_of(attention: nn.Module) -> Any:
-    """The Python module that defines a layer's attention, and with it the attention function."""
-    return sys.modules[type(attention).__module__]

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from gps_metrics.engine.anatomy.architecture import Block
 from gps_metrics.engine.anatomy.points import first_tensor
+from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.request import Prompt, Unsupported
 
 # Put in place of the unembedding's output, one at each token. The first shows how the model
@@ -29,14 +29,15 @@ class Probe:
 
     def __init__(self, module: Any, blocks: Sequence[Block], sample: Prompt) -> None:
         self.unembedding: nn.Module = module.get_output_embeddings()
+        self.first_layer = blocks[0].layer
         self._calls: Counter[nn.Module] = Counter()
         self._input_shapes: dict[nn.Module, Sequence[int]] = {}
         self._output_shapes: dict[nn.Module, Sequence[int]] = {}
         device = module.get_input_embeddings().weight.device
-        with ExitStack() as hooks:
+        with Temporary() as temporary:
             for part in {part for block in blocks for part in block.layer.modules()}:
-                hooks.enter_context(part.register_forward_hook(self._note_shapes))
-            hooks.enter_context(self.unembedding.register_forward_hook(_put_trial_logits))
+                temporary.hook(part, self._note_shapes)
+            temporary.hook(self.unembedding, _put_trial_logits)
             tokens = torch.tensor([sample[:_TOKENS]] * _PROMPTS, device=device)
             logits = module(input_ids=tokens, use_cache=False).logits[0].float().cpu()
 

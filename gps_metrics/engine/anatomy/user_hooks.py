@@ -2,11 +2,13 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from types import MethodType
 from typing import Any
-from unittest import mock
 
 from torch import nn
+
+from gps_metrics.engine.anatomy.temporary import Temporary
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 
@@ -27,18 +29,27 @@ def has_hooks(part: nn.Module) -> bool:
 
 
 def has_own_forward(part: nn.Module) -> bool:
-    """Whether the user has replaced its `forward`. accelerate's replacement only moves inputs."""
-    return "forward" in vars(part) and not hasattr(part, "_hf_hook")
+    """Whether the user has replaced its `forward`, before or after accelerate spread the model."""
+    return _own_forward(part) is not None
+
+
+def _own_forward(part: nn.Module) -> Any:
+    forward = vars(part).get("forward")
+    # accelerate wraps the one that it finds, in order to move its inputs.
+    if getattr(getattr(forward, "func", None), "__module__", None) == "accelerate.hooks":
+        forward = part._old_forward
+    is_its_classes = forward == MethodType(type(part).forward, part)
+    return None if is_its_classes else forward
 
 
 def hooks_in(module: nn.Module) -> dict[str, list[object]]:
     """The parts that have something of the user's, by name, with what tells it from another."""
-    found: dict[str, list[object]] = {}
+    by_part: dict[str, list[object]] = {}
     for name, part in module.named_modules():
-        own_forward = [part.forward] if has_own_forward(part) else []
+        own_forward = [_own_forward(part)] if has_own_forward(part) else []
         if attached := [*_hook_ids(part), *own_forward]:
-            found[name] = attached
-    return found
+            by_part[name] = attached
+    return by_part
 
 
 def first_hooked_part(module: Any) -> str | None:
@@ -54,8 +65,8 @@ def first_hooked_part(module: Any) -> str | None:
 @contextmanager
 def hooks_set_aside(module: nn.Module) -> Iterator[None]:
     """Run without the user's hooks, which may suit only their prompts, or keep what they see."""
-    with ExitStack() as undo:
+    with Temporary() as temporary:
         for part in filter(has_hooks, module.modules()):
             for table in _HOOK_TABLES:
-                undo.enter_context(mock.patch.object(part, table, OrderedDict()))
+                temporary.set(part, table, OrderedDict())
         yield

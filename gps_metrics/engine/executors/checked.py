@@ -1,32 +1,31 @@
 """One model's executors, each of which is built and checked when it is first needed."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from functools import partial
 from textwrap import shorten
 from typing import Any
+
+from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.anatomy.architecture import blocks_of
-from gps_metrics.engine.anatomy.layout import Layout
+from gps_metrics.engine.anatomy.layout import Layout, Place
 from gps_metrics.engine.anatomy.probe import Probe
 from gps_metrics.engine.anatomy.user_hooks import hooks_in, hooks_set_aside
-from gps_metrics.engine.executors.edges.wiring import Wiring
+from gps_metrics.engine.executors.edges.executor import EdgeExecutor
 from gps_metrics.engine.executors.general import GeneralExecutor
 from gps_metrics.engine.executors.packed.executor import PackedExecutor, require_unhooked
 from gps_metrics.engine.executors.reference import ReferenceExecutor
 from gps_metrics.engine.executors.self_check import SelfCheck
 from gps_metrics.engine.memory import Memory, is_out_of_memory
+from gps_metrics.engine.numerics.checksum import checksum
 from gps_metrics.engine.numerics.settings import eager_attention, measuring, quiet_transformers
-from gps_metrics.engine.request import Executor, Prompt, Unsupported
+from gps_metrics.engine.request import Executor, Prompt, Unsupported, Whole
 
-PACKED, GENERAL, REFERENCE = "packed", "general", "reference"
-_BUILD: dict[str, Callable[[Any, Layout, Memory], Executor]] = {
-    PACKED: PackedExecutor,
-    GENERAL: GeneralExecutor,
-    REFERENCE: ReferenceExecutor,
-}
+PACKED, GENERAL, EDGES, REFERENCE = "packed", "general", "edges", "reference"
 
 
 class Executors:
@@ -34,8 +33,13 @@ class Executors:
 
     def __init__(self, module: Any, name: str, sample: Prompt, memory: Memory) -> None:
         self._module, self._name, self._memory = module, name, memory
-        self._sample, self._widths = sample, dict[Site, int]()
-        self._parts, self._hooks = _parts_of(module), hooks_in(module)
+        self._parts, self._copied = _parts_of(module), object()
+        self._samples: dict[Place, Tensor] = {}
+        self._builders: dict[str, Callable[[Any, Layout, Memory], Executor]] = {
+            PACKED: PackedExecutor,
+            EDGES: partial(EdgeExecutor, sample=sample),
+            REFERENCE: ReferenceExecutor,
+        }
         with self._trying(with_hooks=False):
             blocks = blocks_of(module)
             self.probe = Probe(module, blocks, sample)
@@ -44,7 +48,7 @@ class Executors:
         self._built: dict[str, Executor] = {GENERAL: general}
         self._self_check = SelfCheck(module, self.layout, self.probe, general, sample)
         # By executor and kind of site (NoneType for the logits): why the check failed, if it did.
-        self._faults: dict[str, dict[type, str | None]] = {name: {} for name in _BUILD}
+        self._faults: dict[str, dict[type, str | None]] = defaultdict(dict)
 
     def is_outdated(self) -> bool:
         """Whether the user has since replaced one of the model's modules or weights."""
@@ -52,32 +56,30 @@ class Executors:
 
     def checked(self, name: str, sites: Sequence[Site]) -> Executor:
         """That executor, if it is right about the logits and about these kinds of site."""
-        if name == PACKED:
+        if name in (PACKED, EDGES):
             require_unhooked(self._module)
-        if name == REFERENCE and (hooks := hooks_in(self._module)) != self._hooks:
-            # Its twin of the model has copies of the hooks.
-            self._built.pop(REFERENCE, None)
-            self._hooks, self._faults[REFERENCE] = hooks, {}
-        one_of_each_kind = {type(site.host): site.host for site in sites}.values()
+        if name == REFERENCE:
+            self._drop_outdated_twin()
+        one_of_each_kind = {type(site): site for site in map(_plain, sites)}.values()
         for site in [None, *one_of_each_kind]:
             if fault := self._fault(name, site):
                 raise Unsupported(fault)
         return self._built[name]
 
-    @cached_property
-    def wiring(self) -> Wiring:
-        """The model as a graph of edges, once that is seen to be exact."""
-        with self._trying(with_hooks=False):
-            wiring = Wiring(self._module, self.layout, self._sample)
-            self._self_check.edges(wiring)
-        return wiring
-
-    def width_of(self, site: Site) -> int:
-        """How many numbers the site has at a token."""
-        if site not in self._widths:
+    def sample_of(self, site: Site) -> Tensor:
+        """The site's activations in the sample prompt, as [token, feature]."""
+        tap = self.layout.tap(site)
+        if tap.place not in self._samples:
             with self._trying(with_hooks=False):
-                self._widths[site] = self._self_check.width_of(site)
-        return self._widths[site]
+                self._samples |= self._self_check.samples(_plain(site))
+        return tap.read(self._samples[tap.place], slice(None))
+
+    def _drop_outdated_twin(self) -> None:
+        """The reference's twin of the model has copies of the hooks, and of any fused weights."""
+        copied = hooks_in(self._module), checksum(self._module)
+        if copied != self._copied:
+            self._built.pop(REFERENCE, None)
+            self._copied, self._faults[REFERENCE] = copied, {}
 
     def _fault(self, name: str, site: Site | None) -> str | None:
         """What is wrong with that executor's logits or, given a site, with sites of that kind."""
@@ -95,13 +97,16 @@ class Executors:
         # TransformerLens replaces some modules, so it must be seen to honour the user's hooks.
         with self._trying(with_hooks=name == REFERENCE):
             if name not in self._built:
-                self._built[name] = _BUILD[name](self._module, self.layout, self._memory)
+                self._built[name] = self._builders[name](self._module, self.layout, self._memory)
+            executor = self._built[name]
             if site is None:
-                self._self_check.logits(self._built[name], self._name)
+                self._self_check.logits(executor, self._name)
+                if isinstance(executor, EdgeExecutor):
+                    self._self_check.edges(executor)
             elif has_peer:
-                self._self_check.against_general(self._built[name], site)
+                self._self_check.against_general(executor, site)
             else:
-                self._self_check.alone(self._built[name], site)
+                self._self_check.alone(executor, site)
 
     @contextmanager
     def _trying(self, with_hooks: bool) -> Iterator[None]:
@@ -118,6 +123,11 @@ class Executors:
                 raise
             fact = shorten(str(error).strip().partition("\n")[0], 200).rstrip(".")
             raise Unsupported(f"a trial pass fails ({type(error).__name__}: {fact})") from error
+
+
+def _plain(site: Site) -> Site:
+    """A site of the kind that a direction, or a `Whole`, is of."""
+    return site.first_part if isinstance(site, Whole) else site.host
 
 
 def _parts_of(module: Any) -> list[object]:

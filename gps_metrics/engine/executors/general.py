@@ -4,10 +4,10 @@ It is differentiable, and assumes nothing about what a layer does. Only prompts 
 share a pass, so no model is ever asked to ignore padding.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,16 +15,17 @@ from torch import Tensor
 
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.anatomy.layout import Layout, Place, Stage
-from gps_metrics.engine.anatomy.points import Visit
-from gps_metrics.engine.executors.passes import Passes, run_pass
+from gps_metrics.engine.anatomy.user_hooks import first_hooked_part
+from gps_metrics.engine.batching import grouped, split, split_evenly
+from gps_metrics.engine.executors.passes import run_pass
+from gps_metrics.engine.executors.request_visits import RequestVisits
+from gps_metrics.engine.executors.token_edits import TokenEdits
 from gps_metrics.engine.memory import Memory
 from gps_metrics.engine.request import (
-    Edit,
     Needs,
     Progress,
     Prompt,
     PromptGroup,
-    Readout,
     Request,
     Runs,
     no_progress,
@@ -36,37 +37,33 @@ _PASSES_WITHOUT_SITES = 8
 
 class GeneralExecutor:
     def __init__(self, module: Any, layout: Layout, memory: Memory) -> None:
-        self._module, self._layout, self._memory = module, layout, memory
+        self.module, self.layout, self.memory = module, layout, memory
 
     def needs_eager_attention(self, needs: Needs) -> bool:
-        return any(self._layout.tap(site).place.point.needs_eager_attention for site in needs.sites)
+        return any(self.layout.tap(site).place.point.needs_eager_attention for site in needs.sites)
 
-    def batches(self, groups: Sequence[PromptGroup], needs: Needs) -> Iterator[tuple[range, Runs]]:
-        places = {self._layout.tap(site).place for site in needs.sites}
-        passes = Passes(self._module, self._memory.tokens_at_once)
-        most_tokens = self._memory.tokens_at_once * (1 if places else _PASSES_WITHOUT_SITES)
-        for batch in _batches(groups, most_tokens):
+    def batches(
+        self, groups: Sequence[PromptGroup], needs: Needs
+    ) -> Iterator[tuple[list[int], Runs]]:
+        def n_tokens(index: int, _: object) -> int:
+            return sum(map(len, groups[index]))
+
+        most_tokens = self.memory.tokens_at_once * (1 if needs.sites else _PASSES_WITHOUT_SITES)
+        for batch in split(range(len(groups)), most_tokens, n_tokens):
             prompts = [prompt for index in batch for prompt in groups[index]]
-            yield batch, _GeneralRuns(passes, self._layout, self._memory, prompts, places)
+            yield batch, _GeneralRuns(self, prompts, needs)
 
-
-def _batches(groups: Sequence[PromptGroup], most_tokens: int) -> Iterator[range]:
-    start, n_tokens = 0, 0
-    for index, group in enumerate(groups):
-        size = sum(map(len, group))
-        if n_tokens and n_tokens + size > most_tokens:
-            yield range(start, index)
-            start, n_tokens = index, 0
-        n_tokens += size
-    if groups:
-        yield range(start, len(groups))
+    def run_requests(self, requests: Sequence[Request], visits: RequestVisits) -> None:
+        """One pass, with a row of the batch for each request."""
+        prompts = [request.prompt for request in requests]
+        run_pass(self.module, prompts, visits.token_edits.before(visits.editing_and_reading()))
 
 
 @dataclass(eq=False)
 class _Unpatched:
     prompt: Prompt
     kernel: str
-    activations: dict[Place, Tensor]
+    activations: dict[Place, Tensor]  # each [token, feature]
 
     @property
     def n_tokens(self) -> int:
@@ -76,23 +73,22 @@ class _Unpatched:
 class _GeneralRuns:
     shares_prefixes = False
 
-    def __init__(
-        self,
-        passes: Passes,
-        layout: Layout,
-        memory: Memory,
-        prompts: Sequence[Prompt],
-        places: set[Place],
-    ) -> None:
-        self._passes, self._layout, self._memory = passes, layout, memory
+    def __init__(self, executor: GeneralExecutor, prompts: Sequence[Prompt], needs: Needs) -> None:
+        self._executor, self._layout, self._memory = executor, executor.layout, executor.memory
         self._prompts = list(dict.fromkeys(prompts))
+        self._kernel: str = executor.module.config.get_text_config()._attn_implementation
+        self.tokens_at_once = self._memory.tokens_for(needs)
+        # The user's hooks may be written for a batch of one.
+        self._runs_one_prompt = first_hooked_part(executor.module) is not None
+
+        places = {self._layout.tap(site).place for site in needs.sites}
         # Patterns grow with the square of the length, so they are read when asked for.
         self._kept = {place for place in places if place.stage != Stage.PATTERNS}
-        self._kept.add(layout.final_state)
+        self._kept.add(self._layout.final_state)
         self._unpatched = {
             kept.prompt: kept.activations
-            for kept in memory.passes(_Unpatched)
-            if kept.kernel == passes.kernel and self._kept <= kept.activations.keys()
+            for kept in self._memory.passes(_Unpatched)
+            if kept.kernel == self._kernel and self._kept <= kept.activations.keys()
         }
 
     def read(self, prompt: Prompt, site: Site, indices: Sequence[int]) -> Tensor:
@@ -111,70 +107,42 @@ class _GeneralRuns:
         progress(len(answers))
 
         left = {n: request.prompt for n, request in enumerate(requests) if n not in answers}
-        for numbers in self._passes.split(left):
-            answers.update(zip(numbers, self._run([requests[n] for n in numbers]), strict=True))
+        for numbers in self._passes(left, self.tokens_at_once):
+            in_pass = [requests[number] for number in numbers]
+            visits = RequestVisits(self._layout, in_pass, self._activations)
+            self._executor.run_requests(in_pass, visits)
+            answers.update(zip(numbers, visits.answers(), strict=True))
             progress(len(numbers))
         return [answers[number] for number in range(len(requests))]
+
+    def _passes(self, prompts: Mapping[int, Prompt], most_tokens: int) -> Iterator[list[int]]:
+        """The keys of `prompts`, in lists that can each be one pass."""
+        for numbers in grouped(prompts, key=lambda number: len(prompts[number])):
+            most = 0 if self._runs_one_prompt else most_tokens
+            yield from split_evenly(numbers, most, size=len(prompts[numbers[0]]))
 
     def _activations(self, prompt: Prompt) -> dict[Place, Tensor]:
         """The prompt's unpatched activations. The first call runs the whole batch."""
         if prompt not in self._unpatched:
             new = [each for each in self._prompts if each not in self._unpatched]
-            for numbers in self._passes.split(dict(enumerate(new))):
+            for numbers in self._passes(dict(enumerate(new)), self._memory.tokens_at_once):
                 self._run_unpatched([new[number] for number in numbers])
         return self._unpatched[prompt]
 
     @torch.no_grad()
     def _run_unpatched(self, prompts: list[Prompt]) -> None:
-        found = [_Unpatched(prompt, self._passes.kernel, {}) for prompt in prompts]
+        passes = [_Unpatched(prompt, self._kernel, {}) for prompt in prompts]
 
         def store(place: Place, activation: Tensor) -> Tensor:
-            for unpatched, rows in zip(found, activation, strict=True):
+            for unpatched, rows in zip(passes, activation, strict=True):
                 # A copy, since the model or the user's hook may go on to write into it.
                 unpatched.activations[place] = rows.clone()
             return activation
 
         self._memory.make_room(sum(map(len, prompts)))
-        run_pass(
-            self._passes.module, prompts, {place: partial(store, place) for place in self._kept}
-        )
-        for unpatched in found:
+        token_edits = TokenEdits(self._layout, chain.from_iterable(prompts))
+        storing = {place: partial(store, place) for place in self._kept}
+        run_pass(self._executor.module, prompts, token_edits.before(storing))
+        for unpatched in passes:
             self._unpatched[unpatched.prompt] = unpatched.activations
             self._memory.keep(unpatched)
-
-    def _run(self, requests: list[Request]) -> list[list[Tensor]]:
-        """One pass, with a row of the batch for each request."""
-        tap_of = self._layout.tap
-        holds: dict[Place, list[tuple[int, Tensor]]] = defaultdict(list)
-        edits: dict[Place, list[tuple[int, Edit]]] = defaultdict(list)
-        readouts: dict[Place, list[tuple[int, Readout]]] = defaultdict(list)
-        for row, request in enumerate(requests):
-            for place in (each for kind in request.held for each in self._layout.places_of(kind)):
-                holds[place].append((row, self._activations(request.prompt)[place]))
-            for edit in request.edits:
-                edits[tap_of(edit.site).place].append((row, edit))
-            for readout in request.readouts:
-                readouts[tap_of(readout.site).place].append((row, readout))
-        seen: list[dict[Readout, Tensor]] = [{} for _ in requests]
-
-        def visit(place: Place, activation: Tensor) -> Tensor:
-            if holds[place] or edits[place]:
-                activation = activation.clone()
-            for row, unpatched in holds[place]:
-                activation[row] = unpatched
-            for row, edit in edits[place]:
-                tap, tokens, values = tap_of(edit.site), list(edit.indices), edit.values
-                if callable(values):
-                    values = values(tap.read(activation[row], tokens), seen[row])
-                tap.write(activation[row], tokens, values, edit.adds)
-            for row, readout in readouts[place]:
-                tap, tokens = tap_of(readout.site), list(readout.indices)
-                seen[row][readout] = tap.read(activation[row], tokens)
-            return activation
-
-        visits: dict[Place, Visit] = {at: partial(visit, at) for at in {*holds, *edits, *readouts}}
-        run_pass(self._passes.module, [request.prompt for request in requests], visits)
-        return [
-            [found[readout] for readout in request.readouts]
-            for request, found in zip(requests, seen, strict=True)
-        ]

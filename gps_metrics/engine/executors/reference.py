@@ -15,7 +15,8 @@ from torch import Tensor
 
 from gps_metrics.data.sites import Head, Site
 from gps_metrics.engine.anatomy.architecture import stable_length
-from gps_metrics.engine.anatomy.layout import Layout, Stage
+from gps_metrics.engine.anatomy.layout import Layout, Place, Stage
+from gps_metrics.engine.executors.token_edits import TokenEdits
 from gps_metrics.engine.memory import Memory
 from gps_metrics.engine.numerics.settings import eager_attention, quiet_transformers
 from gps_metrics.engine.request import (
@@ -56,13 +57,15 @@ class ReferenceExecutor:
     def needs_eager_attention(self, needs: Needs) -> bool:
         return False  # the twin always has it
 
-    def batches(self, groups: Sequence[PromptGroup], needs: Needs) -> Iterator[tuple[range, Runs]]:
+    def batches(
+        self, groups: Sequence[PromptGroup], needs: Needs
+    ) -> Iterator[tuple[list[int], Runs]]:
         if needs.gradients:
             raise Unsupported("it gives no gradients")
         places = {self.layout.tap(site).place for site in [*needs.sites, FINAL_STATE]}
         hooks = {place.lens_hook for place in places if place.stage != Stage.PATTERNS}
         for index, group in enumerate(groups):
-            yield range(index, index + 1), _ReferenceRuns(self, max(map(len, group)), hooks)
+            yield [index], _ReferenceRuns(self, max(map(len, group)), hooks)
 
 
 @dataclass(eq=False)
@@ -76,6 +79,7 @@ class _ReferenceRuns:
     """One item's runs. Its prompts are padded to one length: only equal shapes give equal bits."""
 
     shares_prefixes = False
+    tokens_at_once = 1
 
     def __init__(self, executor: ReferenceExecutor, longest: int, hooks: set[str]) -> None:
         self._executor, self._layout, self._memory = executor, executor.layout, executor.memory
@@ -124,8 +128,6 @@ class _ReferenceRuns:
 
         An edit of shared keys would reach other heads too, so each such head gets its own pass.
         """
-        if any(callable(edit.values) for edit in request.edits):
-            raise Unsupported("it takes an edit's values, and no function for them")
         edits: list[Edit] = []
         inputs_of: dict[Head, list[Edit]] = {}
         for edit in sorted(request.edits, key=lambda edit: edit.site.layer):
@@ -148,6 +150,9 @@ class _ReferenceRuns:
         held: Iterable[type[Site]] = (),
     ) -> Activations:
         seen: Activations = {}
+        padding = self._length_of(prompt) - len(prompt)
+        padded = prompt + prompt[-1:] * padding
+        token_edits = TokenEdits(self._layout, padded)
         held_hooks = [place.lens_hook for kind in held for place in self._layout.places_of(kind)]
         unpatched = self._activations(prompt) if held_hooks else {}
 
@@ -157,15 +162,18 @@ class _ReferenceRuns:
         def store(activation: Tensor, hook: Any, name: str) -> None:
             seen[name] = activation.clone()
 
+        def edit_tokens(activation: Tensor, hook: Any, place: Place) -> Tensor:
+            return token_edits.apply(place, activation.flatten(2)).view(activation.shape)
+
         hooks: list[tuple[str, Callable[..., Any]]] = []
+        hooks += [(at.lens_hook, partial(edit_tokens, place=at)) for at in token_edits.places]
         hooks += [(name, partial(hold, name=name)) for name in held_hooks]
         hooks += [(self._hook_of(edit.site), partial(self._write, edit)) for edit in edits]
         # Edited hooks are stored too, to see that each edit has landed.
         expected = kept_hooks | {name for name, _ in hooks}
         hooks += [(name, partial(store, name=name)) for name in expected]
 
-        padding = self._length_of(prompt) - len(prompt)
-        tokens = torch.tensor([prompt + prompt[-1:] * padding], device=self._executor.device)
+        tokens = torch.tensor([padded], device=self._executor.device)
         mask = torch.tensor([[1] * len(prompt) + [0] * padding], device=self._executor.device)
         self._executor.bridge.run_with_hooks(tokens, fwd_hooks=hooks, attention_mask=mask)
         if missing := expected - seen.keys():
@@ -180,7 +188,6 @@ class _ReferenceRuns:
         return 0, list(indices), slice(start, start + max(1, size // tap.n_parts))
 
     def _write(self, edit: Edit, activation: Tensor, hook: Any) -> Tensor:
-        assert isinstance(edit.values, Tensor), "functions are refused in _plain_edits"
         edited, index = activation.clone(), self._index(edit.site, edit.indices, activation)
         part = activation[index]
         new = self._layout.tap(edit.site).edited(part.flatten(1), edit.values, edit.adds)

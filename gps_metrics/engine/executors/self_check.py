@@ -1,6 +1,6 @@
 """Before an executor is trusted with a model, it must reproduce the model's own forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -9,16 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gps_metrics.data.sites import AttnOut, Head, HeadInput, Key, Query, Site, Value
-from gps_metrics.engine.anatomy.layout import Layout
+from gps_metrics.data.sites import (
+    AttnOut,
+    Embed,
+    Head,
+    HeadInput,
+    Key,
+    MlpIn,
+    Query,
+    ResidPost,
+    Site,
+    Value,
+    as_sites,
+)
+from gps_metrics.engine.anatomy.layout import Layout, Place
 from gps_metrics.engine.anatomy.probe import Probe
-from gps_metrics.engine.executors.edges.wiring import Ablation, Wiring
+from gps_metrics.engine.executors.edges.executor import EdgeExecutor
 from gps_metrics.engine.executors.plain import plain_logits
 from gps_metrics.engine.numerics.unembedding import logits_of, require_finite
 from gps_metrics.engine.request import (
     FINAL_STATE,
     Edit,
     Executor,
+    KeptEdges,
     Needs,
     Pattern,
     Prompt,
@@ -33,6 +46,9 @@ SAMPLE_TOKENS = 10
 _LOGITS_COMPARED = 256
 # The rounding error that is allowed, as a share of the spread of what is compared.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
+# A cut's rounding may be this many times that of a pass with all edges kept, plus this share of
+# the spread.
+_ROUNDINGS, _LEAST_ROUNDING = 3, 1e-5
 
 
 class SelfCheck:
@@ -101,26 +117,50 @@ class SelfCheck:
         subject = f"its results for {type(site).__name__}"
         self._require_close(result(executor), result(self._general), subject)
 
-    def edges(self, wiring: Wiring) -> None:
-        """All edges give the model's own run, and none, or none to the output, the donor's."""
-        ablated, at_every_token = wiring.outputs([self._donor]), torch.ones(1, len(self._target))
-        every_edge = torch.ones(wiring.graph.exists.shape)
-        # Only this one needs the sources to add up, since without edges they do not change.
-        all_but_the_last = every_edge.index_fill(0, torch.tensor([len(every_edge) - 1]), 0)
-        trials = {
-            every_edge: self._target,
-            all_but_the_last: self._donor,
-            0 * every_edge: self._donor,
-        }
-        for kept, prompt in trials.items():
-            (states,) = wiring.final_states([self._target], Ablation(ablated, at_every_token, kept))
-            expected = plain_logits(self._module, prompt, len(prompt))[:, self._compared_tokens]
-            found = logits_of(self._probe, states, self._compared_tokens)
-            self._require_close(found, expected, "its logits, taken as a sum over edges,")
+    def samples(self, site: Site) -> dict[Place, Tensor]:
+        """What the places of that kind of site have in the sample prompt, as [token, feature]."""
+        wholes = list(map(Whole.around, self._in_every_layer(site)))
+        runs, tokens = self._runs(self._general, wholes), range(len(self._target))
+        tap_of = self._layout.tap
+        return {tap_of(each).place: runs.read(self._target, each, tokens) for each in wholes}
 
-    def width_of(self, site: Site) -> int:
-        """How many numbers the site has at a token."""
-        return self._runs(self._general, [site]).read(self._target, site, [0]).shape[1]
+    def edges(self, executor: EdgeExecutor) -> None:
+        """Cutting edges gives what the general executor gives, where that can say the same.
+
+        All the edges into a target are that target, and all those from a source are that source.
+        """
+        graph, tokens = executor.graph, range(len(self._target))
+        sources = [Embed(), *as_sites(graph.sources[1:])]
+        targets = [*as_sites(graph.targets[:-1]), ResidPost(len(self._layout.blocks) - 1)]
+        runs = self._runs(executor, [*sources, *targets])
+        from_donor = self._from_donor(runs, sources, tokens)
+
+        def cut(sites: Collection[Site]) -> Tensor:
+            """The logits, with all the edges into those sites and from them cut."""
+            rows, columns = (
+                torch.tensor([float(each not in sites) for each in ends])
+                for ends in (targets, sources)
+            )
+            return self._patched(runs, from_donor, kept_edges=partial(torch.outer, rows, columns))[
+                0
+            ]
+
+        (intact,), all_kept = self._patched(runs, []), cut(())
+        self._require_close(all_kept, intact, "its logits, taken as a sum over edges,")
+        # Every other head, so that one which got its neighbour's input would show.
+        trials: dict[str, Sequence[Site]] = {
+            f"into its {kind.__name__}": [t for t in targets if type(t) is kind and t.part % 2 == 0]
+            for kind in (Query, Key, Value, MlpIn, ResidPost)
+        }
+        trials["from its heads and MLPs"] = sources[1::2]
+        for name, sites in trials.items():
+            (patched,) = self._patched(runs, self._from_donor(runs, sites, tokens))
+            by_edges, subject = cut(set(sites)), f"its logits without the edges {name}"
+            self._require_close(by_edges, patched, subject)
+            # The tolerance alone would let a cut pass that does nothing, if it should do little.
+            allowed = _distance(patched, intact) / 2 + _ROUNDINGS * _distance(all_kept, intact)
+            if not _distance(by_edges, patched) <= allowed + _LEAST_ROUNDING * intact.std():
+                raise Unsupported(f"{subject} do not move as they should in a trial")
 
     def _require_same_effect(
         self,
@@ -132,8 +172,8 @@ class SelfCheck:
     ) -> None:
         runs = self._runs(executor, [*sites, *others])
         edits = [self._from_donor(runs, group, tokens) for group in (sites, others)]
-        found, expected = self._patched(runs, *edits)
-        self._require_close(found, expected, subject)
+        logits, expected = self._patched(runs, *edits)
+        self._require_close(logits, expected, subject)
 
     def _in_every_layer(self, site: Site) -> list[Site]:
         sites = []
@@ -150,10 +190,13 @@ class SelfCheck:
     def _from_donor(self, runs: Runs, sites: Sequence[Site], tokens: Sequence[int]) -> list[Edit]:
         return [Edit(site, tokens, runs.read(self._donor, site, tokens)) for site in sites]
 
-    def _patched(self, runs: Runs, *patches: Sequence[Edit]) -> list[Tensor]:
+    def _patched(
+        self, runs: Runs, *patches: Sequence[Edit], kept_edges: KeptEdges | None = None
+    ) -> list[Tensor]:
         """The target's logits under each patch, from the edited token on."""
         reached = Readout(FINAL_STATE, range(self._edited[0], len(self._target)))
-        return self._logits(runs, [Request(self._target, [reached], edits) for edits in patches])
+        request = partial(Request, self._target, [reached], kept_edges=kept_edges)
+        return self._logits(runs, list(map(request, patches)))
 
     def _patterns(self, executor: Executor, heads: Sequence[Site]) -> Tensor:
         readouts = [Readout(head, self._edited) for head in heads]
@@ -164,7 +207,12 @@ class SelfCheck:
         answers = runs.answer(requests)
         return [logits_of(self._probe, states, self._compared_tokens) for (states,) in answers]
 
-    def _require_close(self, found: Tensor, expected: Tensor, subject: str) -> None:
-        error, spread = (found - expected).square().mean().sqrt(), expected.std(dim=1).max()
+    def _require_close(self, logits: Tensor, expected: Tensor, subject: str) -> None:
+        error, spread = _distance(logits, expected), expected.std(dim=1).max()
         if not error <= _TOLERANCE[self._module.dtype] * spread:
             raise Unsupported(f"{subject} are off by {error:.2g} in a trial")
+
+
+def _distance(logits: Tensor, others: Tensor) -> Tensor:
+    """The root mean square of their difference."""
+    return (logits - others).square().mean().sqrt()

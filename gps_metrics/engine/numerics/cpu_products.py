@@ -15,9 +15,13 @@ from torch.nn import Parameter
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()
-_IS_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+_CPU = torch.cpu.get_capabilities()
+HAS_BFLOAT16 = bool(_CPU.get("avx512_bf16") or _CPU.get("amx_tile"))
+# That operator is private. Without it, products are only slower.
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
+    torch.ops.mkldnn, "_linear_pointwise"
+)
+_IS_INTEL = "Intel" in _CPU.get("cpu_name", "")
 # Only where the default leaves AVX-512 unused is oneDNN also faster for a transposed weight.
 _ONEDNN_FOR_TRANSPOSED = not _IS_INTEL and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _SMALLEST_WEIGHT = 2**16

@@ -7,64 +7,71 @@ from typing import Any
 import torch
 from transformers.utils import logging
 
+from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.numerics.cpu_products import faster_products
+from gps_metrics.engine.request import Unsupported
 
 
 @contextmanager
 def measuring(module: Any, gradients: bool = False) -> Iterator[None]:
-    """Run without dropout and at full precision. `gradients` reach activations, never weights."""
-    with ExitStack() as undo:
-        for part in module.modules():
-            if part.training:
-                undo.callback(setattr, part, "training", True)
-                part.training = False
-        for weight in module.parameters() if gradients else ():
-            undo.callback(weight.requires_grad_, weight.requires_grad)
-            weight.requires_grad_(False)
-        with torch.set_grad_enabled(gradients), full_precision(), faster_products(module):
-            yield
+    """Run without dropout and at full precision, whatever the caller's modes.
+
+    `gradients` reach activations, and never weights.
+    """
+    with ExitStack() as modes:
+        if torch.is_inference_mode_enabled():
+            modes.enter_context(torch.inference_mode(False))
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            modes.enter_context(torch.autocast(device, enabled=False))
+        with Temporary() as temporary:
+            for part in module.modules():
+                if part.training:
+                    temporary.set(part, "training", False)
+            if gradients:
+                _freeze_weights(temporary, module)
+            temporary.on_exit(torch.set_grad_enabled, torch.is_grad_enabled())
+            torch.set_grad_enabled(gradients)
+            _use_full_precision(temporary)
+            with faster_products(module):
+                yield
 
 
 @contextmanager
 def eager_attention(module: Any) -> Iterator[None]:
-    """Use the one kernel that has explicit masks and patterns.
-
-    TransformerLens rounds as it does.
-    """
+    """Use the one kernel that has explicit masks and patterns. TransformerLens rounds alike."""
     config = module.config.get_text_config()
-    own_kernel = config._attn_implementation
-    try:
+    with Temporary() as temporary:
+        temporary.on_exit(setattr, config, "_attn_implementation", config._attn_implementation)
         config._attn_implementation = "eager"
         yield
-    finally:
-        config._attn_implementation = own_kernel
 
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
     """Keep transformers' log to errors, and restore its level even if an import has changed it."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
+    with Temporary() as temporary:
+        temporary.on_exit(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
         yield
-    finally:
-        logging.set_verbosity(verbosity)
 
 
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """Turn off TF32, shortened bfloat16 sums and autocast, which other code may have turned on."""
+def _freeze_weights(temporary: Temporary, module: Any) -> None:
+    for weight in module.parameters():
+        if weight.is_inference():
+            raise Unsupported("its weights were made under inference_mode, and bear no gradients")
+        temporary.on_exit(weight.requires_grad_, weight.requires_grad)
+        weight.requires_grad_(False)
+
+
+def _use_full_precision(temporary: Temporary) -> None:
+    """Turn off TF32 and shortened bfloat16 sums, which other code may have turned on."""
     backends: Any = torch.backends
-    with ExitStack() as undo:
-        for products in (backends.cuda.matmul, backends.mkldnn.matmul):
-            undo.callback(setattr, products, "fp32_precision", products.fp32_precision)
-        # torch has two switches for TF32. While they disagree, it refuses to read the older one.
-        with suppress(RuntimeError):
-            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        torch.set_float32_matmul_precision("highest")
-        cuda, short_sums = backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"
-        undo.callback(setattr, cuda, short_sums, getattr(cuda, short_sums))
-        setattr(cuda, short_sums, False)
-        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-            undo.enter_context(torch.autocast(device, enabled=False))
-        yield
+    for products in (backends.cuda.matmul, backends.mkldnn.matmul):
+        temporary.on_exit(setattr, products, "fp32_precision", products.fp32_precision)
+    # torch has two switches for TF32. While they disagree, it refuses to read the older one.
+    with suppress(RuntimeError):
+        temporary.on_exit(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    torch.set_float32_matmul_precision("highest")
+    cuda, short_sums = backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"
+    temporary.on_exit(setattr, cuda, short_sums, getattr(cuda, short_sums))
+    setattr(cuda, short_sums, False)

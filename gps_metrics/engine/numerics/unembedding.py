@@ -1,12 +1,14 @@
 """From final states to logits, in float32: bfloat16 logits step by 0.125."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.engine.anatomy.probe import Probe
+from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.anatomy.user_hooks import has_hooks, has_own_forward
 from gps_metrics.engine.numerics.cpu_products import float32_linear
 
@@ -28,15 +30,17 @@ def logits_of(probe: Probe, states: Tensor, tokens: list[int] | None = None) -> 
     return probe.finish_logits(output).cpu()
 
 
-def product_in_float32(unembedding: nn.Module) -> AbstractContextManager[Any]:
+@contextmanager
+def product_in_float32(unembedding: nn.Module) -> Iterator[None]:
     """Have the unembedding redo its product in float32, before the user's hooks see it."""
 
     def redo(layer: Any, inputs: tuple[Tensor], _: Tensor) -> Tensor:
         return float32_linear(inputs[0].to(layer.weight.device), layer.weight, layer.bias)
 
-    if not _is_a_product(unembedding):
-        return nullcontext()
-    return unembedding.register_forward_hook(redo, prepend=True)
+    with Temporary() as temporary:
+        if _is_a_product(unembedding):
+            temporary.hook(unembedding, redo, first=True)
+        yield
 
 
 def require_finite(values: Tensor, subject: str) -> Tensor:

@@ -1,34 +1,37 @@
 """A pair as one model reads it: its prompts, its answers and its positions, as tokens."""
 
 import copy
+import warnings
+from collections.abc import Sequence
 from functools import cached_property
-from itertools import groupby
 
-from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.errors import CircuitError, CircuitWarning
 from gps_metrics.data.inputs.pairs import Answer, Pair, Side, Span, TokenId, each_of
-from gps_metrics.data.inputs.writing_systems import WORD
 from gps_metrics.data.sites import Position
+from gps_metrics.engine.model_edits import ModelEdit, with_edits
 from gps_metrics.engine.request import Prompt
-from gps_metrics.engine.text.positions import Positions, count_shared, is_by_index
+from gps_metrics.engine.text.positions import Positions, count_shared, is_an_index
 from gps_metrics.engine.text.tokens import Encoded, Encoder
 
 
-class Item:
-    """A pair under the `name` that measurements give it. Token indices count an added BOS."""
+class EncodedPair:
+    """An item: a pair, under the `name` that measurements give it. Indices count an added BOS."""
 
-    def __init__(self, name: str, pair: Pair, encoder: Encoder) -> None:
-        self.name, self.pair, self._encoder = name, pair, encoder
+    def __init__(
+        self, name: str, pair: Pair, encoder: Encoder, edits: Sequence[ModelEdit] = ()
+    ) -> None:
+        self.name, self.pair, self._encoder, self._edits = name, pair, encoder, edits
         self._encoded: dict[Side, Encoded] = {}
-        self._found: dict[tuple[Position, Side], list[int]] = {}
+        self._positions: dict[Side, Positions] = {}
+        self._prompts: dict[Side, Prompt] = {}
         self._continuations: dict[str, Prompt | None] = {}
-        # Where a prompt is another item's, that item and its side.
-        self._borrowed: dict[Side, tuple[Item, Side]] = {}
 
-    def against(self, donor: "Item", side: Side) -> "Item":
+    def against(self, donor: "EncodedPair", side: Side) -> "EncodedPair":
         """This item with another's prompt, and its positions, in place of its corrupted one."""
         item = copy.copy(self)
-        item._encoded, item._found = {"corrupted": donor._encode(side)}, {}
-        item._borrowed = {"clean": (self, "clean"), "corrupted": (donor, side)}
+        item._positions = {"clean": self.positions("clean"), "corrupted": donor.positions(side)}
+        item._prompts = {}
+        vars(item).pop("shared", None)
         return item
 
     @property
@@ -41,21 +44,23 @@ class Item:
         return CircuitError(f"{self.subject}: {problem}")
 
     def prompt(self, side: Side) -> Prompt:
-        """The tokens of its clean or its corrupted prompt."""
-        return self._encode(side).tokens
+        """What the model runs for its clean or its corrupted prompt."""
+        if side not in self._prompts:
+            self._prompts[side] = with_edits(self._edits, self.positions(side))
+        return self._prompts[side]
 
-    def text(self, side: Side) -> str:
-        """That prompt as it is written."""
-        return self._encode(side).text
+    def encoded(self, side: Side) -> Encoded:
+        """That prompt's text, and its plain tokens."""
+        return self.positions(side).encoded
 
     @cached_property
     def shared(self) -> int:
-        """How many tokens the two prompts start with in common."""
+        """How many tokens the two prompts start with in common, and with the same edits."""
         return count_shared(self.prompt("clean"), self.prompt("corrupted"))
 
     def unknown_text(self, side: Side) -> str | None:
         """The first part of the prompt that the tokenizer has no token for."""
-        encoded, tokenizer = self._encode(side), self._encoder.tokenizer
+        encoded, tokenizer = self.encoded(side), self._encoder.tokenizer
         unknown = tokenizer.unk_token_id
         texts = (encoded.text_of(i, i).strip() for i in encoded.own if encoded.tokens[i] == unknown)
         return next((text for text in texts if text != tokenizer.unk_token), None)
@@ -98,7 +103,7 @@ class Item:
                 f"{side} prompt's {len(prompt)} run past the {context} that the model reads. "
                 "Shorten one of them."
             )
-        return prompt + tokens[:-1]
+        return with_edits(self._edits, self.positions(side), forced=tokens[:-1])
 
     def _continuation(self, answer: Answer, role: str) -> Prompt:
         """The tokens that spell it after the clean prompt. Errors call it the `role`."""
@@ -130,60 +135,49 @@ class Item:
     def _pieces(self, tokens: Prompt) -> list[str]:
         return [self._encoder.decode((token,)) for token in tokens]
 
-    def require_aligned(self, position: Position) -> None:
+    def require_same_place(self, position: Position) -> None:
         """Raise unless the position means the same place in both prompts."""
         lengths = len(self.prompt("clean")), len(self.prompt("corrupted"))
-        if is_by_index(position) and lengths[0] != lengths[1]:
+        if is_an_index(position) and lengths[0] != lengths[1]:
             raise self.error(
                 f"its prompts have {lengths[0]} and {lengths[1]} tokens, and at={position!r} needs "
-                "equal lengths. Make them equal, or use a named position; or, for a circuit, "
-                'ablate it to="mean".'
+                "equal lengths. Make them equal, or use a named position."
             )
 
     def indices(self, position: Position, side: Side) -> list[int]:
-        """The tokens that an experiment at this position uses: a word's last, or else "all"."""
-        if position == "all":
-            return list(self._encode(side).own)
-        return self.tokens_at(position, side)[-1:]
+        """The tokens that an experiment at this position uses."""
+        return self.positions(side).indices(position)
 
     def tokens_at(self, position: Position, side: Side) -> list[int]:
         """Every token of the word at a position."""
-        if (position, side) not in self._found:
-            self._found[position, side] = self.positions(side).tokens_at(position)
-        return self._found[position, side]
+        return self.positions(side).tokens_at(position)
 
     def span_at(self, position: Position, side: Side) -> Span:
         """The characters of the tokens at a position."""
         tokens = self.tokens_at(position, side)
-        return self._encode(side).span_of(tokens[0], tokens[-1])
+        return self.encoded(side).span_of(tokens[0], tokens[-1])
 
     def pieces_at(self, position: Position, side: Side) -> list[str]:
         """The text of each token of the word at a position, for reports."""
-        prompt = self.prompt(side)
+        prompt = self.encoded(side).tokens
         return [self._encoder.decode((prompt[i],)) for i in self.tokens_at(position, side)]
 
     def words(self, side: Side, start: int) -> list[tuple[str, list[int]]]:
         """The prompt's words with their tokens. What precedes the character `start` is one word."""
-        encoded = self._encode(side)
-        words = WORD.finditer(encoded.text)
-        start_of_word = {at: word.start() for word in words for at in range(*word.span())}
-
-        def word_of(token: int) -> int | None:
-            last = encoded.span_of(token, token).end - 1
-            return None if last < start else start_of_word.get(last, last)
-
-        found = [("(BOS)", [0])] if encoded.own.start else []
-        for word, group in groupby(encoded.own, word_of):
-            tokens = list(group)
-            spelt = encoded.text_of(tokens[0], tokens[-1])
-            label = "(earlier text)" if word is None else spelt.strip() or repr(spelt)
-            found.append((label, tokens))
-        return found
+        encoded = self.encoded(side)
+        earlier = [index for index in encoded.own if encoded.span_of(index, index).end <= start]
+        labelled = [("(BOS)", [0])] if encoded.own.start else []
+        labelled += [("(earlier text)", earlier)] if earlier else []
+        for word in encoded.words_within(encoded.own[len(earlier) :]):
+            label = encoded.word_text(word) or repr(encoded.text_of(word[0], word[-1]))
+            labelled.append((label, list(word)))
+        return labelled
 
     def positions(self, side: Side) -> Positions:
-        """What finds positions in that prompt, and knows its text."""
-        owner, owners_side = self._borrowed.get(side, (self, side))
-        return Positions(owner.pair, owners_side, owner._encode, owner.error)
+        """What finds positions in that prompt."""
+        if side not in self._positions:
+            self._positions[side] = Positions(self.pair, side, self._encode, self.error)
+        return self._positions[side]
 
     def _encode(self, side: Side) -> Encoded:
         if side not in self._encoded:
@@ -210,3 +204,15 @@ class Item:
                 f" embeddings for {self._encoder.vocabulary}. Use the tokenizer that the model was"
                 " trained with."
             )
+
+
+def and_more_pairs(count: int) -> str:
+    """What follows a message about one pair, if `count` others have the same fault."""
+    return f" ({count} more pairs likewise.)" if count else ""
+
+
+def warn_about(items: Sequence[EncodedPair], problem: str) -> None:
+    """One warning, which names the first of the items, if there are any."""
+    if items:
+        more = and_more_pairs(len(items) - 1)
+        warnings.warn(f"{items[0].subject}: {problem}{more}", CircuitWarning, stacklevel=2)

@@ -1,22 +1,29 @@
-"""From a position, such as "last", "S1+1" or "before verb", to its tokens in a prompt."""
+"""From a position, such as "last", "S1+1", "all of S1" or "before verb", to its tokens."""
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
 from numbers import Integral
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.inputs.pairs import RESERVED_POSITIONS, Pair, Place, Side, Span, find_word
+from gps_metrics.data.inputs.pairs import RESERVED_POSITIONS, Location, Pair, Side, Span, find_word
 from gps_metrics.data.sites import Position
 from gps_metrics.engine.request import Prompt
 from gps_metrics.engine.text.tokens import Encoded
 
 _WITH_OFFSET = re.compile(r"(?P<anchor>.+?) *(?P<sign>[+-]) *(?P<distance>\d+)")
-_BEFORE = "before "
+_BEFORE, _ALL_OF = "before ", "all of "
 
 
-def is_by_index(position: Position) -> bool:
-    """An index, or "all", means the same place in two prompts only if they are equally long."""
-    return position == "all" or not isinstance(position, str)
+def is_an_index(position: Position) -> bool:
+    """An index means the same place in two prompts only if they are equally long."""
+    return not isinstance(position, str)
+
+
+def has_several_tokens(position: Position) -> bool:
+    """Whether a position can stand for more than one."""
+    return position == "all" or str(position).startswith(_ALL_OF)
 
 
 def count_shared(first: Prompt, second: Prompt) -> int:
@@ -40,9 +47,31 @@ class Positions:
     ) -> None:
         self._pair, self._side, self._encode, self._error = pair, side, encode, error
         self.encoded = encode(side)
+        self._tokens_at: dict[Position, list[int]] = {}
+
+    def indices(self, position: Position) -> list[int]:
+        """The tokens that an experiment at this position uses. Of a word, that is its last."""
+        if position == "all":
+            return list(self.encoded.own)
+        is_whole = has_several_tokens(position) and position not in self._pair.positions
+        return self.tokens_at(position) if is_whole else self.tokens_at(position)[-1:]
 
     def tokens_at(self, position: Position) -> list[int]:
         """Every token of the word at a position."""
+        if position not in self._tokens_at:
+            self._tokens_at[position] = self._find(position)
+        return self._tokens_at[position]
+
+    @cached_property
+    def named(self) -> dict[str, list[int]]:
+        """The tokens of each of the pair's positions that this prompt has."""
+        tokens_by_name = {}
+        for name in self._pair.positions:
+            with suppress(CircuitError):  # such as a region that is empty in one condition
+                tokens_by_name[name] = self.tokens_at(name)
+        return tokens_by_name
+
+    def _find(self, position: Position) -> list[int]:
         if not isinstance(position, str):
             return self._tokens_of(position)
         if position == "last":
@@ -55,6 +84,8 @@ class Positions:
             return [self._beside(with_offset)]
         if position.startswith(_BEFORE):
             return [self._before(position.removeprefix(_BEFORE))]
+        if position.startswith(_ALL_OF):
+            return self.tokens_at(position.removeprefix(_ALL_OF))
         names = ", ".join([*self._pair.positions, *RESERVED_POSITIONS])
         raise self._error(f'it has no position "{position}". Use a token index or one of: {names}.')
 
@@ -66,8 +97,11 @@ class Positions:
 
     def span_of(self, position: Position) -> Span | None:
         """The characters that a position names, if it is given by characters or as a word."""
-        if not isinstance(position, str) or position not in self._pair.positions:
+        if not isinstance(position, str):
             return None
+        if position not in self._pair.positions:
+            name = position.removeprefix(_ALL_OF)
+            return self.span_of(name) if name != position else None
         place = self._pair.place(position, self._side)
         if isinstance(place, str):
             try:
@@ -117,7 +151,7 @@ class Positions:
             )
         return self._tokens_of(span or self._pair.place(name, self._side))
 
-    def _tokens_of(self, place: Place) -> list[int]:
+    def _tokens_of(self, place: Location) -> list[int]:
         """The tokens that a span touches, or the one at an index into the prompt's own tokens."""
         own, tokens = self.encoded.own, []
         if isinstance(place, Span):

@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, cycle, islice
+from itertools import chain, cycle, groupby, islice
 from typing import Any
 
 import numpy as np
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Span
+from gps_metrics.data.inputs.writing_systems import WORD
 from gps_metrics.engine.request import Prompt
 
 _SAMPLE_TEXT = "The old man saw three boats, and she counted more on a lake."
@@ -39,6 +40,28 @@ class Encoded:
         """The characters of the tokens from `first` through `last`, as text."""
         span = self.span_of(first, last)
         return self.text[span.start : span.end]
+
+    @cached_property
+    def words(self) -> list[range]:
+        """The token indices of each word. A punctuation mark counts as one."""
+        spans = [word.span() for word in WORD.finditer(self.text)]
+        start_of_word = {at: start for start, end in spans for at in range(start, end)}
+
+        def word_of(index: int) -> int:
+            last_character = self.span_of(index, index).end - 1
+            return start_of_word.get(last_character, last_character)
+
+        groups = [list(indices) for _, indices in groupby(self.own, word_of)]
+        return [range(indices[0], indices[-1] + 1) for indices in groups]
+
+    def words_within(self, tokens: range) -> list[range]:
+        """`words`, cut down to those tokens."""
+        parts = (range(max(w.start, tokens.start), min(w.stop, tokens.stop)) for w in self.words)
+        return list(filter(None, parts))
+
+    def word_text(self, word: range) -> str:
+        """The text of those tokens, without the space around it."""
+        return self.text_of(word[0], word[-1]).strip()
 
     def is_a_space(self, index: int) -> bool:
         """Whether that token is a space and no more. Some tokenizers give it no characters."""

@@ -1,7 +1,7 @@
 """Tests of a circuit, after Wang et al. 2022 (arXiv 2211.00593) and Shi et al. 2024 (2410.13032).
 
 Each is a share of the gap between the intact model's score and the empty circuit's, in which all
-is ablated. `to`, `over` and `metric` are as in `ablate`.
+is ablated.
 """
 
 import random
@@ -15,9 +15,9 @@ from gps_metrics.data.results.measurement import SEED, Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.engine.model import Model
 from gps_metrics.experiments.circuits.random_circuits import random_circuits
-from gps_metrics.experiments.circuits.remainders import NOTHING, Remainder, Trial
+from gps_metrics.experiments.circuits.remainders import NOTHING, CircuitAblations, Remainder
 from gps_metrics.experiments.controls import DRAWS
-from gps_metrics.experiments.harness.values import Fill
+from gps_metrics.experiments.harness.values.choosing import Fill
 from gps_metrics.experiments.metrics.predictions import Metric
 
 Parts = Iterable[Part | str]
@@ -37,10 +37,18 @@ def faithfulness_error(
 
     0 is a perfect match, and 1 is as far off as the empty circuit is on average. Errors of both
     signs cancel in `faithfulness`, but not here.
+
+    Args:
+        model: what `load_model` gives.
+        pairs: the items, which should not be those that the circuit was chosen on.
+        circuit: nodes or edges.
+        to: what the parts outside it are ablated to, as in `ablate`.
+        over: the pairs to take a mean over, or to resample from.
+        metric: what a run is scored by; by default the logit difference.
     """
-    trial = Trial(model, pairs, circuit, to, over, metric)
-    intact, empty, alone = trial.scores([NOTHING, Remainder(circuit)])
-    method = f"error per item of {circuit}{trial.how}"
+    ablations = CircuitAblations(model, pairs, circuit, to, over, metric)
+    intact, empty, alone = ablations.scores([NOTHING, Remainder(circuit)])
+    method = f"error per item of {circuit}{ablations.how}"
     return _share(_sizes(alone - intact), _positive(intact - empty), method)
 
 
@@ -55,12 +63,13 @@ def necessity(
 ) -> Measurement:
     """The share of the behaviour that is lost when the circuit is ablated and all else is kept.
 
-    1 is all of it, and 0 none.
+    1 is all of it, and 0 none. `model`, `pairs`, `circuit`, `to`, `over` and `metric` are as in
+    `faithfulness_error`.
     """
-    trial = Trial(model, pairs, circuit, to, over, metric)
-    intact, empty, without = trial.scores([NOTHING, Remainder(circuit, removed=True)])
+    ablations = CircuitAblations(model, pairs, circuit, to, over, metric)
+    intact, empty, without = ablations.scores([NOTHING, Remainder(circuit, removed=True)])
     lost = replace(intact - without, scores=without.scores)
-    return _share(lost, intact - empty, f"lost without {circuit}{trial.how}")
+    return _share(lost, intact - empty, f"lost without {circuit}{ablations.how}")
 
 
 def completeness(
@@ -80,21 +89,28 @@ def completeness(
     It is 1 less the largest difference between the two, so 1 is complete, and a backup that the
     circuit lacks lowers it. The parts taken out are: none, all, each of your `subsets`, and `draws`
     random halves. The method names the worst. Another subset may be worse than any that was tried.
+
+    The same `seed` gives the same halves. `model`, `pairs`, `circuit`, `to`, `over` and `metric`
+    are as in `faithfulness_error`.
     """
-    trial, generator = Trial(model, pairs, circuit, to, over, metric), random.Random(seed)
+    ablations, generator = (
+        CircuitAblations(model, pairs, circuit, to, over, metric),
+        random.Random(seed),
+    )
     halves = [[part for part in circuit if generator.random() < 0.5] for _ in range(draws)]
     given: list[Parts] = [[], circuit, *subsets, *halves]
     tried = [_within(circuit, parts) for parts in given]
     in_circuit = [Remainder(circuit - subset) for subset in tried]
     in_model = [Remainder(subset, removed=True) for subset in tried]
-    intact, empty, *scores = trial.scores([NOTHING, *in_circuit, *in_model])
-    differences = [own - scores[len(tried) + n] for n, own in enumerate(scores[: len(tried)])]
+    intact, empty, *scores = ablations.scores([NOTHING, *in_circuit, *in_model])
+    of_circuit, of_model = scores[: len(tried)], scores[len(tried) :]
+    differences = list(map(Measurement.__sub__, of_circuit, of_model))
     subset, worst = max(zip(tried, differences, strict=True), key=lambda both: abs(both[1].value))
     gap = _positive(intact - empty)
     method = (
         f"completeness of {circuit}, lowest of {len(set(tried))} with {_named(subset)} taken out"
     )
-    return _share(gap - _positive(worst), gap, method + trial.how)
+    return _share(gap - _positive(worst), gap, method + ablations.how)
 
 
 def sweep_parts(
@@ -112,8 +128,9 @@ def sweep_parts(
 
     It is negative for a part that works against the behaviour. `parts` limits the test to
     those. `without` maps a part to others to take out first, such as those that it backs up.
+    `model`, `pairs`, `circuit`, `to`, `over` and `metric` are as in `faithfulness_error`.
     """
-    trial = Trial(model, pairs, circuit, to, over, metric)
+    ablations = CircuitAblations(model, pairs, circuit, to, over, metric)
     given = {
         part: others for key, others in (without or {}).items() for part in _within(circuit, [key])
     }
@@ -122,10 +139,10 @@ def sweep_parts(
         raise CircuitError("There is no part to test. Give a circuit, and any parts=, with some.")
     with_it = {part: circuit - (_within(circuit, given.get(part, ())) - [part]) for part in tested}
     both = [Remainder(each) for part, rest in with_it.items() for each in (rest, rest - [part])]
-    intact, empty, *scores = trial.scores([NOTHING, *both])
+    intact, empty, *scores = ablations.scores([NOTHING, *both])
     gap = intact - empty
     return Sweep(
-        (part, _share(before - after, gap, f"lost from {circuit} without {part}{trial.how}"))
+        (part, _share(before - after, gap, f"lost from {circuit} without {part}{ablations.how}"))
         for part, before, after in zip(with_it, scores[::2], scores[1::2], strict=True)
     )
 
@@ -143,7 +160,8 @@ def minimality(
 ) -> Measurement:
     """How much the circuit's least needed part matters: the smallest in size of `sweep_parts`.
 
-    It is 0 if some part could go. The method names that part.
+    It is 0 if some part could go. The method names that part. `model`, `pairs`, `circuit`, `parts`,
+    `without`, `to`, `over` and `metric` are as in `sweep_parts`.
     """
     lost = sweep_parts(
         model, pairs, circuit, parts=parts, without=without, to=to, over=over, metric=metric
@@ -166,14 +184,15 @@ def against_random(
     """By how much the circuit's `faithfulness_error` is below that of the best random circuit.
 
     There are `draws` of those, from `random_circuits`. Above 0 the circuit beats them all, which
-    one more random circuit would do once in `draws + 1` times.
+    one more random circuit would do once in `draws + 1` times. The same `seed` gives the same
+    draws. `model`, `pairs`, `circuit`, `to`, `over` and `metric` are as in `faithfulness_error`.
     """
-    trial = Trial(model, pairs, circuit, to, over, metric)
+    ablations = CircuitAblations(model, pairs, circuit, to, over, metric)
     others = random_circuits(model, circuit, draws=draws, seed=seed)
-    intact, empty, *scores = trial.scores([NOTHING, *map(Remainder, [circuit, *others])])
-    own, *of_others = (_sizes(each - intact) for each in scores)
-    method = f"error of the best of {draws} random circuits, less that of {circuit}{trial.how}"
-    return _share(min(of_others, key=float) - own, _positive(intact - empty), method)
+    intact, empty, *scores = ablations.scores([NOTHING, *map(Remainder, [circuit, *others])])
+    of_circuit, *of_others = (_sizes(each - intact) for each in scores)
+    method = f"error of the best of {draws} random circuits, less that of {circuit}{ablations.how}"
+    return _share(min(of_others, key=float) - of_circuit, _positive(intact - empty), method)
 
 
 def require_gap(gap: Measurement) -> None:
@@ -201,13 +220,13 @@ def _positive(measured: Measurement) -> Measurement:
 
 def _within(circuit: Circuit, parts: Parts) -> Circuit:
     """The circuit's parts that these name. A node need not be named with its position."""
-    found: list[Part] = []
+    named: list[Part] = []
     for part in as_parts(parts):
-        matches = [own for own in circuit if str(part) in (str(own), str(own).partition("@")[0])]
+        matches = [its for its in circuit if str(part) in (str(its), str(its).partition("@")[0])]
         if not matches:
             raise CircuitError(f"{part} is not in the circuit. Name only parts of it.")
-        found += matches
-    return Circuit(found)
+        named += matches
+    return Circuit(named)
 
 
 def _named(subset: Circuit) -> str:

@@ -23,17 +23,18 @@ def random_circuits(
 
     Its layers move to random ones, in the same order, and its heads to random ones of their layer.
     That is a harder control than random edges, which seldom join the input to the output. A draw
-    may share parts with `like`, but is never the same. The same `seed` gives the same draws.
+    may share parts with `like`, but is never the same. There are `draws` of them, in `model`, and
+    the same `seed` gives the same ones.
     """
     require_circuit(model, like)
     if not is_a_count(draws):
         raise CircuitError(f"draws={draws!r} is not a number of draws. Use 1 or more.")
-    generator, found = random.Random(seed), []
+    generator, circuits = random.Random(seed), []
     for _ in range(draws * _ATTEMPTS_PER_DRAW):
         if (drawn := _moved(model, like, generator)) != like:
-            found.append(drawn)
-        if len(found) == draws:
-            return found
+            circuits.append(drawn)
+        if len(circuits) == draws:
+            return circuits
     raise Inconclusive("The circuit fills its model, so there are no others of its shape to draw.")
 
 

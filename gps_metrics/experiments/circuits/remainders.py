@@ -1,30 +1,23 @@
 """Scoring items with only a circuit left in the model, or with a circuit taken out of it."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
+
+from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.circuits import Circuit, GraphShape
-from gps_metrics.data.results.measurement import Measurement, Scores
-from gps_metrics.data.sites import Site
+from gps_metrics.data.results.measurement import Measurement
+from gps_metrics.data.sites import Embed, Head, Site
 from gps_metrics.engine.model import Model
-from gps_metrics.engine.request import Edit, Runs
-from gps_metrics.engine.text.items import Item
-from gps_metrics.experiments.circuits.edge_runs import EdgeRuns
-from gps_metrics.experiments.harness.arguments import check, require_model
-from gps_metrics.experiments.harness.loop import contents, intervene, progress_bar
-from gps_metrics.experiments.harness.values import (
-    DESCRIPTIONS,
-    Fill,
-    Filling,
-    filling_for,
-    require_fill,
-)
-from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
+from gps_metrics.engine.request import Whole
+from gps_metrics.experiments.harness.ablations import Ablations
+from gps_metrics.experiments.harness.arguments import require_model
+from gps_metrics.experiments.harness.scores import Intervention, Plan
+from gps_metrics.experiments.harness.values.choosing import Fill
+from gps_metrics.experiments.metrics.predictions import Metric
 
 
 class Remainder(NamedTuple):
@@ -56,87 +49,65 @@ def require_circuit(model: Model, circuit: Circuit) -> None:
         model.require_site(node)
 
 
-@dataclass(frozen=True)
-class Trial:
-    """A circuit, and how it is tested: the arguments that all its tests share."""
+def nodes_by_layer(model: Model) -> list[Site]:
+    """Every head and MLP at every token, with a layer's heads as one site."""
+    layers = dict.fromkeys(head.layer for head in model.heads)
+    return [site.at("all") for site in [*(Whole(layer, Head) for layer in layers), *model.mlps]]
 
-    model: Model
-    pairs: Iterable[Pair]
-    circuit: Circuit
-    to: Fill
-    over: Iterable[Pair] | None
-    metric: Metric | None
 
-    def __post_init__(self) -> None:
-        require_circuit(self.model, self.circuit)
-        require_fill(self.to, self.over)
+def sources_of_edges(model: Model) -> list[Site]:
+    """`nodes_by_layer`, and the embedding."""
+    return [Embed().at("all"), *nodes_by_layer(model)]
 
-    @property
-    def how(self) -> str:
-        """How a measurement's method ends."""
-        return f", ablating to {DESCRIPTIONS[self.to]}{scorer_for(self.metric).by_name}"
+
+class CircuitAblations:
+    """The ablations that test a circuit. `to`, `over` and `metric` are as in `ablate`."""
+
+    def __init__(
+        self,
+        model: Model,
+        pairs: Iterable[Pair],
+        circuit: Circuit,
+        to: Fill,
+        over: Iterable[Pair] | None,
+        metric: Metric | None,
+    ) -> None:
+        require_circuit(model, circuit)
+        self._graph = model.graph if circuit.edges else None
+        nodes: list[Site] = [node.at("all") for node in [*model.heads, *model.mlps]]
+        self._sites = sources_of_edges(model) if self._graph else nodes
+        self._ablations = Ablations(
+            model,
+            pairs,
+            self._sites,
+            to,
+            over,
+            metric,
+            named=_placed(circuit),
+            edges=bool(self._graph),
+        )
+        # How a measurement's method ends.
+        self.how = f", ablating {self._ablations.how}"
 
     def scores(self, remainders: Sequence[Remainder]) -> list[Measurement]:
         """The intact model's score on each item, and then the score with each remainder."""
-        items, scorer = self.model.encode(self.pairs), scorer_for(self.metric)
-        distinct = list(dict.fromkeys(remainders))
-        rows = (self._by_edges if self.circuit.edges else self._by_nodes)(items, distinct)
-        row_of = {item.name: row for item, row in zip(items, rows, strict=True)}
-        digests = contents(items)
+        plans = {each: self._plan(*each) for each in remainders}
+        intact, *left = self._ablations.scores(list(plans.values()))
+        left_with = dict(zip(plans, left, strict=True))
+        return [intact, *(left_with[each] for each in remainders)]
 
-        def column(number: int) -> Measurement:
-            scores = {name: Scores(row[0], None, row[number]) for name, row in row_of.items()}
-            by_item = {name: own.patched for name, own in scores.items()}
-            return Measurement(by_item, scorer.unit, scores=scores, _contents=digests)
+    def _plan(self, circuit: Circuit, is_removed: bool) -> Plan:
+        if self._graph is None:
+            return self._ablations.plan(self._sites, _placed(circuit), only=is_removed)
+        in_circuit = partial(self._graph.matrix, self._graph.cells(circuit.edges))
 
-        return [column(0), *(column(1 + distinct.index(each)) for each in remainders)]
+        def kept_edges() -> Tensor:
+            return 1 - in_circuit() if is_removed else in_circuit()
 
-    def _by_edges(self, items: list[Item], remainders: list[Remainder]) -> list[list[float]]:
-        bar = progress_bar("ablating edges", len(items) * len(remainders))
-        with self.model.wired() as wiring, bar:
-            runs = EdgeRuns(self.model, wiring, items, scorer_for(self.metric), self.to, self.over)
-            rows = {item: [runs.intact[item]] for item in runs.items}
-            for batch in runs.batches:
-                for circuit, removed in remainders:
-                    mask = wiring.graph.mask(circuit.edges)
-                    scores = runs.scores(batch, 1 - mask if removed else mask)
-                    for item, score in zip(batch, scores.tolist(), strict=True):
-                        rows[item].append(score)
-                    bar.update(len(batch))
-        return list(rows.values())
-
-    def _by_nodes(self, items: list[Item], remainders: list[Remainder]) -> list[list[float]]:
-        model, scorer = self.model, scorer_for(self.metric)
-        nodes: list[Site] = [node.at("all") for node in [*model.heads, *model.mlps]]
-        placed = [node.position for each in remainders for node in each.circuit.nodes]
-        check(items, ["clean"], [position for position in placed if position is not None], scorer)
-        filling = filling_for(model, items, nodes, self.to, self.over)
-        plans = [partial(_leave, remainder, nodes, filling) for remainder in remainders]
-        return intervene(
-            model,
-            filling.items,
-            ["clean"],
-            "ablating",
-            scorer,
-            plans=plans,
-            sites=nodes,
-            sources=filling.sources,
-        )
+        edits = partial(self._ablations.values.edits, sites=self._sites)
+        return lambda runs, item: Intervention(edits(runs, item), kept_edges)
 
 
-def _leave(
-    remainder: Remainder, nodes: Sequence[Site], filling: Filling, runs: Runs, item: Item
-) -> list[Edit]:
-    """Edits that fill each node at the tokens where it is not part of the remainder."""
-    in_circuit: dict[str, set[int]] = defaultdict(set)
-    for node in remainder.circuit.nodes:
-        position = "all" if node.position is None else node.position
-        in_circuit[node.name].update(item.indices(position, "clean"))
-    tokens, edits = item.indices("all", "clean"), []
-    for node in nodes:
-        own = in_circuit[node.name]
-        rows = [row for row, token in enumerate(tokens) if (token in own) == remainder.removed]
-        if rows:
-            values = filling.values(runs, item, node)
-            edits.append(Edit(node, [tokens[row] for row in rows], values[rows]))
-    return edits
+def _placed(circuit: Circuit) -> list[Site]:
+    """Its nodes, each at every token unless it has a position."""
+    return [node.at("all") if node.position is None else node for node in circuit.nodes]

@@ -8,10 +8,11 @@ import torch
 from torch.nn.functional import normalize
 
 from gps_metrics.data.errors import CircuitError, raise_all
-from gps_metrics.data.inputs.pairs import Side
-from gps_metrics.data.sites import Direction, HeadInput, Position, Site, Sites, as_sites
+from gps_metrics.data.inputs.pairs import Pair, Side
+from gps_metrics.data.inputs.suites import Suite
+from gps_metrics.data.sites import Direction, Position, Site, Sites, as_sites, require_position
 from gps_metrics.engine.model import Model
-from gps_metrics.engine.text.items import Item
+from gps_metrics.engine.text.items import EncodedPair, and_more_pairs
 from gps_metrics.experiments.metrics.scoring import Scorer
 
 # Sites that are patched or ablated together, each with its position.
@@ -34,16 +35,8 @@ def located(model: Model, sites: Sites, at: Position | None) -> Group:
     group = []
     for site in as_sites(sites):
         position = at if site.position is None else site.position
-        if not isinstance(position, str | Integral | None):
-            raise CircuitError(
-                f"{position!r} is not one position. "
-                "For several, list each site as site.at(position)."
-            )
-        model.require_site(site)
-        if isinstance(site.host, HeadInput):
-            raise CircuitError(
-                f"{site.name} can only be the end of a path. Pass it to path_patch as to=."
-            )
+        require_position(position)
+        model.require_editable(site)
         if position is None:
             raise CircuitError(f'{site} has no position. Pass at=, for example at="last".')
         group.append(site.at(position))
@@ -105,7 +98,7 @@ def require_side(argument: str, side: str) -> None:
 
 
 def check(
-    items: Sequence[Item],
+    items: Sequence[EncodedPair],
     sides: Sequence[Side],
     positions: Iterable[Position],
     scorer: Scorer | None = None,
@@ -125,19 +118,27 @@ def check(
     raise_all([messages[0] + and_more_pairs(len(messages) - 1) for messages in alike.values()])
 
 
-def and_more_pairs(count: int) -> str:
-    """What follows a message about one pair, if `count` others have the same fault."""
-    return f" ({count} more pairs likewise.)" if count else ""
-
-
 def _check_item(
-    item: Item, sides: Sequence[Side], positions: Sequence[Position], scorer: Scorer | None
+    item: EncodedPair, sides: Sequence[Side], positions: Sequence[Position], scorer: Scorer | None
 ) -> None:
     for side in sides:
         item.prompt(side)
         for position in positions:
             item.indices(position, side)
             if len(sides) == 2:
-                item.require_aligned(position)
+                item.require_same_place(position)
         if scorer:
             scorer.passes(item, side)
+
+
+def as_pairs(given: Iterable[Pair | str]) -> list[Pair]:
+    """Pairs, of which some may be given as plain sentences."""
+    if isinstance(given, str):
+        raise CircuitError(
+            f"{given!r:.80} is not a list. Put a sentence in one, or read a file with load_pairs "
+            "or load_suite."
+        )
+    if isinstance(given, Suite):
+        raise CircuitError(f"{given.path} is a whole suite. Take conditions from it with .pairs().")
+    listed = [given] if isinstance(given, Pair) else given
+    return [Pair(each) if isinstance(each, str) else each for each in listed]

@@ -8,21 +8,22 @@ from torch import Tensor
 from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Prompt
-from gps_metrics.engine.text.items import Item
-from gps_metrics.experiments.harness import input_warnings as doubts
+from gps_metrics.engine.text.items import EncodedPair
+from gps_metrics.experiments.metrics.impossible_answers import with_impossible_answers
 from gps_metrics.experiments.metrics.log_probs import Outcome, log_probs_of
-from gps_metrics.experiments.metrics.scoring import Pass, Run, Scorer
+from gps_metrics.experiments.metrics.scoring import FinalStates, ScoredPass, Scorer
 
 
 class LogOdds(Scorer):
     """For single tokens that is the logit difference. Several answers count by their mean."""
 
     name, unit, by_name = "logit difference", "logits", ""
+    can_be_flat = False
 
-    def passes(self, item: Item, side: Side) -> list[Pass]:
+    def passes(self, item: EncodedPair, side: Side) -> list[ScoredPass]:
         return forced_passes(item, side, _candidates(item))
 
-    def scores(self, model: Model, runs: Sequence[Run]) -> list[Tensor]:
+    def scores(self, model: Model, runs: Sequence[FinalStates]) -> list[Tensor]:
         longer = [n for n, run in enumerate(runs) if len(run.states) > 1]
         forced = [(runs[n].states, _candidates(runs[n].item)) for n in longer]
         log_probs = dict(zip(longer, forced_log_probs(model, forced), strict=True))
@@ -37,15 +38,17 @@ class LogOdds(Scorer):
             scores.append(values[:n_answers].mean() - values[n_answers:].mean())
         return scores
 
-    def with_impossible_answers(self, model: Model, clean_runs: Sequence[Run]) -> list[Item]:
-        return doubts.with_impossible_answers(model, clean_runs)
+    def with_impossible_answers(
+        self, model: Model, clean_runs: Sequence[FinalStates]
+    ) -> list[EncodedPair]:
+        return with_impossible_answers(model, clean_runs)
 
 
-def forced_passes(item: Item, side: Side, candidates: Sequence[Prompt]) -> list[Pass]:
+def forced_passes(item: EncodedPair, side: Side, candidates: Sequence[Prompt]) -> list[ScoredPass]:
     """Passes that predict each token of each continuation. The first state ends the prompt."""
     last = len(item.prompt(side)) - 1
     return [
-        Pass(item.continued(side, tokens), range(last, last + len(tokens)))
+        ScoredPass(item.continued(side, tokens), range(last, last + len(tokens)))
         for tokens in _needing_a_pass(candidates)
     ]
 
@@ -54,14 +57,16 @@ def forced_log_probs(
     model: Model, asked: Sequence[tuple[Tensor, Sequence[Prompt]]]
 ) -> list[Tensor]:
     """For the states of each run's `forced_passes`, ln P of each of its continuations."""
-    by_token = log_probs_of(model, [(states, _outcomes(own)) for states, own in asked])
+    by_token = log_probs_of(
+        model, [(states, _outcomes(candidates)) for states, candidates in asked]
+    )
     return [
-        torch.stack([part.sum() for part in found.split(list(map(len, candidates)))])
-        for found, (_, candidates) in zip(by_token, asked, strict=True)
+        torch.stack([part.sum() for part in by_run.split(list(map(len, candidates)))])
+        for by_run, (_, candidates) in zip(by_token, asked, strict=True)
     ]
 
 
-def _candidates(item: Item) -> list[Prompt]:
+def _candidates(item: EncodedPair) -> list[Prompt]:
     answers, foils = item.answers_and_foils
     return answers + foils
 

@@ -20,17 +20,19 @@ def log_probs_of(model: Model, asked: Sequence[tuple[Tensor, Sequence[Outcome]]]
     """For each set of states, the natural log probability of each of its outcomes."""
     if not asked:
         return []
-    states = torch.cat([own[[row for row, _ in outcomes]] for own, outcomes in asked])
+    rows = torch.cat([states[[row for row, _ in outcomes]] for states, outcomes in asked])
     tokens = torch.tensor(
         [token for _, outcomes in asked for _, token in outcomes], dtype=torch.long
     )
-    distinct, row_of = _distinct(states)
-    found = torch.empty(len(tokens))
+    distinct, row_of = _distinct(rows)
+    log_probs = torch.empty(len(tokens))
     for start in range(0, len(distinct), ROWS_AT_ONCE):
         logits = model.logits(distinct[start : start + ROWS_AT_ONCE])
         (here,) = torch.where((row_of >= start) & (row_of < start + ROWS_AT_ONCE))
-        found[here] = _picked(model, logits.log_softmax(dim=1), row_of[here] - start, tokens[here])
-    return list(found.split([len(outcomes) for _, outcomes in asked]))
+        log_probs[here] = _picked(
+            model, logits.log_softmax(dim=1), row_of[here] - start, tokens[here]
+        )
+    return list(log_probs.split([len(outcomes) for _, outcomes in asked]))
 
 
 def _distinct(states: Tensor) -> tuple[Tensor, Tensor]:

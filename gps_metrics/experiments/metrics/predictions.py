@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
@@ -10,15 +11,15 @@ from typing import SupportsFloat
 import torch
 from torch import Tensor
 
-from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.errors import CircuitError, CircuitWarning
 from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Prompt
-from gps_metrics.engine.text.items import Item
-from gps_metrics.experiments.harness import input_warnings as doubts
+from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.metrics.answers import LogOdds, forced_log_probs, forced_passes
+from gps_metrics.experiments.metrics.impossible_answers import with_impossible_answers
 from gps_metrics.experiments.metrics.log_probs import ROWS_AT_ONCE
-from gps_metrics.experiments.metrics.scoring import Pass, Run, Scorer
+from gps_metrics.experiments.metrics.scoring import FinalStates, ScoredPass, Scorer
 
 
 class Prediction:
@@ -28,7 +29,11 @@ class Prediction:
     """
 
     def __init__(
-        self, model: Model, run: Run, logits: Callable[[], Tensor], clean: "Prediction | None"
+        self,
+        model: Model,
+        run: FinalStates,
+        logits: Callable[[], Tensor],
+        clean: "Prediction | None",
     ) -> None:
         self._model, self._run, self._item, self._logits = model, run, run.item, logits
         self.pair: Pair = run.item.pair
@@ -71,7 +76,7 @@ class Prediction:
     def _first_tokens(self, field: str) -> list[int]:
         continuations = self._item.continuations(field)
         if max(map(len, continuations)) > 1:
-            doubts.warn_of_first_token(field)
+            _warn_of_first_token(field)
         return [tokens[0] for tokens in continuations]
 
     def _whole(self, field: str) -> Tensor:
@@ -83,36 +88,36 @@ class Prediction:
     @cached_property
     def _forced(self) -> dict[Prompt, Tensor]:
         candidates = _forcible(self._item, self._run.side)
-        (found,) = forced_log_probs(self._model, [(self._run.states, candidates)])
-        return dict(zip(candidates, found, strict=True))
+        (log_probs,) = forced_log_probs(self._model, [(self._run.states, candidates)])
+        return dict(zip(candidates, log_probs, strict=True))
 
 
-def _usable(item: Item, side: Side, field: str) -> list[Prompt]:
+def _usable(item: EncodedPair, side: Side, field: str) -> list[Prompt]:
     """The tokens of each answer or foil, if they can all be run after that prompt."""
     continuations = item.continuations(field)
     item.continued(side, max(continuations, key=len))
     return continuations
 
 
-def _forcible(item: Item, side: Side) -> list[Prompt]:
+def _forcible(item: EncodedPair, side: Side) -> list[Prompt]:
     """The answers and foils that a metric might ask about. A fault in one shows only if it does."""
-    found: list[Prompt] = []
+    forcible: list[Prompt] = []
     for field in ("answer", "foil"):
         with suppress(CircuitError):
-            found += _usable(item, side, field)
-    return found
+            forcible += _usable(item, side, field)
+    return forcible
 
 
 Metric = Callable[[Prediction], SupportsFloat] | Scorer
 
 
 def prob_diff(prediction: Prediction) -> Tensor:
-    """A metric: the answers' total probability minus the foils', from -1 to 1."""
+    """A metric of a `prediction`: the answers' total probability minus the foils', from -1 to 1."""
     return prediction.answer_log_probs.exp().sum() - prediction.foil_log_probs.exp().sum()
 
 
 def kl_from_clean(prediction: Prediction) -> Tensor:
-    """A metric: KL(clean run || this run) of the next token, in nats. It is 0 if they agree."""
+    """A metric: KL(clean run || this `prediction`) of the next token, in nats. 0 is the least."""
     clean = prediction.clean.log_probs
     return (clean.exp() * (clean - prediction.log_probs)).sum()
 
@@ -146,13 +151,15 @@ class _OfPredictions(Scorer):
     def __init__(self, function: Callable[[Prediction], SupportsFloat]) -> None:
         self._function, self.name = function, getattr(function, "__name__", "the metric")
 
-    def passes(self, item: Item, side: Side) -> list[Pass]:
+    def passes(self, item: EncodedPair, side: Side) -> list[ScoredPass]:
         prompt = item.prompt(side)
-        return forced_passes(item, side, _forcible(item, side)) or [Pass(prompt, [len(prompt) - 1])]
+        return forced_passes(item, side, _forcible(item, side)) or [
+            ScoredPass(prompt, [len(prompt) - 1])
+        ]
 
-    def scores(self, model: Model, runs: Sequence[Run]) -> list[Tensor]:
+    def scores(self, model: Model, runs: Sequence[FinalStates]) -> list[Tensor]:
         # Each clean run stands before the others of its item, so blocks are needed in turn.
-        in_order = {id(each): each for run in runs for each in (run.clean or run, run)}
+        in_order = {id(each): each for run in runs for each in (run.clean_run, run)}
         row_of = {key: row for row, key in enumerate(in_order)}
         states = torch.stack([run.states[0] for run in in_order.values()])
 
@@ -160,31 +167,42 @@ class _OfPredictions(Scorer):
         def block(number: int) -> Sequence[Tensor]:
             return model.logits(states[number * ROWS_AT_ONCE :][:ROWS_AT_ONCE]).unbind()
 
-        def logits(run: Run) -> Tensor:
+        def logits(run: FinalStates) -> Tensor:
             number, row = divmod(row_of[id(run)], ROWS_AT_ONCE)
             return block(number)[row]
 
         scores, clean = [], None
         for run in runs:
-            clean_run = run.clean or run
+            clean_run = run.clean_run
             if clean is None or clean._run is not clean_run:
                 clean = Prediction(model, clean_run, partial(logits, clean_run), None)
             scores.append(self._score(run, Prediction(model, run, partial(logits, run), clean)))
         return scores
 
-    def with_impossible_answers(self, model: Model, clean_runs: Sequence[Run]) -> list[Item]:
+    def with_impossible_answers(
+        self, model: Model, clean_runs: Sequence[FinalStates]
+    ) -> list[EncodedPair]:
         goes_by_answers = self._function is prob_diff
-        return doubts.with_impossible_answers(model, clean_runs) if goes_by_answers else []
+        return with_impossible_answers(model, clean_runs) if goes_by_answers else []
 
-    def _score(self, run: Run, prediction: Prediction) -> Tensor:
-        found = self._function(prediction)
+    def _score(self, run: FinalStates, prediction: Prediction) -> Tensor:
+        returned = self._function(prediction)
         try:
-            number = found if isinstance(found, Tensor) else float(found)
+            number = returned if isinstance(returned, Tensor) else float(returned)
             score = torch.as_tensor(number, dtype=torch.double).reshape(())
         except (TypeError, ValueError, RuntimeError):
             score = torch.tensor(math.nan)
         if not score.isfinite():
             raise run.item.error(
-                f"{self.name} gave {found!r:.80}. Have it return one finite number."
+                f"{self.name} gave {returned!r:.80}. Have it return one finite number."
             )
         return score
+
+
+def _warn_of_first_token(field: str) -> None:
+    """Warn that a metric sees only the start of an answer or a foil."""
+    message = (
+        f"A metric reads prediction.{field}, which is only the first of that {field}'s tokens. For "
+        f"all of them, use prediction.{field}_log_probs."
+    )
+    warnings.warn(message, CircuitWarning, stacklevel=4)

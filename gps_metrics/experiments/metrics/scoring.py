@@ -12,10 +12,10 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Prompt
-from gps_metrics.engine.text.items import Item
+from gps_metrics.engine.text.items import EncodedPair
 
 
-class Pass(NamedTuple):
+class ScoredPass(NamedTuple):
     """A prompt, with any tokens that are forced after it, and the states to read in it."""
 
     tokens: Prompt
@@ -23,16 +23,21 @@ class Pass(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
-    """One prompt of an item, patched or not. `states` has the rows of each of its passes in turn.
+class FinalStates:
+    """Of one run of an item's prompt. `states` has the rows of each of its passes in turn.
 
     `clean` is the item's unpatched clean run, unless that is this one, or was not run.
     """
 
-    item: Item
+    item: EncodedPair
     side: Side
-    states: Tensor
-    clean: "Run | None" = None
+    states: Tensor  # [token, feature]
+    clean: "FinalStates | None" = None
+
+    @property
+    def clean_run(self) -> "FinalStates":
+        """What a metric compares it with."""
+        return self.clean or self
 
 
 class Scorer(ABC):
@@ -41,20 +46,22 @@ class Scorer(ABC):
     name: str
     unit: str
     compares_with_clean = False
+    # Whether its gradient can vanish, as at a minimum or where a probability is near 0 or 1.
+    can_be_flat = True
 
     @abstractmethod
-    def passes(self, item: Item, side: Side) -> list[Pass]:
+    def passes(self, item: EncodedPair, side: Side) -> list[ScoredPass]:
         """What scoring that prompt takes. Raises `CircuitError` if the item cannot be scored."""
 
     @abstractmethod
-    def scores(self, model: Model, runs: Sequence[Run]) -> list[Tensor]:
+    def scores(self, model: Model, runs: Sequence[FinalStates]) -> list[Tensor]:
         """Each run's score. It has a gradient if the run's states have one."""
 
     def without_edits(self) -> "Scorer":
         """The same, for runs that nothing edits. Its passes may end before their prompts do."""
         return self
 
-    def differentiable_scores(self, model: Model, runs: Sequence[Run]) -> Tensor:
+    def differentiable_scores(self, model: Model, runs: Sequence[FinalStates]) -> Tensor:
         """`scores` as one tensor, of runs whose states have gradients."""
         no_gradient = CircuitError(
             f"{self.name} has no gradient. Compute it from the prediction's tensors with torch, "
@@ -70,10 +77,12 @@ class Scorer(ABC):
             raise no_gradient
         return scores
 
-    def warn(self, items: Sequence[Item], sides: Sequence[Side]) -> None:  # noqa: B027
+    def warn(self, items: Sequence[EncodedPair], sides: Sequence[Side]) -> None:  # noqa: B027
         """Warn if the scores of those prompts would not mean what the metric's name says."""
 
-    def with_impossible_answers(self, model: Model, clean_runs: Sequence[Run]) -> list[Item]:
+    def with_impossible_answers(
+        self, model: Model, clean_runs: Sequence[FinalStates]
+    ) -> list[EncodedPair]:
         """The items whose answers the model rules out, if the metric goes by answers."""
         return []
 

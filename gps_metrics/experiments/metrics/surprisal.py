@@ -11,11 +11,10 @@ from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.inputs.writing_systems import WORD
 from gps_metrics.data.sites import Position
 from gps_metrics.engine.model import Model
-from gps_metrics.engine.text.items import Item
+from gps_metrics.engine.text.items import EncodedPair, warn_about
 from gps_metrics.engine.text.tokens import Encoded
-from gps_metrics.experiments.harness import input_warnings as doubts
 from gps_metrics.experiments.metrics.log_probs import NO_SPACE, WORD_BOUNDARY, Outcome, log_probs_of
-from gps_metrics.experiments.metrics.scoring import Pass, Run, Scorer
+from gps_metrics.experiments.metrics.scoring import FinalStates, ScoredPass, Scorer
 
 BOS_REMEDY = "Load the model with bos=True, or --circuit-bos=yes."
 
@@ -25,6 +24,10 @@ def surprisal_of(position: Position = "all", *, whole_word: bool = False) -> Sco
 
     It is higher where the model expects the words less. A word is predicted at the token before
     it, so only sites at "before NAME" or earlier can change how its first token is expected.
+
+    Args:
+        position: one of the pairs', which may be several words long, or "all".
+        whole_word: as in `surprisal`.
     """
     return _Surprisal(position, whole_word)
 
@@ -74,7 +77,7 @@ class _Surprisal(Scorer):
         of_what = "the whole prompt" if position == "all" else position
         self.name = f"{'whole-word ' * whole_word}surprisal of {of_what}"
 
-    def passes(self, item: Item, side: Side) -> list[Pass]:
+    def passes(self, item: EncodedPair, side: Side) -> list[ScoredPass]:
         indices = self._indices(item, side)
         if indices == [0]:
             raise item.error(
@@ -83,40 +86,37 @@ class _Surprisal(Scorer):
             )
         # The state at its last token says whether the word ends there.
         read = range(max(indices[0] - 1, 0), indices[-1] + self._whole_word)
-        return [Pass(item.prompt(side)[: read.stop if self._cuts_prompts else None], read)]
+        return [ScoredPass(item.prompt(side)[: read.stop if self._cuts_prompts else None], read)]
 
     def without_edits(self) -> Scorer:
         return _Surprisal(self._position, self._whole_word, cuts_prompts=True)
 
-    def scores(self, model: Model, runs: Sequence[Run]) -> list[Tensor]:
+    def scores(self, model: Model, runs: Sequence[FinalStates]) -> list[Tensor]:
         stretches, asked = [], []
         for run in runs:
-            encoded, indices = (
-                run.item.positions(run.side).encoded,
-                self._indices(run.item, run.side),
-            )
+            encoded, indices = run.item.encoded(run.side), self._indices(run.item, run.side)
             stretches.append(Stretch(model, encoded, indices, self._whole_word))
             asked.append((run.states, stretches[-1].outcomes(first_row=max(indices[0] - 1, 0))))
         return list(map(Stretch.bits, stretches, log_probs_of(model, asked)))
 
-    def warn(self, items: Sequence[Item], sides: Sequence[Side]) -> None:
-        doubts.warn_about(
+    def warn(self, items: Sequence[EncodedPair], sides: Sequence[Side]) -> None:
+        warn_about(
             [item for item in items if any(self._loses_its_start(item, side) for side in sides)],
             f"without a BOS, the first token has no surprisal, and the {self.name} leaves it out. "
             f"{BOS_REMEDY}",
         )
-        doubts.warn_about(
+        warn_about(
             [item for item in items if any(self._spills_over(item, side) for side in sides)],
             f"a token reaches beyond {self._position!r}, so the {self.name} includes text beside "
             "it. Check it with tokens_at, and widen the position to whole tokens.",
         )
-        doubts.warn_about(
+        warn_about(
             [item for item in items if any(self._splits_a_word(item, side) for side in sides)],
             f"{self._position!r} is one token of a longer word, so the {self.name} is not that "
             "word's. Give the word a position of its own.",
         )
 
-    def _splits_a_word(self, item: Item, side: Side) -> bool:
+    def _splits_a_word(self, item: EncodedPair, side: Side) -> bool:
         """Positions such as "critical+1" count tokens, where a reader may have meant words."""
         positions = item.positions(side)
         if self._position == "all" or positions.span_of(self._position):
@@ -125,20 +125,22 @@ class _Surprisal(Scorer):
         words = WORD.finditer(positions.encoded.text)
         return any(word.start() < edge < word.end() for word in words for edge in astuple(token))
 
-    def _indices(self, item: Item, side: Side) -> list[int]:
+    def _indices(self, item: EncodedPair, side: Side) -> list[int]:
         if self._position == "all":
             return item.indices("all", side)
         positions, indices = item.positions(side), item.tokens_at(self._position, side)
         is_text = positions.span_of(self._position) is not None
         return positions.with_leading_space(indices) if is_text else indices
 
-    def _loses_its_start(self, item: Item, side: Side) -> bool:
+    def _loses_its_start(self, item: EncodedPair, side: Side) -> bool:
         """Whole sentences still compare fairly if they start with the same token."""
         if self._indices(item, side)[0] > 0:
             return False
-        return self._position != "all" or (item.pair.corrupted is not None and item.shared == 0)
+        if self._position != "all" or item.pair.corrupted is None:
+            return self._position != "all"
+        return item.encoded("clean").tokens[0] != item.encoded("corrupted").tokens[0]
 
-    def _spills_over(self, item: Item, side: Side) -> bool:
+    def _spills_over(self, item: EncodedPair, side: Side) -> bool:
         positions = item.positions(side)
         if (span := positions.span_of(self._position)) is None:
             return False

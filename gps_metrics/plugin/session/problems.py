@@ -22,7 +22,7 @@ from gps_metrics.plugin.session.workers import is_controller
 INTERRUPTED = "The run was interrupted, so its record is partial."
 
 
-class Mishaps:
+class RunProblems:
     """Gathers the run's `problems`, which turn it red, and its `warnings`, which do not."""
 
     def __init__(self, settings: Settings, collector: Collector) -> None:

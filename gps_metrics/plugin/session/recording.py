@@ -11,7 +11,7 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.plugin.options import Settings
 from gps_metrics.plugin.results import Result, result_on
 from gps_metrics.plugin.session import junit, report_folder
-from gps_metrics.plugin.session.problems import Mishaps, only_looks, will_run_claims
+from gps_metrics.plugin.session.problems import RunProblems, only_looks, will_run_claims
 from gps_metrics.plugin.session.workers import is_controller
 from gps_metrics.report.terminal import summary
 from gps_metrics.report.writing import PAGE, RECORD, write_run
@@ -28,8 +28,8 @@ _UNFINISHED = (
 
 
 class Recorder:
-    def __init__(self, settings: Settings, mishaps: Mishaps) -> None:
-        self._settings, self._mishaps = settings, mishaps
+    def __init__(self, settings: Settings, run_problems: RunProblems) -> None:
+        self._settings, self._run_problems = settings, run_problems
         self._started = datetime.now(UTC)
         self._results: list[Result] = []
         self._problems: list[str] = []
@@ -55,7 +55,7 @@ class Recorder:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        config, self._problems = session.config, list(self._mishaps.problems)
+        config, self._problems = session.config, list(self._run_problems.problems)
         if only_looks(config) or not (self._results or self._problems):
             # A run of other tests than claims leaves the last report alone.
             has_run = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
@@ -113,6 +113,7 @@ class Recorder:
             both = {
                 "choices": old.choices | model.choices,
                 "executors": old.executors | model.executors,
+                "corrections": list(dict.fromkeys(old.corrections + model.corrections)),
                 "notes": list(dict.fromkeys(old.notes + model.notes)),
             }
             merged[model.name] = (model if model.dtype else old).model_copy(update=both)
@@ -155,7 +156,7 @@ class Recorder:
             introduction=self._introduction(),
             claims=[result.claim for result in results],
             problems=self._problems,
-            warnings=self._mishaps.warnings,
+            warnings=self._run_problems.warnings,
         )
 
     def _update_baselines(self) -> None:

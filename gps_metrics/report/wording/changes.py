@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from gps_metrics.report.wording import drift, labels, leaders, numbers
 from gps_metrics.verdicts.figures import Snapshot
+from gps_metrics.verdicts.judging import predates
 from gps_metrics.verdicts.record import ClaimRecord, ModelRecord
 
 VALUE_HEADER = ("", "on record", "now", "change", "95% CI, paired")
@@ -77,6 +78,8 @@ def changes_of(model: ModelRecord | None, claims: list[ClaimRecord]) -> Changes 
         "values": [not _has_moved(claim) for claim in compared if _has_values(claim)],
         "snapshots": [not drift.departures(snapshot) for _, snapshot in snapshots],
     }
+    if model.corrections and not all(map(all, same.values())):
+        changes.caveat = " ".join(filter(None, [changes.caveat, predates(model.corrections)]))
     counts = [f"{sum(each)} of {len(each)} {what}" for what, each in same.items() if each]
     changes.rest = f"As on record: {', '.join(counts)}." if counts else ""
     return changes

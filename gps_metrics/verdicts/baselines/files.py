@@ -39,6 +39,8 @@ class Recorded(Origin):
     """`baseline.json`, which `--snapshot-update` writes."""
 
     format: int = 1
+    # The `METHOD_VERSION` that measured it, or its oldest part.
+    methods: int = 1
     name: str | None = None
     stimuli: StimulusSet
     choices: dict[str, Any] = Field(default_factory=dict)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.methods import METHOD_VERSION
 from gps_metrics.verdicts.baselines.files import RECORD, Recorded, RecordedClaim, snapshot_name
 from gps_metrics.verdicts.baselines.folders import change_together, locked
 from gps_metrics.verdicts.baselines.stored import StoredBaseline, read_baseline, snapshot_files
@@ -43,8 +44,15 @@ def update_baseline(
                 entries[claim.id] = _entry(claim)
             elif claim.id in snapshots:
                 entries.pop(claim.id, None)  # it was inconclusive, and now has a snapshot instead
+        is_partial = bool(_left_out(stored, model, claims))
+        methods = kept.methods if kept and is_partial else METHOD_VERSION
         new = Recorded(
-            **origin.model_dump(), name=model.name, stimuli=stimuli, choices=choices, claims=entries
+            **origin.model_dump(),
+            methods=min(methods, METHOD_VERSION),
+            name=model.name,
+            stimuli=stimuli,
+            choices=choices,
+            claims=entries,
         )
 
         outdated = [
@@ -86,10 +94,17 @@ def _merged_choices(stored: StoredBaseline, model: ModelRecord) -> dict[str, Any
     return recorded | model.choices
 
 
+def _left_out(
+    stored: StoredBaseline, model: ModelRecord, claims: Sequence[ClaimRecord]
+) -> set[str]:
+    """The claims and snapshots on record that the suite still has, and that did not run."""
+    return set(stored.apart_from([claim.id for claim in claims])) - set(model.orphans)
+
+
 def _require_every_claim(
     stored: StoredBaseline, model: ModelRecord, claims: Sequence[ClaimRecord]
 ) -> None:
-    left_out = set(stored.apart_from([claim.id for claim in claims])) - set(model.orphans)
+    left_out = _left_out(stored, model, claims)
     if stored.recorded and left_out:
         raise CircuitError(
             f"{stored.folder / RECORD}: not updated, since it is of other weights or another dtype"

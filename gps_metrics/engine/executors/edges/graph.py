@@ -16,35 +16,49 @@ class Graph:
     `is_parallel` says that an MLP reads what its layer's heads read, and so not their output.
     """
 
+    @torch.inference_mode(False)
     def __init__(self, heads_by_layer: Sequence[int], is_parallel: bool) -> None:
+        self.is_parallel = is_parallel
         self.sources: list[Site | str] = [EMBED]
         self.targets: list[Site | str] = []
         n_before: list[int] = []  # for each target, how many sources it reads
+        feeds: list[int] = []  # and the source whose input it is
         for layer, n_heads in enumerate(heads_by_layer):
             heads = range(n_heads)
             self.targets += [kind(layer, head) for kind in (Query, Key, Value) for head in heads]
             self.targets.append(MlpIn(layer))
             n_before += [len(self.sources)] * 3 * n_heads
             n_before.append(len(self.sources) + (0 if is_parallel else n_heads))
+            nodes = range(len(self.sources), len(self.sources) + n_heads + 1)
+            feeds += [*nodes[:-1]] * 3 + [nodes[-1]]
             self.sources += [*(Head(layer, head) for head in heads), MlpOut(layer)]
         self.targets.append(OUTPUT)
         n_before.append(len(self.sources))
+        # For each target, the column of the head or MLP that it feeds. The output's is the next.
+        self.node_of_target = torch.tensor([*feeds, len(self.sources)])
         self.exists = torch.arange(len(self.sources)) < torch.tensor(n_before)[:, None]
+        self._n_before = n_before
         self.row_of = {target: row for row, target in enumerate(self.targets)}
         self._column_of = {source: column for column, source in enumerate(self.sources)}
 
-    def mask(self, edges: Iterable[Edge]) -> Tensor:
-        """A matrix with 1 at those edges, and 0 elsewhere."""
-        mask = torch.zeros(self.exists.shape)
+    def cells(self, edges: Iterable[Edge]) -> list[int]:
+        """Each edge's index in the flattened matrix."""
+        cells = []
         for edge in edges:
-            cell = self.row_of[edge.target], self._column_of[edge.source]
-            if not self.exists[cell]:
+            row, column = self.row_of[edge.target], self._column_of[edge.source]
+            if column >= self._n_before[row]:
                 raise CircuitError(
                     f"{edge} is not in this model, whose MLPs run beside their layers' heads. "
                     "Leave it out."
                 )
-            mask[cell] = 1
-        return mask
+            cells.append(row * len(self.sources) + column)
+        return cells
+
+    def matrix(self, cells: Sequence[int] | Tensor, weights: Tensor | float = 1) -> Tensor:
+        """[target, source], with the weights at those cells, and 0 elsewhere."""
+        flat = torch.zeros(self.exists.numel())
+        flat[cells] = weights
+        return flat.view(self.exists.shape)
 
     def edge(self, cell: int) -> Edge:
         """The edge at that index of the flattened matrix."""

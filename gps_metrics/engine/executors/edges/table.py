@@ -1,8 +1,13 @@
-"""Every source's change in one table, whose rows each target sums with weights of its own.
+"""A table of vectors at each token, of which every reader takes a weighted sum of its own.
 
-Plain autograd would copy the table for each layer, and again for its gradient, which takes longer
-than the model does. Here both are written in place, and an empty tensor that is handed from each
-write to the next keeps the backward pass in order.
+Rows are added as a pass goes on, and sums are taken in between. With plain autograd each sum would
+first join all the rows so far into a new tensor, and its gradient would be one more of that size.
+That takes longer than the model does. Here the rows, and their gradients, each have one tensor
+that is written in place.
+
+Autograd cannot see such writes, and so would not know that a row's gradient is complete only after
+all the later sums have had their turn. An empty tensor, the baton, tells it: each write hands it to
+the next, and each sum takes the latest.
 """
 
 from dataclasses import dataclass
@@ -12,56 +17,58 @@ import torch
 from torch import Tensor
 
 
-class Changes:
-    """Rows are added in the order of the sources, and each has a number for every activation."""
+class Table:
+    """Room for `n_rows` float32 rows at each token. `like` is [token, feature]."""
 
-    def __init__(self, n_sources: int, like: Tensor) -> None:
-        self._shape = like.shape
-        self._table = _Table(like.new_empty(n_sources, like.numel(), dtype=torch.float32))
-        self._n_rows, self._order = 0, self._table.values.new_empty(0)
+    def __init__(self, n_rows: int, like: Tensor) -> None:
+        n_tokens, width = like.shape
+        self._storage = _Storage(like.new_empty(n_tokens, n_rows, width, dtype=torch.float32))
+        self._baton = self._storage.values.new_empty(0)
+        self._n_written = 0
 
-    def add(self, changes: Tensor) -> None:
-        """Those of the next sources, one in each row."""
-        rows = slice(self._n_rows, self._n_rows + len(changes))
-        flat = changes.flatten(1).to(self._table.values)
-        self._order, self._n_rows = _Write.apply(self._order, flat, self._table, rows), rows.stop
+    def append(self, vectors: Tensor) -> slice:
+        """Write the next rows, from [token, row, feature]. It gives which they are."""
+        rows = slice(self._n_written, self._n_written + vectors.shape[1])
+        vectors = vectors.to(self._storage.values)
+        self._baton = _Write.apply(self._baton, vectors, self._storage, rows)
+        self._n_written = rows.stop
+        return rows
 
-    def sums(self, weights: Tensor) -> Tensor:
-        """For each row of weights, the weighted sum of the first sources' changes."""
-        flat = _Sum.apply(self._order, weights.to(self._table.values), self._table)
-        return flat.unflatten(1, self._shape)
+    def sums(self, weights: Tensor, rows: slice) -> Tensor:
+        """[token, reader, feature], from weights [token, reader, row] for those rows."""
+        return _Sum.apply(self._baton, weights.to(self._storage.values), self._storage, rows)
 
 
 @dataclass
-class _Table:
-    values: Tensor
-    gradients: Tensor | None = None
+class _Storage:
+    values: Tensor  # [token, row, feature]
+    gradients: Tensor | None = None  # the same, made when the backward pass starts
 
 
 class _Write(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, order: Tensor, changes: Tensor, table: _Table, rows: slice) -> Tensor:
-        context.table, context.rows = table, rows
-        table.values[rows] = changes
-        return order.clone()
+    def forward(context: Any, baton: Tensor, new: Tensor, storage: _Storage, rows: slice) -> Tensor:
+        context.storage, context.rows = storage, rows
+        storage.values[:, rows] = new
+        return baton.clone()
 
     @staticmethod
-    def backward(context: Any, order: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        return order, context.table.gradients[context.rows], None, None
+    def backward(context: Any, baton: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        return baton, context.storage.gradients[:, context.rows], None, None
 
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, order: Tensor, weights: Tensor, table: _Table) -> Tensor:
-        context.table = table
+    def forward(context: Any, _: Tensor, weights: Tensor, storage: _Storage, rows: slice) -> Tensor:
+        context.storage, context.rows = storage, rows
         context.save_for_backward(weights)
-        return weights @ table.values[: weights.shape[1]]
+        return torch.bmm(weights, storage.values[:, rows])
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        table, (weights,) = context.table, context.saved_tensors
-        if table.gradients is None:
-            table.gradients = torch.zeros_like(table.values)
-        n_sources = weights.shape[1]
-        table.gradients[:n_sources].addmm_(weights.T, gradient)
-        return gradient.new_empty(0), gradient @ table.values[:n_sources].T, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        storage, rows, (weights,) = context.storage, context.rows, context.saved_tensors
+        if storage.gradients is None:
+            storage.gradients = torch.zeros_like(storage.values)
+        storage.gradients[:, rows].baddbmm_(weights.mT, gradient)
+        of_weights = torch.bmm(gradient, storage.values[:, rows].mT)
+        return gradient.new_empty(0), of_weights, None, None

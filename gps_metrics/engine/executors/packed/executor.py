@@ -11,6 +11,7 @@ from gps_metrics.data.sites import Head, Site
 from gps_metrics.engine.anatomy.architecture import stable_length
 from gps_metrics.engine.anatomy.layout import Layout, Stage
 from gps_metrics.engine.anatomy.user_hooks import first_hooked_part
+from gps_metrics.engine.batching import split
 from gps_metrics.engine.executors.packed.packing import Decoder
 from gps_metrics.engine.executors.packed.patched import PatchedBatch
 from gps_metrics.engine.executors.packed.patched_run import PatchedRun
@@ -41,13 +42,14 @@ class PackedExecutor:
     def needs_eager_attention(self, needs: Needs) -> bool:
         return True
 
-    def batches(self, groups: Sequence[PromptGroup], needs: Needs) -> Iterator[tuple[range, Runs]]:
+    def batches(
+        self, groups: Sequence[PromptGroup], needs: Needs
+    ) -> Iterator[tuple[list[int], Runs]]:
         self._require_supported(groups)
-        tokens_at_once = self._memory.tokens_at_once
-        for batch in _batches(groups, tokens_at_once):
+        for batch in split(range(len(groups)), self._memory.tokens_at_once, _NewTokens(groups)):
             prompts = [prompt for index in batch for prompt in groups[index]]
-            cache = ActivationCache(self._decoder, prompts, self._memory)
-            runs = _PackedRuns(cache, self._layout, tokens_at_once)
+            cache = ActivationCache(self._decoder, self._layout, prompts, self._memory)
+            runs = _PackedRuns(cache, self._layout, self._memory.tokens_for(needs))
             yield batch, runs
             del cache, runs.cache  # the caller still holds `runs` while the next is computed
 
@@ -63,25 +65,29 @@ def require_unhooked(module: Any) -> None:
         raise Unsupported(f"{hooked} has a hook or a forward method of yours")
 
 
-def _batches(groups: Sequence[PromptGroup], most_tokens: int) -> Iterator[range]:
-    """A batch ends when it has `most_tokens` tokens beside those that the next group would use."""
-    start, in_batch = 0, PrefixTree()
-    for index, group in enumerate(groups):
-        shared = {node for prompt in group for node in in_batch.find(prompt)}
-        if len(in_batch) - len(shared) > most_tokens:
-            yield range(start, index)
-            start, in_batch = index, PrefixTree()
-        for prompt in group:
-            in_batch.add(prompt)
-    if groups:
-        yield range(start, len(groups))
+class _NewTokens:
+    """How many tokens a group adds to a batch, in which prompts share the start that they can.
+
+    A batch's first group counts as none, or else a long common start would leave room for no other.
+    """
+
+    def __init__(self, groups: Sequence[PromptGroup]) -> None:
+        self._groups, self._in_batch = groups, PrefixTree()
+
+    def __call__(self, index: int, batch: Sequence[int]) -> int:
+        if not batch:
+            self._in_batch = PrefixTree()
+        n_before = len(self._in_batch)
+        for prompt in self._groups[index]:
+            self._in_batch.add(prompt)
+        return len(self._in_batch) - n_before if batch else 0
 
 
 class _PackedRuns:
     shares_prefixes = True
 
     def __init__(self, cache: ActivationCache, layout: Layout, tokens_at_once: int) -> None:
-        self.cache, self._layout, self._tokens_at_once = cache, layout, tokens_at_once
+        self.cache, self._layout, self.tokens_at_once = cache, layout, tokens_at_once
 
     def read(self, prompt: Prompt, site: Site, indices: Sequence[int]) -> Tensor:
         values = self.cache.read(prompt, self._layout.tap(site), indices)
@@ -116,8 +122,6 @@ class _PackedRuns:
         return self.cache.read(prompt, self._layout.tap(readout.site), readout.indices)
 
     def _require_supported(self, request: Request) -> None:
-        if any(callable(edit.values) for edit in request.edits):
-            raise Unsupported("an edit is a function of the pass")
         held = chain.from_iterable(map(self._layout.places_of, request.held))
         if any(place.stage not in (Stage.HEADS, Stage.AFTER_HEADS) for place in held):
             raise Unsupported("a layer's output, or what its heads read, is held")
@@ -125,18 +129,17 @@ class _PackedRuns:
         if Stage.PATTERNS in stages:
             raise Unsupported("a patched run's attention pattern is asked for")
 
-    def _packs(self, runs: dict[int, PatchedRun]) -> list[dict[int, PatchedRun]]:
+    def _packs(self, runs: dict[int, PatchedRun]) -> Iterator[dict[int, PatchedRun]]:
         """Sorted by first layer, a pack's runs start at about the same depth and keep it full."""
-        packs: list[dict[int, PatchedRun]] = []
-        room = 0
-        for number, alone in sorted(runs.items(), key=lambda entry: entry[1].first_layer):
-            run = alone.beside(packs[-1].values() if packs else ())
-            if len(run.recomputed_rows) > room:
-                packs.append({})
-                run, room = alone, self._tokens_at_once
-            packs[-1][number] = run
-            room -= len(run.recomputed_rows)
-        return packs
+        in_pack: dict[int, PatchedRun] = {}  # each run as it is beside those before it in its pack
+
+        def n_rows(number: int, pack: Sequence[int]) -> int:
+            in_pack[number] = runs[number].beside(in_pack[other] for other in pack)
+            return len(in_pack[number].recomputed_rows)
+
+        by_first_layer = sorted(runs, key=lambda number: runs[number].first_layer)
+        for pack in split(by_first_layer, self.tokens_at_once, n_rows):
+            yield {number: in_pack[number] for number in pack}
 
     def _apply_final_norm(self, requests: Sequence[Request], answers: list[list[Tensor]]) -> None:
         """To all final states in one call, so that equal ones stay equal to the bit."""

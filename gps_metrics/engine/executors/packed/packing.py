@@ -5,17 +5,18 @@ capture the arguments that the model itself gives each layer, and gather their r
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 
 from gps_metrics.engine.anatomy.architecture import Block, final_norm
-from gps_metrics.engine.executors.passes import FarEnough
+from gps_metrics.engine.anatomy.points import PassShape
+from gps_metrics.engine.anatomy.temporary import Temporary
+from gps_metrics.engine.batching import split_evenly
+from gps_metrics.engine.executors.passes import run_until
 from gps_metrics.engine.request import Prompt, Unsupported
 
 # Prompts are embedded a few at a time, since the model also builds a mask for each.
@@ -45,7 +46,8 @@ class Decoder:
         self._decoder = module.get_decoder()
         self._device = module.get_input_embeddings().weight.device
         outputs: list[Any] = []
-        with blocks[0].layer.register_forward_hook(lambda _, __, output: outputs.append(output)):
+        with Temporary() as temporary:
+            temporary.hook(blocks[0].layer, lambda _, __, output: outputs.append(output))
             # Not one token: on CUDA, torch compiles a kernel for that product, with a C compiler.
             self._run([(0, 0)])
         self._returns_tuple = isinstance(outputs[0], tuple)
@@ -53,18 +55,10 @@ class Decoder:
 
     def embed(self, prompts: Sequence[Prompt]) -> Iterator[Tensor]:
         """For each prompt, what enters the first layer."""
-        length, entering = max(map(len, prompts)), []
-        at_once = max(1, _TOKENS_EMBEDDED_AT_ONCE // length)
-
-        def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            entering.append(inputs[0])
-            raise FarEnough
-
-        for start in range(0, len(prompts), at_once):
-            some = prompts[start : start + at_once]
-            with self.blocks[0].layer.register_forward_pre_hook(stop), suppress(FarEnough):
-                self._run([prompt + (0,) * (length - len(prompt)) for prompt in some])
-            yield from entering.pop()
+        length = max(map(len, prompts))
+        for some in split_evenly(prompts, _TOKENS_EMBEDDED_AT_ONCE, size=length):
+            run = partial(self._run, [prompt + (0,) * (length - len(prompt)) for prompt in some])
+            yield from run_until(self.blocks[0].layer, run, {}, PassShape(len(some), length))
 
     def arguments(self, prompt: Prompt) -> list[Arguments]:
         """Each layer's arguments, from a pass that skips the layers."""
@@ -74,9 +68,9 @@ class Decoder:
             captured.append(Arguments(positional, named))
             return (hidden,) if self._returns_tuple else hidden
 
-        with ExitStack() as undo:
+        with Temporary() as temporary:
             for block in self.blocks:
-                undo.enter_context(mock.patch.object(block.layer, "forward", skip))
+                temporary.set(block.layer, "forward", skip)
             self._run([prompt])
         return captured
 

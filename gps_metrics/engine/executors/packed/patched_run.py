@@ -10,7 +10,7 @@ from gps_metrics.engine.request import Edit, Readout, Request
 def joining_layer(place: Place) -> int:
     """The last layer at which a run can start and still pass through `place`.
 
-    A run joins a layer after its heads, so to reach what heads read it joins one layer earlier.
+    A run joins a layer after its heads, so to reach anything before them it joins a layer earlier.
     """
     return place.layer - (place.stage < Stage.HEADS)
 

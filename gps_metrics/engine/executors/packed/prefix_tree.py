@@ -14,6 +14,11 @@ class PrefixTree:
     def __len__(self) -> int:
         return len(self._child)
 
+    @property
+    def tokens(self) -> list[int]:
+        """Each node's token."""
+        return [token for _, token in self._child]
+
     def add(self, prompt: Prompt) -> list[int]:
         """The node of each of the prompt's tokens."""
         nodes = self.find(prompt)

@@ -6,22 +6,23 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gps_metrics.engine.anatomy.layout import Place, Stage, Tap
+from gps_metrics.engine.anatomy.layout import Layout, Place, Stage, Tap
 from gps_metrics.engine.anatomy.points import PassShape
 from gps_metrics.engine.executors.packed.layers import from_heads, up_to_heads
 from gps_metrics.engine.executors.packed.packing import Decoder, KeyValueCache, Pack
 from gps_metrics.engine.executors.packed.prefix_tree import PrefixTree
-from gps_metrics.engine.executors.passes import visiting
+from gps_metrics.engine.executors.passes import Visits, visiting
+from gps_metrics.engine.executors.token_edits import TokenEdits
 from gps_metrics.engine.memory import Memory
 from gps_metrics.engine.request import Prompt, Unsupported
 
 
 @dataclass
 class _LayerActivations:
-    heads: Tensor
-    keys: Tensor
-    values: Tensor
-    output: Tensor
+    heads: Tensor  # [row, feature]
+    keys: Tensor  # [1, head, row, feature]
+    values: Tensor  # the same
+    output: Tensor  # [row, feature]
 
     def take(self, rows: list[int]) -> "_LayerActivations":
         keys, values = self.keys[:, :, rows], self.values[:, :, rows]
@@ -44,7 +45,10 @@ class ActivationCache:
     index. Rows that a cache in `memory` has are copied from it, and come first.
     """
 
-    def __init__(self, decoder: Decoder, prompts: Sequence[Prompt], memory: Memory) -> None:
+    @torch.no_grad()
+    def __init__(
+        self, decoder: Decoder, layout: Layout, prompts: Sequence[Prompt], memory: Memory
+    ) -> None:
         self.decoder, self._tree = decoder, PrefixTree()
         self._after_heads: dict[Place, Tensor] = {}
         prompts = list(dict.fromkeys(prompts))
@@ -57,11 +61,15 @@ class ActivationCache:
         self.positions = torch.empty(self.n_tokens, dtype=torch.long)
         for rows in self.rows.values():
             self.positions[rows] = torch.arange(len(rows))
+        self._token_edits = TokenEdits(layout, self._tree.tokens)
         self._embeddings = self._embed(prompts)
+        for place in self._token_edits.places:
+            if place.stage == Stage.EMBEDDING:
+                self._embeddings = self._token_edits.apply(place, self._embeddings)
         if n_recalled < self.n_tokens:
             memory.make_room(self.n_tokens)
             pack = Pack(self.arguments, self.positions, self._visible(n_recalled))
-            self._compute(pack, self._embeddings[n_recalled:])
+            self._compute(pack, torch.arange(n_recalled, self.n_tokens))
             memory.keep(self)
 
     def entering(self, layer: int) -> Tensor:
@@ -77,15 +85,42 @@ class ActivationCache:
         known = self._layers[layer]
         return KeyValueCache(known.keys[:, :, rows], known.values[:, :, rows])
 
+    def up_to_heads(
+        self,
+        layer: int,
+        rows: Tensor,
+        hidden: Tensor,
+        pack: Pack,
+        earlier: KeyValueCache,
+        visits: Visits,
+    ) -> Tensor:
+        """Run a layer's first half on a pack's first tokens, which stand for those `rows`."""
+        visits = self._token_edits.before(
+            visits, rows, lambda at: (at.layer, at.stage) == (layer, Stage.HEADS)
+        )
+        arguments = pack.arguments(layer, len(hidden), earlier)
+        return up_to_heads(self.decoder.blocks[layer], hidden, arguments, visits, pack.n_cached)
+
+    def from_heads(
+        self, layer: int, rows: Tensor, hidden: Tensor, heads: Tensor, visits: Visits
+    ) -> Tensor:
+        """Run a layer's second half on tokens that stand for those `rows`."""
+        visits = self._token_edits.before(
+            visits, rows, lambda at: at.layer == layer and at.stage > Stage.HEADS
+        )
+        return from_heads(self.decoder.blocks[layer], hidden, heads, self.arguments[layer], visits)
+
     def read(self, prompt: Prompt, tap: Tap, indices: Sequence[int]) -> Tensor:
         """A site's activations, with a row for each token index."""
         place = tap.place
-        if place.stage < Stage.HEADS:
+        if place.stage in (Stage.HEAD_INPUTS, Stage.PATTERNS):
             return tap.read(self._within_attention(prompt, place), list(indices))
         if place.stage == Stage.AFTER_HEADS:
             activation = self._computed_after_heads(place)
         elif place.stage == Stage.HEADS:
             activation = self.heads(place.layer)
+        elif place.stage == Stage.EMBEDDING:
+            activation = self.entering(0)
         else:
             activation = self.entering(place.layer + 1)
         return tap.read(activation, self.rows[prompt][list(indices)])
@@ -107,10 +142,10 @@ class ActivationCache:
 
     def _embed(self, prompts: list[Prompt]) -> Tensor:
         embeddings = None
-        for prompt, own in zip(prompts, self.decoder.embed(prompts), strict=True):
+        for prompt, padded in zip(prompts, self.decoder.embed(prompts), strict=True):
             if embeddings is None:
-                embeddings = own.new_empty(self.n_tokens, own.shape[1])
-            embeddings[self.rows[prompt]] = own[: len(prompt)]
+                embeddings = padded.new_empty(self.n_tokens, padded.shape[1])
+            embeddings[self.rows[prompt]] = padded[: len(prompt)]
         assert embeddings is not None, "a batch has a prompt"
         return embeddings
 
@@ -124,20 +159,21 @@ class ActivationCache:
         is_not_later = self.positions <= self.positions[first_row:, None]
         return in_prompt[prompt_of_row[first_row:]] & is_not_later
 
-    def _compute(self, pack: Pack, hidden: Tensor) -> None:
-        recalled, self._layers = self._layers, []
-        for layer, block in enumerate(self.decoder.blocks):
+    def _compute(self, pack: Pack, rows: Tensor) -> None:
+        """Add those rows to the ones that were recalled, in every layer."""
+        recalled, self._layers, hidden = self._layers, [], self._embeddings[rows]
+        for layer in range(len(self.decoder.blocks)):
             old = recalled.pop(0) if recalled else None
             cache = KeyValueCache(old.keys, old.values) if old else KeyValueCache()
-            arguments = pack.arguments(layer, len(hidden), cache)
-            heads = up_to_heads(block, hidden, arguments, {}, pack.n_cached)
-            hidden = from_heads(block, hidden, heads, self.arguments[layer], {})
+            heads = self.up_to_heads(layer, rows, hidden, pack, cache, {})
+            hidden = self.from_heads(layer, rows, hidden, heads, {})
             if cache.keys is None or cache.values is None:
                 raise Unsupported(f"layer {layer} bypasses its cache")
             all_heads = torch.cat([old.heads, heads]) if old else heads
             output = torch.cat([old.output, hidden]) if old else hidden
             self._layers.append(_LayerActivations(all_heads, cache.keys, cache.values, output))
 
+    @torch.no_grad()
     def _computed_after_heads(self, place: Place) -> Tensor:
         """Few experiments read the inside of a layer, so it is computed when one does."""
 
@@ -146,9 +182,8 @@ class ActivationCache:
             return activation
 
         if place not in self._after_heads:
-            layer, block = place.layer, self.decoder.blocks[place.layer]
-            inputs = self.entering(layer), self.heads(layer), self.arguments[layer]
-            from_heads(block, *inputs, {place: store})
+            layer, rows = place.layer, torch.arange(self.n_tokens)
+            self.from_heads(layer, rows, self.entering(layer), self.heads(layer), {place: store})
         return self._after_heads[place]
 
     def _within_attention(self, prompt: Prompt, place: Place) -> Tensor:

@@ -1,0 +1,70 @@
+"""Making the edits that a pass's tokens carry, which is how every executor runs `with_edits`."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gps_metrics.engine.anatomy.layout import Layout, Place, Tap
+from gps_metrics.engine.anatomy.points import Visit
+from gps_metrics.engine.executors.passes import Visits
+from gps_metrics.engine.request import EditedToken, TokenEdit, Transform
+
+_EVERY_TOKEN = slice(None)
+
+
+class TokenEdits:
+    """The edits of some tokens, which are numbered in their order.
+
+    An activation's rows are those tokens, unless `numbers` says which token each row is of.
+    """
+
+    def __init__(self, layout: Layout, tokens: Iterable[int]) -> None:
+        tokens = list(tokens)
+        carriers: dict[TokenEdit, list[int]] = defaultdict(list)
+        for number, token in enumerate(tokens):
+            for edit in token.edits if isinstance(token, EditedToken) else ():
+                carriers[edit].append(number)
+
+        # At each place, the edits in their order, each with whether each token carries it.
+        self._edits: dict[Place, list[tuple[Tap, Transform, Tensor]]] = {}
+        for edit in sorted(carriers, key=lambda each: each.order):
+            tap, carries_it = layout.tap(edit.site), torch.zeros(len(tokens), dtype=torch.bool)
+            carries_it[carriers[edit]] = True
+            self._edits.setdefault(tap.place, []).append((tap, edit.transform, carries_it))
+
+    @property
+    def places(self) -> list[Place]:
+        """Where there is something to edit."""
+        return list(self._edits)
+
+    def apply(
+        self, place: Place, activation: Tensor, numbers: Tensor | slice = _EVERY_TOKEN
+    ) -> Tensor:
+        """The activation, [..., feature], after the edits at that place."""
+        if place not in self._edits:
+            return activation
+        edited = activation.flatten(0, -2).clone()
+        for tap, transform, carries_it in self._edits[place]:
+            if rows := carries_it[numbers].nonzero()[:, 0].tolist():
+                tap.write(edited, rows, transform)
+        return edited.view(activation.shape)
+
+    def before(
+        self,
+        visits: Visits,
+        numbers: Tensor | slice = _EVERY_TOKEN,
+        only: Callable[[Place], bool] = lambda _: True,
+    ) -> Visits:
+        """Visits that make these edits, at the places that `only` takes, and then the `visits`."""
+
+        def edit_and_visit(place: Place, activation: Tensor) -> Tensor:
+            edited = self.apply(place, activation, numbers)
+            return visits[place](edited) if place in visits else edited
+
+        editing: dict[Place, Visit] = {
+            place: partial(edit_and_visit, place) for place in filter(only, self._edits)
+        }
+        return {**visits, **editing}

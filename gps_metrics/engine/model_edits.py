@@ -1,0 +1,71 @@
+"""The edits of `Model.with_edits`, and the tokens of a prompt that carry them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.noise import Noise
+from gps_metrics.data.sites import Site
+from gps_metrics.engine.request import EditedToken, Prompt, TokenEdit, Transform
+from gps_metrics.engine.text.positions import Positions
+from gps_metrics.engine.user_values import as_tensor, as_transform, shape_of
+
+
+@dataclass(frozen=True)
+class ModelEdit:
+    """Without a position of its own, the site is edited at every token but an added BOS."""
+
+    site: Site
+    change: Transform | Noise
+
+    @classmethod
+    def checked(cls, site: Site, given: Any, sample: Tensor) -> "ModelEdit":
+        """From what the user gave. `sample` has some of the site's activations."""
+        if isinstance(given, Noise):
+            return cls(site, given)
+        if callable(given):
+            return cls(site, as_transform(given, site, sample))
+        vector, width = as_tensor(given, site), sample.shape[1]
+        if vector.shape not in ((width,), (1, width)):
+            raise CircuitError(
+                f"The values for {site} are {shape_of(vector)}, and it has [{width}] at each token."
+                " Give one vector of that length."
+            )
+        return cls(site, lambda activations: vector.expand(activations.shape))
+
+
+@dataclass(frozen=True)
+class _NoiseAtToken:
+    noise: Noise
+    site: str
+    prompt: str
+    index: int
+
+    def __call__(self, activations: Tensor) -> Tensor:
+        drawn = self.noise._draw(self.site, self.prompt, [self.index], activations.shape[1])
+        return activations + torch.from_numpy(drawn).to(activations.device)
+
+
+def with_edits(edits: Sequence[ModelEdit], positions: Positions, forced: Prompt = ()) -> Prompt:
+    """A prompt's tokens and any `forced` after it, each with the edits that are made there."""
+    encoded = positions.encoded
+    tokens = encoded.tokens + forced
+    if not edits:
+        return tokens
+    carried: list[list[TokenEdit]] = [[] for _ in tokens]
+    for order, edit in enumerate(edits):
+        site, change = edit.site, edit.change
+        everywhere = range(encoded.own.start, len(tokens))
+        for index in everywhere if site.position is None else positions.indices(site.position):
+            transform = (
+                _NoiseAtToken(change, site.name, encoded.text, index)
+                if isinstance(change, Noise)
+                else change
+            )
+            carried[index].append(TokenEdit(order, site, transform))
+    both = zip(tokens, carried, strict=True)
+    return tuple(EditedToken(token, tuple(its)) if its else token for token, its in both)

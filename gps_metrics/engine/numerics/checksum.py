@@ -1,0 +1,26 @@
+"""Telling whether a model's weights have changed. torch does not count changes made via `.data`."""
+
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Words are summed in this many columns. As a prime, it also shows heads or rows changing places.
+_COLUMNS = 251
+
+
+def checksum(module: Any) -> int:
+    """Of every bit of the weights and buffers. It takes as long as reading them once."""
+    tensors = [each for each in chain(module.parameters(), module.buffers()) if not each.is_meta]
+    sums = [part for tensor in tensors for part in _column_sums(tensor)]
+    return hash(tuple(part.cpu().numpy().tobytes() for part in sums))
+
+
+def _column_sums(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The sums of its 8-byte words, and the bytes that fill no row."""
+    raw = tensor.detach().reshape(-1).view(torch.uint8)
+    if raw.storage_offset() % 8:
+        raw = raw.clone()
+    n_in_rows = len(raw) - len(raw) % (8 * _COLUMNS)
+    return raw[:n_in_rows].view(torch.int64).view(-1, _COLUMNS).sum(dim=0), raw[n_in_rows:]

@@ -1,0 +1,86 @@
+"""Which token of a source prompt each token of a target takes its value from.
+
+Prompts of equal length match index by index. For others:
+
+1. The last tokens match, and so do the positions that both prompts name.
+2. Between those, stretches with equally many words match word by word, and others as a diff finds
+   them. A diff alone would match a swapped name with itself, and so not patch it.
+3. Within a word, or words that differ, tokens match from the end. One that is left over takes the
+   first of its counterpart; without a counterpart, the token before the gap, or the prompt's first.
+"""
+
+from difflib import SequenceMatcher
+from itertools import pairwise
+
+from gps_metrics.data.sites import Position
+from gps_metrics.engine.text.positions import Positions
+from gps_metrics.engine.text.tokens import Encoded
+
+# A place between two tokens, in the target and in the source, as the indices of those after it.
+_Cut = tuple[int, int]
+
+
+def matching_tokens(target: Positions, source: Positions, position: Position) -> list[int]:
+    """For each of the target's tokens at a position, the index of the source's."""
+    wanted, offered = target.indices(position), source.indices(position)
+    if len(wanted) == len(offered):
+        return offered
+    if position == "all":
+        return _align_prompts(target, source)
+    return _align(target.encoded, source.encoded, _as_range(wanted), _as_range(offered))
+
+
+def _align_prompts(target: Positions, source: Positions) -> list[int]:
+    ours, theirs = target.encoded, source.encoded
+    names = [name for name in target.named if name in source.named]
+    anchors = [(_as_range(target.named[name]), _as_range(source.named[name])) for name in names]
+    anchors.append((ours.words[-1], theirs.words[-1]))
+
+    # Anchors that have changed places cut nothing, though they still match each other below.
+    cuts = {cut for a, b in anchors for cut in [(a.start, b.start), (a.stop, b.stop)]}
+    in_order = sorted(cut for cut in cuts if not any(_cross(cut, other) for other in cuts))
+    bounds = [(ours.own.start, theirs.own.start), *in_order, (ours.own.stop, theirs.own.stop)]
+    matches: list[int] = []
+    for (our_start, their_start), (our_stop, their_stop) in pairwise(bounds):
+        matches += _align(ours, theirs, range(our_start, our_stop), range(their_start, their_stop))
+
+    # The narrowest has the last word, and then the last token.
+    match_of = dict(zip(ours.own, matches, strict=True))
+    for wanted, offered in sorted(anchors[:-1], key=lambda anchor: -len(anchor[0])):
+        match_of.update(zip(wanted, _align(ours, theirs, wanted, offered), strict=True))
+    match_of[ours.own[-1]] = theirs.own[-1]
+    return list(match_of.values())
+
+
+def _cross(cut: _Cut, other: _Cut) -> bool:
+    return (cut[0] - other[0]) * (cut[1] - other[1]) < 0
+
+
+def _align(ours: Encoded, theirs: Encoded, wanted: range, offered: range) -> list[int]:
+    """For a stretch of the target's tokens, and the source's stretch."""
+    our_words, their_words = ours.words_within(wanted), theirs.words_within(offered)
+    blocks = [(our_words, their_words, offered.start)]
+    if len(our_words) != len(their_words):
+        texts = list(map(ours.word_text, our_words)), list(map(theirs.word_text, their_words))
+        starts = [*(word.start for word in their_words), offered.stop]
+        diff = SequenceMatcher(None, *texts, autojunk=False).get_opcodes()
+        blocks = [(our_words[a:b], their_words[c:d], starts[c]) for _, a, b, c, d in diff]
+
+    matches: list[int] = []
+    for some, counterparts, their_start in blocks:
+        if len(some) == len(counterparts):
+            for word, counterpart in zip(some, counterparts, strict=True):
+                matches += _from_the_end(len(word), counterpart)
+        elif counterparts:
+            matches += _from_the_end(sum(map(len, some)), range(their_start, counterparts[-1].stop))
+        else:
+            matches += [max(their_start - 1, theirs.own.start)] * sum(map(len, some))
+    return matches
+
+
+def _from_the_end(count: int, offered: range) -> list[int]:
+    return [max(index, offered.start) for index in range(offered.stop - count, offered.stop)]
+
+
+def _as_range(adjacent: list[int]) -> range:
+    return range(adjacent[0], adjacent[-1] + 1)

@@ -1,0 +1,115 @@
+"""What a search tries to make small: each item's score with a circuit, less its intact score."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gps_metrics.engine.batching import grouped
+from gps_metrics.engine.memory import TOKENS_WITH_EDGES
+from gps_metrics.engine.request import Edit, Progress, Runs
+from gps_metrics.engine.text.items import EncodedPair
+from gps_metrics.experiments.circuits.spaces import Space
+from gps_metrics.experiments.harness.ablations import Ablations
+from gps_metrics.experiments.harness.scores import ScoringLoop, Variant
+from gps_metrics.experiments.metrics.scoring import FinalStates
+
+Batch = Sequence[EncodedPair]
+# Of ablated values, which are needed again each time that their item comes up.
+_BYTES_TO_KEEP = 1.2e9
+
+
+class Objective:
+    """`batches` are the items in lists for one step each. `weights` have one for each part."""
+
+    def __init__(self, ablations: Ablations, space: Space) -> None:
+        self._loop, self._values, self._space = ablations.loop, ablations.values, space
+        self.scorer = ablations.loop.scorer
+        self._kept_edits: dict[EncodedPair, list[Edit]] = {}
+        self._bytes_kept = 0
+        self.batches = self._equally_long()
+
+        intact = self._loop.run("scoring", self._run_intact)
+        self._intact = dict(zip(self._loop.items, intact, strict=True))
+
+    def errors(self, batch: Batch, weights: Tensor) -> Tensor:
+        """One for each item, in the metric's unit."""
+        loop = self._loop_over(batch, gradients=False)
+
+        def work(runs: Runs, items: Batch, _: Progress) -> list[Tensor]:
+            scores = loop.scorer.scores(loop.model, self._run(runs, items, weights))
+            return list(self._less_intact(items, torch.stack(scores)))
+
+        return torch.stack(loop.run_quietly(work))
+
+    def gradient(self, batch: Batch, weights: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
+        """By the weights, of the sum over the items of `loss(error)`."""
+        loop, weights = self._loop_over(batch, gradients=True), weights.detach().requires_grad_()
+        total = torch.zeros_like(weights)
+
+        def work(runs: Runs, items: Batch, _: Progress) -> Iterator[EncodedPair]:
+            for some in loop.backward_batches(runs, items, first_edited=lambda _: 0):
+                scores = loop.scorer.differentiable_scores(
+                    loop.model, self._run(runs, some, weights)
+                )
+                losses = loss(self._less_intact(some, scores))
+                total.add_(torch.autograd.grad(losses.sum(), weights, materialize_grads=True)[0])
+                yield from some
+
+        loop.run_quietly(work)
+        return total
+
+    def _equally_long(self) -> list[Batch]:
+        """Items whose passes are equally long, in the fewest lists that each fit one pass."""
+
+        def lengths(item: EncodedPair) -> tuple[int, ...]:
+            return tuple(len(each.tokens) for each in self._loop.scorer.passes(item, "clean"))
+
+        batches: list[Batch] = []
+        for alike in grouped(self._loop.items, key=lengths):
+            # All of about one size, since each counts for one step.
+            n_batches = math.ceil(len(alike) / max(1, TOKENS_WITH_EDGES // sum(lengths(alike[0]))))
+            batches += [alike[start::n_batches] for start in range(n_batches)]
+        return batches
+
+    def _run_intact(
+        self, runs: Runs, items: Batch, progress: Progress
+    ) -> list[tuple[FinalStates, float]]:
+        by_item = self._loop.run_items(runs, items, progress=progress)
+        scores = self._loop.scores_of(by_item)
+        return [
+            (run, each.unpatched["clean"]) for (run,), each in zip(by_item, scores, strict=True)
+        ]
+
+    def _loop_over(self, batch: Batch, gradients: bool) -> ScoringLoop:
+        has_values = all(item in self._kept_edits for item in batch)
+        needs = replace(self._loop.needs, gradients=gradients)
+        read_sides = () if has_values else self._loop.read_sides
+        return replace(self._loop, items=batch, needs=needs, read_sides=read_sides)
+
+    def _run(self, runs: Runs, items: Batch, weights: Tensor) -> list[FinalStates]:
+        interventions = self._space.interventions(
+            [self._edits(runs, item) for item in items], weights
+        )
+        variants = [
+            Variant(item, "clean", intervention, clean=self._intact[item][0])
+            for item, intervention in zip(items, interventions, strict=True)
+        ]
+        return self._loop.run_variants(runs, variants)
+
+    def _edits(self, runs: Runs, item: EncodedPair) -> list[Edit]:
+        """Those that ablate every part."""
+        if item in self._kept_edits:
+            return self._kept_edits[item]
+        edits = self._values.edits(runs, item, self._space.sites)
+        if self._bytes_kept < _BYTES_TO_KEEP:
+            # On the CPU, since the runner could not free them when a GPU runs short.
+            kept = [e if callable(e.values) else replace(e, values=e.values.cpu()) for e in edits]
+            self._bytes_kept += sum(getattr(edit.values, "nbytes", 0) for edit in kept)
+            self._kept_edits[item] = kept
+        return edits
+
+    def _less_intact(self, items: Batch, scores: Tensor) -> Tensor:
+        return scores - torch.tensor([self._intact[item][1] for item in items])

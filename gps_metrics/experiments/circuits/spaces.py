@@ -1,0 +1,115 @@
+"""What a search chooses among: all heads and MLPs, or all edges. The parts go by number."""
+
+import heapq
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gps_metrics.data.results.circuits import Part
+from gps_metrics.data.sites import Site
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.request import Edit, Whole
+from gps_metrics.experiments.circuits.remainders import nodes_by_layer, sources_of_edges
+from gps_metrics.experiments.harness.scores import Intervention
+
+
+class Space(ABC):
+    """`sites` are those that get ablated values."""
+
+    name: str
+    sites: Sequence[Site]
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def part(self, number: int) -> Part: ...
+
+    @abstractmethod
+    def interventions(self, edits: Sequence[Sequence[Edit]], weights: Tensor) -> list[Intervention]:
+        """From each item's edits, which ablate all: one that keeps each part by its weight."""
+
+    @abstractmethod
+    def best(self, numbers: Tensor, ranks: Tensor, size: int) -> Tensor:
+        """Where among those parts the circuit of that size is that ranks highest."""
+
+
+class Nodes(Space):
+    name = "nodes"
+
+    def __init__(self, model: Model) -> None:
+        self.sites = nodes_by_layer(model)
+        self._nodes: list[Site] = [*model.heads, *model.mlps]
+        # For a node, its number; and for a layer's heads together, all of theirs.
+        self._numbers: dict[Site, list[int]] = {}
+        for number, node in enumerate(self._nodes):
+            for site in (node.at("all"), Whole.around(node.at("all"))):
+                self._numbers.setdefault(site, []).append(number)
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def part(self, number: int) -> Part:
+        return self._nodes[number]
+
+    def interventions(self, edits: Sequence[Sequence[Edit]], weights: Tensor) -> list[Intervention]:
+        def weakened(edit: Edit) -> Edit:
+            blend = partial(_blend, edit, weights[self._numbers[edit.site]])
+            return replace(edit, values=blend, adds=False)
+
+        return [Intervention(list(map(weakened, of_item))) for of_item in edits]
+
+    def best(self, numbers: Tensor, ranks: Tensor, size: int) -> Tensor:
+        return ranks.topk(size).indices
+
+
+def _blend(edit: Edit, kept: Tensor, present: Tensor) -> Tensor:
+    """`present` is [token, feature], with the features of each node in `kept` side by side."""
+    present = present.float()
+    by_feature = kept.to(present).repeat_interleave(present.shape[1] // len(kept))
+    return torch.lerp(edit.applied_to(present), present, by_feature)
+
+
+class Edges(Space):
+    name = "edges"
+
+    def __init__(self, model: Model) -> None:
+        self.sites, self._graph = sources_of_edges(model), model.graph
+        self._cells = self._graph.exists.flatten().nonzero()[:, 0]
+
+    def __len__(self) -> int:
+        return len(self._cells)
+
+    def part(self, number: int) -> Part:
+        return self._graph.edge(int(self._cells[number]))
+
+    def interventions(self, edits: Sequence[Sequence[Edit]], weights: Tensor) -> list[Intervention]:
+        kept = self._graph.matrix(self._cells, weights)
+        return [Intervention(of_item, lambda: kept) for of_item in edits]
+
+    def best(self, numbers: Tensor, ranks: Tensor, size: int) -> Tensor:
+        """It grows back from the output, so that no edge leads nowhere.
+
+        Each step takes the best edge into a node that already leads to the output. So the parts
+        must themselves all lead there, as all edges do, and as what this gives does.
+        """
+        n_sources, by_rank = len(self._graph.sources), ranks.argsort(descending=True, stable=True)
+        cells = self._cells[numbers[by_rank]]
+        senders, receivers = cells % n_sources, self._graph.node_of_target[cells // n_sources]
+        # For each node, the edges into it, by their places in `by_rank`. The output is the last.
+        counts = torch.bincount(receivers, minlength=n_sources + 1).tolist()
+        edges_into = receivers.argsort(stable=True).split(counts)
+
+        chosen: list[int] = []
+        leading_somewhere, eligible = {n_sources}, edges_into[n_sources][:size].tolist()
+        while len(chosen) < size:
+            chosen.append(heapq.heappop(eligible))
+            if (sender := int(senders[chosen[-1]])) not in leading_somewhere:
+                leading_somewhere.add(sender)
+                for place in edges_into[sender][: size - len(chosen)].tolist():
+                    heapq.heappush(eligible, place)
+        return by_rank[chosen]

@@ -1,0 +1,89 @@
+"""What all ablations share, of sites, nodes and edges: the clean prompts, with values put in."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+from gps_metrics.data.inputs.pairs import Pair
+from gps_metrics.data.results.measurement import Measurement, Scores
+from gps_metrics.data.sites import Site
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.request import Needs, Runs
+from gps_metrics.engine.text.items import EncodedPair
+from gps_metrics.experiments.harness.arguments import check, position_of
+from gps_metrics.experiments.harness.input_warnings import warn_of_late_sites
+from gps_metrics.experiments.harness.loop import contents
+from gps_metrics.experiments.harness.scores import Intervention, Plan, ScoringLoop
+from gps_metrics.experiments.harness.values.choosing import Fill, values_for
+from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
+
+
+class Ablations:
+    """Of some of the `sites`, or with `edges` of the edges from them.
+
+    `to`, `over` and `metric` are as in `ablate`. `named` are other sites whose positions are used.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        pairs: Iterable[Pair],
+        sites: Sequence[Site],
+        to: Fill,
+        over: Iterable[Pair] | None,
+        metric: Metric | None,
+        *,
+        named: Iterable[Site] = (),
+        edges: bool = False,
+    ) -> None:
+        items, scorer = model.encode(pairs), scorer_for(metric)
+        check(items, ["clean"], map(position_of, [*sites, *named]), scorer)
+        warn_of_late_sites(items, "clean", sites, scorer)
+        self.values = values = values_for(model, items, sites, to, over)
+        needs = Needs(sites, edges=edges)
+        self.loop = ScoringLoop(
+            model, values.items, ["clean"], needs, scorer=scorer, read_sides=values.read_sides
+        )
+        # How a measurement's method ends.
+        self.how = f"to {values.description}{values.alignment}{scorer.by_name}"
+
+    def plan(self, sites: Sequence[Site], named: Sequence[Site] = (), only: bool = False) -> Plan:
+        """To ablate the sites, except where they are among the `named`; or `only` there.
+
+        A named site is that site at the tokens of its own position.
+        """
+        return partial(self._switch_off, sites, named, only)
+
+    def scores(self, plans: Sequence[Plan]) -> list[Measurement]:
+        """The intact score of each item, and then its score under each plan."""
+        by_item = self.loop.score_plans("ablating", plans, self.values)
+        intact = {name: each.unpatched["clean"] for name, each in by_item.items()}
+        unit, digests = self.loop.scorer.unit, contents(self.loop.items)
+
+        def measurement(left: dict[str, float]) -> Measurement:
+            scores = {name: Scores(intact[name], None, left[name]) for name in left}
+            return Measurement(left, unit, scores=scores, _contents=digests)
+
+        by_plan = [{name: s.patched[n] for name, s in by_item.items()} for n in range(len(plans))]
+        return list(map(measurement, [intact, *by_plan]))
+
+    def _switch_off(
+        self,
+        sites: Sequence[Site],
+        named: Sequence[Site],
+        only: bool,
+        runs: Runs,
+        item: EncodedPair,
+    ) -> Intervention:
+        tokens_named: dict[str, set[int]] = defaultdict(set)
+        for site in named:
+            tokens_named[site.name].update(item.indices(position_of(site), "clean"))
+        edits = []
+        for site in sites:
+            at_position, of_name = (
+                set(item.indices(position_of(site), "clean")),
+                tokens_named[site.name],
+            )
+            if ablated := (at_position & of_name if only else at_position - of_name):
+                edits += [edit.only_at(ablated) for edit in self.values.edits(runs, item, [site])]
+        return Intervention(edits)

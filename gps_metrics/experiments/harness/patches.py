@@ -1,0 +1,151 @@
+"""What all patches share: a target, a source, and the shift of the score toward the source's."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Literal
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.inputs.pairs import Pair, Side, name_of_side
+from gps_metrics.data.results.measurement import Measurement, Scores
+from gps_metrics.data.sites import Site
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.request import Needs
+from gps_metrics.experiments.harness.arguments import (
+    Group,
+    check,
+    describe,
+    position_of,
+    require_side,
+)
+from gps_metrics.experiments.harness.input_warnings import warn_of_late_sites
+from gps_metrics.experiments.harness.loop import contents
+from gps_metrics.experiments.harness.scores import (
+    Intervention,
+    ItemScores,
+    Plan,
+    Route,
+    ScoringLoop,
+    score_items,
+    sides_for,
+)
+from gps_metrics.experiments.harness.values.kinds import OTHER, Activations, OtherModel, OtherPrompt
+from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
+
+Unit = Literal["share", "logits", "raw"]
+
+
+class Patches:
+    """Of some of the `sites`, into one prompt of each pair. The arguments are those of `patch`."""
+
+    def __init__(
+        self,
+        model: Model,
+        pairs: Iterable[Pair],
+        sites: Sequence[Site],
+        into: Side,
+        unit: Unit,
+        metric: Metric | None = None,
+        source: Model | None = None,
+    ) -> None:
+        require_side("into", into)
+        _require_arguments(unit, source)
+        self.model, self.sites, self.into, self._unit, self._source = (
+            model,
+            sites,
+            into,
+            unit,
+            source,
+        )
+        self.items, self.scorer = model.encode(pairs), scorer_for(metric)
+        self._sides = sides_for(into, self.scorer) if source else [into, OTHER[into]]
+        check(self.items, [into] if source else self._sides, map(position_of, sites), self.scorer)
+        self.values: Activations = (
+            OtherModel(model, source, self.items, sites, into)
+            if source
+            else OtherPrompt(self.items, sites, into)
+        )
+        warn_of_late_sites(self.items, into, sites, self.scorer)
+
+    def plan(self, group: Group) -> Plan:
+        """To give those sites the source's values."""
+        return lambda runs, item: Intervention(self.values.transplant(runs, item, group))
+
+    def measure_each(self, groups: Iterable[Group]) -> list[Measurement]:
+        """The shift when each group alone is patched."""
+        return self.measure([(describe(group), self.plan(group)) for group in groups])
+
+    def measure(
+        self, plans: Sequence[tuple[str, Plan]], route: Route | None = None
+    ) -> list[Measurement]:
+        """The shift under each plan, which comes with its description."""
+        if route:
+            check(self.items, [self.into], map(position_of, route.sites))
+        loop = self.loop(route=route)
+        scores = loop.score_plans("patching", [plan for _, plan in plans], self.values)
+        return self.as_shifts(scores, [description for description, _ in plans])
+
+    def loop(self, route: Route | None = None, gradients: bool = False) -> ScoringLoop:
+        """Over the items, with the target as the first side."""
+        needs = Needs([*self.sites, *(route.sites if route else ())], gradients)
+        return ScoringLoop(
+            self.model, self.items, self._sides, needs, scorer=self.scorer, route=route
+        )
+
+    def as_shifts(
+        self, scores: Mapping[str, ItemScores], descriptions: Sequence[str]
+    ) -> list[Measurement]:
+        """A measurement for each of the patched scores that an item has."""
+        into, unit, digests = self.into, self.scorer.unit, contents(self.items)
+        targets = {name: each.unpatched[into] for name, each in scores.items()}
+        sources = self._sources_scores or {n: s.unpatched[OTHER[into]] for n, s in scores.items()}
+        # Another model's score stands where the other prompt's would.
+        clean, corrupted = (targets, sources) if into == "clean" else (sources, targets)
+        how = f"{self._direction}{self.values.alignment}{self.scorer.by_name}"
+
+        def shift(column: int, description: str) -> Measurement:
+            patched = {name: each.patched[column] for name, each in scores.items()}
+            shifts = {name: patched[name] - targets[name] for name in scores}
+            raw = {name: Scores(clean[name], corrupted[name], patched[name]) for name in scores}
+            return Measurement(shifts, unit, f"{description}, {how}", raw, _contents=digests)
+
+        measured = [shift(*each) for each in enumerate(descriptions)]
+        if self._unit != "share":
+            return measured
+        gaps = {name: sources[name] - targets[name] for name in scores}
+        gap = Measurement(
+            gaps, unit, f"The gap between the {'models' if self._source else 'prompts'}"
+        )
+        return [replace(each.share_of(gap), _divisor="gap") for each in measured]
+
+    @property
+    def _direction(self) -> str:
+        pairs = [item.pair for item in self.items]
+        target, other = (name_of_side(pairs, side) for side in (self.into, OTHER[self.into]))
+        if self._source:
+            # Between two prompts it has the same activations, but not between two models.
+            skips_bos = self.model.bos and "all" in map(position_of, self.sites)
+            tokens = f"the {target} prompts{' but not their BOS' * skips_bos}"
+            return f"from {self._source.label} into {self.model.label}, on {tokens}"
+        return f"from {other} into {target}"
+
+    @cached_property
+    def _sources_scores(self) -> dict[str, float] | None:
+        """Another model's own, on the target's prompts."""
+        if self._source is None:
+            return None
+        twins = self._source.encode(item.pair for item in self.items)
+        scores = score_items(self._source, twins, self._sides, self.scorer, "scoring the source")
+        return {name: by_side[0] for name, by_side in scores.items()}
+
+
+def _require_arguments(unit: str, source: object) -> None:
+    if unit not in ("share", "logits", "raw"):
+        raise CircuitError(
+            f'unit={unit!r} is not a unit. Use "share", or "logits" or "raw" for the shift itself.'
+        )
+    if not isinstance(source, Model | None):
+        raise CircuitError(
+            f"source={source!r:.60} is not a model. Pass what load_model gives; to choose the "
+            "prompt that is patched, use into=."
+        )

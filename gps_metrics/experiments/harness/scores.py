@@ -1,0 +1,202 @@
+"""Scoring items: as they are, and under interventions."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import NamedTuple, Protocol
+
+import torch
+
+from gps_metrics.data.inputs.pairs import Side
+from gps_metrics.data.sites import Site
+from gps_metrics.engine.batching import split, split_evenly
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.request import (
+    FINAL_STATE,
+    Edit,
+    KeptEdges,
+    Needs,
+    Progress,
+    Prompt,
+    Readout,
+    Request,
+    Runs,
+    no_progress,
+)
+from gps_metrics.engine.text.items import EncodedPair
+from gps_metrics.experiments.harness.input_warnings import warn_of_prompts
+from gps_metrics.experiments.harness.loop import Loop, Result, Work
+from gps_metrics.experiments.harness.values.kinds import Values
+from gps_metrics.experiments.metrics.impossible_answers import warn_of_answers
+from gps_metrics.experiments.metrics.scoring import FinalStates, Scorer
+
+# Edits hold activations, so many plans leave room for fewer items at once.
+_STATES_AT_ONCE = 4096
+
+
+class Intervention(NamedTuple):
+    """What is done to one run. With `kept_edges`, the edits reach only along the other edges."""
+
+    edits: Sequence[Edit] = ()
+    kept_edges: KeptEdges | None = None
+
+
+# One of an experiment's interventions, for any item.
+Plan = Callable[[Runs, EncodedPair], Intervention]
+
+
+class Variant(NamedTuple):
+    """One of an item's prompts, and what is done to it. A metric may compare it with `clean`."""
+
+    item: EncodedPair
+    side: Side
+    intervention: Intervention = Intervention()
+    clean: FinalStates | None = None
+
+
+class Route(Protocol):
+    """Confines edits to some of the paths that lead on from them."""
+
+    @property
+    def sites(self) -> Sequence[Site]:
+        """Those that it reads, edits or holds."""
+
+    def confine(self, runs: Runs, requests: list[tuple[EncodedPair, Request]]) -> list[Request]:
+        """For each item's request, one that has the effect of its edits along the route alone."""
+
+
+class ItemScores(NamedTuple):
+    """An item's scores: by side without an intervention, and under each plan."""
+
+    unpatched: dict[Side, float]
+    patched: list[float]
+
+
+@dataclass(kw_only=True)
+class ScoringLoop(Loop):
+    """Scores those `sides` of each item. Plans intervene on the first.
+
+    `read_sides` are further prompts, of which only activations are read.
+    """
+
+    scorer: Scorer
+    read_sides: Sequence[Side] = ()
+    route: Route | None = None
+    _with_impossible_answers: dict[EncodedPair, None] = field(default_factory=dict, init=False)
+
+    def run(self, label: str, work: Work[Result], steps_per_item: int = 1) -> list[Result]:
+        results = super().run(label, work, steps_per_item)
+        warn_of_answers(list(self._with_impossible_answers), self.items)
+        return results
+
+    def score_plans(
+        self, label: str, plans: Sequence[Plan], values: Values | None = None
+    ) -> dict[str, ItemScores]:
+        """Each item's scores, by its name. `values` are those that the plans put in."""
+        n_runs = len(self.sides) + len(plans)
+        passes = (each for item in self.items for each in self.scorer.passes(item, self.sides[0]))
+        states_per_item = n_runs * max(len(each.indices) for each in passes)
+
+        def work(
+            runs: Runs, batch: Sequence[EncodedPair], progress: Progress
+        ) -> Iterator[ItemScores]:
+            for some in split_evenly(batch, _STATES_AT_ONCE, size=states_per_item):
+                if values:
+                    values.prepare(some)
+                yield from self.scores_of(self.run_items(runs, some, plans, progress))
+
+        scores = self.run(label, work, steps_per_item=n_runs)
+        return {item.name: each for item, each in zip(self.items, scores, strict=True)}
+
+    def run_items(
+        self,
+        runs: Runs,
+        items: Sequence[EncodedPair],
+        plans: Sequence[Plan] = (),
+        progress: Progress = no_progress,
+    ) -> list[list[FinalStates]]:
+        """For each item, its run of each side as it is, and then of the first under each plan."""
+        variants: list[Variant] = []
+        for item in items:
+            variants += [Variant(item, side) for side in self.sides]
+            variants += [Variant(item, self.sides[0], plan(runs, item)) for plan in plans]
+        done = self.run_variants(runs, variants, progress)
+        by_item = list(split_evenly(done, len(self.sides) + len(plans), size=1))
+        if "clean" not in self.sides:
+            return by_item
+
+        clean_runs = [of_item[self.sides.index("clean")] for of_item in by_item]
+        impossible = self.scorer.with_impossible_answers(self.model, clean_runs)
+        self._with_impossible_answers.update(dict.fromkeys(impossible))
+        return [
+            [run if run is clean else replace(run, clean=clean) for run in of_item]
+            for of_item, clean in zip(by_item, clean_runs, strict=True)
+        ]
+
+    def run_variants(
+        self, runs: Runs, variants: Sequence[Variant], progress: Progress = no_progress
+    ) -> list[FinalStates]:
+        """Each variant's run. It takes a request for each pass that the scorer asks for."""
+        passes_of = cache(self.scorer.passes)
+        planned = [
+            (item, Request(tokens, [Readout(FINAL_STATE, indices)], edits, kept_edges=kept_edges))
+            for item, side, (edits, kept_edges), _ in variants
+            for tokens, indices in passes_of(item, side)
+        ]
+        requests = self.route.confine(runs, planned) if self.route else [r for _, r in planned]
+        variants_per_request = len(variants) / len(requests)
+        answers = iter(runs.answer(requests, lambda count: progress(count * variants_per_request)))
+
+        done = []
+        for item, side, _, clean in variants:
+            states = torch.cat([next(answers)[0] for _ in passes_of(item, side)])
+            done.append(FinalStates(item, side, states, clean))
+        return done
+
+    def scores_of(self, by_item: Sequence[Sequence[FinalStates]]) -> list[ItemScores]:
+        """The scores of what `run_items` gave."""
+        every_run = [run for of_item in by_item for run in of_item]
+        scores = map(float, self.scorer.scores(self.model, every_run))
+        n_sides = len(self.sides)
+        return [
+            ItemScores(dict(zip(self.sides, row[:n_sides], strict=True)), row[n_sides:])
+            for row in split_evenly(scores, len(by_item[0]), size=1)
+        ]
+
+    def backward_batches(
+        self, runs: Runs, items: Sequence[EncodedPair], first_edited: Callable[[EncodedPair], int]
+    ) -> Iterator[list[EncodedPair]]:
+        """The items, in lists that are small enough for one backward pass."""
+
+        def n_tokens(item: EncodedPair, _: object) -> int:
+            spared = first_edited(item) if runs.shares_prefixes else 0
+            return sum(
+                len(each.tokens) - spared for each in self.scorer.passes(item, self.sides[0])
+            )
+
+        return split(items, runs.tokens_at_once, n_tokens)
+
+    def _prompts_of(self, item: EncodedPair) -> list[Prompt]:
+        scored = [each.tokens for side in self.sides for each in self.scorer.passes(item, side)]
+        read = [item.prompt(side) for side in [*self.sides, *self.read_sides]]
+        return read + scored if self.needs.sites else scored
+
+    def _warn(self) -> None:
+        super()._warn()
+        warn_of_prompts(self.items, self.read_sides)
+        self.scorer.warn(self.items, self.sides)
+
+
+def sides_for(side: Side, scorer: Scorer) -> list[Side]:
+    """The prompts that scoring one of them takes."""
+    return [side, "clean"] if scorer.compares_with_clean and side != "clean" else [side]
+
+
+def score_items(
+    model: Model, items: Sequence[EncodedPair], sides: Sequence[Side], scorer: Scorer, label: str
+) -> dict[str, list[float]]:
+    """By its name, each item's score on each of the sides, with no intervention."""
+    loop = ScoringLoop(model, items, sides, Needs(), scorer=scorer.without_edits())
+    return {
+        name: list(each.unpatched.values()) for name, each in loop.score_plans(label, []).items()
+    }

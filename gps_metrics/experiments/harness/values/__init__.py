@@ -1,0 +1,1 @@
+"""What goes into a site. Each source of values serves every site, node and edge."""

@@ -1,0 +1,120 @@
+"""Values that the user gives: tensors, functions or noise, for all sites or for each."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gps_metrics.data.errors import CircuitError, raise_all
+from gps_metrics.data.methods import Method
+from gps_metrics.data.noise import Noise
+from gps_metrics.data.sites import Head, Site, as_sites
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.request import Edit, Runs, Transform, Whole
+from gps_metrics.engine.text.items import EncodedPair
+from gps_metrics.engine.text.positions import has_several_tokens
+from gps_metrics.engine.user_values import as_tensor, as_transform, shape_of
+from gps_metrics.experiments.harness.arguments import position_of
+from gps_metrics.experiments.harness.loop import write
+from gps_metrics.experiments.harness.values.kinds import Values
+from gps_metrics.experiments.harness.values.means import Means
+
+# For each item, [token, feature].
+_ByItem = dict[EncodedPair, Tensor]
+
+
+class Given(Values):
+    """`to` is a tensor, a function or `Noise`, or a dict that has one of those for each site."""
+
+    def __init__(
+        self, model: Model, items: Sequence[EncodedPair], sites: Sequence[Site], to: Any
+    ) -> None:
+        super().__init__(items)
+        self._model, self.description = model, _description_of(to)
+        model.methods_used.add(Method.GIVEN_VALUES)
+        self._parts = {site: _parts_of(model, site) for site in sites}
+        by_site = None
+        if isinstance(to, Mapping):
+            by_site = dict(zip(as_sites(list(to)), to.values(), strict=True))
+        self._given: dict[Site, _ByItem | Transform | Noise] = {}
+        problems = []
+        for site in (part for parts in self._parts.values() for part in parts):
+            try:
+                self._given[site] = self._checked(site, _look_up(by_site, site) if by_site else to)
+            except CircuitError as error:
+                problems.append(str(error))
+        raise_all(problems)
+
+    def _edits(self, runs: Runs, item: EncodedPair, site: Site) -> list[Edit]:
+        return [self._edit(item, part) for part in self._parts[site]]
+
+    def _edit(self, item: EncodedPair, site: Site) -> Edit:
+        given = self._given[site]
+        if not isinstance(given, Noise):
+            return write(item, site, self.side, given[item] if isinstance(given, dict) else given)
+        tokens, width = item.indices(position_of(site), self.side), self._width_of(site)
+        drawn = given._draw(site.name, item.encoded(self.side).text, tokens, width)
+        return Edit(site, tokens, torch.from_numpy(drawn), adds=True)
+
+    def _width_of(self, site: Site) -> int:
+        return self._model.sample_of(site).shape[1]
+
+    def _checked(self, site: Site, given: Any) -> _ByItem | Transform | Noise:
+        if isinstance(given, Noise):
+            return given
+        if callable(given):
+            return as_transform(given, site, self._model.sample_of(site))
+        return self._by_item(site, given)
+
+    def _by_item(self, site: Site, given: Any) -> _ByItem:
+        """A tensor has the shape of `activations`, or lacks its first axis, or is one vector."""
+        position, n_items, width = position_of(site), len(self.items), self._width_of(site)
+        is_jagged = getattr(given, "is_nested", False)
+        tensor = given if is_jagged else as_tensor(given, site)
+        has_items = tensor.ndim == (3 if has_several_tokens(position) else 2) and len(tensor) > 1
+        if has_items or tensor.ndim == 3:
+            of_items = [as_tensor(each, site) if is_jagged else each for each in tensor.unbind()]
+        else:
+            of_items = [tensor]
+        of_items = of_items * n_items if len(of_items) == 1 else of_items
+
+        counts = [len(item.indices(position, self.side)) for item in self.items]
+        fits = len(of_items) == n_items and all(
+            values.shape in ((width,), (1, width), (count, width))
+            for values, count in zip(of_items, counts, strict=True)
+        )
+        if not fits:
+            tokens = (
+                f"{counts[0]}, " if len(set(counts)) == 1 else f"{min(counts)} to {max(counts)}, "
+            )
+            shape = f"[{n_items}, {tokens * has_several_tokens(position)}{width}]"
+            raise CircuitError(
+                f"The values for {site} are {shape_of(tensor)}, and its activations in these pairs "
+                f"are {shape}. Give that shape, or [{width}] for one vector everywhere."
+            )
+        by_item = zip(self.items, of_items, counts, strict=True)
+        return {item: values.expand(count, width) for item, values, count in by_item}
+
+
+def _look_up(by_site: Mapping[Site, Any], site: Site) -> Any:
+    for key in (site, site.at(None)):
+        if key in by_site:
+            return by_site[key]
+    raise CircuitError(f"to= has no values for {site}. Add that site, as to site_means.")
+
+
+def _parts_of(model: Model, site: Site) -> list[Site]:
+    """The user gives values head by head, where a circuit takes a layer's heads together."""
+    if not isinstance(site, Whole):
+        return [site]
+    assert site.kind is Head, "other wholes are sites themselves"
+    return [head.at(position_of(site)) for head in model.heads if head.layer == site.layer]
+
+
+def _description_of(to: Any) -> str:
+    if isinstance(to, Means):
+        return "the mean"
+    if isinstance(to, Noise):
+        return f"their own values plus noise (standard deviation {to.std:g}, seed {to.seed})"
+    return "a function of their values" if callable(to) else "given values"

@@ -1,0 +1,168 @@
+"""What every source of values does, and the simplest: zero, the other prompt, another model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.inputs.pairs import Side
+from gps_metrics.data.sites import Position, Site
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.request import Edit, Needs, Runs, Whole
+from gps_metrics.engine.text.alignment import matching_tokens
+from gps_metrics.engine.text.items import EncodedPair
+from gps_metrics.experiments.harness.arguments import position_of
+from gps_metrics.experiments.harness.loop import Loop, read, write
+
+OTHER: dict[Side, Side] = {"clean": "corrupted", "corrupted": "clean"}
+ALIGNED = ", with prompts of unequal length aligned"
+
+
+class Values(ABC):
+    """Values for some sites, each with its position, in the `side` prompt of the `items`."""
+
+    description: str
+    # Other prompts of an item that must run beside its `side`.
+    read_sides: Sequence[Side] = ()
+    # How a measurement's method ends, if some tokens took their values by alignment.
+    alignment = ""
+
+    def __init__(self, items: Sequence[EncodedPair], side: Side = "clean") -> None:
+        self.items, self.side = items, side
+        self._latest: tuple[EncodedPair | None, dict[Site, list[Edit]]] = None, {}
+
+    def prepare(self, items: Sequence[EncodedPair]) -> None:
+        """Is told which items are asked about next."""
+        self._latest = None, {}
+
+    def edits(self, runs: Runs, item: EncodedPair, sites: Iterable[Site]) -> list[Edit]:
+        """Those that put the values in. An item's many interventions share them."""
+        if self._latest[0] is not item:
+            self._latest = item, {}
+        by_site, edits = self._latest[1], []
+        for site in sites:
+            if site not in by_site:
+                by_site[site] = self._edits(runs, item, site)
+            edits += by_site[site]
+        return edits
+
+    @abstractmethod
+    def _edits(self, runs: Runs, item: EncodedPair, site: Site) -> list[Edit]:
+        """For one site, which may be a `Whole`."""
+
+
+class Activations(Values):
+    """Values that are some run's activations, or made of those."""
+
+    @abstractmethod
+    def rows(self, runs: Runs, item: EncodedPair, site: Site) -> Tensor:
+        """[token, feature], for the target's tokens at the site's position."""
+
+    def transplant(self, runs: Runs, item: EncodedPair, sites: Sequence[Site]) -> list[Edit]:
+        """`edits`, or none if all would put in the very activations that they replace."""
+        is_idle = all(self._are_the_targets(runs, item, site) for site in sites)
+        return [] if is_idle else self.edits(runs, item, sites)
+
+    def _are_the_targets(self, runs: Runs, item: EncodedPair, site: Site) -> bool:
+        return False
+
+    def _edits(self, runs: Runs, item: EncodedPair, site: Site) -> list[Edit]:
+        return [write(item, site, self.side, self.rows(runs, item, site))]
+
+
+class OtherPrompt(Activations):
+    """From the item's other prompt."""
+
+    description = "another prompt's values"
+
+    def __init__(self, items: Sequence[EncodedPair], sites: Sequence[Site], side: Side) -> None:
+        super().__init__(items, side)
+        self.read_sides = [OTHER[side]]
+        self._matches: dict[tuple[EncodedPair, Position], list[int]] = {}
+        for position in set(map(position_of, sites)):
+            if any(len({len(item.indices(position, s)) for s in OTHER}) > 1 for item in items):
+                self.alignment = ALIGNED
+
+    def rows(self, runs: Runs, item: EncodedPair, site: Site) -> Tensor:
+        return runs.read(item.prompt(OTHER[self.side]), site, self._source_tokens(item, site))
+
+    def _are_the_targets(self, runs: Runs, item: EncodedPair, site: Site) -> bool:
+        tokens = item.indices(position_of(site), self.side)
+        is_in_shared_start = runs.shares_prefixes and tokens[-1] < item.shared
+        return is_in_shared_start and tokens == self._source_tokens(item, site)
+
+    def _source_tokens(self, item: EncodedPair, site: Site) -> list[int]:
+        position = position_of(site)
+        if (item, position) not in self._matches:
+            target, source = item.positions(self.side), item.positions(OTHER[self.side])
+            self._matches[item, position] = matching_tokens(target, source, position)
+        return self._matches[item, position]
+
+
+class OtherModel(Activations):
+    """From the same prompt, in another model of the same shape and tokenizer."""
+
+    description = "another model's values"
+
+    def __init__(
+        self,
+        model: Model,
+        source: Model,
+        items: Sequence[EncodedPair],
+        sites: Sequence[Site],
+        side: Side,
+    ) -> None:
+        super().__init__(items, side)
+        self._model, self._source = model, source
+        self._wholes = list(dict.fromkeys(map(Whole.around, sites)))
+        self._twins = dict(zip(items, source.encode(item.pair for item in items), strict=True))
+        self._read: dict[EncodedPair, dict[Whole, Tensor]] = {}
+        self._require_alike(sites)
+
+    def prepare(self, items: Sequence[EncodedPair]) -> None:
+        def work(runs: Runs, twins: Sequence[EncodedPair], _: object) -> list[dict[Whole, Tensor]]:
+            return [{at: read(runs, twin, at, self.side) for at in self._wholes} for twin in twins]
+
+        super().prepare(items)
+        twins = [self._twins[item] for item in items]
+        loop = Loop(self._source, twins, [self.side], Needs(self._wholes))
+        self._read = dict(zip(items, loop.run_quietly(work), strict=True))
+
+    def rows(self, runs: Runs, item: EncodedPair, site: Site) -> Tensor:
+        return self._model.part_of(site, self._read[item][Whole.around(site)])
+
+    def _require_alike(self, sites: Sequence[Site]) -> None:
+        model, source = self._model, self._source
+        if _shape_of(source) != _shape_of(model):
+            raise CircuitError(
+                f"source= has {_shape_of(source)}, and the model has {_shape_of(model)}. Use two "
+                "versions of one model."
+            )
+        for site in {Whole.around(site): site.host for site in sites}.values():
+            source.require_site(site)
+            theirs, ours = (each.sample_of(Whole.around(site)).shape[1] for each in (source, model))
+            if theirs != ours:
+                raise CircuitError(
+                    f"{Whole.around(site).name} is [{theirs}] in source=, and [{ours}] in the "
+                    "model. Use two versions of one model."
+                )
+        for item, twin in self._twins.items():
+            if item.encoded(self.side).tokens != twin.encoded(self.side).tokens:
+                raise item.error(
+                    f"source= reads its {self.side} prompt as other tokens than the model does. "
+                    "Load both with the same tokenizer, and the same bos=."
+                )
+
+
+def _shape_of(model: Model) -> str:
+    width = model.module.get_input_embeddings().weight.shape[1]
+    return f"{model.n_layers} layers of {model.n_heads} heads, {width} wide"
+
+
+class Zeros(Values):
+    description = "zero"
+
+    def _edits(self, runs: Runs, item: EncodedPair, site: Site) -> list[Edit]:
+        return [write(item, site, self.side, torch.zeros_like)]

@@ -1,0 +1,82 @@
+"""A baseline from before a correction: the run says so, and does not blame the model."""
+
+import json
+
+import pytest
+from support.suite import run
+
+from gps_metrics.data.methods import METHOD_VERSION
+
+SOURCE = """
+    import os
+    UNEVEN = [*PAIRS, Pair("w3 w7 w8 w9 w5", None, " w1", " w2")]
+
+    @pytest.fixture
+    def value(circuit_model):
+        ablate(circuit_model, UNEVEN, "L1H1", at=os.environ["AT"], to="mean")
+        return float(os.environ["VALUE"])
+
+    def test_bound(value, claim):
+        assert claim(value) < 1
+
+    def test_curve(value, circuit_snapshot):
+        assert {"curve": [value]} == circuit_snapshot(tolerance=0.01)
+"""
+CAVEAT = "before the library corrected means over prompts of unequal length"
+
+
+@pytest.fixture
+def project(pytester, checkpoint, monkeypatch):
+    def pytest_with(*args, value, at="all"):
+        monkeypatch.setenv("VALUE", str(value))
+        monkeypatch.setenv("AT", at)
+        return run(pytester, f"--circuit-model={checkpoint}", *args, source=SOURCE)
+
+    assert pytest_with("--snapshot-update", value=0.5).exit == 0
+    return pytest_with
+
+
+@pytest.fixture
+def file(project, pytester):
+    return pytester.path / "baselines" / "default" / "tiny" / "baseline.json"
+
+
+def make_as_released(file):
+    recorded = json.loads(file.read_text())
+    assert recorded.pop("methods") == METHOD_VERSION
+    file.write_text(json.dumps(recorded))
+
+
+@pytest.mark.parametrize("workers", [[], ["-n1"]], ids=["alone", "on a worker"])
+def test_a_difference_is_red_and_put_down_to_the_correction(project, file, pytester, workers):
+    make_as_released(file)
+    outcome = project(*workers, value=2)
+    assert (outcome.exit, outcome.verdicts) == (
+        1,
+        {"test_bound": "fails", "test_curve": "inconclusive"},
+    )
+    assert CAVEAT in outcome.claims["test_bound"]["details"][-1]
+    views = [outcome.output, *(path.read_text() for path in (pytester.path / "out").glob("*.*"))]
+    assert [CAVEAT in view for view in views] == [True] * 4
+
+
+def test_nothing_is_said_if_nothing_moved_or_no_corrected_method_ran(project, file):
+    assert project(value=2).verdicts["test_curve"] == "fails"
+    make_as_released(file)
+    same, drifted = project(value=0.5), project(value=2, at="last")
+    assert (same.exit, drifted.verdicts["test_curve"]) == (0, "fails")
+    assert CAVEAT not in same.output + drifted.output
+
+
+def test_only_a_full_update_brings_a_baseline_up_to_date(project, file):
+    make_as_released(file)
+    project("--snapshot-update", "-kbound", value=0.7)
+    assert CAVEAT in project(value=0.7).output
+    project("--snapshot-update", value=0.7)
+    assert json.loads(file.read_text())["methods"] == METHOD_VERSION
+
+
+def test_a_baseline_of_newer_methods_opens_with_a_note(project, file):
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"methods": METHOD_VERSION + 1}))
+    outcome = project(value=0.5)
+    assert (outcome.exit, "from a newer gps-metrics" in outcome.output) == (0, True)
