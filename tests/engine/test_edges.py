@@ -5,6 +5,7 @@ import torch
 import transformers as hf
 from support.tiny import CONFIGS, GROUPED, tiny_model, tiny_module, word_tokenizer
 
+from benchmarks.families.tiny_models import tiny_module as tiny_of_any_family
 from gps_metrics import (
     Circuit,
     CircuitError,
@@ -35,15 +36,24 @@ PAIRS = [
     Pair("w3 w4 w5 w6 w7", "w3 w9 w5 w8 w7", " w1", " w2"),
     Pair("w11 w12 w13", "w14 w12 w15", " w1", " w2"),
 ]
-FAMILIES = ["gpt2", "llama", "qwen3", "gemma2", "gemma3", "gemma3-multimodal", "gpt-neox", "olmo2"]
+FAMILIES = [
+    "gpt2",
+    "llama",
+    "qwen3",
+    "gemma2",
+    "gemma3",
+    "gemma3-multimodal",
+    "gpt-neox",
+    "olmo2",
+    "phi",
+    "glm4",
+]
 
 
 def model_of(family):
     if family in CONFIGS:
         return tiny_model(family)
-    torch.manual_seed(0)
-    config = hf.Olmo2Config(**{name: size for name, size in GROUPED.items() if name != "head_dim"})
-    return load_model(hf.AutoModelForCausalLM.from_config(config), word_tokenizer())
+    return load_model(tiny_of_any_family(family), word_tokenizer())
 
 
 def all_edges(model):
@@ -147,6 +157,12 @@ def test_a_model_whose_stream_is_not_the_sum_of_its_parts_is_refused():
     config = hf.GraniteConfig(**GROUPED, residual_multiplier=0.3)
     model = load_model(hf.AutoModelForCausalLM.from_config(config), word_tokenizer())
     with pytest.raises(CircuitError, match=r"edges cannot be ablated exactly.*circuit of nodes"):
+        faithfulness(model, PAIRS, keep=Circuit(["embed->output"]))
+
+
+def test_so_is_sparse_attention_whose_choice_of_keys_no_trial_is_long_enough_to_show():
+    model = load_model(tiny_of_any_family("deepseek_v32"), word_tokenizer())
+    with pytest.raises(CircuitError, match="reads more than queries, keys and values"):
         faithfulness(model, PAIRS, keep=Circuit(["embed->output"]))
 
 

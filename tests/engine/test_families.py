@@ -33,6 +33,7 @@ def test_a_family_is_right_in_every_engine_that_takes_it(family):
     verdicts = [outcome.verdict for outcome in finding.outcomes.values()]
     assert verdicts == ["right", "right", "right" if has_reference else "refused"], str(finding)
     assert set(finding.executors) == executors
+    assert (finding.further["gradients"].verdict, finding.is_faulty) == ("right", False)
 
 
 @pytest.mark.parametrize(

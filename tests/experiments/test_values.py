@@ -123,7 +123,8 @@ def test_a_source_model_gives_a_share_of_the_gap_between_the_models(model, tuned
     shares = sweep(model, prompts, ["L0mlp", "L1mlp"], **options)
     assert [each.value for each in shares.values()] == pytest.approx([0, 1], abs=1e-4)
     assert shares["L1mlp"].scores["0"].corrupted == pytest.approx(score(tuned, prompts).value)
-    assert list(sweep(model, prompts, model.mlps, top=1, **options)) == [model.mlps[1]]
+    full, screened = (sweep(model, prompts, model.heads, top=top, **options) for top in (None, 1))
+    assert list(screened) == list(full.top(1))
     with pytest.raises(Inconclusive, match=r"The gap between the models is 0\.00"):
         patch(model, prompts, "L1mlp", at="all", into="clean", source=model)
 

@@ -30,7 +30,10 @@ _NORMS_AFTER_ATTENTION = (
     *("post_self_attn_layernorm", "post_operator_norm", "post_norm1", "post_attention_layernorm"),
 )
 _NORMS_BEFORE_ATTENTION = ("input_layernorm", "ln_1", "attention_norm")
-_NORMS_BEFORE_MLP = ("post_attention_layernorm", "ln_2", "ffn_norm")
+_NORMS_BEFORE_MLP = (
+    *("pre_feedforward_layernorm", "pre_mlp_layernorm", "post_attention_layernorm"),
+    *("ln_2", "ffn_norm"),
+)
 _FINAL_NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm")
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads")
 _RESIDUAL_ARGUMENTS = {"residual", "input_tensor"}
@@ -119,7 +122,7 @@ def _block(layer: nn.Module, layer_type: str | None, config: Any) -> Block:
     # Where no norm follows the MLP, the one that is named "post attention" comes before the MLP.
     if norm_after_mlp := _child(layer, _NORMS_AFTER_MLP):
         attention_end = attention and _child(layer, _NORMS_AFTER_ATTENTION)
-        mlp_end, norm_before_mlp = norm_after_mlp, _child(layer, ("pre_feedforward_layernorm",))
+        mlp_end = norm_after_mlp
     is_whole_mlp = is_only_mlp and mlp is not down_projection and not _adds_residual(mlp)
     return Block(
         layer,
@@ -131,18 +134,18 @@ def _block(layer: nn.Module, layer_type: str | None, config: Any) -> Block:
         mlp_end,
         mlp=mlp if is_whole_mlp else None,
         norm_before_attention=_child(layer, _NORMS_BEFORE_ATTENTION),
-        norm_before_mlp=norm_before_mlp,
+        norm_before_mlp=None if norm_before_mlp is attention_end else norm_before_mlp,
     )
 
 
 def _child(parent: nn.Module | None, paths: tuple[str, ...]) -> nn.Module | None:
     """The first of the dotted paths that leads to a module."""
     for path in paths:
-        found: Any = parent
+        part: Any = parent
         for name in path.split("."):
-            found = getattr(found, name, None)
-        if isinstance(found, nn.Module):
-            return found
+            part = getattr(part, name, None)
+        if isinstance(part, nn.Module):
+            return part
     return None
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from gps_metrics.data.results.circuits import OUTPUT
 from gps_metrics.data.sites import AttnOut, Embed, Head, MlpIn, MlpOut, Query, ResidPost, Site
 from gps_metrics.engine.anatomy.layout import Layout, Place, Stage
-from gps_metrics.engine.anatomy.points import Input, Visit
+from gps_metrics.engine.anatomy.points import Input, Output, Visit
 from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.executors.edges.graph import Graph
 from gps_metrics.engine.executors.edges.head_columns import find_columns, weight_of
@@ -35,7 +35,13 @@ class EdgeExecutor(GeneralExecutor):
         by_layer = enumerate(find_columns(module, layout, sample))
         self.head_inputs = [HeadInputs(layout, layer, columns) for layer, columns in by_layer]
         self.mlp_inputs = list(map(self._stream_before_mlp, range(len(layout.blocks))))
-        is_parallel = self._are_equal(self.place(0, Embed), self.mlp_inputs[0], sample)
+        # An MLP that runs beside attention reads the layer's input, or shares attention's norm.
+        norm = layout.blocks[0].norm_before_attention
+        normed = norm and Place(0, Stage.HEAD_INPUTS, Output(norm), "", "the norm before attention")
+        self.shares_norm = bool(normed and self._are_equal(normed, self.mlp_inputs[0], sample))
+        is_parallel = self.shares_norm or self._are_equal(
+            self.place(0, Embed), self.mlp_inputs[0], sample
+        )
         self.graph = Graph([block.n_heads for block in layout.blocks], is_parallel)
 
     def needs_eager_attention(self, needs: Needs) -> bool:
@@ -153,7 +159,9 @@ class _EdgePass:
     def _read_as_mlp(self, layer: int, models_stream: Tensor) -> Tensor:
         n_writers = 1 + 2 * layer + (not self._graph.is_parallel)
         stream = self._read(MlpIn(layer), 1, n_writers)[:, :, 0].to(models_stream)
-        # Where no norm comes before the MLP, this is its very input, which the model may edit.
+        norm = self._blocks[layer].norm_before_attention
+        stream = norm(stream) if norm and self._executor.shares_norm else stream
+        # Where the MLP has no norm of its own, this is its very input, which the model may edit.
         return self._requested.token_edits.apply(self._executor.mlp_inputs[layer], stream)
 
     def _read_as_output(self, models_stream: Tensor) -> Tensor:
