@@ -1,6 +1,6 @@
 """Reading activations out of a model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from gps_metrics.data.results.by_site import BySite
 from gps_metrics.data.sites import Position, Site, Sites, as_sites
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.unembedding import require_finite
-from gps_metrics.engine.request import Needs, Runs
+from gps_metrics.engine.request import Needs, Progress, Runs, Whole
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.positions import has_several_tokens
 from gps_metrics.experiments.harness.arguments import (
@@ -52,21 +52,32 @@ def activations(
     items = model.encode(as_pairs(pairs))
     check(items, [on], map(position_of, placed.values()))
 
-    def read_sites(runs: Runs, item: EncodedPair) -> dict[Site, Tensor]:
-        return {key: read(runs, item, site, on).float().cpu() for key, site in placed.items()}
+    wholes = list(dict.fromkeys(map(Whole.around, placed.values())))
+    by_batch: dict[Site, list[Tensor]] = {key: [] for key in placed}
 
-    by_item = Loop(model, items, [on], Needs(list(placed.values()))).observe("reading", read_sites)
-    stacked = BySite[Tensor]()
+    def work(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> Sequence[EncodedPair]:
+        # A layer's heads are read together, with a row for each token of each item in turn.
+        rows = {at: torch.cat([read(runs, item, at, on) for item in batch]).cpu() for at in wholes}
+        for key, site in placed.items():
+            part = model.part_of(site, rows[Whole.around(site)])
+            by_batch[key].append(part.to(torch.float32, copy=True))
+        progress(len(batch))
+        return batch
+
+    Loop(model, items, [on], Needs(wholes)).run("reading", work)
+    by_site = BySite[Tensor]()
     for key, site in placed.items():
-        rows = [require_finite(of_item.pop(key), model.source) for of_item in by_item]
-        stacked[key] = _by_token(rows) if has_several_tokens(position_of(site)) else torch.cat(rows)
-    return stacked
+        rows, position = (
+            require_finite(torch.cat(by_batch.pop(key)), model.source),
+            position_of(site),
+        )
+        counts = [len(item.indices(position, on)) for item in items]
+        by_site[key] = _by_item(rows, counts) if has_several_tokens(position) else rows
+    return by_site
 
 
-def _by_token(rows: list[Tensor]) -> Tensor:
-    are_equally_long = len(set(map(len, rows))) == 1
-    return (
-        torch.stack(rows)
-        if are_equally_long
-        else torch.nested.nested_tensor(rows, layout=torch.jagged)
-    )
+def _by_item(rows: Tensor, counts: list[int]) -> Tensor:
+    """[item, token, feature], from the rows of items that have so many tokens each."""
+    if len(set(counts)) == 1:
+        return rows.unflatten(0, (len(counts), -1))
+    return torch.nested.nested_tensor(list(rows.split(counts)), layout=torch.jagged)
