@@ -52,6 +52,14 @@ def test_the_example_of_surprisal_works_as_written(tmp_path, monkeypatch, capsys
     assert (tmp_path / "deer.png").exists()
 
 
+def test_the_example_of_steering_works_as_written(tmp_path, capsys):
+    _, title, code = blocks_of("interventions.md")[0]
+    (tmp_path / title).write_text(code)
+    runpy.run_path(tmp_path / title)
+    put_in, steered = map(float, re.findall(r"<Measurement (\S+) logits", capsys.readouterr().out))
+    assert put_in < -1 and steered > 1
+
+
 def test_a_wheel_has_every_file_of_the_package_and_the_plugin(tmp_path):
     (built,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     wheel = zipfile.Path(built)

@@ -36,14 +36,14 @@ def validated(path: Path, content: Any, schema: type[Schema]) -> Schema:
     """
     if "format" in schema.model_fields and isinstance(content, dict):
         known = schema.model_fields["format"].default
-        found = content.get("format", known)
-        if type(found) is not int or found < 1:
+        version = content.get("format", known)
+        if type(version) is not int or version < 1:
             raise CircuitError(
-                f"{path}, format: {found!r} is not a format's number. Correct that entry."
+                f"{path}, format: {version!r} is not a format's number. Correct that entry."
             )
-        if found > known:
+        if version > known:
             raise CircuitError(
-                f"{path}: it is in format {found}, and this release reads up to {known}. Upgrade"
+                f"{path}: it is in format {version}, and this release reads up to {known}. Upgrade"
                 " gps-metrics."
             )
     try:

@@ -39,9 +39,9 @@ class ModelName:
             raise CircuitError(
                 f'"{text}" names no model. Write [NAME=]ID[@REVISION], or give a folder.'
             )
-        own = (
+        default_name = (
             Path(source).expanduser().resolve().name
             if is_path(source)
             else split_revision(source)[0]
         )
-        return cls(name or own, source)
+        return cls(name or default_name, source)

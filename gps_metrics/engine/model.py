@@ -121,10 +121,11 @@ class Model:
         Edits are made in their order, after any that this model has, and before an experiment's.
 
         Args:
-            edits: for each site, what goes there. That is a vector to put in, `Noise` to add, or a
-                function from the site's activations to new ones. A function gets a float32 tensor
-                of token by feature on the CPU, and must act on each token alone. A site is edited
-                at its position, or without one at every token but an added BOS, an answer's too.
+            edits: for each site, what goes there. That is a vector to put in, "zero", `Noise` to
+                add, or a function from the site's activations to new ones. A function gets a
+                float32 tensor of token by feature on the CPU, and must act on each token alone. A
+                site is edited at its position, or without one at every token but an added BOS, an
+                answer's too.
         """
         if not isinstance(edits, Mapping):
             raise CircuitError(
@@ -160,6 +161,11 @@ class Model:
         """The pairs as this model reads them: their tokens, answers and positions."""
         named = by_item(pairs).items()
         return [EncodedPair(name, pair, self._encoder, self._edits) for name, pair in named]
+
+    @property
+    def edit_signatures(self) -> list[str]:
+        """What a run's record says of its edits."""
+        return [edit.signature for edit in self._edits]
 
     @property
     def label(self) -> str:

@@ -1,5 +1,6 @@
 """The edits of `Model.with_edits`, and the tokens of a prompt that carry them."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from gps_metrics.data.noise import Noise
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.request import EditedToken, Prompt, TokenEdit, Transform
 from gps_metrics.engine.text.positions import Positions
-from gps_metrics.engine.user_values import as_tensor, as_transform, shape_of
+from gps_metrics.engine.user_values import UserFunction, as_function, as_tensor, shape_of
 
 
 @dataclass(frozen=True)
@@ -21,21 +22,33 @@ class ModelEdit:
 
     site: Site
     change: Transform | Noise
+    width: int
 
     @classmethod
     def checked(cls, site: Site, given: Any, sample: Tensor) -> "ModelEdit":
         """From what the user gave. `sample` has some of the site's activations."""
+        width = sample.shape[1]
         if isinstance(given, Noise):
-            return cls(site, given)
-        if callable(given):
-            return cls(site, as_transform(given, site, sample))
-        vector, width = as_tensor(given, site), sample.shape[1]
+            return cls(site, given, width)
+        if (function := as_function(given)) is not None:
+            return cls(site, UserFunction(function, site, sample), width)
+        vector = as_tensor(given, site)
         if vector.shape not in ((width,), (1, width)):
             raise CircuitError(
                 f"The values for {site} are {shape_of(vector)}, and it has [{width}] at each token."
                 " Give one vector of that length."
             )
-        return cls(site, lambda activations: vector.expand(activations.shape))
+        return cls(site, lambda activations: vector.expand(activations.shape), width)
+
+    @property
+    def signature(self) -> str:
+        """Its site, and a digest by which a baseline tells it from another edit there."""
+        if isinstance(self.change, Noise):
+            effect: object = self.change
+        else:
+            with torch.no_grad():
+                effect = self.change(torch.linspace(0.1, 1, self.width)[None]).bfloat16().tolist()
+        return f"{self.site}#{hashlib.sha256(repr(effect).encode()).hexdigest()[:6]}"
 
 
 @dataclass(frozen=True)

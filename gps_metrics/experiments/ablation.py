@@ -10,7 +10,7 @@ from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
-from gps_metrics.data.sites import AttnOut, Head, Position, Site, Sites, as_sites
+from gps_metrics.data.sites import AttnOut, Head, MlpHidden, Neuron, Position, Site, Sites, as_sites
 from gps_metrics.engine.model import Model
 from gps_metrics.experiments.circuits.remainders import NOTHING, CircuitAblations, Remainder
 from gps_metrics.experiments.harness.ablations import Ablations
@@ -187,10 +187,12 @@ def _kept(model: Model, keep: Sites | None, ablated: Sequence[Site]) -> Group:
     kept = located(model, given, "all") if given else ()
     names = {site.name for site in ablated}
     for site in kept:
-        if isinstance(site, Head) and (whole := AttnOut(site.layer)).name in names:
-            raise CircuitError(
-                f"keep= names {site.name}, a part of {whole}. Ablate heads there instead."
-            )
+        for kind, whole in [(Head, AttnOut(site.layer)), (Neuron, MlpHidden(site.layer))]:
+            if isinstance(site, kind) and whole.name in names:
+                raise CircuitError(
+                    f"keep= names {site.name}, a part of {whole}. Ablate {kind.__name__.lower()}s "
+                    "there instead."
+                )
         if site.name not in names and not isinstance(site, Head):
             raise CircuitError(
                 f"keep= names {site.name}, which would not be ablated anyway. Leave it out."

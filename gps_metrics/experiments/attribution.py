@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -105,7 +106,6 @@ class _Estimator:
                 unpatched = self._loop.run_items(runs, some)
                 scores = self._loop.scores_of(unpatched)
             targets = [of_item[0] for of_item in unpatched]
-            self._require_slope(targets)
             effects = self._effects(runs, targets)
             progress(len(some))
             for number, each in enumerate(scores):
@@ -135,6 +135,9 @@ class _Estimator:
             whole: [self._change(runs, target.item, whole) for target in targets]
             for whole in self._wholes
         }
+        # Where no site differs, the effect is 0 whatever the slope.
+        differs = [any(rows[n].any() for rows in changes.values()) for n in range(len(targets))]
+        self._require_slope(list(compress(targets, differs)))
         if self._steps == 1:
             gradients = self._gradients(runs, targets, changes, fraction=0)
         else:

@@ -20,9 +20,9 @@ def reading(model: Model, stimuli: Stimuli, sentence: str, word: str) -> str:
     for phrasing in stimuli.study.phrasings:
         asked = Prompts(stimuli, phrasing).controls([Control(sentence, word, "verb")])
         margin = logit_diff(model, asked).value
-        found = "verb" if margin > 0 else "noun"
+        preferred = "verb" if margin > 0 else "noun"
         lines.append(
-            f'  reads "{word}" as a {found}, by {abs(margin):.2f} logits ({phrasing} phrasing)'
+            f'  reads "{word}" as a {preferred}, by {abs(margin):.2f} logits ({phrasing} phrasing)'
         )
     if word.lower() in {example.word.lower() for example in stimuli.study.solved}:
         lines.append(

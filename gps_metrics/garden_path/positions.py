@@ -39,7 +39,7 @@ def sentence_positions(sentence: str, word: str, other: str = "") -> dict[str, S
     """
     ambiguous, end = find_word(word, sentence), Span(len(sentence) - 1, len(sentence))
     shared = len(commonprefix([sentence, other]))  # noqa: RUF071
-    of_other = {found.span() for found in _WORD.finditer(other)}
-    following = (found.span() for found in _WORD.finditer(sentence, ambiguous.end))
-    own = (Span(*span) for span in following if span[1] > shared or span not in of_other)
-    return {"ambiguous": ambiguous, "disambiguating": next(own, end), "end": end}
+    of_other = {match.span() for match in _WORD.finditer(other)}
+    following = (match.span() for match in _WORD.finditer(sentence, ambiguous.end))
+    differing = (Span(*span) for span in following if span[1] > shared or span not in of_other)
+    return {"ambiguous": ambiguous, "disambiguating": next(differing, end), "end": end}

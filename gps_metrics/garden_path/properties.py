@@ -78,9 +78,9 @@ class Trial(Generic[Example, Outcome]):
             # begun.
             if example not in known and shrinking:
                 (known[example],) = self.measure([example])
-            found = example in known and is_wrong(known[example])
-            shrinking = shrinking or found
-            return found
+            is_known_wrong = example in known and is_wrong(known[example])
+            shrinking = shrinking or is_known_wrong
+            return is_known_wrong
 
         try:
             return _find(self.strategy, wrong, Phase.generate, Phase.shrink)

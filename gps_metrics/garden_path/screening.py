@@ -53,14 +53,14 @@ class Screening:
         }
 
     def misreadings(self, item: Item) -> list[str]:
-        found = []
+        results = []
         for phrasing, scores in self._scores.items():
             garden_path, twin = scores[item.garden_path]
             if not garden_path > 0:
-                found.append(f"garden path read as a noun ({phrasing})")
+                results.append(f"garden path read as a noun ({phrasing})")
             if not twin < 0:
-                found.append(f"twin read as a verb ({phrasing})")
-        return found
+                results.append(f"twin read as a verb ({phrasing})")
+        return results
 
     def readings(self, garden_path: str) -> Count:
         """Whether an item's garden path and twin are read right, in each phrasing.

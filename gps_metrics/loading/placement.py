@@ -46,8 +46,8 @@ def place(name: str, skeleton: Any, devices: list[torch.device]) -> torch.device
     size, first = weight_bytes(skeleton), devices[0]
     with_swap = psutil.virtual_memory().total + psutil.swap_memory().total
     if first.type == "cpu" and size > with_swap:
-        found = f"this machine has {gigabytes(with_swap)}"
-        raise _too_large(name, skeleton, found, "Run it on a GPU or a larger machine")
+        room = f"this machine has {gigabytes(with_swap)}"
+        raise _too_large(name, skeleton, room, "Run it on a GPU or a larger machine")
     if first.type != "cuda":
         return first
     free = {}
@@ -63,11 +63,11 @@ def place(name: str, skeleton: Any, devices: list[torch.device]) -> torch.device
         return roomiest
     if len(devices) > 1 and (spread := _spread(skeleton, at_most)):
         return spread
-    found = ", ".join(f"{gpu} has {gigabytes(memory)} free" for gpu, memory in free.items())
+    room = ", ".join(f"{gpu} has {gigabytes(memory)} free" for gpu, memory in free.items())
     raise _too_large(
         name,
         skeleton,
-        f"{found}, part of which is needed to work in",
+        f"{room}, part of which is needed to work in",
         "Stop what else uses the GPU, or give it larger or more GPUs",
     )
 
@@ -97,15 +97,15 @@ def _spread(skeleton: Any, bytes_for_weights: dict[torch.device, float]) -> dict
     return None
 
 
-def _too_large(name: str, skeleton: Any, found: str, remedy: str) -> CircuitError:
+def _too_large(name: str, skeleton: Any, room: str, remedy: str) -> CircuitError:
     if skeleton is None:
-        return CircuitError(f"{name}: there is no room for it; {found}. {remedy}.")
+        return CircuitError(f"{name}: there is no room for it; {room}. {remedy}.")
     size, dtype = weight_bytes(skeleton), str(skeleton.dtype).removeprefix("torch.")
     halve = (
         f", or use --circuit-dtype=bfloat16 ({gigabytes(size / 2)})" if dtype == "float32" else ""
     )
     return CircuitError(
-        f"{name}: its weights take {gigabytes(size)} in {dtype}, and {found}. {remedy}{halve}."
+        f"{name}: its weights take {gigabytes(size)} in {dtype}, and {room}. {remedy}{halve}."
     )
 
 

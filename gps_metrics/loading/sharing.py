@@ -43,11 +43,11 @@ def share_of_machine(
             f"{workers} workers share a machine with {len(gpus)} GPU{'s' * (len(gpus) > 1)} to use,"
             " and each needs its own. Start fewer there, or use --circuit-device=cpu."
         )
-    own = gpus[seat::workers]
+    share = gpus[seat::workers]
     torch.set_num_threads(max(1, threads // min(workers, models)))
     try:
         # So that a suite's own .cuda() stays on this worker's GPU too.
-        with torch.cuda.device(own[0] if own else -1):
-            yield ",".join(map(str, own)) or device
+        with torch.cuda.device(share[0] if share else -1):
+            yield ",".join(map(str, share)) or device
     finally:
         torch.set_num_threads(threads)

@@ -60,9 +60,9 @@ class Gaps:
         config, root = self._config, self._config.rootpath
         given = [(config.invocation_params.dir / argument).resolve() for argument in config.args]
         test_paths = [
-            (root / found).resolve()
+            (root / match).resolve()
             for pattern in config.getini("testpaths") or ["."]
-            for found in glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 (pytest's own rule)
+            for match in glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 (pytest's own rule)
         ]
         return bool(test_paths) and all(any(map(path.is_relative_to, given)) for path in test_paths)
 

@@ -167,8 +167,8 @@ class Settings:
 
     @cached_property
     def stimuli(self) -> StimulusSet:
-        found = self.config.hook.pytest_circuit_stimuli(config=self.config)
-        return StimulusSet(name=found[0], hash=found[1]) if found else StimulusSet()
+        answer = self.config.hook.pytest_circuit_stimuli(config=self.config)
+        return StimulusSet(name=answer[0], hash=answer[1]) if answer else StimulusSet()
 
     def names_of(self, model: str) -> set[str]:
         """The names by which claims can mean a model: its own, its id, `id@revision`, and the one

@@ -12,16 +12,18 @@ def has_claims(path: Path, conftests: Iterable[Path], markers: set[str]) -> bool
     """Whether a file, or one in a folder, has one of the markers or a test that comes to use one of
     our fixtures.
     """
-    own = _nodes_of(path.rglob("*.py") if path.is_dir() else [path])
+    in_path = _nodes_of(path.rglob("*.py") if path.is_dir() else [path])
     marked = {
         node.attr
-        for node in own
+        for node in in_path
         if isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith("mark")
     }
     tests = [
-        node for node in own if isinstance(node, ast.FunctionDef) and node.name.startswith("test")
+        node
+        for node in in_path
+        if isinstance(node, ast.FunctionDef) and node.name.startswith("test")
     ]
-    fixtures = _leading_to_ours([*own, *_nodes_of(conftests)])
+    fixtures = _leading_to_ours([*in_path, *_nodes_of(conftests)])
     return bool(marked & markers) or any(_fixtures_of(test) & fixtures for test in tests)
 
 
@@ -43,12 +45,15 @@ def _leading_to_ours(nodes: list[ast.AST]) -> set[str]:
         for each in functions
         if any("fixture" in ast.unparse(mark) for mark in each.decorator_list)
     ]
-    found = _FIXTURES - {
+    leading_to_claims = _FIXTURES - {
         fixture.name for fixture in defined if fixture.name not in _fixtures_of(fixture)
     }
-    while more := {fixture.name for fixture in defined if _fixtures_of(fixture) & found} - found:
-        found |= more
-    return found
+    while (
+        more := {fixture.name for fixture in defined if _fixtures_of(fixture) & leading_to_claims}
+        - leading_to_claims
+    ):
+        leading_to_claims |= more
+    return leading_to_claims
 
 
 def _fixtures_of(function: ast.FunctionDef) -> set[str]:

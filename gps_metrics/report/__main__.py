@@ -36,9 +36,11 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _write_figures(run: Run, folder: Path) -> None:
     for model, claims in labels.by_model(run):
-        own = folder / slug(model.name) if model and len(run.provenance.models) > 1 else folder
+        its_folder = (
+            folder / slug(model.name) if model and len(run.provenance.models) > 1 else folder
+        )
         for number, figure in enumerate(figures(model, claims), start=1):
-            write_whole(path := own / f"{number:02}-{figure.name}.svg", figure.svg + "\n")
+            write_whole(path := its_folder / f"{number:02}-{figure.name}.svg", figure.svg + "\n")
             print(path)
 
 

@@ -80,12 +80,12 @@ def _section(
     if changes := changes_of(model, claims):
         yield from _changes(changes)
     groups = labels.by_group(labels.judged(claims))
-    for group, own in groups.items():
+    for group, in_group in groups.items():
         if group or len(groups) > 1:
             yield from [f"### {_text(group.title) if group else labels.UNGROUPED}", ""]
         rows = [
             [_verdict(c), *(_text(column(c)) for column in _COLUMNS)]
-            for c in labels.failures_first(own)
+            for c in labels.failures_first(in_group)
         ]
         yield from _table(
             ["verdict", "claim", "measured", "95% CI", "needs", "published"], "<<><<>", rows

@@ -59,9 +59,12 @@ def _section(model: ModelRecord | None, claims: list[ClaimRecord], among_others:
         drawn = [figure._replace(name=f"{slug(model.name)}-{figure.name}") for figure in drawn]
     chapters = [
         _Chapter(
-            group, own, [figure for figure in drawn if figure.group == group], list(tables_of(own))
+            group,
+            in_group,
+            [figure for figure in drawn if figure.group == group],
+            list(tables_of(in_group)),
         )
-        for group, own in labels.by_group(claims).items()
+        for group, in_group in labels.by_group(claims).items()
     ]
     return _Section(
         model, claims, changes_of(model, claims), list(rankings(model, claims)), chapters

@@ -25,8 +25,8 @@ def summary(run: Run) -> Iterator[Line]:
         if model:
             yield "   ".join(labels.heading(model)), "bold"
         if len(sections) > 1:
-            own = outcome_of(claims)
-            yield own.line, _COLOURS[own.tone]
+            of_model = outcome_of(claims)
+            yield of_model.line, _COLOURS[of_model.tone]
         yield from _section(model, claims, outcome.reason)
 
 
@@ -55,15 +55,15 @@ def _table(claims: list[ClaimRecord]) -> Iterator[Line]:
     columns = (numbers.measured, numbers.interval, numbers.needs, numbers.published)
     rows = [
         (numbers.verdict(c), c.id, *(cell(c) for cell in columns), c.title)
-        for own in groups.values()
-        for c in own
+        for in_group in groups.values()
+        for c in in_group
     ]
     lines = _aligned([_HEADER, *rows], "<<><<><")
     yield next(lines), None
-    for group, own in groups.items():
+    for group, in_group in groups.items():
         if group or len(groups) > 1:
             yield group.title if group else labels.UNGROUPED, "bold"
-        yield from ((next(lines), _colour(claim)) for claim in own)
+        yield from ((next(lines), _colour(claim)) for claim in in_group)
 
 
 def _aligned(rows: Sequence[Sequence[str]], alignments: str) -> Iterator[str]:

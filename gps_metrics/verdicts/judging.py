@@ -131,8 +131,9 @@ def predates(corrections: Sequence[str]) -> str:
     """What to tell the user of a baseline that is older than those corrections."""
     return (
         f"The baseline is from before the library corrected {' and '.join(corrections)}, which "
-        "this run used. So a difference from it may come from that, and not from the model. Record "
-        "it anew, with --snapshot-update on its own model, and check any known_misses.toml."
+        "this run used. So a difference from it need not come from the model. "
+        "To tell, record it anew with --snapshot-update on the very weights that it is of, check "
+        "any known_misses.toml, and compare again."
     )
 
 

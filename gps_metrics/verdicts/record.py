@@ -135,6 +135,8 @@ class Origin(BaseModel):
     revision: str | None = None
     # What a LoRA adapter was merged into.
     base: str | None = None
+    # Of `with_edits`: each one's site, and a digest of what it does.
+    edits: list[str] = Field(default=[], exclude_if=operator.not_)
     dtype: str | None = None
     shape: Shape | None = None
     # A digest of the weights, taken when a baseline is recorded.
@@ -147,7 +149,7 @@ class Origin(BaseModel):
             for name in ("shape", "fingerprint")
             if getattr(self, name) and getattr(other, name)
         ]
-        fields = {"source", "revision", "base", "dtype", *in_both}
+        fields = {"source", "revision", "base", "edits", "dtype", *in_both}
         return self.model_dump(include=fields) == other.model_dump(include=fields)
 
 

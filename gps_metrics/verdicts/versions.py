@@ -15,5 +15,5 @@ _PACKAGES = (
 
 
 def installed_versions() -> dict[str, str]:
-    versions = {name: found.version for name in _PACKAGES for found in distributions(name=name)}
+    versions = {name: package.version for name in _PACKAGES for package in distributions(name=name)}
     return {"python": platform.python_version(), **versions}

@@ -67,6 +67,21 @@ def test_a_pass_is_run_once_within_the_block_and_anew_after_it():
     assert (logit_diff(model, PAIRS[:3]) - before[0]).largest > 0.01
 
 
+def swap_two_heads(attention):
+    weight = attention.o_proj.weight.data
+    weight[:, :24] = weight[:, :24].roll(12, dims=1)
+
+
+@pytest.mark.parametrize("change", [swap_two_heads, lambda part: setattr(part, "scaling", 2.0)])
+def test_a_change_within_the_block_is_noticed(change):
+    model = tiny_model()
+    with model.reusing_passes():
+        before = logit_diff(model, PAIRS)
+        change(model.module.model.layers[1].self_attn)
+        within = logit_diff(model, PAIRS)
+    assert (within - logit_diff(model, PAIRS)).largest < 1e-5 < (within - before).largest
+
+
 def test_what_is_kept_stays_within_its_limit(monkeypatch):
     monkeypatch.setattr("gps_metrics.engine.model._REUSED_TOKENS", 20)
     model = tiny_model()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.suite import run
 from support.tiny import ENGINES, tiny_model
 
 import gps_metrics as gps
@@ -96,8 +97,63 @@ def test_a_function_that_cuts_the_gradient_is_refused_unless_it_is_a_constant():
         return gps.attribute(edited, PAIRS, ["L1resid"], **RAW)["L1resid"].value
 
     assert estimate(torch.zeros_like) == pytest.approx(estimate(lambda x: 0 * x))
-    with pytest.raises(gps.CircuitError, match="The function for L2mlp has no gradient"):
-        estimate(lambda x: 2 * x.detach())
+    layer = torch.nn.Linear(32, 32)
+    with torch.inference_mode():
+        gains = torch.ones(32)
+    for cut in [
+        lambda x: layer(x.detach()),
+        lambda x: torch.tensor(x.numpy()),
+        lambda x: x * gains,
+    ]:
+        with pytest.raises(gps.CircuitError, match="The function for L2mlp has no gradient"):
+            estimate(cut)
+
+
+def at_the_last_row(x):
+    x[-1] += 0.1
+    return x
+
+
+def past_row_20(x):
+    x[20:] = 0
+    return x
+
+
+@pytest.mark.parametrize(
+    "function", [at_the_last_row, past_row_20, lambda x: x + torch.randn_like(x) / 9]
+)
+def test_a_small_slip_is_not_hidden_by_a_first_token_of_great_size(function):
+    model = tiny_model()
+    model.module.model.embed_tokens.weight.data[0] *= 1e5
+    with pytest.raises(gps.CircuitError, match="another value"):
+        model.with_edits({"L1resid": function})
+
+
+HOOK = """
+import os, gps_metrics
+def pytest_circuit_load_model(source):
+    gain = float(os.environ["GAIN"])
+    return gps_metrics.load_model(source).with_edits({"L1mlp": lambda x: gain * x})
+"""
+TWO_CLAIMS = """
+    @pytest.mark.parametrize("side", ["clean", "corrupted"])
+    def test_it(circuit_model, claim, side):
+        assert claim(logit_diff(circuit_model, PAIRS, on=side)) != 0
+"""
+
+
+def test_a_suites_edits_are_on_record_and_part_of_what_a_baseline_is_of(
+    pytester, checkpoint, monkeypatch
+):
+    def update(gain, *args):
+        monkeypatch.setenv("GAIN", gain)
+        return run(
+            pytester, f"--circuit-model={checkpoint}", "--snapshot-update", *args, source=TWO_CLAIMS
+        )
+
+    pytester.makeconftest(HOOK)
+    assert "(edited at L1mlp#" in update("2").output
+    assert [update(gain, "-kclean").exit for gain in "23"] == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from support.tiny import activation, tiny_model, tiny_module, word_tokenizer
 from gps_metrics import (
     Circuit,
     CircuitError,
+    CircuitWarning,
     Direction,
     Embed,
     Head,
@@ -129,6 +130,39 @@ def test_a_source_model_gives_a_share_of_the_gap_between_the_models(model, tuned
         patch(model, prompts, "L1mlp", at="all", into="clean", source=model)
 
 
+@pytest.mark.parametrize("into", ["clean", "corrupted"])
+def test_a_source_model_is_compared_with_the_targets_clean_run(model, tuned, into):
+    options = {"at": "last", "into": into, "source": tuned, "metric": kl_from_clean}
+    assert patch(model, PAIRS[:1], "L3resid", **options).value == pytest.approx(1, abs=1e-3)
+
+
+def test_answers_whose_later_tokens_a_source_model_cannot_reach_are_warned_of(model, tuned):
+    with pytest.warns(CircuitWarning, match="source= patches only the prompt's"):
+        patch(model, [Pair("w3", "w4", " w1 w5", " w2")], "L1mlp", source=tuned, **RAW)
+
+
+@pytest.mark.parametrize("to", [lambda x: x + 1, Noise(1)], ids=["function", "noise"])
+def test_a_token_that_two_sites_name_is_ablated_once(model, to):
+    once, twice = (
+        ablate(model, PAIRS, ["L1resid@all", *more], to=to) for more in ([], ["L1resid@-1"])
+    )
+    assert (once - twice).largest < 1e-5 < once.largest
+
+
+def test_values_may_be_a_list_a_number_or_zero(model):
+    rows = list(activations(model, UNEVEN, "L1H1", at="all")["L1H1"].unbind())
+    assert ablate(model, UNEVEN, "L1H1", at="all", to=rows).largest < 1e-5
+    zeroed = ablate(model, PAIRS, ["L1N3", "L1H1"], at="all")
+    given = ablate(model, PAIRS, ["L1N3", "L1H1"], at="all", to={"L1N3": 0, "L1H1": "zero"})
+    assert (given - zeroed).largest < 1e-5 < zeroed.largest
+
+
+def test_a_pair_in_which_nothing_differs_does_not_make_a_metric_flat(model):
+    pairs = [PAIRS[0], Pair("w3 w4", "w3 w4", " w1", " w2")]
+    (estimate,) = attribute(model, pairs, ["L1resid"], metric=kl_from_clean, **RAW).values()
+    assert estimate.by_item["0"] < estimate.by_item["1"] == 0
+
+
 def hinge(prediction):
     return (prediction.logits[4] - 100).relu()
 
@@ -171,7 +205,10 @@ def put(to, site="L1resid", at="last", pairs=PAIRS):
         (put(torch.ones(4, 32), at="all"), r"are \[4, 32\].* are \[4, 3, 32\]"),
         (put(torch.ones(3, 32), at="all", pairs=UNEVEN), r"\[3, 32\].* \[3, 3 to 5, 32\]"),
         (put(torch.ones(1)), r"are \[1\]"),
-        (put(torch.tensor(1.0)), r"are \[\]"),
+        (put(2.0), r"are \[1\]"),
+        (put(torch.ones(3, 32), at="all", pairs=PAIRS[:3]), "as many pairs as tokens"),
+        (put(torch.sin, ["L1mlp_hidden", "L1N3"]), "L1N3@last is a part of L1mlp_hidden@last"),
+        (lambda m: ablate(m, PAIRS, "L1mlp_hidden", at="all", keep="L1N3"), "Ablate neurons"),
         (put(torch.full([32], torch.nan)), "have a NaN"),
         (put(0), "to=0 is not a kind of ablation"),
         (put({"L2resid": torch.ones(32)}), "no values for L1resid@last"),

@@ -44,7 +44,9 @@ class Interrupter:
         self.at, self.places = at, []
 
     def run(self, work):
-        sys.setprofile(self._see)
+        # Python 3.11 lets go of it when it raises, even if a call of it is under way.
+        see = self._see
+        sys.setprofile(see)
         try:
             with suppress(KeyboardInterrupt):
                 work()

@@ -181,8 +181,13 @@ def test_an_estimate_is_the_references_slope_unless_the_metric_is_flat(case):
         toward = Write(site.spot, tokens, lambda old: old + step * (source - old))
         return torch.autograd.grad(case.score(item, into, [toward]), step)[0]
 
+    def differs(item):
+        text = case.texts[item][into]
+        source = from_source(case, item, into, site, position, other_model)
+        return not torch.allclose(source, case.read(text, site)[text.indices(position)], atol=1e-5)
+
     with lawfully(case):
-        if "KL" in case.metric_name and into == CLEAN:
+        if "KL" in case.metric_name and into == CLEAN and any(map(differs, range(len(case.pairs)))):
             with pytest.raises(gps.CircuitError, match="gradient"):
                 case.call(gps.attribute, case.pairs, [site.ours], **options)
         else:

@@ -57,7 +57,7 @@ class Columns:
 
     def missing(self, names: set[str]) -> list[str]:
         """The columns that are needed, and are not among those `names`."""
-        present = {field for field, own in self._names.items() if names.intersection(own)}
+        present = {field for field, headings in self._names.items() if names.intersection(headings)}
         answers = ["answer"] if "foil" in present else []
         needed = dict.fromkeys(["clean", *answers, *self._asked_for])
         lacking = [self.name_of(field) for field in needed if field not in present]

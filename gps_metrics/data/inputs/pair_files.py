@@ -77,11 +77,11 @@ def load_pairs(
 def _require_alike(path: Path, table: Table, layout: Columns) -> None:
     """A file may do without corrupted prompts or answers, but then in every row."""
     fields = {number: layout.of_fields(with_nested(row)) for number, row in table.rows.items()}
-    in_some = {field for own in fields.values() for field in own}
+    in_some = {field for in_row in fields.values() for field in in_row}
     problems = []
-    for number, own in fields.items():
-        needed = ["corrupted"] if "label" in own else ["corrupted", "answer", "foil"]
-        if lacking := [layout.name_of(field) for field in needed if field in in_some - set(own)]:
+    for number, in_row in fields.items():
+        needed = ["corrupted"] if "label" in in_row else ["corrupted", "answer", "foil"]
+        if lacking := [layout.name_of(field) for field in needed if field in in_some - set(in_row)]:
             problems.append(f"{path}, row {number}: it lacks {to_add(lacking)}.")
     raise_all(problems)
 
@@ -149,10 +149,10 @@ def _distinct(path: Path, pairs: dict[int, Pair]) -> list[Pair]:
 
 def _in_split(path: Path, pairs: list[Pair], split: str) -> list[Pair]:
     written = [pair.extra.get("split") for pair in pairs]
-    splits = ["" if own is None else plain(str(own)) for own in written]
+    splits = ["" if cell is None else plain(str(cell)) for cell in written]
     if plain(split) not in splits:
         known = ", ".join(sorted(set(splits) - {""})) or "none"
         raise CircuitError(
             f'{path}: no row is in the split "{split}". Name one that it has ({known}).'
         )
-    return [pair for pair, own in zip(pairs, splits, strict=True) if own == plain(split)]
+    return [pair for pair, cell in zip(pairs, splits, strict=True) if cell == plain(split)]

@@ -60,7 +60,7 @@ def occurrences(word: str, text: str, at_least: int = 1) -> list[Span]:
     Short of `at_least` such places, it is also looked for within text that has no spaces.
     """
     word = word.strip()
-    spans = [found.span() for found in re.finditer(rf"(?<!\w){re.escape(word)}(?!\w)", text)]
+    spans = [match.span() for match in re.finditer(rf"(?<!\w){re.escape(word)}(?!\w)", text)]
     if len(spans) < at_least:
         spans = spans_in_unspaced_text(word, text) or spans
     return [Span(*span) for span in spans]
@@ -70,12 +70,12 @@ def find_word(word: str, text: str) -> Span:
     """Where `word` stands in `text`. It must stand there once, as a whole word."""
     if not word.strip():
         raise CircuitError("The word to find is empty.")
-    found = occurrences(word, text)
-    if len(found) != 1:
+    spans = occurrences(word, text)
+    if len(spans) != 1:
         raise CircuitError(
-            f'"{word}" occurs {len(found)} times in "{text}", and must occur once, as a whole word.'
+            f'"{word}" occurs {len(spans)} times in "{text}", and must occur once, as a whole word.'
         )
-    return found[0]
+    return spans[0]
 
 
 @dataclass(frozen=True, init=False)

@@ -64,12 +64,12 @@ def _find(given: str | int, prompt: str) -> Location:
     if not numbered:
         return find_word(given, prompt)
     word, number = numbered["word"], int(numbered["number"])
-    found = occurrences(word, prompt, at_least=number)
-    if not 1 <= number <= len(found):
+    spans = occurrences(word, prompt, at_least=number)
+    if not 1 <= number <= len(spans):
         raise CircuitError(
-            f'"{word}" occurs {len(found)} times in "{prompt}", so there is no {given}.'
+            f'"{word}" occurs {len(spans)} times in "{prompt}", so there is no {given}.'
         )
-    return found[number - 1]
+    return spans[number - 1]
 
 
 def _stand_in(place: Location, clean: str, corrupted: str) -> Span | None:
@@ -78,8 +78,8 @@ def _stand_in(place: Location, clean: str, corrupted: str) -> Span | None:
     if len(clean_words) != len(corrupted_words) or not isinstance(place, Span):
         return None
     lined_up = list(zip(clean_words, corrupted_words, strict=True))
-    starts = {own.start(): other.start() for own, other in lined_up}
-    ends = {own.end(): other.end() for own, other in lined_up}
+    starts = {one.start(): other.start() for one, other in lined_up}
+    ends = {one.end(): other.end() for one, other in lined_up}
     if place.start not in starts or place.end not in ends:
         return None
     other = Span(starts[place.start], ends[place.end])

@@ -190,12 +190,12 @@ def parse_json(path: Path, text: str, first_line: int = 1) -> Any:
     """The value in `text`, which starts on that line of the file. A repeated key is an error."""
 
     def without_repeats(entries: list[tuple[str, Any]]) -> Row:
-        if len(found := dict(entries)) < len(entries):
+        if len(by_key := dict(entries)) < len(entries):
             ((name, _),) = Counter(name for name, _ in entries).most_common(1)
             raise CircuitError(
-                f'{path}: the key "{name}" occurs twice in {json.dumps(found):.80}. Remove one.'
+                f'{path}: the key "{name}" occurs twice in {json.dumps(by_key):.80}. Remove one.'
             )
-        return found
+        return by_key
 
     try:
         return json.loads(text, object_pairs_hook=without_repeats)

@@ -19,7 +19,7 @@ def spans_in_unspaced_text(word: str, text: str) -> list[tuple[int, int]]:
     if not regex.search(f"[{_UNSPACED}]", text):
         return []
     pattern = _WORD_EDGE + regex.escape(word) + _WORD_EDGE
-    return [found.span() for found in regex.finditer(pattern, text)]
+    return [match.span() for match in regex.finditer(pattern, text)]
 
 
 def takes_a_space(text: str) -> bool:

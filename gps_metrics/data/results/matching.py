@@ -21,14 +21,14 @@ def _digest(pair: Pair) -> str:
     return hashlib.sha256(content.encode()).hexdigest()[:12]
 
 
-def moved(own: Contents, other: Contents) -> dict[str, str]:
-    """For each of `own` that stands at another index in `other`, that index."""
+def moved(first: Contents, other: Contents) -> dict[str, str]:
+    """For each of `first` that stands at another index in `other`, that index."""
     places = defaultdict(list)
     for item, content in other.items():
-        if own.get(item) != content:
+        if first.get(item) != content:
             places[content].append(item)
-    found = {}
-    for item, content in own.items():
+    now_at = {}
+    for item, content in first.items():
         if other.get(item) != content and places[content]:
-            found[item] = places[content].pop(0)
-    return found
+            now_at[item] = places[content].pop(0)
+    return now_at

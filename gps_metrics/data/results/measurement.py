@@ -70,8 +70,8 @@ class Measurement:
                 raise CircuitError(
                     f'The item "{item}" is NaN, so it cannot be counted either way. Mend its value.'
                 )
-        met = {item: condition(value) for item, value in self.by_item.items()}
-        return Count(met, self._contents, estimated=self.estimated)
+        meets_it = {item: condition(value) for item, value in self.by_item.items()}
+        return Count(meets_it, self._contents, estimated=self.estimated)
 
     def plot(self) -> Any:
         """A dot for each item, with the mean and its interval."""
@@ -79,7 +79,7 @@ class Measurement:
 
     def to_frame(self) -> Any:
         """A pandas data frame with a row for each item: its value, and any raw scores."""
-        scores = {item: own._asdict() for item, own in self.scores.items()}
+        scores = {item: raw._asdict() for item, raw in self.scores.items()}
         rows = self.by_item.items()
         return data_frame([{"item": item, "value": x, **scores.get(item, {})} for item, x in rows])
 
@@ -124,9 +124,9 @@ class Measurement:
             )
         # Either could be meant: a reordered list, or a list of counterparts that has some of the
         # same pairs.
-        for own, others in moved(self._contents, other._contents).items():
+        for index, others in moved(self._contents, other._contents).items():
             raise CircuitError(
-                f"The two measurements have the same pair at different indices ({own} and"
+                f"The two measurements have the same pair at different indices ({index} and"
                 f" {others}), so it is not clear which belong together. Give the pairs ids, or take"
                 " both in the same order."
             )

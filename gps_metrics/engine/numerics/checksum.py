@@ -11,10 +11,17 @@ _COLUMNS = 251
 
 
 def checksum(module: Any) -> int:
-    """Of every bit of the weights and buffers. It takes as long as reading them once."""
+    """Of every bit of the weights and buffers, and of settings such as attention's scale.
+
+    It takes as long as reading the weights once.
+    """
     tensors = [each for each in chain(module.parameters(), module.buffers()) if not each.is_meta]
     sums = [part for tensor in tensors for part in _column_sums(tensor)]
-    return hash(tuple(part.cpu().numpy().tobytes() for part in sums))
+    attributes = (each for part in module.modules() for each in vars(part).items())
+    settings = [
+        (name, x) for name, x in attributes if isinstance(x, int | float) and name != "training"
+    ]
+    return hash((repr(settings), *(part.cpu().numpy().tobytes() for part in sums)))
 
 
 def _column_sums(tensor: Tensor) -> tuple[Tensor, Tensor]:

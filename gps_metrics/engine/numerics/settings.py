@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers.utils import logging
 
+from gps_metrics.data.errors import CircuitError
 from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.numerics.cpu_products import faster_products
-from gps_metrics.engine.request import Unsupported
 
 
 @contextmanager
@@ -58,7 +58,10 @@ def quiet_transformers() -> Iterator[None]:
 def _freeze_weights(temporary: Temporary, module: Any) -> None:
     for weight in module.parameters():
         if weight.is_inference():
-            raise Unsupported("its weights were made under inference_mode, and bear no gradients")
+            raise CircuitError(
+                f"{type(module).__name__}: its weights were made under inference_mode, and so bear "
+                "no gradients. Build or load it outside that, or let load_model load it."
+            )
         temporary.on_exit(weight.requires_grad_, weight.requires_grad)
         weight.requires_grad_(False)
 

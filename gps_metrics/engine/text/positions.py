@@ -153,14 +153,14 @@ class Positions:
 
     def _tokens_of(self, place: Location) -> list[int]:
         """The tokens that a span touches, or the one at an index into the prompt's own tokens."""
-        own, tokens = self.encoded.own, []
+        indices, tokens = self.encoded.own, []
         if isinstance(place, Span):
             tokens = self.encoded.touching(place)
-        elif isinstance(place, Integral) and -len(own) <= place < len(own):
-            tokens = [own[place]]
+        elif isinstance(place, Integral) and -len(indices) <= place < len(indices):
+            tokens = [indices[place]]
         if not tokens:
             raise self._error(
-                f"{place!r} is outside the {self._side} prompt's {len(own)} tokens. "
+                f"{place!r} is outside the {self._side} prompt's {len(indices)} tokens. "
                 "Correct the position."
             )
         return tokens

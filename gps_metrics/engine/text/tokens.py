@@ -70,8 +70,8 @@ class Encoded:
     def touching(self, span: Span) -> list[int]:
         """The indices of the tokens that have a character in the span."""
         starts, ends = self.offsets.T
-        (own,) = np.nonzero((starts < span.end) & (ends > span.start))
-        return (own + self.own.start).tolist()
+        (numbers,) = np.nonzero((starts < span.end) & (ends > span.start))
+        return (numbers + self.own.start).tolist()
 
 
 def require_vocabulary(tokenizer: Any, name: str) -> None:
@@ -106,13 +106,13 @@ class Encoder:
 
     def encode(self, text: str) -> Encoded:
         """The text's tokens, after one BOS if prompts get one."""
-        own = self.tokenizer(
+        split = self.tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
-        tokens = tuple(self._one_int_for.setdefault(token, token) for token in own["input_ids"])
+        tokens = tuple(self._one_int_for.setdefault(token, token) for token in split["input_ids"])
         bos = (self.tokenizer.bos_token_id,)
         lacks_bos = self.bos and tokens[:1] != bos
-        offsets = np.array(own["offset_mapping"], dtype=np.int32).reshape(-1, 2)
+        offsets = np.array(split["offset_mapping"], dtype=np.int32).reshape(-1, 2)
         return Encoded(text, bos + tokens if lacks_bos else tokens, offsets)
 
     def decode(self, tokens: Prompt) -> str:
@@ -123,11 +123,11 @@ class Encoder:
         """The one token that spells `text` after `prompt`, whose own tokens stay as they are."""
         # After the prompt, digits may merge with its last ones; alone, a SentencePiece answer gains
         # a space. So look in several contexts, and accept only a token that reads as `text`.
-        own = self.encode(prompt).tokens
-        wanted = self.decode(own) + text
+        prompt_tokens = self.encode(prompt).tokens
+        wanted = self.decode(prompt_tokens) + text
         for before in (prompt, "\n", ""):
             candidate = self.encode(before + text).tokens[-1:]
-            if candidate and self.decode(own + candidate) == wanted:
+            if candidate and self.decode(prompt_tokens + candidate) == wanted:
                 return candidate[0]
         return None
 
@@ -135,12 +135,12 @@ class Encoder:
         """The tokens that spell `text` after `prompt`, whose own tokens stay as they are."""
         if (token := self.next_token(prompt, text)) is not None:
             return (token,)
-        own = self.encode(prompt).tokens
-        wanted = self.decode(own) + text
+        prompt_tokens = self.encode(prompt).tokens
+        wanted = self.decode(prompt_tokens) + text
         for before in (prompt, "\n", ""):
             n_before = len(self.encode(before).tokens)
             candidate = self.encode(before + text).tokens[n_before:]
-            if candidate and self.decode(own + candidate) == wanted:
+            if candidate and self.decode(prompt_tokens + candidate) == wanted:
                 return candidate
         return None
 

@@ -8,7 +8,7 @@ from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.measurement import Measurement, Scores
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.model import Model
-from gps_metrics.engine.request import Needs, Runs
+from gps_metrics.engine.request import Edit, Needs, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import check, position_of
 from gps_metrics.experiments.harness.input_warnings import warn_of_late_sites
@@ -78,12 +78,13 @@ class Ablations:
         tokens_named: dict[str, set[int]] = defaultdict(set)
         for site in named:
             tokens_named[site.name].update(item.indices(position_of(site), "clean"))
-        edits = []
-        for site in sites:
-            at_position, of_name = (
-                set(item.indices(position_of(site), "clean")),
-                tokens_named[site.name],
-            )
-            if ablated := (at_position & of_name if only else at_position - of_name):
-                edits += [edit.only_at(ablated) for edit in self.values.edits(runs, item, [site])]
-        return Intervention(edits)
+        edits: list[Edit] = []
+        # A token is ablated once, by the last site that has it: noise or a function would add up.
+        tokens_done: dict[str, set[int]] = defaultdict(set)
+        for site in reversed(sites):
+            tokens = set(item.indices(position_of(site), "clean")) - tokens_done[site.name]
+            tokens = tokens & tokens_named[site.name] if only else tokens - tokens_named[site.name]
+            if tokens:
+                tokens_done[site.name] |= tokens
+                edits += [edit.only_at(tokens) for edit in self.values.edits(runs, item, [site])]
+        return Intervention(edits[::-1])

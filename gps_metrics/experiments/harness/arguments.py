@@ -10,7 +10,16 @@ from torch.nn.functional import normalize
 from gps_metrics.data.errors import CircuitError, raise_all
 from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.inputs.suites import Suite
-from gps_metrics.data.sites import Direction, Position, Site, Sites, as_sites, require_position
+from gps_metrics.data.sites import (
+    Direction,
+    MlpHidden,
+    Neuron,
+    Position,
+    Site,
+    Sites,
+    as_sites,
+    require_position,
+)
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.text.items import EncodedPair, and_more_pairs
 from gps_metrics.experiments.metrics.scoring import Scorer
@@ -41,7 +50,16 @@ def located(model: Model, sites: Sites, at: Position | None) -> Group:
             raise CircuitError(f'{site} has no position. Pass at=, for example at="last".')
         group.append(site.at(position))
     _require_independent([site for site in group if isinstance(site, Direction)])
+    _require_apart(group)
     return tuple(group)
+
+
+def _require_apart(group: Sequence[Site]) -> None:
+    """A neuron beside all of its layer's would be changed, or counted, twice."""
+    wholes = {(site.layer, site.position): site for site in group if isinstance(site, MlpHidden)}
+    for site in group:
+        if isinstance(site, Neuron) and (whole := wholes.get((site.layer, site.position))):
+            raise CircuitError(f"{site} is a part of {whole}. Leave out one of them.")
 
 
 def _require_independent(directions: Sequence[Direction]) -> None:

@@ -10,7 +10,8 @@ from gps_metrics.data.inputs.pairs import Pair, Side, name_of_side
 from gps_metrics.data.results.measurement import Measurement, Scores
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.model import Model
-from gps_metrics.engine.request import Needs
+from gps_metrics.engine.request import Needs, Progress, Runs
+from gps_metrics.engine.text.items import EncodedPair, warn_about
 from gps_metrics.experiments.harness.arguments import (
     Group,
     check,
@@ -26,11 +27,12 @@ from gps_metrics.experiments.harness.scores import (
     Plan,
     Route,
     ScoringLoop,
-    score_items,
+    Variant,
     sides_for,
 )
 from gps_metrics.experiments.harness.values.kinds import OTHER, Activations, OtherModel, OtherPrompt
 from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
+from gps_metrics.experiments.metrics.scoring import FinalStates
 
 Unit = Literal["share", "logits", "raw"]
 
@@ -66,6 +68,8 @@ class Patches:
             else OtherPrompt(self.items, sites, into)
         )
         warn_of_late_sites(self.items, into, sites, self.scorer)
+        if source:
+            self._warn_of_longer_answers()
 
     def plan(self, group: Group) -> Plan:
         """To give those sites the source's values."""
@@ -131,12 +135,43 @@ class Patches:
 
     @cached_property
     def _sources_scores(self) -> dict[str, float] | None:
-        """Another model's own, on the target's prompts."""
+        """Another model's, on the same prompts. A metric's `prediction.clean` is the target's."""
         if self._source is None:
             return None
         twins = self._source.encode(item.pair for item in self.items)
-        scores = score_items(self._source, twins, self._sides, self.scorer, "scoring the source")
-        return {name: by_side[0] for name, by_side in scores.items()}
+        loop = ScoringLoop(self._source, twins, [self.into], scorer=self.scorer)
+        clean_of = dict(zip(twins, self._clean_runs(), strict=True))
+
+        def work(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> Iterable[float]:
+            variants = [Variant(twin, self.into, clean=clean_of[twin]) for twin in batch]
+            return map(
+                float, self.scorer.scores(loop.model, loop.run_variants(runs, variants, progress))
+            )
+
+        scores = loop.run("scoring the source", work)
+        return {twin.name: score for twin, score in zip(twins, scores, strict=True)}
+
+    def _clean_runs(self) -> Sequence[FinalStates | None]:
+        """The target model's, if the metric has a use for them."""
+        if not self.scorer.compares_with_clean:
+            return [None] * len(self.items)
+        loop = ScoringLoop(self.model, self.items, ["clean"], scorer=self.scorer)
+        return loop.run_quietly(
+            lambda runs, batch, _: [run for (run,) in loop.run_items(runs, batch)]
+        )
+
+    def _warn_of_longer_answers(self) -> None:
+        """Two models differ at an answer's tokens too, where no position is."""
+
+        def runs_past_prompt(item: EncodedPair) -> bool:
+            passes = self.scorer.passes(item, self.into)
+            return any(len(each.tokens) > len(item.prompt(self.into)) for each in passes)
+
+        warn_about(
+            list(filter(runs_past_prompt, self.items)),
+            "its answer or foil has several tokens, and source= patches only the prompt's. So even "
+            "a patch of every site does not give the source's score. Use answers of one token.",
+        )
 
 
 def _require_arguments(unit: str, source: object) -> None:

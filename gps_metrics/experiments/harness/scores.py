@@ -150,7 +150,7 @@ class ScoringLoop(Loop):
         done = []
         for item, side, _, clean in variants:
             states = torch.cat([next(answers)[0] for _ in passes_of(item, side)])
-            done.append(FinalStates(item, side, states, clean))
+            done.append(FinalStates(self.model, item, side, states, clean))
         return done
 
     def scores_of(self, by_item: Sequence[Sequence[FinalStates]]) -> list[ItemScores]:

@@ -22,7 +22,7 @@ def flat_among(
 
     With `also_nearby`, only those in which it has no gradient at all around that point.
     """
-    if not scorer.can_be_flat:
+    if not (runs and scorer.can_be_flat):
         return []
     states = [run.states.float() for run in runs]
     here, nearby = (_slopes(model, scorer, runs, at) for at in (states, list(map(_moved, states))))

@@ -30,12 +30,11 @@ class Prediction:
 
     def __init__(
         self,
-        model: Model,
         run: FinalStates,
         logits: Callable[[], Tensor],
         clean: "Prediction | None",
     ) -> None:
-        self._model, self._run, self._item, self._logits = model, run, run.item, logits
+        self._run, self._item, self._logits = run, run.item, logits
         self.pair: Pair = run.item.pair
         self.clean: Prediction = clean or self
 
@@ -88,7 +87,7 @@ class Prediction:
     @cached_property
     def _forced(self) -> dict[Prompt, Tensor]:
         candidates = _forcible(self._item, self._run.side)
-        (log_probs,) = forced_log_probs(self._model, [(self._run.states, candidates)])
+        (log_probs,) = forced_log_probs(self._run.model, [(self._run.states, candidates)])
         return dict(zip(candidates, log_probs, strict=True))
 
 
@@ -159,7 +158,9 @@ class _OfPredictions(Scorer):
 
     def scores(self, model: Model, runs: Sequence[FinalStates]) -> list[Tensor]:
         # Each clean run stands before the others of its item, so blocks are needed in turn.
-        in_order = {id(each): each for run in runs for each in (run.clean_run, run)}
+        in_order = {
+            id(each): each for run in runs for each in (run.clean_run, run) if each.model is model
+        }
         row_of = {key: row for row, key in enumerate(in_order)}
         states = torch.stack([run.states[0] for run in in_order.values()])
 
@@ -168,6 +169,8 @@ class _OfPredictions(Scorer):
             return model.logits(states[number * ROWS_AT_ONCE :][:ROWS_AT_ONCE]).unbind()
 
         def logits(run: FinalStates) -> Tensor:
+            if run.model is not model:
+                return run.model.logits(run.states[0])
             number, row = divmod(row_of[id(run)], ROWS_AT_ONCE)
             return block(number)[row]
 
@@ -175,8 +178,8 @@ class _OfPredictions(Scorer):
         for run in runs:
             clean_run = run.clean_run
             if clean is None or clean._run is not clean_run:
-                clean = Prediction(model, clean_run, partial(logits, clean_run), None)
-            scores.append(self._score(run, Prediction(model, run, partial(logits, run), clean)))
+                clean = Prediction(clean_run, partial(logits, clean_run), None)
+            scores.append(self._score(run, Prediction(run, partial(logits, run), clean)))
         return scores
 
     def with_impossible_answers(

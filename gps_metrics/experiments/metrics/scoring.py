@@ -26,9 +26,11 @@ class ScoredPass(NamedTuple):
 class FinalStates:
     """Of one run of an item's prompt. `states` has the rows of each of its passes in turn.
 
-    `clean` is the item's unpatched clean run, unless that is this one, or was not run.
+    `clean` is the item's unpatched clean run, unless that is this one, or was not run. For the
+    source of a patch between models, it is the target's.
     """
 
+    model: Model
     item: EncodedPair
     side: Side
     states: Tensor  # [token, feature]

@@ -53,12 +53,12 @@ class Distributor:
         self._specs = specs
 
     def pytest_configure_node(self, node: Any) -> None:
-        own = node.gateway.spec
-        neighbours = [spec.id for spec in self._specs if _machine_of(spec) == _machine_of(own)]
+        its_spec = node.gateway.spec
+        neighbours = [spec.id for spec in self._specs if _machine_of(spec) == _machine_of(its_spec)]
         told = WorkerInput(
             models=list(self._settings.models.values()),
             grouped=self._settings.config.option.dist == "loadgroup",
-            seat=neighbours.index(own.id),
+            seat=neighbours.index(its_spec.id),
             workers=len(neighbours),
         )
         node.workerinput[WORKER_INPUT] = told.model_dump_json()

@@ -153,8 +153,8 @@ def dots(
 
 def _dot_tip(row: DotRow, number: int, unit: str) -> str:
     name, value = row.dots[number]
-    own = numbers.own_share(value, row.weights[number]) if row.weights else ""
-    of_what = f" of the mean {row.divisor}, {own} of its own" if own else ""
+    of_item = numbers.own_share(value, row.weights[number]) if row.weights else ""
+    of_what = f" of the mean {row.divisor}, {of_item} of its own" if of_item else ""
     return f"{name}: {numbers.number(value, unit)}{of_what} ({row.label})"
 
 

@@ -49,11 +49,11 @@ def _places(nodes: list[Node], staggered: bool) -> dict[Node, dict[str, float]]:
     places = {}
     in_order = sorted(dict.fromkeys(nodes), key=depth_of)
     for row, (_, grouped) in enumerate(groupby(in_order, key=depth_of)):
-        own = list(grouped)
+        in_row = list(grouped)
         # Rows are staggered by the golden ratio, so that edges seldom lie on top of each other.
         shift = 0.2 + 0.6 * (0.5 + row * 0.618) % 0.6 if staggered else 0.5
-        for number, node in enumerate(own):
-            places[node] = {"x": 0.04 + 0.92 * (number + shift) / len(own), "y": float(row)}
+        for number, node in enumerate(in_row):
+            places[node] = {"x": 0.04 + 0.92 * (number + shift) / len(in_row), "y": float(row)}
     return places
 
 

@@ -22,8 +22,8 @@ def item_rows(claim: ClaimRecord) -> list[ItemRow]:
     if claim.unit == "count":
         against = set(_counted_against(claim))
         rows = [
-            ItemRow(claim.name_of(i), "yes" if met else "no", "", i in against)
-            for i, met in claim.by_item.items()
+            ItemRow(claim.name_of(i), "yes" if counts else "no", "", i in against)
+            for i, counts in claim.by_item.items()
         ]
         return sorted(rows, key=lambda row: not row.against)
     weights = claim.weights or [0.0] * len(claim.by_item)
@@ -58,7 +58,7 @@ def _counted_against(claim: ClaimRecord) -> list[str]:
     if claim.bound is None:
         return []
     wanted = claim.bound.op not in ("<", "<=") and claim.bound.value != 0
-    return [item for item, met in claim.by_item.items() if bool(met) != wanted]
+    return [item for item, counts in claim.by_item.items() if bool(counts) != wanted]
 
 
 def _badness(value: float | None, bound: Bound) -> float:

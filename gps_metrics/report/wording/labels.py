@@ -18,16 +18,20 @@ def by_model(run: Run) -> Iterator[tuple[ModelRecord | None, list[ClaimRecord]]]
 
 def across_models(run: Run) -> list[list[ClaimRecord | None]]:
     """For each claim that holds or fails on some model, its record on each model."""
-    found = {(claim.id, claim.model): claim for claim in run.claims}
+    by_id_and_model = {(claim.id, claim.model): claim for claim in run.claims}
     judged = {
         claim.id for claim in run.claims if claim.model and claim.verdict in ("holds", "fails")
     }
     in_order = dict.fromkeys(claim.id for claim in run.claims if claim.id in judged)
-    return [[found.get((name, model.name)) for model in run.provenance.models] for name in in_order]
+    return [
+        [by_id_and_model.get((name, model.name)) for model in run.provenance.models]
+        for name in in_order
+    ]
 
 
 def source(origin: Origin) -> str:
-    return origin.source + (f"@{origin.revision[:10]}" if origin.revision else "")
+    edited = f" (edited at {', '.join(origin.edits)})" if origin.edits else ""
+    return origin.source + (f"@{origin.revision[:10]}" if origin.revision else "") + edited
 
 
 def heading(model: ModelRecord) -> list[str]:
@@ -44,14 +48,14 @@ def heading(model: ModelRecord) -> list[str]:
 def notes(model: ModelRecord | None) -> list[str]:
     if model is None:
         return []
-    found = list(model.notes)
+    lines = list(model.notes)
     if why_not_packed := model.executors.get("general"):
-        found.append(f"the slower, general executor ran it, since {why_not_packed}")
+        lines.append(f"the slower, general executor ran it, since {why_not_packed}")
     if orphans := ", ".join(model.orphans):
-        found.append(
+        lines.append(
             f"on record, but no longer in the suite: {orphans}. --snapshot-update drops them"
         )
-    return found
+    return lines
 
 
 def name(claim: ClaimRecord) -> str:
@@ -108,7 +112,7 @@ def by_verdict(claims: list[ClaimRecord]) -> dict[str, list[ClaimRecord]]:
 
 
 def tally(claims: list[ClaimRecord]) -> str:
-    return ", ".join(f"{verdict}: {len(own)}" for verdict, own in by_verdict(claims).items())
+    return ", ".join(f"{verdict}: {len(alike)}" for verdict, alike in by_verdict(claims).items())
 
 
 def result(run: Run, claims: list[ClaimRecord]) -> str | None:

@@ -36,8 +36,8 @@ class Ranking:
 
 def chosen_heads(model: ModelRecord | None, grid: Snapshot) -> list[str]:
     """The grid's heads that are among the suite's recorded choices."""
-    found = re.findall(r'\{"site": "(L\d+H\d+)', json.dumps(model.choices if model else {}))
-    return [head for head in dict.fromkeys(found) if head.partition("H")[0] in grid.series]
+    names = re.findall(r'\{"site": "(L\d+H\d+)', json.dumps(model.choices if model else {}))
+    return [head for head in dict.fromkeys(names) if head.partition("H")[0] in grid.series]
 
 
 def rankings(model: ModelRecord | None, claims: Sequence[ClaimRecord]) -> Iterator[Ranking]:

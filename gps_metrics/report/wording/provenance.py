@@ -49,7 +49,7 @@ def facts(run: Run) -> dict[str, str]:
 
 
 def facts_of(model: ModelRecord) -> dict[str, str]:
-    found = {
+    by_label = {
         "source": model.source,
         "revision": model.revision,
         "LoRA merged into": model.base,
@@ -61,7 +61,7 @@ def facts_of(model: ModelRecord) -> dict[str, str]:
         "baseline": model.baseline,
         "its worker's versions": _versions(model.versions),
     }
-    return {name: value for name, value in found.items() if value}
+    return {name: value for name, value in by_label.items() if value}
 
 
 def _versions(versions: dict[str, str]) -> str:

@@ -51,7 +51,7 @@ def _table(claim: ClaimRecord, attachment: Attachment) -> Table:
         title=f"{claim.id}: {attachment.title}",
         caption=attachment.caption,
         columns=columns,
-        numeric={name for name, found in kinds.items() if found and found <= {int, float}},
+        numeric={name for name, types in kinds.items() if types and types <= {int, float}},
         flag=flag,
         rows=sorted(rows, key=lambda row: not row.flagged),
     )

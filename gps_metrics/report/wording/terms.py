@@ -25,5 +25,5 @@ _TERMS = {
 
 def terms_of(run: Run) -> dict[str, str]:
     """The suite's terms, and then those of ours that it has not defined."""
-    own = run.introduction.terms
-    return own | {term: meaning for term, meaning in _TERMS.items() if term not in own}
+    suites = run.introduction.terms
+    return suites | {term: meaning for term, meaning in _TERMS.items() if term not in suites}

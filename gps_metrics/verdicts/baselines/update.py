@@ -107,7 +107,7 @@ def _require_every_claim(
     left_out = _left_out(stored, model, claims)
     if stored.recorded and left_out:
         raise CircuitError(
-            f"{stored.folder / RECORD}: not updated, since it is of other weights or another dtype"
-            f" ({stored.recorded.dtype}), and {len(left_out)} of its claims did not run. Run them"
-            " all, or delete that file to start anew."
+            f"{stored.folder / RECORD}: not updated, since it is of other weights or edits, or"
+            f" another dtype ({stored.recorded.dtype}), and {len(left_out)} of its claims did not"
+            " run. Run them all, or delete that file to start anew."
         )

@@ -19,7 +19,7 @@ from gps_metrics.engine.numerics.settings import measuring
 from gps_metrics.engine.request import Prompt, Unsupported, Whole
 
 
-class Columns(NamedTuple):
+class ColumnRange(NamedTuple):
     """The columns `start:stop` of a projection's output, which one target depends on.
 
     A layer's targets are numbered through its heads' queries, then their keys, then their values.
@@ -30,7 +30,7 @@ class Columns(NamedTuple):
     start: int
     stop: int
 
-    def overlap(self, other: "Columns") -> bool:
+    def overlap(self, other: "ColumnRange") -> bool:
         """Whether the two have a column in common."""
         are_apart = self.stop <= other.start or other.stop <= self.start
         return self.projection is other.projection and not are_apart
@@ -48,7 +48,7 @@ def head_input_places(layout: Layout, layer: int) -> list[Place]:
     return [layout.tap(Whole(layer, kind)).place for kind in (Query, Key, Value)]
 
 
-def find_columns(module: Any, layout: Layout, sample: Prompt) -> list[list[list[Columns]]]:
+def find_columns(module: Any, layout: Layout, sample: Prompt) -> list[list[list[ColumnRange]]]:
     """By layer and target, all the columns that it depends on. It takes a gradient for each."""
     with measuring(module, gradients=True):
         projected, head_inputs = _traced_pass(module, layout, sample)
@@ -63,7 +63,7 @@ def find_columns(module: Any, layout: Layout, sample: Prompt) -> list[list[list[
     return by_layer
 
 
-def _require_all_used(projections: Iterable[nn.Module], by_target: list[list[Columns]]) -> None:
+def _require_all_used(projections: Iterable[nn.Module], by_target: list[list[ColumnRange]]) -> None:
     """A gate, or what picks the keys of sparse attention, would go on reading the uncut stream.
 
     The latter only shows in prompts that are too long for a trial.
@@ -102,7 +102,9 @@ def _traced_pass(
     return projected, head_inputs
 
 
-def _used_by(target: int, activation: Tensor, projected: dict[nn.Module, Tensor]) -> list[Columns]:
+def _used_by(
+    target: int, activation: Tensor, projected: dict[nn.Module, Tensor]
+) -> list[ColumnRange]:
     # Random weights, since a norm would cancel the gradient of a plain sum.
     weights = torch.randn(activation.shape, generator=torch.Generator().manual_seed(target))
     gradients = torch.autograd.grad(
@@ -116,5 +118,5 @@ def _used_by(target: int, activation: Tensor, projected: dict[nn.Module, Tensor]
     for projection, gradient in zip(projected, gradients, strict=True):
         used = gradient.flatten(0, -2).any(dim=0).nonzero()
         if len(used):
-            columns.append(Columns(target, projection, int(used[0]), int(used[-1]) + 1))
+            columns.append(ColumnRange(target, projection, int(used[0]), int(used[-1]) + 1))
     return columns

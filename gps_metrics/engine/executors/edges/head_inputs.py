@@ -22,10 +22,14 @@ from torch import Tensor, nn
 from gps_metrics.engine.anatomy.layout import Layout, Place
 from gps_metrics.engine.anatomy.points import PassShape
 from gps_metrics.engine.anatomy.temporary import Temporary
-from gps_metrics.engine.executors.edges.head_columns import Columns, head_input_places, weight_of
+from gps_metrics.engine.executors.edges.head_columns import (
+    ColumnRange,
+    head_input_places,
+    weight_of,
+)
 from gps_metrics.engine.executors.passes import FarEnough, Visits, visiting
 
-Round = list[Columns]
+Round = list[ColumnRange]
 # For each target, its normed input: [prompt, token, feature].
 Inputs = Sequence[Tensor]
 
@@ -33,7 +37,9 @@ Inputs = Sequence[Tensor]
 class HeadInputs:
     """One layer's attention, given the columns that each of its targets depends on."""
 
-    def __init__(self, layout: Layout, layer: int, by_target: Sequence[Sequence[Columns]]) -> None:
+    def __init__(
+        self, layout: Layout, layer: int, by_target: Sequence[Sequence[ColumnRange]]
+    ) -> None:
         self._attention: Any = layout.blocks[layer].attention
         self._places, self._n_targets = head_input_places(layout, layer), len(by_target)
         self._projections = {each.projection for columns in by_target for each in columns}
@@ -79,7 +85,7 @@ class HeadInputs:
         return {place: partial(collect, place) for place in self._places}
 
 
-def _into_rounds(by_target: Sequence[Sequence[Columns]]) -> list[Round]:
+def _into_rounds(by_target: Sequence[Sequence[ColumnRange]]) -> list[Round]:
     """Each target joins the first round in which its columns are still free."""
     rounds: list[Round] = []
     for wanted in by_target:
@@ -92,7 +98,7 @@ def _into_rounds(by_target: Sequence[Sequence[Columns]]) -> list[Round]:
     return rounds
 
 
-def _project(projection: Any, columns: list[Columns], inputs: Inputs, _: Tensor) -> Tensor:
+def _project(projection: Any, columns: list[ColumnRange], inputs: Inputs, _: Tensor) -> Tensor:
     """[prompt, token, output]: those columns, each from its target's input, and zeros elsewhere."""
     weight, bias = weight_of(projection), projection.bias
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gps_metrics.engine.executors.edges.table import Table
+from gps_metrics.engine.executors.edges.table import SumTable
 
 # From [token, target, feature] to the same, after the model's own edits at some place.
 StreamEdit = Callable[[Tensor], Tensor]
@@ -61,7 +61,7 @@ class Stream:
     """For a pass of `like`'s tokens, [token, feature], through so many writers and sources."""
 
     def __init__(self, n_writers: int, n_sources: int, like: Tensor) -> None:
-        self._table = Table(n_writers + n_sources, like)
+        self._table = SumTable(n_writers + n_sources, like)
         self._writers: list[_Writer] = []
         # For each row of the table, the source whose edge weighs it. -1 is for a weight of 1.
         self._source_of_row: list[int] = []

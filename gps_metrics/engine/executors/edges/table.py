@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 
-class Table:
+class SumTable:
     """Room for `n_rows` float32 rows at each token. `like` is [token, feature]."""
 
     def __init__(self, n_rows: int, like: Tensor) -> None:

@@ -34,7 +34,7 @@ _Donor = tuple[EncodedPair, Side]
 def require_fill(to: Fill, over: Iterable[Pair] | None) -> None:
     """Raise unless `to` is a kind of ablation, and one that has a use for any `over`."""
     name = to if isinstance(to, str) else None
-    is_given = callable(to) or isinstance(to, Tensor | np.ndarray | list | Noise | Mapping)
+    is_given = callable(to) or isinstance(to, Tensor | np.ndarray | list | float | Noise | Mapping)
     if not is_given and name not in ("zero", "mean", "resample"):
         raise CircuitError(
             f'to={to!r:.60} is not a kind of ablation. Use "zero", "mean", "resample", a tensor, a '

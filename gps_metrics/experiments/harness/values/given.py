@@ -14,7 +14,7 @@ from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, Runs, Transform, Whole
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.positions import has_several_tokens
-from gps_metrics.engine.user_values import as_tensor, as_transform, shape_of
+from gps_metrics.engine.user_values import UserFunction, as_function, as_tensor, shape_of
 from gps_metrics.experiments.harness.arguments import position_of
 from gps_metrics.experiments.harness.loop import write
 from gps_metrics.experiments.harness.values.kinds import Values
@@ -34,14 +34,14 @@ class Given(Values):
         self._model, self.description = model, _description_of(to)
         model.methods_used.add(Method.GIVEN_VALUES)
         self._parts = {site: _parts_of(model, site) for site in sites}
-        by_site = None
-        if isinstance(to, Mapping):
-            by_site = dict(zip(as_sites(list(to)), to.values(), strict=True))
         self._given: dict[Site, _ByItem | Transform | Noise] = {}
+        is_by_site = isinstance(to, Mapping)
+        by_site = dict(zip(as_sites(list(to)), to.values(), strict=True)) if is_by_site else {}
         problems = []
         for site in (part for parts in self._parts.values() for part in parts):
             try:
-                self._given[site] = self._checked(site, _look_up(by_site, site) if by_site else to)
+                given = _look_up(by_site, site) if is_by_site else to
+                self._given[site] = self._checked(site, given, is_for_position=site in by_site)
             except CircuitError as error:
                 problems.append(str(error))
         raise_all(problems)
@@ -60,41 +60,62 @@ class Given(Values):
     def _width_of(self, site: Site) -> int:
         return self._model.sample_of(site).shape[1]
 
-    def _checked(self, site: Site, given: Any) -> _ByItem | Transform | Noise:
+    def _checked(
+        self, site: Site, given: Any, is_for_position: bool
+    ) -> _ByItem | Transform | Noise:
+        """`is_for_position` says that it was given under the site with this very position."""
         if isinstance(given, Noise):
             return given
-        if callable(given):
-            return as_transform(given, site, self._model.sample_of(site))
-        return self._by_item(site, given)
+        if (function := as_function(given)) is not None:
+            return UserFunction(function, site, self._model.sample_of(site))
 
-    def _by_item(self, site: Site, given: Any) -> _ByItem:
-        """A tensor has the shape of `activations`, or lacks its first axis, or is one vector."""
-        position, n_items, width = position_of(site), len(self.items), self._width_of(site)
-        is_jagged = getattr(given, "is_nested", False)
-        tensor = given if is_jagged else as_tensor(given, site)
-        has_items = tensor.ndim == (3 if has_several_tokens(position) else 2) and len(tensor) > 1
-        if has_items or tensor.ndim == 3:
-            of_items = [as_tensor(each, site) if is_jagged else each for each in tensor.unbind()]
-        else:
-            of_items = [tensor]
-        of_items = of_items * n_items if len(of_items) == 1 else of_items
-
+        position, width = position_of(site), self._width_of(site)
         counts = [len(item.indices(position, self.side)) for item in self.items]
-        fits = len(of_items) == n_items and all(
+        of_items, shape = _of_each_item(site, given)
+        is_ambiguous = len(of_items) == 1 < len(counts) and of_items[0].shape == (
+            len(counts),
+            width,
+        )
+        if is_ambiguous and set(counts) == {len(counts)} and not is_for_position:
+            raise CircuitError(
+                f"The values for {site} are {shape}, and there are as many pairs as tokens. Give "
+                f"[{len(counts)}, 1, {width}] for a row to each pair, or "
+                f"[1, {len(counts)}, {width}] for one to each token."
+            )
+
+        of_items = of_items * len(counts) if len(of_items) == 1 else of_items
+        fits = len(of_items) == len(counts) and all(
             values.shape in ((width,), (1, width), (count, width))
             for values, count in zip(of_items, counts, strict=True)
         )
         if not fits:
-            tokens = (
-                f"{counts[0]}, " if len(set(counts)) == 1 else f"{min(counts)} to {max(counts)}, "
+            tokens = " to ".join(map(str, sorted({min(counts), max(counts)})))
+            axes = (
+                [len(counts), tokens, width]
+                if has_several_tokens(position)
+                else [len(counts), width]
             )
-            shape = f"[{n_items}, {tokens * has_several_tokens(position)}{width}]"
             raise CircuitError(
-                f"The values for {site} are {shape_of(tensor)}, and its activations in these pairs "
-                f"are {shape}. Give that shape, or [{width}] for one vector everywhere."
+                f"The values for {site} are {shape}, and its activations in these pairs are "
+                f"[{', '.join(map(str, axes))}]. Give that shape, or [{width}] for one vector "
+                "everywhere."
             )
         by_item = zip(self.items, of_items, counts, strict=True)
         return {item: values.expand(count, width) for item, values, count in by_item}
+
+
+def _of_each_item(site: Site, given: Any) -> tuple[list[Tensor], str]:
+    """A tensor for each item, or one for all; and the shape that was given, for messages.
+
+    That is the shape of `activations`, or that without its first axis, or one vector.
+    """
+    is_listed = isinstance(given, list) and all(isinstance(each, Tensor) for each in given)
+    if is_listed or getattr(given, "is_nested", False):
+        of_items = [as_tensor(each, site) for each in (given if is_listed else given.unbind())]
+        return of_items, f"{len(of_items)} tensors, such as {' '.join(map(shape_of, of_items[:3]))}"
+    tensor = as_tensor(given, site)
+    has_items = tensor.ndim == 3 or (tensor.ndim == 2 and not has_several_tokens(position_of(site)))
+    return list(tensor) if has_items else [tensor], shape_of(tensor)
 
 
 def _look_up(by_site: Mapping[Site, Any], site: Site) -> Any:
