@@ -46,12 +46,12 @@ class Interrupter:
     def run(self, work):
         # Python 3.11 lets go of it when it raises, even if a call of it is under way.
         see = self._see
-        sys.setprofile(see)
-        try:
-            with suppress(KeyboardInterrupt):
+        with suppress(KeyboardInterrupt):
+            try:
+                sys.setprofile(see)
                 work()
-        finally:
-            sys.setprofile(None)
+            finally:
+                sys.setprofile(None)
 
     def _see(self, frame, event, _):
         if event in ("call", "c_return"):

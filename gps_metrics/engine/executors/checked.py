@@ -62,7 +62,8 @@ class Executors:
             self._drop_outdated_twin()
         one_of_each_kind = {type(site): site for site in map(_plain, sites)}.values()
         for site in [None, *one_of_each_kind]:
-            if fault := self._fault(name, site):
+            # The edge executor reads and edits sites by the general one's own code.
+            if fault := self._fault(GENERAL if site and name == EDGES else name, site):
                 raise Unsupported(fault)
         return self._built[name]
 
