@@ -72,7 +72,7 @@ MOVED = {
     "experiments.circuit_tests": "experiments.circuits.criteria",
     "experiments.doubts": "experiments.harness.input_warnings",
     "experiments.edge_runs": "experiments.circuits.objective",
-    "experiments.fills": ("experiments.harness.values.means experiments.harness.values.choosing"),
+    "experiments.fills": "experiments.harness.values.means experiments.harness.values.choosing",
     "experiments.instrument": "garden_path.instrument",
     "experiments.log_probs": "experiments.metrics.log_probs",
     "experiments.properties": "garden_path.properties",

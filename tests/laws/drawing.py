@@ -1,25 +1,22 @@
 """The combinations that the laws are tried on, each said once to the library and once to the
-reference. A new family, site, source of values or metric joins the draw here.
+reference. A new family, source of values or metric joins the draw here, and a site in subjects.py.
 """
 
-import copy
 import math
 import random
 import warnings
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import NamedTuple
+from functools import cached_property
 
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from support.reference import HEADS, LAYERS, SUFFIX, Reference, Spot, Text, Write, matching
-from tokenizers import pre_tokenizers
+from subjects import draw_sites, draw_texts, models, seeded, tokens_of
+from support.reference import Write, matching
 
 import gps_metrics as gps
-from benchmarks.families.tiny_models import WORDS, tiny_module, word_tokenizer
 
 FAMILIES = ["llama", "gemma3_text", "gpt2", "olmo2", "gemma2", "gpt_neox", "qwen3", "bloom"]
 POSITIONS = ["all", "last", "name", "all of name"]
@@ -43,102 +40,6 @@ def examples(count):
     )
 
 
-@cache
-def tokenizer():
-    with_suffix = word_tokenizer(more_tokens=[SUFFIX])
-    splitters = [pre_tokenizers.Metaspace(), pre_tokenizers.Split(SUFFIX, "isolated")]
-    with_suffix.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splitters)
-    return with_suffix
-
-
-def tokens_of(text):
-    return tokenizer().encode(str(text))
-
-
-@cache
-def _models(family, dtype, version):
-    """The library's model, and the reference with the same weights in float32."""
-    windows = {"sliding_window": 3} if "gemma" in family else {}
-    module = tiny_module(family, num_hidden_layers=LAYERS, **windows)
-    for weight in module.parameters():
-        weight.data += 0.03 * version * torch.randn_like(weight)
-        weight.data = weight.data.to(getattr(torch, dtype))
-    return gps.load_model(module, tokenizer()), Reference(copy.deepcopy(module).float())
-
-
-def _seeded(seed, *shape):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
-
-
-class Site(NamedTuple):
-    name: str
-    spot: Spot
-    width: int
-
-    @property
-    def ours(self):
-        """As the library has it."""
-        site = gps.parse_site(self.name)
-        return gps.Direction(site, self.spot.vector) if self.spot.vector else site
-
-
-def head(layer, number):
-    return Site(f"L{layer}H{number}", Spot("heads", layer, (number, HEADS)), 8)
-
-
-def whole(point, layer):
-    name = {"embed": "embed", "hidden": f"L{layer}mlp_hidden"}.get(point, f"L{layer}{point}")
-    return Site(name, Spot(point, layer), 32)
-
-
-EMBED = whole("embed", 0)
-NODES = [head(n, number) for n in range(LAYERS) for number in range(HEADS)]
-NODES += [whole("mlp", n) for n in range(LAYERS)]
-
-
-def draw_site(family, draw):
-    """`draw` is a seeded `random.Random`."""
-    _, activations = _models(family, "float32", 0)[1].run([0])
-    layer, n_neurons = draw.randrange(LAYERS), activations["hidden", 0].shape[1]
-    neuron = draw.randrange(n_neurons)
-    sites = [
-        EMBED,
-        head(layer, draw.randrange(HEADS)),
-        head(layer, draw.randrange(HEADS)),
-        *(whole(point, layer) for point in ("attn", "mlp", "resid")),
-        *([] if family == "bloom" else [whole("mlp_in", layer)]),
-        whole("hidden", layer)._replace(width=n_neurons),
-        Site(f"L{layer}N{neuron}", Spot("hidden", layer, (neuron, n_neurons)), 1),
-    ]
-    site = draw.choice(sites)
-    if site.width > 1 and draw.random() < 0.15:
-        vector = tuple(_seeded(neuron, site.width).tolist())
-        return Site(site.name, site.spot._replace(vector=vector), 1)
-    return site
-
-
-def draw_sites(family, draw, most):
-    """At different points, so that their order cannot matter."""
-    drawn = [draw_site(family, draw) for _ in range(draw.randint(1, most))]
-    return list({site.spot[:2]: site for site in drawn}.values())
-
-
-def _draw_texts(draw, lengths):
-    """Pairs whose prompts have a few words in common, and differ in the named one."""
-    shared = [draw.choice(WORDS[3:9]) for _ in range(5)]
-
-    def text(names):
-        words = [word if draw.random() < 0.7 else draw.choice(WORDS[3:9]) for word in shared]
-        words[1] = draw.choice(names)
-        if lengths == "equal":
-            return Text(tuple(words), 1)
-        words = [word + SUFFIX * (draw.random() < 0.25) for word in words]
-        before, after = words[: draw.randint(0, 1)], words[draw.randint(2, 4) :]
-        return Text((*before, words[1], *after), len(before))
-
-    return [(text(WORDS[10 + 2 * n :][:2]), text(WORDS[20:30])) for n in range(draw.randint(1, 3))]
-
-
 @dataclass(frozen=True)
 class Case:
     """One combination. `seed` gives its prompts and sites."""
@@ -158,7 +59,7 @@ class Case:
     @cached_property
     def texts(self):
         """For each item, its clean and its corrupted prompt."""
-        return _draw_texts(self.random("texts"), self.lengths)
+        return draw_texts(self.random("texts"), self.lengths)
 
     @cached_property
     def pairs(self):
@@ -199,20 +100,20 @@ class Case:
         """For `with_edits`: each site, its position or None, and what it is given."""
         draw, edits = self.random("edits"), []
         for site in draw_sites(self.family, draw, 2) if self.variation == "with_edits" else ():
-            vector = 0.3 * _seeded(self.seed, site.width)
+            vector = 0.3 * seeded(self.seed, site.width)
             steer = draw.choice([lambda x, v=vector: x + v, lambda x: 0.5 * x + x.tanh(), vector])
             edits.append((site, draw.choice([None, None, *POSITIONS]), steer))
         return edits
 
     @cached_property
     def model(self):
-        model = _models(self.family, self.dtype, 0)[0].with_engine(self.engine)
+        model = models(self.family, self.dtype, 0)[0].with_engine(self.engine)
         edits = {site.ours.at(at) if at else site.ours: new for site, at, new in self._edits}
         return model.with_edits(edits) if edits else model
 
     @property
     def other_model(self):
-        return _models(self.family, self.dtype, 1)[0].with_engine(self.engine)
+        return models(self.family, self.dtype, 1)[0].with_engine(self.engine)
 
     @contextmanager
     def running(self):
@@ -234,7 +135,7 @@ class Case:
     # The same, for the reference
 
     def reference(self, other=False):
-        return _models(self.family, self.dtype, int(other))[1]
+        return models(self.family, self.dtype, int(other))[1]
 
     def standing(self, text):
         return [
@@ -309,7 +210,7 @@ class Case:
         if kind == "resample":
             return kind, constants(self.taken_from(b, a, site, position) for a, b in self.texts)
         if kind == "vector":
-            vector = 0.5 * _seeded(self.seed, site.width)
+            vector = 0.5 * seeded(self.seed, site.width)
             return vector, constants([vector] * len(cleans))
         if kind == "function":
             return torch.sin, [torch.sin] * len(cleans)

@@ -4,20 +4,9 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from drawing import (
-    EMBED,
-    FAMILIES,
-    NODES,
-    POSITIONS,
-    VALUES,
-    cases,
-    draw_site,
-    draw_sites,
-    examples,
-    head,
-    whole,
-)
+from drawing import FAMILIES, POSITIONS, VALUES, cases, examples
 from hypothesis import given, note
+from subjects import EMBED, NODES, draw_site, draw_sites, head, whole
 from support.reference import HEADS, LAYERS, Write
 
 import gps_metrics as gps

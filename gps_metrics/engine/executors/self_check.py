@@ -141,9 +141,8 @@ class SelfCheck:
                 torch.tensor([float(each not in sites) for each in ends])
                 for ends in (targets, sources)
             )
-            return self._patched(runs, from_donor, kept_edges=partial(torch.outer, rows, columns))[
-                0
-            ]
+            kept = partial(torch.outer, rows, columns)
+            return self._patched(runs, from_donor, kept_edges=kept)[0]
 
         (intact,), all_kept = self._patched(runs, []), cut(())
         self._require_close(all_kept, intact, "its logits, taken as a sum over edges,")

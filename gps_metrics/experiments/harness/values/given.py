@@ -68,36 +68,33 @@ class Given(Values):
             return given
         if (function := as_function(given)) is not None:
             return UserFunction(function, site, self._model.sample_of(site))
+        return self._by_item(site, given, is_for_position)
 
-        position, width = position_of(site), self._width_of(site)
+    def _by_item(self, site: Site, given: Any, is_for_position: bool) -> _ByItem:
+        position, width, n_items = position_of(site), self._width_of(site), len(self.items)
         counts = [len(item.indices(position, self.side)) for item in self.items]
         of_items, shape = _of_each_item(site, given)
-        is_ambiguous = len(of_items) == 1 < len(counts) and of_items[0].shape == (
-            len(counts),
-            width,
-        )
-        if is_ambiguous and set(counts) == {len(counts)} and not is_for_position:
+        is_for_all = len(of_items) == 1
+
+        could_be_by_item = is_for_all and n_items > 1 and of_items[0].shape == (n_items, width)
+        if could_be_by_item and set(counts) == {n_items} and not is_for_position:
             raise CircuitError(
                 f"The values for {site} are {shape}, and there are as many pairs as tokens. Give "
-                f"[{len(counts)}, 1, {width}] for a row to each pair, or "
-                f"[1, {len(counts)}, {width}] for one to each token."
+                f"[{n_items}, 1, {width}] for a row to each pair, or [1, {n_items}, {width}] for "
+                "one to each token."
             )
 
-        of_items = of_items * len(counts) if len(of_items) == 1 else of_items
-        fits = len(of_items) == len(counts) and all(
+        of_items = of_items * n_items if is_for_all else of_items
+        fits = len(of_items) == n_items and all(
             values.shape in ((width,), (1, width), (count, width))
             for values, count in zip(of_items, counts, strict=True)
         )
         if not fits:
-            tokens = " to ".join(map(str, sorted({min(counts), max(counts)})))
-            axes = (
-                [len(counts), tokens, width]
-                if has_several_tokens(position)
-                else [len(counts), width]
-            )
+            n_tokens = " to ".join(map(str, sorted({min(counts), max(counts)})))
+            token_axis = f"{n_tokens}, " if has_several_tokens(position) else ""
             raise CircuitError(
                 f"The values for {site} are {shape}, and its activations in these pairs are "
-                f"[{', '.join(map(str, axes))}]. Give that shape, or [{width}] for one vector "
+                f"[{n_items}, {token_axis}{width}]. Give that shape, or [{width}] for one vector "
                 "everywhere."
             )
         by_item = zip(self.items, of_items, counts, strict=True)

@@ -1,0 +1,108 @@
+"""The models, sites and prompts that the laws are tried on."""
+
+import copy
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from support.reference import HEADS, LAYERS, SUFFIX, Reference, Spot, Text
+from tokenizers import pre_tokenizers
+
+import gps_metrics as gps
+from benchmarks.families.tiny_models import WORDS, tiny_module, word_tokenizer
+
+
+@cache
+def tokenizer():
+    with_suffix = word_tokenizer(more_tokens=[SUFFIX])
+    splitters = [pre_tokenizers.Metaspace(), pre_tokenizers.Split(SUFFIX, "isolated")]
+    with_suffix.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splitters)
+    return with_suffix
+
+
+def tokens_of(text):
+    return tokenizer().encode(str(text))
+
+
+@cache
+def models(family, dtype, version):
+    """The library's model, and the reference with the same weights in float32."""
+    windows = {"sliding_window": 3} if "gemma" in family else {}
+    module = tiny_module(family, num_hidden_layers=LAYERS, **windows)
+    for weight in module.parameters():
+        weight.data += 0.03 * version * torch.randn_like(weight)
+        weight.data = weight.data.to(getattr(torch, dtype))
+    return gps.load_model(module, tokenizer()), Reference(copy.deepcopy(module).float())
+
+
+def seeded(seed, *shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+class Site(NamedTuple):
+    name: str
+    spot: Spot
+    width: int
+
+    @property
+    def ours(self):
+        """As the library has it."""
+        site = gps.parse_site(self.name)
+        return gps.Direction(site, self.spot.vector) if self.spot.vector else site
+
+
+def head(layer, number):
+    return Site(f"L{layer}H{number}", Spot("heads", layer, (number, HEADS)), 8)
+
+
+def whole(point, layer):
+    name = {"embed": "embed", "hidden": f"L{layer}mlp_hidden"}.get(point, f"L{layer}{point}")
+    return Site(name, Spot(point, layer), 32)
+
+
+EMBED = whole("embed", 0)
+NODES = [head(n, number) for n in range(LAYERS) for number in range(HEADS)]
+NODES += [whole("mlp", n) for n in range(LAYERS)]
+
+
+def draw_site(family, draw):
+    """`draw` is a seeded `random.Random`."""
+    _, activations = models(family, "float32", 0)[1].run([0])
+    layer, n_neurons = draw.randrange(LAYERS), activations["hidden", 0].shape[1]
+    neuron = draw.randrange(n_neurons)
+    sites = [
+        EMBED,
+        head(layer, draw.randrange(HEADS)),
+        head(layer, draw.randrange(HEADS)),
+        *(whole(point, layer) for point in ("attn", "mlp", "resid")),
+        *([] if family == "bloom" else [whole("mlp_in", layer)]),
+        whole("hidden", layer)._replace(width=n_neurons),
+        Site(f"L{layer}N{neuron}", Spot("hidden", layer, (neuron, n_neurons)), 1),
+    ]
+    site = draw.choice(sites)
+    if site.width > 1 and draw.random() < 0.15:
+        vector = tuple(seeded(neuron, site.width).tolist())
+        return Site(site.name, site.spot._replace(vector=vector), 1)
+    return site
+
+
+def draw_sites(family, draw, most):
+    """At different points, so that their order cannot matter."""
+    drawn = [draw_site(family, draw) for _ in range(draw.randint(1, most))]
+    return list({site.spot[:2]: site for site in drawn}.values())
+
+
+def draw_texts(draw, lengths):
+    """Pairs whose prompts have a few words in common, and differ in the named one."""
+    shared = [draw.choice(WORDS[3:9]) for _ in range(5)]
+
+    def text(names):
+        words = [word if draw.random() < 0.7 else draw.choice(WORDS[3:9]) for word in shared]
+        words[1] = draw.choice(names)
+        if lengths == "equal":
+            return Text(tuple(words), 1)
+        words = [word + SUFFIX * (draw.random() < 0.25) for word in words]
+        before, after = words[: draw.randint(0, 1)], words[draw.randint(2, 4) :]
+        return Text((*before, words[1], *after), len(before))
+
+    return [(text(WORDS[10 + 2 * n :][:2]), text(WORDS[20:30])) for n in range(draw.randint(1, 3))]
