@@ -21,7 +21,9 @@ import gps_metrics as gps
 FAMILIES = ["llama", "gemma3_text", "gpt2", "olmo2", "gemma2", "gpt_neox", "qwen3", "bloom"]
 POSITIONS = ["all", "last", "name", "all of name"]
 METRICS = ["logit difference", "longer answers", "prob_diff", "KL", "a user's KL", "surprisal"]
-VALUES = ["zero", "mean", "resample", "site_means", "vector", "by item", "function", "noise"]
+PLAIN_VALUES = ["zero", "mean", "resample"]
+VALUES = [*PLAIN_VALUES, "mean over", "resample over", "site_means"]
+VALUES += ["vector", "by item", "function", "noise"]
 VARIATIONS = ["plain"] * 3 + ["with_edits"] * 2 + ["hook", "spread", "new weights"]
 GRAD_MODES = {"on": torch.enable_grad, "off": torch.no_grad, "inference": torch.inference_mode}
 # In the metric's unit. For bfloat16, that is law 7.
@@ -63,14 +65,19 @@ class Case:
 
     @cached_property
     def pairs(self):
+        return list(map(self._pair, self.texts))
+
+    @cached_property
+    def _donor(self):
+        """The two prompts of one more pair, for `over=`."""
+        return draw_texts(self.random("donor"), self.lengths)[0]
+
+    def _pair(self, both):
         def span(text):
             start = len(" ".join([*text.words[: text.named], ""]))
             return gps.Span(start, start + len(text.words[text.named]))
 
-        return [
-            gps.Pair(*map(str, both), *self._answers, positions={"name": tuple(map(span, both))})
-            for both in self.texts
-        ]
+        return gps.Pair(*map(str, both), *self._answers, positions={"name": tuple(map(span, both))})
 
     @property
     def _answers(self):
@@ -152,14 +159,18 @@ class Case:
         return self.read(source, site, other)[matching(target, source, position)]
 
     def score(self, item, side, writes=(), edges=None):
-        """Of that prompt of that item, with `writes` made at sites, or else along cut `edges`."""
+        """Of that prompt of that item, with `writes` made at sites, or else along cut `edges`.
+
+        Writes that depend on the tokens, with an answer's among them, come as a function of those.
+        """
         text, reference = self.texts[item][side], self.reference()
 
         def log_probs(more=()):
             tokens, standing = tokens_of(text) + list(more), self.standing(text)
+            made = writes(tokens) if callable(writes) else writes
             if edges is None:
-                return reference.run(tokens, [*standing, *writes])[0].log_softmax(1)
-            return reference.run_edges(tokens, edges, writes, standing).log_softmax(1)
+                return reference.run(tokens, [*standing, *made])[0].log_softmax(1)
+            return reference.run_edges(tokens, edges, made, standing).log_softmax(1)
 
         def log_prob_of(answer):
             tokens = tokens_of(answer)[1:]
@@ -179,18 +190,19 @@ class Case:
     # What is put in
 
     def values(self, kind, sites, position):
-        """`to=` for the library, and for each item the writes that the reference makes."""
+        """`to=` and `over=` for the library, and for each item the reference's writes."""
         if kind == "site_means":
             to = self.call(gps.site_means, self.pairs, [s.ours for s in sites], at=position)
-            return to, self.values("mean", sites, position)[1]
+            return {"to": to}, self.values("mean", sites, position)[1]
         given = {site: self._given(kind, site, position) for site in sites}
         writes = [
             [Write(s.spot, clean.indices(position), new[n]) for s, (_, new) in given.items()]
             for n, (clean, _) in enumerate(self.texts)
         ]
         if kind in ("vector", "by item"):
-            return {site.ours.at(position): to for site, (to, _) in given.items()}, writes
-        return given[sites[0]][0], writes
+            return {"to": {site.ours.at(position): to for site, (to, _) in given.items()}}, writes
+        over = [self._pair(self._donor)] if kind.endswith("over") else None
+        return {"to": given[sites[0]][0], "over": over}, writes
 
     def _given(self, kind, site, position):
         """The library's `to=` for one site, and for each item a function of its old values."""
@@ -198,15 +210,19 @@ class Case:
         def constants(rows):
             return [lambda _, own=own: own for own in rows]
 
-        def mean(target):
-            everyone = [text for both in self.texts for text in both]
-            return sum(self.taken_from(t, target, site, position) for t in everyone) / len(everyone)
+        def mean(sources, target):
+            return sum(self.taken_from(t, target, site, position) for t in sources) / len(sources)
 
         cleans, placed = [clean for clean, _ in self.texts], site.ours.at(position)
         if kind == "zero":
             return kind, [torch.zeros_like] * len(cleans)
         if kind == "mean":
-            return kind, constants(map(mean, cleans))
+            everyone = [text for both in self.texts for text in both]
+            return kind, constants(mean(everyone, clean) for clean in cleans)
+        if kind == "mean over":
+            return "mean", constants(mean(self._donor, clean) for clean in cleans)
+        if kind == "resample over":
+            return "resample", constants(mean(self._donor[1:], clean) for clean in cleans)
         if kind == "resample":
             return kind, constants(self.taken_from(b, a, site, position) for a, b in self.texts)
         if kind == "vector":

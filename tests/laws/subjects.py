@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
-from support.reference import HEADS, LAYERS, SUFFIX, Reference, Spot, Text
+from support.reference import HEAD_INPUTS, HEADS, LAYERS, SUFFIX, Reference, Spot, Text
 from tokenizers import pre_tokenizers
 
 import gps_metrics as gps
@@ -55,6 +55,10 @@ def head(layer, number):
     return Site(f"L{layer}H{number}", Spot("heads", layer, (number, HEADS)), 8)
 
 
+def head_input(layer, number, point):
+    return Site(f"L{layer}H{number}{point}", Spot(point, layer, (number, HEADS)), 8)
+
+
 def whole(point, layer):
     name = {"embed": "embed", "hidden": f"L{layer}mlp_hidden"}.get(point, f"L{layer}{point}")
     return Site(name, Spot(point, layer), 32)
@@ -63,6 +67,12 @@ def whole(point, layer):
 EMBED = whole("embed", 0)
 NODES = [head(n, number) for n in range(LAYERS) for number in range(HEADS)]
 NODES += [whole("mlp", n) for n in range(LAYERS)]
+
+
+def draw_receivers(layer, draw):
+    """Where a path can end. The library takes a head's input as nothing else."""
+    into_a_head = head_input(layer, draw.randrange(HEADS), draw.choice(HEAD_INPUTS))
+    return [into_a_head, whole("mlp_in", layer)]
 
 
 def draw_site(family, draw):

@@ -4,10 +4,10 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from drawing import FAMILIES, POSITIONS, VALUES, cases, examples
+from drawing import FAMILIES, PLAIN_VALUES, POSITIONS, VALUES, cases, examples
 from hypothesis import given, note
-from subjects import EMBED, NODES, draw_site, draw_sites, head, whole
-from support.reference import HEADS, LAYERS, Write
+from subjects import EMBED, NODES, draw_receivers, draw_site, draw_sites, head, whole
+from support.reference import HEADS, LAYERS, Spot, Write
 
 import gps_metrics as gps
 
@@ -49,16 +49,9 @@ def from_source(case, item, into, site, position, other_model):
     return case.taken_from(source, target, site, position, other_model)
 
 
-def patch_by_reference(case, into, sites, position, other_model=False):
-    scores = []
-    for item, both in enumerate(case.texts):
-        values = {
-            site: from_source(case, item, into, site, position, other_model) for site in sites
-        }
-        tokens = both[into].indices(position)
-        writes = [Write(site.spot, tokens, lambda _, v=v: v) for site, v in values.items()]
-        scores.append(case.score(item, into, writes))
-    return scores
+def patching(case, item, into, site, position, other_model=False):
+    values = from_source(case, item, into, site, position, other_model)
+    return Write(site.spot, case.texts[item][into].indices(position), lambda _: values)
 
 
 # Laws 1, 2 and 7. The reference takes each item alone and in float32, whatever the grad mode.
@@ -75,7 +68,51 @@ def test_a_patch_gives_what_the_reference_gives(case):
     options |= {"source": case.other_model} if other_model else {}
     with lawfully(case):
         found = case.call(gps.patch, case.pairs, [site.ours for site in sites], **options)
-        expected = patch_by_reference(case, into, sites, position, other_model)
+        writes = [
+            [patching(case, item, into, site, position, other_model) for site in sites]
+            for item in range(len(case.pairs))
+        ]
+        assert_agree(case, patched(found), [case.score(n, into, w) for n, w in enumerate(writes)])
+
+
+def along_paths(case, text, sent, receiver, direct):
+    """The writes of a path patch, as a function of the tokens. No receiver is the output."""
+    is_in_an_mlp = sent.spot.point in ("mlp_in", "hidden")
+    points = [(point, n) for point in ["heads", *["mlp"] * direct] for n in range(LAYERS)]
+    held = [point for point in points if not (is_in_an_mlp and point == ("mlp", sent.spot.layer))]
+
+    def writes(tokens):
+        reference, standing = case.reference(), case.standing(text)
+        _, intact = reference.run(tokens, standing)
+        sending = [Write(Spot(*at), slice(None), lambda _, at=at: intact[at]) for at in held]
+        sending.append(sent)
+        if receiver is None:
+            return sending
+        _, seen = reference.run(tokens, [*standing, *sending])
+        arrived = receiver.spot.read(seen[receiver.spot[:2]])[text.indices("all")]
+        return [Write(receiver.spot, text.indices("all"), lambda _: arrived)]
+
+    return writes
+
+
+@examples(35)
+@given(cases())
+def test_a_path_patch_gives_what_the_reference_gives(case):
+    draw = case.random("path patch")
+    sender, position = draw_site(case.family, draw), draw.choice(POSITIONS)
+    into, direct = draw.choice([CLEAN, CORRUPTED]), draw.random() < 0.4
+    has_receivers = case.family != "bloom" and sender.spot.layer < LAYERS - 1
+    receiver = draw.choice([None, *draw_receivers(LAYERS - 1, draw)]) if has_receivers else None
+    to = receiver.name if receiver else "output"
+    note(f"{sender.name} at {position} to {to} into {SIDES[into]}, {direct=}")
+    options = {"at": position, "into": SIDES[into], "unit": "raw", "metric": case.metric}
+    with lawfully(case):
+        found = case.call(gps.path_patch, case.pairs, sender.ours, to=to, direct=direct, **options)
+        expected = []
+        for item, both in enumerate(case.texts):
+            sent = patching(case, item, into, sender, position)
+            writes = along_paths(case, both[into], sent, receiver, direct)
+            expected.append(case.score(item, into, writes))
         assert_agree(case, patched(found), expected)
 
 
@@ -86,8 +123,8 @@ def test_an_ablation_gives_what_the_reference_gives(case):
     sites, position = draw_sites(case.family, draw, 2), draw.choice(POSITIONS)
     note(f"{[site.name for site in sites]} at {position} to {(kind := draw.choice(VALUES))}")
     with lawfully(case):
-        to, writes = case.values(kind, sites, position)
-        options = {"at": position, "to": to, "metric": case.metric}
+        values, writes = case.values(kind, sites, position)
+        options = {"at": position, "metric": case.metric, **values}
         found = case.call(gps.ablate, case.pairs, [site.ours for site in sites], **options)
         assert_agree(case, patched(found), [case.score(n, CLEAN, w) for n, w in enumerate(writes)])
 
@@ -117,8 +154,8 @@ def draw_path(draw):
 def assert_edges_agree(case, edges, kind):
     note(f"{len(edges)} edges, to {kind}")
     with lawfully(case):
-        to, writes = case.values(kind, [EMBED, *NODES], "all")
-        options = {"keep": gps.Circuit(edges), "to": to, "metric": case.metric}
+        values, writes = case.values(kind, [EMBED, *NODES], "all")
+        options = {"keep": gps.Circuit(edges), "metric": case.metric, **values}
         found = case.call(gps.ablate, case.pairs, **options)
         expected = [case.score(n, CLEAN, own, edges) for n, own in enumerate(writes)]
         assert_agree(case, patched(found), expected)
@@ -147,8 +184,8 @@ def test_a_circuit_of_nodes_gives_what_the_reference_gives(case):
     kept = gps.Circuit([node.name for node in NODES if node not in ablated])
     note(f"{[node.name for node in ablated]} to {kind}")
     with lawfully(case):
-        to, writes = case.values(kind, NODES, "all")
-        found = case.call(gps.ablate, case.pairs, keep=kept, to=to, metric=case.metric)
+        values, writes = case.values(kind, NODES, "all")
+        found = case.call(gps.ablate, case.pairs, keep=kept, metric=case.metric, **values)
         made = [[own[NODES.index(node)] for node in ablated] for own in writes]
         assert_agree(case, patched(found), [case.score(n, CLEAN, w) for n, w in enumerate(made)])
 
@@ -261,8 +298,9 @@ def test_a_node_is_all_its_outgoing_edges(case):
     note(f"{node.name} to {kind}")
     with lawfully(case):
         # The reference is slow to work out what is not needed here.
-        to = kind if kind in VALUES[:3] else case.values(kind, [EMBED, *NODES], "all")[0]
-        options = {"to": to, "metric": case.metric}
+        is_plain = kind in PLAIN_VALUES
+        values = {"to": kind} if is_plain else case.values(kind, [EMBED, *NODES], "all")[0]
+        options = {"metric": case.metric, **values}
         as_node = case.call(gps.ablate, case.pairs, node.ours, at="all", **options)
         as_edges = case.call(gps.ablate, case.pairs, keep=gps.Circuit(others), **options)
         assert_agree(case, patched(as_edges), patched(as_node))
@@ -275,7 +313,7 @@ def test_a_direction_that_spans_a_site_is_the_site(case):
     draw = case.random("span")
     site = draw.choice([head(1, 2), whole("resid", 0), whole("mlp", 1), EMBED])
     rows = torch.randn(site.width, site.width, generator=torch.Generator().manual_seed(case.seed))
-    options = {"at": draw.choice(POSITIONS), "to": draw.choice(VALUES[:3]), "metric": case.metric}
+    options = {"at": draw.choice(POSITIONS), "to": draw.choice(PLAIN_VALUES), "metric": case.metric}
     with lawfully(case):
         spanned = case.call(gps.ablate, case.pairs, gps.Direction(site.ours, rows), **options)
         expected = case.call(gps.ablate, case.pairs, site.ours, **options)

@@ -5,12 +5,15 @@ its input from a sum that is spelt out, and each head gets a forward pass of its
 """
 
 import difflib
+import sys
 from contextlib import ExitStack
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
 HEADS, LAYERS = 4, 3
+HEAD_INPUTS = ("q", "k", "v")
 SUFFIX = "s"  # a word that ends in it has two tokens
 
 
@@ -191,6 +194,8 @@ class Reference:
             )
 
         with ExitStack() as hooks:
+            if "qkv" in self._parts:
+                hooks.enter_context(self._visiting_head_inputs(visit))
             for layer in range(LAYERS):
                 for point in ("embed", "heads", "attn", "mlp_in", "hidden", "mlp", "resid"):
                     if (part := self.part(point, layer)) is None or (point == "embed" and layer):
@@ -201,6 +206,23 @@ class Reference:
                         hooks.enter_context(part.register_forward_hook(after(point, layer)))
             logits = self.module(torch.tensor([tokens]), use_cache=False).logits[0]
         return logits, seen
+
+    def _visiting_head_inputs(self, visit):
+        """The points "q", "k" and "v", as attention multiplies them, with a copy for each head."""
+        family = sys.modules[type(self.module).__module__]
+        attend = family.eager_attention_forward
+
+        def visited(point, layer, by_head):  # [1, head, token, feature]
+            unshared = by_head.repeat_interleave(HEADS // by_head.shape[1], dim=1)
+            side_by_side = visit(point, layer, unshared.transpose(1, 2).flatten(2))
+            return side_by_side.unflatten(2, (HEADS, -1)).transpose(1, 2)
+
+        def visit_and_attend(attention, *args, **options):
+            inputs = [visited(x, attention.layer_idx, args[n]) for n, x in enumerate(HEAD_INPUTS)]
+            with mock.patch.dict(vars(attention), num_key_value_groups=1):
+                return attend(attention, *inputs, *args[3:], **options)
+
+        return mock.patch.object(family, "eager_attention_forward", visit_and_attend)
 
     def run_edges(self, tokens, kept, ablations, standing=()):
         """All logits, when only the edges named in `kept` are. The others carry what `ablations`
@@ -264,14 +286,10 @@ class Reference:
             groups = 1 if self.family == "gpt2" else HEADS
             fused = [projections[0](x).unflatten(2, (groups, 3, -1)) for x in inputs]
             results = [torch.stack([x[:, :, :, n] for n, x in enumerate(fused)], 3).flatten(2)]
-        seen = []
         with ExitStack() as hooks:
             for projection, result in zip(projections, results, strict=True):
                 hooks.enter_context(projection.register_forward_hook(lambda *_, x=result: x))
-            output = self.part("heads", layer)
-            hooks.enter_context(output.register_forward_pre_hook(lambda _, z: seen.append(z[0][0])))
-            self.module(torch.tensor([tokens]), use_cache=False)
-        return seen[0]
+            return self.run(tokens)[1]["heads", layer]
 
     def edges(self):
         """The name of every edge."""
