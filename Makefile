@@ -30,7 +30,7 @@ test: $(READY)
 
 # Before each commit: lint, the laws, and the quickest tests of data and experiments.
 quick: lint
-	$(BIN)/pytest -q -n2 --dist=loadfile $(QUICK)
+	$(BIN)/pytest -q -n2 --dist=worksteal $(QUICK)
 
 # The fast engine against its peers. Run nothing else meanwhile.
 benchmark: $(READY)

@@ -6,7 +6,7 @@ its input from a sum that is spelt out, and each head gets a forward pass of its
 
 import difflib
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 from unittest import mock
 
@@ -163,6 +163,10 @@ _PARTS = {
 _INPUTS = ("embed", "heads", "mlp_in", "hidden")
 
 
+class _FarEnough(Exception):
+    """The rest of a pass is not needed."""
+
+
 class Reference:
     def __init__(self, module):
         self.module, self.family = module.requires_grad_(False), module.config.model_type
@@ -286,10 +290,18 @@ class Reference:
             groups = 1 if self.family == "gpt2" else HEADS
             fused = [projections[0](x).unflatten(2, (groups, 3, -1)) for x in inputs]
             results = [torch.stack([x[:, :, :, n] for n, x in enumerate(fused)], 3).flatten(2)]
-        with ExitStack() as hooks:
+        seen = []
+
+        def note_and_stop(_, heads):
+            seen.append(heads[0][0])
+            raise _FarEnough
+
+        with ExitStack() as hooks, suppress(_FarEnough):
             for projection, result in zip(projections, results, strict=True):
                 hooks.enter_context(projection.register_forward_hook(lambda *_, x=result: x))
-            return self.run(tokens)[1]["heads", layer]
+            hooks.enter_context(self.part("heads", layer).register_forward_pre_hook(note_and_stop))
+            self.module(torch.tensor([tokens]), use_cache=False)
+        return seen[0]
 
     def edges(self):
         """The name of every edge."""
