@@ -121,7 +121,7 @@ def test_a_searchs_gradient_matches_finite_differences(family, space):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma3", "olmo2"])
-@pytest.mark.parametrize("to", ["zero", "mean", torch.sin, Noise(0.5)], ids=str)
+@pytest.mark.parametrize("to", ["zero", "mean", torch.sin, Noise(0.5)])
 def test_a_search_among_nodes_goes_by_what_their_ablation_measures(family, to):
     model = model_of(family)
     nodes, numbers = Nodes(model), torch.arange(0, 20, 3)
