@@ -41,6 +41,13 @@ def taken(encoder, target, source, position="all", **positions):
         # Swapped names are patched, though each is in both prompts. A first "Zelda" is split.
         ("Zelda and Tom met", "Tom and Zelda met", "Tom|Tom|and|Zelda|met"),
         ("Tom and Zelda met", "Zelda and Tom met", "lda|and|Tom|met"),
+        # Also beside an added word.
+        (
+            "So Mary and John got a car",
+            "So John and Mary got a big car",
+            "So|John|and|Mary|got|a|car",
+        ),
+        ("So Mary and John left", "So old John and Mary left", "So|John|and|Mary|left"),
     ],
 )
 def test_prompts_are_aligned_by_the_rule(encoder, target, source, expected):

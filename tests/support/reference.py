@@ -4,13 +4,14 @@ It runs one prompt at a time, with plain hooks on modules that are named here. A
 its input from a sum that is spelt out, and each head gets a forward pass of its own.
 """
 
-import difflib
 import sys
 from contextlib import ExitStack, suppress
+from itertools import groupby
 from typing import NamedTuple
 from unittest import mock
 
 import torch
+from rapidfuzz.distance import Levenshtein
 
 HEADS, LAYERS = 4, 3
 HEAD_INPUTS = ("q", "k", "v")
@@ -63,8 +64,11 @@ def _match_stretches(target, source, ours, theirs):
     blocks = [(ours, theirs)]
     if len(ours) != len(theirs):
         words = [target.words[n] for n in ours], [source.words[n] for n in theirs]
-        diff = difflib.SequenceMatcher(None, *words).get_opcodes()
-        blocks = [(ours[a:b], theirs[c:d]) for _, a, b, c, d in diff]
+        by_kind = groupby(Levenshtein.opcodes(*words), key=lambda edit: edit.tag == "equal")
+        blocks = [
+            (ours[run[0].src_start : run[-1].src_end], theirs[run[0].dest_start : run[-1].dest_end])
+            for run in [list(edits) for _, edits in by_kind]
+        ]
     matched = []
     for some, others in blocks:
         if len(some) == len(others):

@@ -3,20 +3,22 @@
 Prompts of equal length match index by index. For others:
 
 1. The last tokens match, and so do the positions that both prompts name.
-2. Between those, stretches with equally many words match word by word, and others as a diff finds
-   them. A diff alone would match a swapped name with itself, and so not patch it.
+2. Between those, stretches with equally many words match word by word, and others by the fewest
+   words replaced, added or dropped. A diff would match a swapped name with itself, and miss it.
 3. Within a word, or words that differ, tokens match from the end. One that is left over takes the
    first of its counterpart; without a counterpart, the token before the gap, or the prompt's first.
 """
 
-from difflib import SequenceMatcher
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
+
+from rapidfuzz.distance import Levenshtein
 
 from gps_metrics.data.sites import Position
 from gps_metrics.engine.text.positions import Positions
 from gps_metrics.engine.text.tokens import Encoded
 
-# A place between two tokens, in the target and in the source, as the indices of those after it.
+# A place between tokens or words, in the target and in the source: the indices of those after it.
 _Cut = tuple[int, int]
 
 
@@ -63,8 +65,8 @@ def _align(ours: Encoded, theirs: Encoded, wanted: range, offered: range) -> lis
     if len(our_words) != len(their_words):
         texts = list(map(ours.word_text, our_words)), list(map(theirs.word_text, their_words))
         starts = [*(word.start for word in their_words), offered.stop]
-        diff = SequenceMatcher(None, *texts, autojunk=False).get_opcodes()
-        blocks = [(our_words[a:b], their_words[c:d], starts[c]) for _, a, b, c, d in diff]
+        cuts = pairwise(_around_equal_words(*texts))
+        blocks = [(our_words[a:b], their_words[c:d], starts[c]) for (a, c), (b, d) in cuts]
 
     matches: list[int] = []
     for some, counterparts, their_start in blocks:
@@ -76,6 +78,15 @@ def _align(ours: Encoded, theirs: Encoded, wanted: range, offered: range) -> lis
         else:
             matches += [max(their_start - 1, theirs.own.start)] * sum(map(len, some))
     return matches
+
+
+def _around_equal_words(ours: Sequence[str], theirs: Sequence[str]) -> Iterator[_Cut]:
+    """Cuts between words: at both ends, and around those that the fewest edits leave in place."""
+    yield 0, 0
+    # The last block is an empty one, at the end.
+    for our_start, their_start, size in Levenshtein.editops(ours, theirs).as_matching_blocks():
+        yield our_start, their_start
+        yield our_start + size, their_start + size
 
 
 def _from_the_end(count: int, offered: range) -> list[int]:
