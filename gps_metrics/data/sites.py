@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -56,6 +57,11 @@ class Site:
     def name(self) -> str:
         """How it prints, without its position."""
         return (self.prefix + self.suffix).format(self.layer, self.part)
+
+    @property
+    def unique_name(self) -> str:
+        """Unlike its `name`, which a user may give to two directions, no other site has this."""
+        return self.name
 
     def __repr__(self) -> str:
         return self.name if self.position is None else f"{self.name}@{self.position}"
@@ -175,7 +181,7 @@ class Direction(Site):
             position=within.position,
             within=replace(within, position=None),
             vectors=vectors,
-            label=name or hashlib.sha256(repr(vectors).encode()).hexdigest()[:6],
+            label=name or _digest(vectors)[:6],
         )
 
     def __hash__(self) -> int:
@@ -197,6 +203,14 @@ class Direction(Site):
     @property
     def name(self) -> str:
         return f"{self.within.name}:{self.label}"
+
+    @cached_property
+    def unique_name(self) -> str:
+        return f"{self.within.name}:{_digest(self.vectors)}"
+
+
+def _digest(vectors: tuple[tuple[float, ...], ...]) -> str:
+    return hashlib.sha256(repr(vectors).encode()).hexdigest()
 
 
 def _as_rows(vector: Any, site: Site) -> tuple[tuple[float, ...], ...]:

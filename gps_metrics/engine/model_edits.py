@@ -43,12 +43,21 @@ class ModelEdit:
     @property
     def signature(self) -> str:
         """Its site, and a digest by which a baseline tells it from another edit there."""
-        if isinstance(self.change, Noise):
-            effect: object = self.change
-        else:
-            with torch.no_grad():
-                effect = self.change(torch.linspace(0.1, 1, self.width)[None]).bfloat16().tolist()
-        return f"{self.site}#{hashlib.sha256(repr(effect).encode()).hexdigest()[:6]}"
+        change = self.change
+        effect = change if isinstance(change, Noise) else _on_fixed_inputs(change, self.width)
+        digest = hashlib.sha256(repr((self.site.unique_name, effect)).encode()).hexdigest()
+        return f"{self.site}#{digest[:6]}"
+
+
+@torch.no_grad()
+def _on_fixed_inputs(function: Transform, width: int) -> list[float]:
+    """All that it makes of a small row, and the extremes for large and negative ones.
+
+    They are few and coarse, so that another machine's rounding seldom changes one.
+    """
+    scales = torch.tensor([1, 1e2, 1e4, -1, -1e2, -1e4])
+    results = function(torch.outer(scales, torch.linspace(0.1, 1, width)))  # [scale, feature]
+    return torch.cat([results[0], *results.aminmax(dim=1)]).bfloat16().tolist()
 
 
 @dataclass(frozen=True)
@@ -75,7 +84,7 @@ def with_edits(edits: Sequence[ModelEdit], positions: Positions, forced: Prompt 
         everywhere = range(encoded.own.start, len(tokens))
         for index in everywhere if site.position is None else positions.indices(site.position):
             transform = (
-                _NoiseAtToken(change, site.name, encoded.text, index)
+                _NoiseAtToken(change, site.unique_name, encoded.text, index)
                 if isinstance(change, Noise)
                 else change
             )

@@ -185,7 +185,7 @@ def _kept(model: Model, keep: Sites | None, ablated: Sequence[Site]) -> Group:
     """The sites to spare: at every token, unless one has a position of its own."""
     given = [keep] if isinstance(keep, Site | str) else list(keep or ())
     kept = located(model, given, "all") if given else ()
-    names = {site.name for site in ablated}
+    names = {site.unique_name for site in ablated}
     for site in kept:
         for kind, whole in [(Head, AttnOut(site.layer)), (Neuron, MlpHidden(site.layer))]:
             if isinstance(site, kind) and whole.name in names:
@@ -193,7 +193,7 @@ def _kept(model: Model, keep: Sites | None, ablated: Sequence[Site]) -> Group:
                     f"keep= names {site.name}, a part of {whole}. Ablate {kind.__name__.lower()}s "
                     "there instead."
                 )
-        if site.name not in names and not isinstance(site, Head):
+        if site.unique_name not in names and not isinstance(site, Head):
             raise CircuitError(
                 f"keep= names {site.name}, which would not be ablated anyway. Leave it out."
             )

@@ -156,6 +156,22 @@ def test_a_suites_edits_are_on_record_and_part_of_what_a_baseline_is_of(
     assert [update(gain, "-kclean").exit for gain in "23"] == [0, 1]
 
 
+def test_edits_that_differ_in_a_vector_or_only_on_large_or_negative_values_are_told_apart():
+    model, axes = tiny_model(), torch.eye(32)
+    functions = [
+        torch.clone,
+        torch.relu,
+        torch.abs,
+        lambda x: x.clamp(max=5),
+        lambda x: x + axes[9],
+    ]
+    functions += [lambda x: x.clamp(max=6), lambda x: x.clamp(min=-500)]
+    edits = [{"L1resid": function} for function in functions]
+    edits += [{gps.Direction("L1resid", axis, "number"): "zero"} for axis in axes[:2]]
+    signatures = {model.with_edits(each).edit_signatures[0] for each in edits}
+    assert len(signatures) == len(edits)
+
+
 @pytest.mark.parametrize(
     ("edits", "message"),
     [

@@ -1,5 +1,7 @@
 """Getting activations out, and putting values in: what users see. The laws check the numbers."""
 
+import re
+
 import pytest
 import torch
 from support.tiny import activation, tiny_model, tiny_module, word_tokenizer
@@ -250,3 +252,26 @@ def put(to, site="L1resid", at="last", pairs=PAIRS):
 def test_bad_values_are_an_error_with_both_shapes_or_the_cause(model, call, message):
     with pytest.raises(CircuitError, match=message):
         call(model)
+
+
+def test_two_directions_with_one_name_are_two_sites(model):
+    axes = torch.eye(32)[:2]
+    first, second = (Direction(ResidPost(1), axis, "number") for axis in axes)
+
+    def ablated(sites, **options):
+        return ablate(model, PAIRS, sites, at="last", **options).value
+
+    assert ablated([first, second]) == pytest.approx(ablated(Direction(ResidPost(1), axes)))
+    assert ablated([first, second], keep=first) == pytest.approx(ablated(second))
+    assert second not in activations(model, PAIRS, first, at="last")
+    with pytest.raises(CircuitError, match="would not be ablated anyway"):
+        ablated(first, keep=second)
+
+
+def test_the_embedding_is_a_dot_beside_the_layers_curve(model):
+    def n_dots(sites):
+        svg = sweep(model, PAIRS, [*sites, *model.layers, *model.mlps], **RAW).plot().svg
+        marks = svg.partition("role-legend")[0]
+        return len(re.findall(r'<path transform="translate[^>]* opacity="1"', marks))
+
+    assert (n_dots([]), n_dots([Embed()])) == (0, 1)

@@ -2,6 +2,8 @@
 
 from typing import Any, TypeVar
 
+from gps_metrics.data.sites import Site
+
 Result = TypeVar("Result")
 
 
@@ -23,11 +25,17 @@ class BySite(dict[Any, Result]):
 
     def _keys_named(self, key: object) -> list[Any]:
         """A site's position need not be named, if that leaves no doubt."""
-        name = name_of(key)
-        exact = [each for each in self if name_of(each) == name]
-        return exact or [each for each in self if name_of(each).partition("@")[0] == name]
+        name, keys = name_of(key), [each for each in self if not _are_other_sites(each, key)]
+        exact = [each for each in keys if name_of(each) == name]
+        return exact or [each for each in keys if name_of(each).partition("@")[0] == name]
+
+
+def _are_other_sites(one: object, other: object) -> bool:
+    if isinstance(one, Site) and isinstance(other, Site):
+        return one.unique_name != other.unique_name
+    return False
 
 
 def name_of(key: object) -> str:
-    """How a key is sheach."""
+    """How a key is shown."""
     return " + ".join(map(str, key)) if isinstance(key, tuple) else str(key)

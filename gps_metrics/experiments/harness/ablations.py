@@ -77,14 +77,15 @@ class Ablations:
     ) -> Intervention:
         tokens_named: dict[str, set[int]] = defaultdict(set)
         for site in named:
-            tokens_named[site.name].update(item.indices(position_of(site), "clean"))
+            tokens_named[site.unique_name].update(item.indices(position_of(site), "clean"))
         edits: list[Edit] = []
         # A token is ablated once, by the last site that has it: noise or a function would add up.
         tokens_done: dict[str, set[int]] = defaultdict(set)
         for site in reversed(sites):
-            tokens = set(item.indices(position_of(site), "clean")) - tokens_done[site.name]
-            tokens = tokens & tokens_named[site.name] if only else tokens - tokens_named[site.name]
+            name = site.unique_name
+            tokens = set(item.indices(position_of(site), "clean")) - tokens_done[name]
+            tokens = tokens & tokens_named[name] if only else tokens - tokens_named[name]
             if tokens:
-                tokens_done[site.name] |= tokens
+                tokens_done[name] |= tokens
                 edits += [edit.only_at(tokens) for edit in self.values.edits(runs, item, [site])]
         return Intervention(edits[::-1])

@@ -51,11 +51,14 @@ def curves(snapshot: Snapshot) -> Chart:
     ]
     measured = _chart(points(_every_cell(snapshot))).encode(x=x, y=y, color=colour)
     outside = _chart(points(snapshot.departures())).encode(x=x, y=y, color=colour)
+    # A series of one value, such as the embedding's, makes no line.
+    lone = [cell for cell in _every_cell(snapshot) if len(snapshot.series[cell.series]) == 1]
     return alt.layer(
         _chart(recorded)
         .mark_area(opacity=0.22, aria=False)
         .encode(x=x, y=y, y2="top:Q", color=colour),
         measured.mark_line(strokeWidth=1.8, strokeJoin="round", aria=False),
+        _chart(points(lone)).mark_circle(size=60, opacity=1, aria=False).encode(x, y, colour),
         outside.mark_point(size=26, fill="white", opacity=1, strokeWidth=1.3, aria=False),
         measured.mark_circle(size=60, opacity=0).encode(description="tip:N"),
     ).properties(height=200)

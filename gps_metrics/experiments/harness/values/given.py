@@ -54,7 +54,7 @@ class Given(Values):
         if not isinstance(given, Noise):
             return write(item, site, self.side, given[item] if isinstance(given, dict) else given)
         tokens, width = item.indices(position_of(site), self.side), self._width_of(site)
-        drawn = given._draw(site.name, item.encoded(self.side).text, tokens, width)
+        drawn = given._draw(site.unique_name, item.encoded(self.side).text, tokens, width)
         return Edit(site, tokens, torch.from_numpy(drawn), adds=True)
 
     def _width_of(self, site: Site) -> int:
