@@ -208,6 +208,7 @@ def put(to, site="L1resid", at="last", pairs=PAIRS):
         (put(torch.ones(3, 32), at="all", pairs=UNEVEN), r"\[3, 32\].* \[3, 3 to 5, 32\]"),
         (put(torch.ones(1)), r"are \[1\]"),
         (put(2.0), r"are \[1\]"),
+        (put(torch.tensor(1.0)), r"are \[1\]"),
         (put(torch.ones(3, 32), at="all", pairs=PAIRS[:3]), "as many pairs as tokens"),
         (put(torch.sin, ["L1mlp_hidden", "L1N3"]), "L1N3@last is a part of L1mlp_hidden@last"),
         (lambda m: ablate(m, PAIRS, "L1mlp_hidden", at="all", keep="L1N3"), "Ablate neurons"),

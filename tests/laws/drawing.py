@@ -14,7 +14,8 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_f
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from subjects import draw_sites, draw_texts, models, seeded, tokens_of
-from support.reference import Write, matching
+from support.reference import Write
+from support.reference_texts import matching
 
 import gps_metrics as gps
 

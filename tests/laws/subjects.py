@@ -5,7 +5,8 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
-from support.reference import HEAD_INPUTS, HEADS, LAYERS, SUFFIX, Reference, Spot, Text
+from support.reference import HEAD_INPUTS, HEADS, LAYERS, Reference, Spot
+from support.reference_texts import SUFFIX, Text
 from tokenizers import pre_tokenizers
 
 import gps_metrics as gps
