@@ -12,8 +12,9 @@ from .data.inputs.suites import Suite as Suite
 from .data.inputs.suites import load_suite as load_suite
 from .data.mean_by import MeanBy as MeanBy
 from .data.noise import Noise as Noise
+from .data.results.blame import Blame as Blame
+from .data.results.circuit_parts import Edge as Edge
 from .data.results.circuits import Circuit as Circuit
-from .data.results.circuits import Edge as Edge
 from .data.results.measurement import Count as Count
 from .data.results.measurement import Measurement as Measurement
 from .data.results.measurement import mean_of as mean_of
@@ -37,6 +38,7 @@ from .experiments.ablation import faithfulness as faithfulness
 from .experiments.ablation import sweep_ablations as sweep_ablations
 from .experiments.activations import activations as activations
 from .experiments.attribution import attribute as attribute
+from .experiments.blame.bisection import blame as blame
 from .experiments.chat import in_chat as in_chat
 from .experiments.circuits.criteria import against_random as against_random
 from .experiments.circuits.criteria import completeness as completeness

@@ -177,7 +177,7 @@ def test_so_it_does_for_metrics_gradients_and_edges(fake, small_gemma, measure, 
 @pytest.fixture
 def short_search(monkeypatch):
     """Pretend GPUs are slow, and a random model has no small circuit."""
-    monkeypatch.setattr("gps_metrics.experiments.circuits.search._ATTRIBUTION_BATCHES", 2)
+    monkeypatch.setattr("gps_metrics.experiments.circuits.descent._ATTRIBUTION_BATCHES", 2)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "find_circuit: its")
         yield

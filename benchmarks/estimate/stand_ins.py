@@ -22,7 +22,7 @@ from gps_metrics.engine.executors.self_check import SelfCheck
 from gps_metrics.engine.numerics import transfers, unembedding
 from gps_metrics.engine.numerics.checksum import checksum
 from gps_metrics.engine.request import Request, Runs, Unsupported
-from gps_metrics.experiments.circuits import search
+from gps_metrics.experiments.circuits import descent
 from gps_metrics.loading.placement import skeleton_of
 
 
@@ -41,7 +41,9 @@ def counted_model(config: Any, tokenizer: Any) -> Iterator[tuple[Model, Counter]
         (Trials, "passes", lambda *_: True),
         (edge_executor, "find_columns", _gemmas_columns),
         (edge_executor.EdgeExecutor, "_are_equal", lambda *_: False),  # its MLPs follow attention
-        (search, "require_gap", _passes),
+        (descent, "require_gap", _passes),
+        (descent, "_LEAST_GAIN", 0),  # so that a search takes all its steps
+        (descent, "_NEGLIGIBLE_FAULT", 0),
         (transfers, "is_cuda", _is_meta),
         (unembedding, "is_cuda", _is_meta),
         (Model, "run", _counting_runs(counter)),

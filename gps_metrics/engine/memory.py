@@ -113,3 +113,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
+
+
+def free_bytes(gpu: torch.device) -> int:
+    """What a CUDA GPU has left for us. Another kind of device is taken to have nothing."""
+    if gpu.type != "cuda":
+        return 0
+    try:
+        kept_by_torch = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+        return torch.cuda.mem_get_info(gpu)[0] + kept_by_torch
+    except RuntimeError:  # so full, or so exclusively another's, that it cannot even be asked
+        return 0

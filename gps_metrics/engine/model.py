@@ -2,8 +2,10 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, cast
 
@@ -12,6 +14,8 @@ from torch import Tensor
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, by_item
 from gps_metrics.data.methods import Method
+from gps_metrics.data.results.blame import WeightPart, as_weight_parts, parts_in_words
+from gps_metrics.data.results.matching import digest
 from gps_metrics.data.sites import (
     Direction,
     Head,
@@ -36,9 +40,12 @@ from gps_metrics.engine.model_edits import ModelEdit
 from gps_metrics.engine.numerics.settings import eager_attention, measuring
 from gps_metrics.engine.numerics.unembedding import logits_of, require_finite
 from gps_metrics.engine.request import Needs, Prompt, PromptGroup, Unsupported
-from gps_metrics.engine.runner import ENGINES, Result, Runner, Work
+from gps_metrics.engine.runner import ENGINES, WEIGHTS, Result, Runner, Work
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.tokens import Encoder, require_vocabulary
+from gps_metrics.engine.weights.hybrids import hybrid_of
+from gps_metrics.engine.weights.parts import Selection
+from gps_metrics.engine.weights.versions import require_two_versions
 
 # Three batches of a dozen few-shot pairs: in bfloat16, 0.6 GB for a 1.7B model and 2.6 for 27b.
 _REUSED_TOKENS = 1600
@@ -84,6 +91,8 @@ class Model:
         )
         self.bos = self._encoder.bos
         self._edits: tuple[ModelEdit, ...] = ()
+        # For each use of `with_weights`: what it took in words, and a digest of all its parts.
+        self._borrowed: tuple[tuple[str, str], ...] = ()
         # Shared with the copies that `with_engine` and `with_edits` make.
         self._runner = Runner(module, source, self.device, self._encoder.sample(SAMPLE_TOKENS))
         with self._runner.refusing():
@@ -145,6 +154,31 @@ class Model:
             other._edits += (ModelEdit.checked(site, given, self.sample_of(site)),)
         return other
 
+    def with_weights(
+        self, other: "Model | str | Path", parts: WeightPart | Iterable[WeightPart]
+    ) -> "Model":
+        """This model, with some parts' weights from another version. Any experiment takes it.
+
+        It has a `module` of its own, which shares all other weights. Neither version changes.
+
+        Args:
+            other: a model of the same shape and vocabulary; or its id or folder, from which only
+                what is needed is read. What a GPU has no room for comes to it a matrix at a time.
+            parts: `ResidPost(n)` is a whole layer, and `AttnOut(n)` and `MlpOut(n)` its attention
+                and its MLP, with their norms. `Embed()` is the embeddings, and "output" the final
+                norm and the unembedding. A `Head` is its queries, keys, values and its share of
+                the output projection; keys and values that it shares come only with all the heads
+                that share them.
+        """
+        parts = as_weight_parts(parts)
+        selection, other = self.weights_of(parts), self.other_version(other)
+        hybrid = copy.copy(self)
+        hybrid._borrowed += ((f"{parts_in_words(parts)} from {other.source}", digest(parts)),)
+        with self._runner.refusing(WEIGHTS):
+            hybrid.module = hybrid_of(self.module, other.module, selection)
+        hybrid._runner = self._runner.for_module(hybrid.module, hybrid.label)
+        return hybrid
+
     @contextmanager
     def reusing_passes(self) -> Iterator[None]:
         """Within this block, experiments share their latest unpatched passes.
@@ -170,14 +204,43 @@ class Model:
 
     @property
     def edit_signatures(self) -> list[str]:
-        """What a run's record says of its edits."""
-        return [edit.signature for edit in self._edits]
+        """What a run's record says of its edits, and of weights that it has borrowed."""
+        return [*map("#".join, self._borrowed), *(edit.signature for edit in self._edits)]
 
     @property
     def label(self) -> str:
         """How messages name it."""
         edited = ", ".join(str(edit.site) for edit in self._edits)
-        return f"{self.source} (edited at {edited})" if edited else self.source
+        changes = [words for words, _ in self._borrowed] + [f"edited at {edited}"] * bool(edited)
+        return f"{self.source} ({'; '.join(changes)})" if changes else self.source
+
+    def other_version(self, other: "Model | str | Path") -> "Model":
+        """The model, or the one of that name, if its weights can stand in for this one's."""
+        if isinstance(other, str | Path):
+            # Imported when asked for, so that imports run one way.
+            other = import_module("gps_metrics.loading.other_version").from_disk(other)
+        if not isinstance(other, Model):
+            raise CircuitError(
+                f"The other version is a {type(other).__name__}. Pass what load_model gives, or a"
+                " model's id or folder."
+            )
+        require_two_versions(self, other)
+        return other
+
+    def weights_of(self, parts: Sequence[WeightPart]) -> Selection:
+        """Which of its weights those parts have."""
+        self._runner.drop_outdated_executors()
+        for part in parts:
+            if isinstance(part, Site):
+                self.require_site(part)
+        with Temporary(), self._runner.refusing(WEIGHTS):
+            return self._runner.executors.weight_parts.selection(parts)
+
+    def heads_sharing(self, layer: int) -> list[list[Head]]:
+        """That layer's heads, in lists that share keys and values; none if they have no weights."""
+        with Temporary(), suppress(Unsupported):
+            return self._runner.executors.weight_parts.heads_sharing(layer)
+        return []
 
     @property
     def methods_used(self) -> set[Method]:

@@ -42,7 +42,7 @@ Work = Callable[[Runs, list[int]], Iterable[Result]]
 
 # An engine is what the user chooses: the executors to try, in order. Edges have only their own.
 ENGINES = {"fast": (PACKED, GENERAL), "general": (GENERAL,), "transformer_lens": (REFERENCE,)}
-_GRADIENTS = "gradients"
+_GRADIENTS, WEIGHTS = "gradients", "weights"
 # What a refusal says before its cause, and after.
 _REFUSALS = {
     GENERAL: ("this cannot be measured", "Choose other sites, or another model"),
@@ -51,6 +51,7 @@ _REFUSALS = {
         "its gradients cannot be trusted",
         "Use sweep, patch or ablate, which take none, or the checkpoint before it was quantised",
     ),
+    WEIGHTS: ("those weights cannot be told from the rest", "Take the whole attention, or layer"),
     REFERENCE: (
         "TransformerLens cannot do this",
         "Use --circuit-engine=fast, and leave out the claims that need the reference",
@@ -88,6 +89,12 @@ class Runner:
         self._is_running = False
         # Between the steps of one experiment the model cannot change, and need not be read again.
         self._is_unchanged = False
+
+    def for_module(self, module: Any, name: str) -> "Runner":
+        """One for other weights on the same devices. What it uses counts as used here too."""
+        other = Runner(module, name, self._device, self._sample)
+        other.methods_used = self.methods_used
+        return other
 
     @property
     def executors(self) -> Executors:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, Side
-from gps_metrics.data.results.circuits import OUTPUT
+from gps_metrics.data.results.circuit_parts import OUTPUT
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import (

@@ -173,6 +173,7 @@ class Plan(NamedTuple):
     weights_from: str
     stored: torch.dtype
     skeleton: Any
+    is_adapted: bool = False
 
 
 def plan(source: str, dtype: str | torch.dtype | None, device: torch.device) -> Plan:
@@ -185,7 +186,7 @@ def plan(source: str, dtype: str | torch.dtype | None, device: torch.device) -> 
         adapter = adapters.beside_weights(_location(name), revision)
         is_adapted = bool(base or (adapter and adapter.is_for_these_weights))
         precision = _precision(config, dtype, device, is_adapted)
-        return Plan(name, stored_dtype(config), skeleton_of(config, precision))
+        return Plan(name, stored_dtype(config), skeleton_of(config, precision), is_adapted)
 
 
 def _causal_config(name: str, revision: str | None) -> Any:

@@ -12,6 +12,7 @@ from accelerate.utils import get_balanced_memory
 from transformers import AutoModelForCausalLM
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.engine.memory import free_bytes
 from gps_metrics.loading.checkpoint_checks import quantisation_of
 from gps_metrics.loading.hardware import gpu_bytes
 
@@ -53,7 +54,7 @@ def place(name: str, skeleton: Any, devices: list[torch.device]) -> torch.device
         return first
     free = {}
     for gpu in devices:
-        free[gpu] = _free_bytes(gpu)
+        free[gpu] = free_bytes(gpu)
         if size < WEIGHTS_SHARE * free[gpu]:
             return gpu
     comfortable = {gpu: WEIGHTS_SHARE * memory for gpu, memory in free.items()}
@@ -75,14 +76,6 @@ def place(name: str, skeleton: Any, devices: list[torch.device]) -> torch.device
 
 def _less_headroom(free: int) -> float:
     return max(free - max(_HEADROOM_BYTES, _HEADROOM_SHARE * free), WEIGHTS_SHARE * free)
-
-
-def _free_bytes(gpu: torch.device) -> int:
-    try:
-        kept_by_torch = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
-        return torch.cuda.mem_get_info(gpu)[0] + kept_by_torch
-    except RuntimeError:  # so full, or so exclusively another's, that it cannot even be asked
-        return 0
 
 
 def _spread(skeleton: Any, bytes_for_weights: dict[torch.device, float]) -> dict[str, Any] | None:

@@ -10,6 +10,8 @@ from functools import partial
 import pytest
 
 from gps_metrics.plugin import hookspecs
+from gps_metrics.plugin.blame.reruns import Reruns
+from gps_metrics.plugin.blame.session import Blamer
 from gps_metrics.plugin.collecting import KINDS, Collector
 from gps_metrics.plugin.fixtures import (
     _circuit_claim,
@@ -65,11 +67,17 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(collector, "circuit-collector")
     config.pluginmanager.register(gaps, "circuit-gaps")
     config.pluginmanager.register(ResultMaker(settings, collector, gaps), "circuit-results")
+    reruns = Reruns(settings)
+    blamer = Blamer(settings, reruns)
+    if settings.blame:
+        config.pluginmanager.register(reruns, "circuit-reruns")
+        config.pluginmanager.register(blamer, "circuit-blamer")
     if settings.worker:
         config.option.loadgroup = settings.worker.grouped
     if not hasattr(config, "workerinput"):
         run_problems = RunProblems(settings, collector)
         config.pluginmanager.register(run_problems, "circuit-problems")
-        config.pluginmanager.register(Recorder(settings, run_problems), "circuit-recorder")
+        recorder = Recorder(settings, run_problems, blamer.findings)
+        config.pluginmanager.register(recorder, "circuit-recorder")
         if is_controller(config) and settings.models:
             config.pluginmanager.register(Distributor(settings), "circuit-distributor")

@@ -18,6 +18,14 @@ from gps_metrics.verdicts.record import Bound, ClaimRecord, Subject
 _APPROX: Any = type(pytest.approx(0.0))
 
 
+class HandedOver(pytest.skip.Exception):  # type: ignore[name-defined]
+    """It ends a test that is run again only for what it has `measured`."""
+
+    def __init__(self, measured: object) -> None:
+        super().__init__("measured")
+        self.measured = measured
+
+
 @dataclass
 class ClaimState:
     """What a test has stated so far. Its fixtures fill it in, and the plugin judges it."""
@@ -27,6 +35,8 @@ class ClaimState:
     is_stated: bool = False
     # The text of a snapshot that an update is to write.
     new_snapshot: str | None = None
+    # It runs for --circuit-blame, on other weights.
+    is_rerun: bool = False
 
     @property
     def has_compared(self) -> bool:
@@ -70,6 +80,8 @@ class Claim:
         if isinstance(measured, Count) and unit == "share":
             raise CircuitError('unit="share" does not turn a count into one. Claim count.share.')
         require_items(measured)
+        if self._state.is_rerun:
+            raise HandedOver(measured)
         self._state.is_stated, record = True, self._record
         record.value = finite(measured.value if isinstance(measured, Count) else measured)
         record.estimated |= _is_estimated(measured)

@@ -46,6 +46,9 @@ def circuit_model(
     from gps_metrics.plugin import loading
 
     settings = pytestconfig.stash[SETTINGS]
+    if settings.stand_in:
+        yield settings.stand_in
+        return
     record, in_use = (
         settings.models[_circuit_model_name],
         settings.baseline_for(_circuit_model_name),
@@ -71,11 +74,13 @@ def circuit_model(
 def circuit_gate(pytestconfig: pytest.Config) -> Callable[..., None]:
     """`circuit_gate(reason, known_on=())` raises `Inconclusive`, except under --circuit-null.
 
-    Call it where a model has failed a precondition that random weights would fail too.
+    Call it where a model has failed a precondition that random weights would fail too. The mixed
+    models of --circuit-blame pass it as well, since their value is needed in any case.
     """
 
     def close(reason: str, *, known_on: Sequence[str] = ()) -> None:
-        if not pytestconfig.stash[SETTINGS].null:
+        settings = pytestconfig.stash[SETTINGS]
+        if not (settings.null or settings.stand_in):
             raise Inconclusive(reason, known_on=known_on)
 
     return close
@@ -133,6 +138,7 @@ def circuit_snapshot(
             settings.updating,
             obstacle,
             how_to_record(settings.held_to),
+            in_use.stored.snapshot_items.get(snapshot_name(claim_id), {}),
         )
 
     return within

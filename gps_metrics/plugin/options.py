@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.methods import Method
 from gps_metrics.data.model_names import ModelName, slug, split_revision
+from gps_metrics.data.results.blame import FEWEST_EVALUATIONS, MOST_EVALUATIONS
 from gps_metrics.verdicts.baselines.files import (
     fingerprint,
     folder_of,
@@ -44,10 +45,12 @@ _OPTIONS = {
         "where run.json, report.html and summary.md go (default: a new folder under reports/)",
     ),
     "baseline_dir": ("DIR", "where baselines are kept (default: baselines/)"),
+    "blame_runs": ("N", f"how often --circuit-blame may run a claim (default: {MOST_EVALUATIONS})"),
 }
 _SWITCHES = {
     "strict": "count known misses, known inconclusive claims and missing baselines as failures",
     "null": "run on random weights, and name the findings that hold even there",
+    "blame": "find the weights behind the claims that differ most from the baseline",
 }
 
 
@@ -114,11 +117,23 @@ def _yes_or_no(flag: str, given: str | None) -> bool | None:
     return answers[key]
 
 
+def _number_of_runs(given: str | None) -> int:
+    if given is not None and not (given.isdecimal() and int(given) >= FEWEST_EVALUATIONS):
+        raise pytest.UsageError(
+            f"--circuit-blame-runs={given}: that cannot narrow anything. Give a whole number from"
+            f" {FEWEST_EVALUATIONS} up."
+        )
+    return int(given or MOST_EVALUATIONS)
+
+
 class Settings:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.updating: bool = config.getoption("update_snapshots", False)
         self.strict, self.null = bool(self.get("strict")), bool(self.get("null"))
+        self.blame = bool(self.get("blame")) and not (self.updating or self.null)
+        self.blame_runs = _number_of_runs(self.get("blame_runs"))
+        self.stand_in: Any = None  # while claims are run again for that: the model that they get
         self.bos = _yes_or_no("--circuit-bos", self.get("bos"))
         self.held_to = _name_of(self.get("baseline"))
         self.report_dir = option_path(config, "circuit_report")
@@ -141,6 +156,11 @@ class Settings:
             raise pytest.UsageError(
                 "--snapshot-update would record what --circuit-null measures on random weights."
                 " Drop one of them."
+            )
+        if config.getoption("circuit_blame") and not self.blame:
+            raise pytest.UsageError(
+                "--circuit-blame explains a difference from the baseline, and neither an update nor"
+                " a null run looks for one. Drop it."
             )
         told = getattr(config, "workerinput", {}).get(WORKER_INPUT)
         self.worker = WorkerInput.model_validate_json(told) if told else None
@@ -172,6 +192,10 @@ class Settings:
         return self._named or _records(
             *self.config.hook.pytest_circuit_default_models(config=self.config) or ([], None)
         )
+
+    def as_asked(self, model: str) -> ModelRecord:
+        """A record to load that model by once more."""
+        return self._as_asked[model].model_copy(deep=True)
 
     def header(self) -> list[str]:
         why = dict.fromkeys(model.why for model in self.models.values())

@@ -59,7 +59,7 @@ def words(
 def circuit(title: str, drawn: Circuit, caption: str = "") -> Attachment:
     if not isinstance(drawn, Circuit):
         raise CircuitError(f'"{title}": {drawn!r:.60} is not a circuit. Pass Circuit([...]).')
-    data = Circuit(list(drawn), shape=drawn.shape)._stored().model_dump(mode="json")
+    data = drawn._stored().model_dump(mode="json", exclude={"chosen_on"})
     return Attachment(title=title, kind="circuit", data=data, caption=caption)
 
 

@@ -81,7 +81,10 @@ class ResultMaker:
         """Each attempt starts from a blank record, since a plugin may run a test again."""
         if state := item.stash.get(CLAIM, None):
             blank = item.stash.setdefault(_BLANK, state.record)
-            item.stash[CLAIM] = ClaimState(blank.model_copy(deep=True), state.order)
+            is_rerun = self._settings.stand_in is not None
+            item.stash[CLAIM] = ClaimState(
+                blank.model_copy(deep=True), state.order, is_rerun=is_rerun
+            )
         return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -108,6 +111,7 @@ class ResultMaker:
         report = yield
         if (
             CLAIM not in item.stash
+            or self._settings.stand_in
             or call.when == "teardown"
             or (call.when == "setup" and report.passed)
         ):
@@ -222,6 +226,7 @@ class ResultMaker:
             "baseline_origin": stored.origin,
             "corrections": self._corrections(claim, in_use),
             "notes": notes,
+            "circuits": in_use.circuits,
             "orphans": stored.apart_from(suite) if self._gaps.is_unfiltered else [],
         }
         return model.model_copy(update=use | differences)

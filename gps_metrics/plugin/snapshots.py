@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from syrupy.data import SnapshotCollections
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.plugin.claims import Claim, ClaimState
+from gps_metrics.plugin.claims import Claim, ClaimState, HandedOver
 from gps_metrics.report.wording.drift import departures
+from gps_metrics.verdicts.baselines.cell_items import SeriesItems, interval_of_change, items_of
 from gps_metrics.verdicts.baselines.files import snapshot_text
 from gps_metrics.verdicts.figures import Series, Snapshot, as_series, marked
 from gps_metrics.verdicts.record import Attachment
@@ -41,16 +42,23 @@ class Expected:
     updating: bool
     obstacle: Incomparable | CircuitError | None
     how_to_record: str
+    recorded_items: Mapping[str, SeriesItems] = field(default_factory=dict)
 
     def __eq__(self, data: object) -> bool:
         self.state.require_first_comparison()
-        series, values = _read(data)
+        series, rows = _read(data)
+        if self.state.is_rerun:
+            raise HandedOver(rows)
+        values = [value for row in rows.values() for value in row]
         units = {getattr(value, "unit", "share") for value in values}  # plain numbers are shares
         unit = units.pop() if len(units) == 1 else "number"
         self.state.record.estimated = any(getattr(each, "estimated", False) for each in values)
         snapshot = self.template.model_copy(
             update={"series": series, "unit": self.template.unit or unit}
         )
+        if worst := snapshot.worst_departure():
+            now, on_record = rows[worst.series][worst.place], self.recorded_items.get(worst.series)
+            snapshot.worst_interval = interval_of_change(now, on_record, worst.place)
         drawn = Attachment(
             title=marked(self.title, values),
             kind="snapshot",
@@ -60,18 +68,16 @@ class Expected:
         self.state.record.attachments.append(drawn)
         if self.obstacle and not self.updating:
             raise self.obstacle
-        return series == self.assertion.use_extension(
-            _extension(self.state, self.path, snapshot, self.updating, self.how_to_record)
-        )
+        return series == self.assertion.use_extension(_extension(self, snapshot, items_of(rows)))
 
     def __repr__(self) -> str:
         return f"circuit_snapshot({self.template.tolerance})"
 
 
-def _read(data: Any) -> tuple[Series, list[Any]]:
-    """The series as they would be stored, and all their values as they were given."""
+def _read(data: Any) -> tuple[Series, dict[str, list[Any]]]:
+    """The series as they would be stored, and with their values as they were given."""
     try:
-        rows = {name: _in_order(name, row) for name, row in as_series(data).items()}
+        rows = {str(name): _in_order(name, row) for name, row in as_series(data).items()}
         series = json.loads(snapshot_text(rows))["series"]
     except CircuitError:
         raise
@@ -82,7 +88,7 @@ def _read(data: Any) -> tuple[Series, list[Any]]:
             "A snapshot maps names to finite numbers, or to lists of them. Pass such a dict, or a"
             " sweep."
         )
-    return series, [value for row in rows.values() for value in row]
+    return series, rows
 
 
 def _in_order(name: object, row: Any) -> list[Any]:
@@ -96,8 +102,10 @@ def _in_order(name: object, row: Any) -> list[Any]:
 
 
 def _extension(
-    state: ClaimState, path: Path, snapshot: Snapshot, updating: bool, how_to_record: str
+    expected: Expected, snapshot: Snapshot, by_item: Mapping[str, SeriesItems]
 ) -> type[SingleFileSnapshotExtension]:
+    state, path = expected.state, expected.path
+
     class WithinTolerance(SingleFileSnapshotExtension):
         _write_mode = WriteMode.TEXT
         file_extension = "json"
@@ -114,12 +122,12 @@ def _extension(
             return snapshot_text(snapshot.baseline or {})
 
         def serialize(self, data: Any, **_: Any) -> str:
-            return snapshot_text(data)
+            return snapshot_text(data, by_item)
 
         def matches(self, **_: Any) -> bool:
             # An update rewrites it even within tolerance, so that a baseline is all of one model.
-            return not updating and _is_within_tolerance(
-                Claim(state), snapshot, path, how_to_record
+            return not expected.updating and _is_within_tolerance(
+                Claim(state), snapshot, path, expected.how_to_record
             )
 
         @classmethod

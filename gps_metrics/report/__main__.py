@@ -7,7 +7,7 @@ from pathlib import Path
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.files import read_json, write_whole
 from gps_metrics.data.model_names import slug
-from gps_metrics.report.page import figures
+from gps_metrics.report.page import figures, figures_of_changes
 from gps_metrics.report.wording import labels
 from gps_metrics.report.writing import write_views
 from gps_metrics.verdicts.record import Run
@@ -39,7 +39,8 @@ def _write_figures(run: Run, folder: Path) -> None:
         its_folder = (
             folder / slug(model.name) if model and len(run.provenance.models) > 1 else folder
         )
-        for number, figure in enumerate(figures(model, claims), start=1):
+        drawn = [*figures(model, claims), *figures_of_changes(model, claims)]
+        for number, figure in enumerate(drawn, start=1):
             write_whole(path := its_folder / f"{number:02}-{figure.name}.svg", figure.svg + "\n")
             print(path)
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from gps_metrics.report.wording import labels, numbers, provenance
+from gps_metrics.report.wording import blame, labels, numbers, provenance
 from gps_metrics.report.wording.answers import answers, disclosures, main_result
 from gps_metrics.report.wording.changes import VALUE_HEADER, Changes, changes_of
 from gps_metrics.report.wording.items import worst_items
@@ -49,10 +49,12 @@ def _grid(run: Run) -> Iterator[str]:
         [
             _text(labels.name(next(filter(None, row)))),
             *(_verdict(c, numbers.measured(c)) if c else "" for c in row),
+            _text(labels.first_change(row)),
         ]
         for row in labels.across_models(run)
     ]
-    yield from _table(["claim", *map(_text, names)], "<" * (1 + len(names)), rows)
+    header = ["claim", *map(_text, names), labels.FIRST_CHANGE]
+    yield from _table(header, "<" * len(header), rows)
 
 
 def _section(
@@ -82,6 +84,8 @@ def _section(
     yield ""
     if changes := changes_of(model, claims):
         yield from _changes(changes)
+    if command := blame.how_to_blame(run, model, claims):
+        yield from [blame.INVITATION, "", *_code(command), ""]
     groups = labels.by_group(labels.judged(claims))
     for group, in_group in groups.items():
         if group or len(groups) > 1:

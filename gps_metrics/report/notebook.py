@@ -9,17 +9,28 @@ from typing import SupportsFloat
 import vl_convert
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.results.blame import Blame
 from gps_metrics.data.results.by_site import name_of
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.results.word_surprisals import WordSurprisal
 from gps_metrics.report.graphics import charts
-from gps_metrics.report.graphics.circuit_chart import graph
-from gps_metrics.report.graphics.drawing import finished, key_of
+from gps_metrics.report.graphics.blame_chart import share_bars
+from gps_metrics.report.graphics.chart_parts import WIDTH
+from gps_metrics.report.graphics.circuit_chart import circuit_drawn, sizes_drawn
+from gps_metrics.report.graphics.drawing import key_of
+from gps_metrics.report.graphics.finishing import finished
 from gps_metrics.report.graphics.interaction_chart import interaction_key, interaction_lines
 from gps_metrics.report.wording import numbers
-from gps_metrics.verdicts.figures import Snapshot, dot_row, interaction_of, marked, whole_rows
+from gps_metrics.verdicts.figures import (
+    Snapshot,
+    dot_row,
+    interaction_of,
+    marked,
+    shares_of,
+    whole_rows,
+)
 
 _MOST_ROWS = 12
 _EACH_SITE = "Each site's effect"
@@ -104,8 +115,21 @@ def _is_drawable(rows: Mapping[str, Sequence[object]]) -> bool:
 
 
 def circuit(drawn: Circuit) -> Plot:
-    """Its graph. Heads are written as layer.head."""
-    return _plot(graph(drawn), str(drawn).capitalize())
+    """Its graph, or its grid of nodes."""
+    chart, key, width = circuit_drawn(drawn)
+    return _plot(chart, str(drawn).capitalize(), key, width)
+
+
+def circuit_sizes(drawn: Circuit) -> Plot:
+    """Faithfulness against size."""
+    chart, key, width = sizes_drawn(drawn)
+    return _plot(chart, "Faithfulness by size", key, width)
+
+
+def blame(found: Blame) -> Plot:
+    """A bar for each of the largest shares."""
+    chart, key = share_bars(shares_of(found))
+    return _plot(chart, "What each part's old weights undo", key)
 
 
 def measurement_summary(measured: Measurement) -> str:
@@ -135,5 +159,5 @@ def _value_and_interval(measured: Measurement) -> tuple[str, str]:
     return escape(value), " to ".join(numbers.number(end, unit) for end in measured.interval or ())
 
 
-def _plot(chart: charts.Chart, title: str, notes: Sequence[str] = ()) -> Plot:
-    return Plot(title, finished(chart, title, list(notes), "").svg)
+def _plot(chart: charts.Chart, title: str, notes: Sequence[str] = (), width: int = WIDTH) -> Plot:
+    return Plot(title, finished(chart, title, list(notes), "", width).svg)

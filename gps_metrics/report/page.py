@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from gps_metrics.data.model_names import slug
-from gps_metrics.report.wording import answers, items, labels, numbers, outcome, provenance
+from gps_metrics.report.wording import answers, blame, items, labels, numbers, outcome, provenance
 from gps_metrics.report.wording.changes import VALUE_HEADER, Changes, changes_of
 from gps_metrics.report.wording.leaders import Ranking, rankings
 from gps_metrics.report.wording.tables import Table, tables_of
@@ -16,7 +16,7 @@ from gps_metrics.report.wording.terms import terms_of
 from gps_metrics.verdicts.record import ClaimRecord, Group, ModelRecord, Run
 
 if TYPE_CHECKING:
-    from gps_metrics.report.graphics.drawing import Figure
+    from gps_metrics.report.graphics.finishing import Figure
 
 
 @dataclass
@@ -34,6 +34,7 @@ class _Section:
     model: ModelRecord | None
     claims: list[ClaimRecord]
     changes: Changes | None
+    figures_of_changes: list["Figure"]
     rankings: list[Ranking]
     chapters: list[_Chapter]
 
@@ -54,9 +55,11 @@ def page(run: Run) -> str:
 
 
 def _section(model: ModelRecord | None, claims: list[ClaimRecord], among_others: bool) -> _Section:
-    drawn = figures(model, claims)
-    if model and among_others:
-        drawn = [figure._replace(name=f"{slug(model.name)}-{figure.name}") for figure in drawn]
+    prefix = f"{slug(model.name)}-" if model and among_others else ""
+    drawn, of_changes = (
+        [figure._replace(name=prefix + figure.name) for figure in draw(model, claims)]
+        for draw in (figures, figures_of_changes)
+    )
     chapters = [
         _Chapter(
             group,
@@ -66,9 +69,8 @@ def _section(model: ModelRecord | None, claims: list[ClaimRecord], among_others:
         )
         for group, in_group in labels.by_group(claims).items()
     ]
-    return _Section(
-        model, claims, changes_of(model, claims), list(rankings(model, claims)), chapters
-    )
+    changes, leaders = changes_of(model, claims), list(rankings(model, claims))
+    return _Section(model, claims, changes, of_changes, leaders, chapters)
 
 
 def figures(model: ModelRecord | None, claims: list[ClaimRecord]) -> list["Figure"]:
@@ -77,6 +79,14 @@ def figures(model: ModelRecord | None, claims: list[ClaimRecord]) -> list["Figur
     from gps_metrics.report.graphics.drawing import figures_of  # Altair takes a second to import
 
     return figures_of(model, claims)
+
+
+def figures_of_changes(model: ModelRecord | None, claims: list[ClaimRecord]) -> list["Figure"]:
+    if not (model and (model.circuits or any(claim.blame for claim in claims))):
+        return []
+    from gps_metrics.report.graphics import drawing
+
+    return drawing.figures_of_changes(model, claims)
 
 
 def _trends(run: Run) -> list["Figure"]:
@@ -103,6 +113,6 @@ def _template() -> Template:
     environment.globals.update(
         items=items, labels=labels, numbers=numbers, outcome=outcome, provenance=provenance
     )
-    environment.globals.update(answers=answers, VALUE_HEADER=VALUE_HEADER)
+    environment.globals.update(answers=answers, blame=blame, VALUE_HEADER=VALUE_HEADER)
     environment.filters.update(with_own_ids=_with_own_ids)
     return environment.get_template("report.html")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from gps_metrics.report.wording import labels, numbers
+from gps_metrics.report.wording import blame, labels, numbers
 from gps_metrics.report.wording.answers import disclosures
 from gps_metrics.report.wording.changes import VALUE_HEADER, Changes, changes_of
 from gps_metrics.report.wording.items import worst_items
@@ -29,6 +29,8 @@ def summary(run: Run) -> Iterator[Line]:
             of_model = outcome_of(claims)
             yield of_model.line, _COLOURS[of_model.tone]
         yield from _section(model, claims, outcome.reason)
+        if command := blame.how_to_blame(run, model, claims):
+            yield from [(blame.INVITATION, None), (f"    {command}", None)]
 
 
 def _section(

@@ -1,15 +1,17 @@
 """What a claim's attachments hold, by kind."""
 
 import math
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, SupportsFloat
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.designs import conditions_of, levels_of, require_factor
+from gps_metrics.data.results.blame import Blame, Outcome, as_weight_parts, parts_in_words
 from gps_metrics.data.results.by_site import name_of
 from gps_metrics.data.results.circuit_files import StoredCircuit
 from gps_metrics.data.results.contrasts import require_design
@@ -86,6 +88,8 @@ class Snapshot(BaseModel):
     unit: str = "share"
     # What a curve runs over.
     over: str = "layer"
+    # Of the change in its `worst_departure`, paired by item, if the baseline has the same items.
+    worst_interval: tuple[float, float] | None = Field(default=None, exclude_if=operator.not_)
 
     @property
     def is_grid(self) -> bool:
@@ -119,6 +123,9 @@ class Snapshot(BaseModel):
 
     def departures(self) -> list[Cell]:
         return [cell for cell in self.cells() if abs(cell.change) > self.tolerance]
+
+    def worst_departure(self) -> Cell | None:
+        return max(self.departures(), key=lambda cell: abs(cell.change), default=None)
 
 
 class DotRow(BaseModel):
@@ -208,6 +215,38 @@ class Words(BaseModel):
 
     words: list[str]
     shares: dict[str, list[float | None]]
+
+
+class Share(BaseModel):
+    """Of a change, what some parts' old weights undo."""
+
+    parts: str
+    value: float
+    interval: tuple[float, float] | None
+    is_culprit: bool
+
+
+class Blamed(BaseModel):
+    """What --circuit-blame found for a claim. It has no `outcome` if something stopped it."""
+
+    # For a snapshot, which of its values.
+    subject: str = ""
+    summary: str
+    outcome: Outcome | None = None
+    runs: int = 0
+    shares: list[Share] = []
+
+
+def shares_of(found: Blame) -> list[Share]:
+    return [
+        Share(
+            parts=parts_in_words(parts),
+            value=share.value,
+            interval=share.interval,
+            is_culprit=as_weight_parts(parts)[0] in found.culprits,
+        )
+        for parts, share in found.items()
+    ]
 
 
 SCHEMAS: dict[str, Any] = {

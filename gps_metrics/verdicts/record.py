@@ -5,7 +5,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
 
-from gps_metrics.verdicts.figures import SCHEMAS
+from gps_metrics.data.results.circuit_files import StoredCircuit
+from gps_metrics.verdicts.figures import SCHEMAS, Blamed
 from gps_metrics.verdicts.introduction import Introduction
 
 Verdict = Literal["holds", "fails", "inconclusive", "not run"]
@@ -124,6 +125,7 @@ class ClaimRecord(BaseModel):
     details: list[str] = []
     attachments: list[Attachment] = []
     change: Change | None = None
+    blame: Blamed | None = Field(default=None, exclude_if=operator.not_)
 
     @property
     def known(self) -> bool:
@@ -191,6 +193,13 @@ class Origin(BaseModel):
         return self.model_dump(include=fields) == other.model_dump(include=fields)
 
 
+class KeptCircuit(BaseModel):
+    """A circuit that was taken from the baseline, and any `fresh` one that differs from it."""
+
+    recorded: StoredCircuit
+    fresh: StoredCircuit | None = None
+
+
 class ModelRecord(Origin):
     name: str
     # Why this model ran, if the user named none.
@@ -209,6 +218,8 @@ class ModelRecord(Origin):
     # The methods that the run used, and that have been corrected since the baseline was recorded.
     corrections: list[str] = Field(default=[], exclude_if=operator.not_)
     choices: dict[str, Any] = {}
+    # By the name of the choice that each is, or is in.
+    circuits: dict[str, KeptCircuit] = Field(default={}, exclude_if=operator.not_)
     notes: list[str] = []
     # Claims and snapshots on record that the suite no longer has. Only an unfiltered run can tell.
     orphans: list[str] = []

@@ -2,6 +2,7 @@
 
 import json
 from itertools import combinations
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from gps_metrics import (
     Head,
     MlpOut,
     Pair,
+    ablate,
+    activations,
     against_random,
     completeness,
     faithfulness,
@@ -25,9 +28,12 @@ from gps_metrics import (
     minimality,
     necessity,
     random_circuits,
+    site_means,
     sweep_parts,
     worst_subset,
 )
+from gps_metrics.data.results.circuit_changes import CircuitChange
+from gps_metrics.data.results.circuit_files import SearchRecord
 
 NODES = Circuit(["L0H1", "L1mlp", "L2H2"])
 EDGES = Circuit(
@@ -191,6 +197,80 @@ def test_descent_improves_on_the_gradients_alone():
     assert faithfulness_error(model, pairs, last) < faithfulness_error(model, pairs, first)
 
 
+@pytest.mark.parametrize("kind", [{}, {"nodes": 20}], ids=["edges", "nodes"])
+def test_a_size_is_chosen_that_keeps_what_was_asked_on_dev(model, pairs, kind):
+    found = find_circuit(model, pairs, faithfulness=0.95, steps=8, **kind)
+    kept, by_size = (
+        faithfulness(model, pairs, keep=found, floor="empty"),
+        found.faithfulness_by_size,
+    )
+    assert 0.95 <= kept.value <= 1.05
+    assert by_size[len(found)] == pytest.approx(kept.value, abs=1e-4)
+    assert len(found) <= len(NODES if kind else EDGES)
+    smaller = [size for size in by_size if size < len(found)]
+    assert all(abs(1 - by_size[size]) > 0.05 for size in smaller)
+    assert max(smaller) >= min(len(found) - 1, len(found) / 1.2)
+
+
+def test_a_size_that_cannot_keep_what_was_asked_gets_a_warning(model, pairs):
+    with pytest.warns(CircuitWarning, match="its 3 edges keep .* and 99% was asked for"):
+        assert len(find_circuit(model, pairs, edges=3, faithfulness=0.99, steps=2)) == 3
+
+
+@pytest.mark.filterwarnings("ignore:find_circuit. its 1 edges keep")
+@pytest.mark.parametrize(("edges", "n_steps"), [(30, 0), (1, 21)], ids=["faultless", "stuck"])
+def test_steps_that_cannot_help_are_not_taken(model, pairs, edges, n_steps):
+    with mock.patch.object(torch.optim.lr_scheduler.LinearLR, "step", autospec=True) as step:
+        find_circuit(model, pairs, edges=edges, steps=40)
+    assert max(step.call_count - 1, 0) == n_steps  # it takes one as it is made
+
+
+def test_a_weight_is_the_slope_of_faithfulness_by_that_part(model, pairs):
+    options = {"floor": "empty", "to": "mean"}
+    found = find_circuit(model, pairs, nodes=3, steps=0, to="mean")
+    gap = -ablate(model, pairs, keep=Circuit([]), to="mean").value
+    assert faithfulness(model, pairs, keep=found, **options).value == pytest.approx(1, abs=1e-4)
+    for node, weight in found.weights.items():
+        own = activations(model, pairs, node, at="all")[node]
+        mean = site_means(model, pairs, node, at="all")[node.at("all")]
+        nudged = ablate(model, pairs, node, at="all", to=own + 0.003 * (mean - own))
+        assert weight == pytest.approx(-nudged.value / 0.003 / gap, rel=0.03, abs=0.003)
+    assert list(map(abs, found.weights.values())) == sorted(map(abs, found.weights.values()))[::-1]
+    assert (found - ["L0H1"]).weights == {}
+
+
+def test_repeats_tell_the_working_edges_from_those_that_fill_up_the_size(model, pairs, tmp_path):
+    once, found = (find_circuit(model, pairs, edges=12, steps=8, repeats=n) for n in (0, 3))
+    assert (found, found.weights) == (once, once.weights)
+    assert len(found.stability.by_item) == 3
+    assert 0 < len(found.stable) / len(found) <= min(found.stability.by_item.values())
+    assert set(found.stable) <= set(EDGES)
+    found.save(path := tmp_path / "circuit.json")
+    loaded = Circuit.load(path)
+    assert (loaded.weights, loaded.stable) == (found.weights, found.stable)
+    assert loaded.stability == found.stability
+
+    edited = json.loads(path.read_text())
+    path.write_text(json.dumps(edited | {"edges": edited["edges"][1:]}))
+    with pytest.warns(CircuitWarning, match="edited after its search"):
+        assert Circuit.load(path).weights == {}
+
+
+def test_only_stable_edges_are_reported_as_lost_and_by_node():
+    of_head = [f"L0H{source}->L1H1{kind}" for source in (0, 1) for kind in "qkv"]
+    recorded = Circuit([*of_head, "L0H0->output", "L0H2->output", "L0H3->output"])
+    fresh = Circuit(["L0H0->output", "L0H2->output", "L0mlp->output"])
+    assert "loses 7 of the 9 edges (L1H1 lost all 6 of its edges," in str(
+        CircuitChange(recorded, fresh)
+    )
+    marks = dict.fromkeys(map(str, recorded), "11") | {"L0H3->output": "10"}
+    recorded._search = SearchRecord(found_again=marks)
+    assert recorded.stability.by_item == {"search 1": 1, "search 2": 8 / 9}
+    change = CircuitChange(recorded, fresh)
+    assert (change.lost, change.gained) == (Circuit(of_head), Circuit(["L0mlp->output"]))
+    assert "loses 6 of the 8 stable edges" in str(change)
+
+
 def test_random_circuits_have_its_shape(model):
     drawn = random_circuits(model, like=EDGES)
     assert drawn == random_circuits(model, like=EDGES) != random_circuits(model, like=EDGES, seed=1)
@@ -220,6 +300,10 @@ def as_a_float(prediction):
         (lambda m, p: find_circuit(m, p, edges=1000), "edges=1000, and .* has 479"),
         (lambda m, p: find_circuit(m, p, nodes=21), "nodes=21, and .* has 20"),
         (lambda m, p: find_circuit(m, p), "needs one size"),
+        (lambda m, p: find_circuit(m, p, faithfulness=90), "not a share between 0 and 1"),
+        (lambda m, p: find_circuit(m, p, edges=5, repeats=-1), "not a number of repeats"),
+        (lambda m, p: EDGES.stability, "says nothing of its stability"),
+        (lambda m, p: EDGES.plot_sizes(), "no others were tried"),
         (lambda m, p: find_circuit(m, p, edges=5, metric=as_a_float), "has no gradient"),
         (lambda m, p: faithfulness(m, p, keep=NODES, floor="low"), "not a floor"),
     ],
@@ -239,8 +323,8 @@ def test_a_circuit_is_saved_and_loaded(tmp_path):
         assert (Circuit.load(path), Circuit.load(path).shape) == (circuit, circuit.shape)
     path.write_text(FORMAT_1)
     assert Circuit.load(path).nodes == [Head(0, 1)]
-    path.write_text(FORMAT_1.replace('"format": 1', '"format": 3'))
-    with pytest.raises(CircuitError, match=r"circuit\.json: it is in format 3"):
+    path.write_text(FORMAT_1.replace('"format": 1', '"format": 4'))
+    with pytest.raises(CircuitError, match=r"circuit\.json: it is in format 4"):
         Circuit.load(path)
 
 
@@ -272,8 +356,9 @@ def test_a_regression_check_names_the_lost_edges_and_the_report_draws_them(pytes
     assert run(pytester, model, "--snapshot-update", source=KEEPS.format(old)).exit == 0
     outcome = run(pytester, model, source=KEEPS.format(new))
     assert outcome.exit == 1
-    assert "loses [L0H1->output] and gains [L0H12->output]" in outcome.output
+    assert "loses 1 of the 2 edges (L0H1->output), and gains 1 (L0H12->output)" in outcome.output
     page = (pytester.path / "out" / "report.html").read_text()
-    assert "embed-&gt;L0H1v" in page
+    for text in ("On record, from tiny", "L0H1-&gt;output: lost", "L0H12-&gt;output: gained"):
+        assert text in page
     assert outcome.record["claims"][0]["estimated"]
     assert all("1 (estimate)" in text for text in (page, outcome.output))

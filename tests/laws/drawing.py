@@ -15,7 +15,7 @@ import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from subjects import draw_sites, draw_texts, models, seeded, tokens_of
+from subjects import HYBRID, draw_sites, draw_texts, models, seeded, tokens_of
 from support.reference import Write
 from support.reference_texts import matching
 from support.tiny import WORDS
@@ -31,6 +31,7 @@ PLAIN_VALUES = ["zero", "mean", "resample"]
 VALUES = [*PLAIN_VALUES, "mean over", "mean by", "resample over", "site_means"]
 VALUES += ["vector", "by item", "function", "noise"]
 VARIATIONS = ["plain"] * 3 + ["with_edits"] * 2 + ["hook", "spread", "new weights", "quantised"]
+VARIATIONS += ["with_weights"]
 GRAD_MODES = {"on": torch.enable_grad, "off": torch.no_grad, "inference": torch.inference_mode}
 # In the metric's unit. For bfloat16, that is law 7.
 TOLERANCE = {"float32": 2e-4, "bfloat16": 0.2}
@@ -121,9 +122,13 @@ class Case:
             edits.append((site, draw.choice([None, None, *POSITIONS]), steer))
         return edits
 
+    @property
+    def _version(self):
+        return HYBRID if self.variation == "with_weights" else 0
+
     @cached_property
     def model(self):
-        model = models(self.family, self.dtype, 0)[0].with_engine(self.engine)
+        model = models(self.family, self.dtype, self._version)[0].with_engine(self.engine)
         edits = {site.ours.at(at) if at else site.ours: new for site, at, new in self._edits}
         return model.with_edits(edits) if edits else model
 
@@ -154,7 +159,7 @@ class Case:
     # The same, for the reference
 
     def reference(self, other=False):
-        return models(self.family, self.dtype, int(other))[1]
+        return models(self.family, self.dtype, 1 if other else self._version)[1]
 
     def standing(self, text):
         return [

@@ -12,6 +12,8 @@ from support.tiny import suffix_tokenizer
 import gps_metrics as gps
 from benchmarks.families.tiny_models import WORDS, tiny_module
 
+HYBRID = "hybrid"
+
 
 def tokens_of(text):
     return suffix_tokenizer().encode(str(text))
@@ -20,12 +22,23 @@ def tokens_of(text):
 @cache
 def models(family, dtype, version):
     """The library's model, and the reference with the same weights in float32."""
+    if version == HYBRID:
+        return _hybrids(family, dtype)
     windows = {"sliding_window": 3} if "gemma" in family else {}
     module = tiny_module(family, num_hidden_layers=LAYERS, **windows)
     for weight in module.parameters():
         weight.data += 0.03 * version * torch.randn_like(weight)
         weight.data = weight.data.to(getattr(torch, dtype))
     return gps.load_model(module, suffix_tokenizer()), Reference(copy.deepcopy(module).float())
+
+
+def _hybrids(family, dtype):
+    """Version 0, with the weights of version 1 in layer 1."""
+    (new, reference), (old, _) = (models(family, dtype, version) for version in (0, 1))
+    by_hand = copy.deepcopy(reference.module)
+    of_layer = {name: x for name, x in old.module.state_dict().items() if ".1." in name}
+    by_hand.load_state_dict(of_layer, strict=False)
+    return new.with_weights(old, ["L1attn", "L1mlp"]), Reference(by_hand)
 
 
 def seeded(seed, *shape):

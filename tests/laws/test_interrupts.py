@@ -18,6 +18,9 @@ EXPERIMENTS = {
     "general": lambda model: gps.patch(model.with_engine("general"), PAIRS, "L1mlp", **RAW),
     "gradients": lambda model: gps.attribute(model, PAIRS, ["L1H1"], **RAW)["L1H1"],
     "edges": lambda model: gps.ablate(model, PAIRS, keep=gps.Circuit(["L0H1->output"])),
+    "weights": lambda model: gps.logit_diff(
+        model.with_engine("general").with_weights(model, ["L0H1", "L1mlp"]), PAIRS
+    ),
 }
 
 

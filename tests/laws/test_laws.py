@@ -18,7 +18,7 @@ CLEAN, CORRUPTED = 0, 1
 SIDES = ("clean", "corrupted")
 WITH_EDGES = {
     "family": [family for family in FAMILIES if family != "bloom"],
-    "variation": ["plain", "plain", "with_edits", "with_edits", "new weights"],
+    "variation": ["plain", "plain", "with_edits", "with_edits", "new weights", "with_weights"],
 }
 # Edits may name a position, which a list of words or a design's row here does not have.
 WITHOUT_EDITS = {"variation": [each for each in VARIATIONS if each != "with_edits"]}

@@ -1,22 +1,29 @@
 """A circuit: some of a model's heads and MLPs, or some of the edges between them."""
 
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from gps_metrics.data.errors import CircuitError, raise_all
+from gps_metrics.data.errors import CircuitError, CircuitWarning
 from gps_metrics.data.files import parse_json, read_text
 from gps_metrics.data.inputs.pairs import Pair
-from gps_metrics.data.results.circuit_files import StoredCircuit, read_circuit, write_circuit
+from gps_metrics.data.results.circuit_files import (
+    SearchRecord,
+    StoredCircuit,
+    read_circuit,
+    write_circuit,
+)
+from gps_metrics.data.results.circuit_parts import EMBED as EMBED  # released under this path
+from gps_metrics.data.results.circuit_parts import OUTPUT as OUTPUT  # released under this path
+from gps_metrics.data.results.circuit_parts import Edge, Part, as_parts, in_order
+from gps_metrics.data.results.circuit_parts import depth_of as depth_of  # released under this path
 from gps_metrics.data.results.eap_graphs import from_eap_graph, is_eap_graph
 from gps_metrics.data.results.matching import digest
+from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.views import notebook_views
-from gps_metrics.data.sites import Embed, Head, HeadInput, MlpIn, MlpOut, Site, parse_site
-
-EMBED, OUTPUT = "embed", "output"
-_ARROW = "->"
+from gps_metrics.data.sites import Site
 
 
 class GraphShape(NamedTuple):
@@ -29,56 +36,6 @@ class GraphShape(NamedTuple):
         return f"{self.layers} layers of {self.heads} heads"
 
 
-@dataclass(frozen=True, repr=False)
-class Edge:
-    """What one part of a model writes, as one later part reads it. Prints as `L8H6->L9H9q`.
-
-    `source` is "embed", a `Head` or an `MlpOut`. `target` is a head's `Query`, `Key` or `Value`,
-    an `MlpIn`, or "output".
-    """
-
-    source: Site | str
-    target: Site | str
-
-    def __post_init__(self) -> None:
-        if self.source == Embed():
-            vars(self).update(source=EMBED)
-        starts_well = self.source == EMBED or isinstance(self.source, Head | MlpOut)
-        ends_well = self.target == OUTPUT or isinstance(self.target, HeadInput | MlpIn)
-        is_placed = any(getattr(end, "position", None) is not None for end in self.ends)
-        if is_placed or not (starts_well and ends_well):
-            raise CircuitError(
-                f"{self} is not an edge. One runs, at every token, from embed, L1H2 or L1mlp to "
-                "L3H4q, L3H4k, L3H4v, L3mlp_in or output."
-            )
-        if depth_of(self.source) >= depth_of(self.target):
-            raise CircuitError(
-                f"{self} runs backward: {self.source} is computed after {self.target} is read. "
-                "Choose an earlier source."
-            )
-
-    @property
-    def ends(self) -> tuple[Site | str, Site | str]:
-        """The nodes that it joins: embed, heads, MLPs or output."""
-        target = self.target
-        if isinstance(target, HeadInput):
-            target = Head(target.layer, target.head, position=target.position)
-        elif isinstance(target, MlpIn):
-            target = MlpOut(target.layer, position=target.position)
-        return self.source, target
-
-    def __repr__(self) -> str:
-        return f"{self.source}{_ARROW}{self.target}"
-
-
-Part = Site | Edge
-
-
-def depth_of(end: Site | str) -> tuple[float, int]:
-    """`Site.depth`, also of embed and output."""
-    return end.depth if isinstance(end, Site) else (-1 if end == EMBED else float("inf"), 0)
-
-
 class Circuit:
     """Nodes, such as `["L9H9", "L8mlp"]`, or edges, such as `["L8H6->L9H9q"]`.
 
@@ -88,11 +45,12 @@ class Circuit:
     tests it on those gets a warning. Its file, and circuits that are made from it, remember them.
 
     It is a collection of those parts: it has a length, and `a - b`, `a | b` and `a & b` are
-    circuits.
+    circuits. Those have no `weights`, which hold only in the circuit that they were measured in.
     """
 
     _chosen_on = frozenset[str]()  # a digest of each prompt
     _expects_bos = False  # it was found by a tool that always adds one
+    _search = SearchRecord()
 
     def __init__(
         self,
@@ -103,7 +61,7 @@ class Circuit:
     ) -> None:
         prompts = (text for pair in chosen_on for text in (pair.clean, pair.corrupted) if text)
         self._chosen_on = frozenset(map(digest, prompts)) | _chosen_on(parts)
-        self._parts = tuple(sorted(set(as_parts(parts)), key=_in_order))
+        self._parts = tuple(sorted(set(as_parts(parts)), key=in_order))
         self.shape = GraphShape(*shape) if shape else None
         if len({isinstance(part, Edge) for part in self._parts}) > 1:
             raise CircuitError("A circuit has both nodes and edges in it. Give it only one kind.")
@@ -117,15 +75,52 @@ class Circuit:
     def nodes(self) -> list[Site]:
         """Its heads and MLPs, or those that its edges join, from the first layer to the last."""
         ends = {end for edge in self.edges for end in edge.ends}
-        return sorted((n for n in {*self._parts, *ends} if isinstance(n, Site)), key=_in_order)
+        return sorted((n for n in {*self._parts, *ends} if isinstance(n, Site)), key=in_order)
+
+    @property
+    def weights(self) -> dict[Part, float]:
+        """For a circuit that `find_circuit` gave, each part's weight, from the strongest down.
+
+        That is an estimate, by gradients on dev, of `sweep_parts`: the share of the behaviour that
+        the circuit loses without the part. It is negative for one that opposes the answer.
+        """
+        by_name = self._search.weights
+        weights = {part: by_name[str(part)] for part in self._parts} if by_name else {}
+        return dict(sorted(weights.items(), key=lambda entry: -abs(entry[1])))
+
+    @property
+    def stability(self) -> Measurement:
+        """The share of its parts that a search finds again, with an item for each of `repeats=`."""
+        by_repeat = enumerate(zip(*self._found_again().values(), strict=True), start=1)
+        shares = {f"search {n}": marks.count("1") / len(self) for n, marks in by_repeat}
+        method = f"the share of {self} that a search with another seed and resampled pairs finds"
+        return Measurement(shares, "share", method)
+
+    @property
+    def stable(self) -> "Circuit":
+        """Those of its parts that every one of its `repeats=` found again."""
+        return self & [name for name, marks in self._found_again().items() if "0" not in marks]
+
+    @property
+    def faithfulness_by_size(self) -> dict[int, float]:
+        """For each size that `find_circuit(faithfulness=)` tried, the best that it kept on dev."""
+        return dict(sorted(self._search.faithfulness_by_size.items()))
 
     def was_chosen_on(self, pair: Pair) -> bool:
         """Whether the `pair`'s clean prompt is among those that the circuit was chosen on."""
         return digest(pair.clean) in self._chosen_on
 
     def plot(self) -> Any:
-        """A drawing of it, with the input at the bottom."""
+        """A drawing of it: its edges with the input at the bottom, or its nodes as a grid."""
         return notebook_views().circuit(self)
+
+    def plot_sizes(self) -> Any:
+        """A curve of `faithfulness_by_size`."""
+        if not self.faithfulness_by_size:
+            raise CircuitError(
+                "The circuit's size was given, so no others were tried. Find it with faithfulness=."
+            )
+        return notebook_views().circuit_sizes(self)
 
     def save(self, path: str | Path) -> None:
         """Write it as JSON."""
@@ -153,21 +148,38 @@ class Circuit:
         circuit._expects_bos = is_eap_graph(content)
         return circuit
 
+    def _found_again(self) -> dict[str, str]:
+        if not self._search.found_again:
+            raise CircuitError(
+                "The circuit is of one search at most, which says nothing of its stability. Find it"
+                " with find_circuit(..., repeats=4)."
+            )
+        return self._search.found_again
+
     def _stored(self) -> StoredCircuit:
         names = list(map(str, self._parts))
         nodes, edges = ([], names) if self.edges else (names, [])
         return StoredCircuit(
-            format=2 if self._chosen_on else 1,  # the oldest that can hold it
+            format=3 if self._search else 2 if self._chosen_on else 1,  # the oldest that holds it
             shape=self.shape,
             nodes=nodes,
             edges=edges,
             chosen_on=sorted(self._chosen_on),
+            search=self._search,
         )
 
     @classmethod
     def _from_stored(cls, stored: StoredCircuit) -> "Circuit":
         circuit = cls([*stored.nodes, *stored.edges], shape=stored.shape)
         circuit._chosen_on = frozenset(stored.chosen_on)
+        if stored.search.is_of(set(map(str, circuit))):
+            circuit._search = stored.search
+        else:
+            problem = (
+                f"The parts of {circuit} were edited after its search, whose weights and stability"
+                ' are therefore not used. Remove its "search" entry, or restore the parts.'
+            )
+            warnings.warn(problem, CircuitWarning, stacklevel=3)
         return circuit
 
     def _combined(self, combine: Callable[[set[Part], set[Part]], set[Part]], other: Any) -> Self:
@@ -214,36 +226,3 @@ class Circuit:
 
 def _chosen_on(parts: object) -> frozenset[str]:
     return parts._chosen_on if isinstance(parts, Circuit) else frozenset()
-
-
-def as_parts(given: Iterable[Part | str]) -> list[Part]:
-    """Nodes or edges, given as objects or by name."""
-    parts, problems = [], []
-    for each in [given] if isinstance(given, str | Site | Edge) else given:
-        try:
-            parts.append(_as_part(each))
-        except CircuitError as error:
-            problems.append(str(error))
-    raise_all(problems)
-    return parts
-
-
-def _as_part(given: Part | str) -> Part:
-    if isinstance(given, str) and _ARROW in given:
-        source, _, target = (name.strip() for name in given.partition(_ARROW))
-        return Edge(
-            *(end if end in (EMBED, OUTPUT) else parse_site(end) for end in (source, target))
-        )
-    part = parse_site(given) if isinstance(given, str) else given
-    if not isinstance(part, Head | MlpOut | Edge):
-        raise CircuitError(
-            f"{part!r:.60} cannot be in a circuit. Give heads (L9H9), MLPs (L8mlp) or edges "
-            "(L8H6->L9H9q)."
-        )
-    return part
-
-
-def _in_order(part: Part | str) -> tuple[Any, ...]:
-    if isinstance(part, Edge):
-        return *_in_order(part.target), *_in_order(part.source)
-    return depth_of(part), getattr(part, "part", 0), str(part)

@@ -80,6 +80,16 @@ def final_norm(module: Any) -> nn.Module:
     return norm
 
 
+def early_norm_of_mlp(block: Block) -> nn.Module | None:
+    """A norm that is the MLP's alone, though it runs before attention does, as in Falcon."""
+    return _child(block.layer, ("ln_mlp",))
+
+
+def is_norm(part: nn.Module) -> bool:
+    """Whether it is a norm, by the name of its class."""
+    return "Norm" in type(part).__name__ and next(part.children(), None) is None
+
+
 def cache_argument(module: Any) -> str:
     """The name under which its `forward` takes a cache. Recurrent models have their own."""
     takes = inspect.signature(type(module).forward).parameters

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from textwrap import shorten
 from typing import Any
 
@@ -31,6 +31,7 @@ from gps_metrics.engine.numerics.quantised_layers import (
 )
 from gps_metrics.engine.numerics.settings import eager_attention, measuring, quiet_transformers
 from gps_metrics.engine.request import Executor, Prompt, Unsupported, Whole
+from gps_metrics.engine.weights.parts import WeightParts
 
 PACKED, GENERAL, EDGES, REFERENCE = "packed", "general", "edges", "reference"
 PIECEWISE = "piecewise"
@@ -40,7 +41,7 @@ class Executors:
     """What is known about a model as it is built now. `sample` is a prompt to try it on."""
 
     def __init__(self, module: Any, name: str, sample: Prompt, memory: Memory) -> None:
-        self._module, self._name, self._memory = module, name, memory
+        self._module, self._name, self._sample, self._memory = module, name, sample, memory
         self._samples: dict[Place, Tensor] = {}
         with self._trying(with_hooks=False):
             blocks = blocks_of(module)
@@ -99,6 +100,12 @@ class Executors:
             with self._trying(with_hooks=False):
                 self._samples |= self._self_check.samples(_plain(site))
         return tap.read(self._samples[tap.place], slice(None))
+
+    @cached_property
+    def weight_parts(self) -> WeightParts:
+        """Which weights are whose."""
+        trying = partial(self._trying, with_hooks=False)
+        return WeightParts(self._module, self.layout.blocks, self._sample, trying)
 
     def _drop_outdated_twin(self) -> None:
         """The reference's twin of the model has copies of the hooks, and of any fused weights."""

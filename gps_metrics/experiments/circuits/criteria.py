@@ -11,7 +11,8 @@ from dataclasses import replace
 from gps_metrics.data.errors import Inconclusive
 from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.methods import Method
-from gps_metrics.data.results.circuits import Circuit, Part
+from gps_metrics.data.results.circuit_parts import Part
+from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.measurement import SEED, Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.engine.model import Model

@@ -26,23 +26,35 @@ _MOST_ITEMS = 8
 
 
 class Objective:
-    """`batches` are the items in lists for one step each.
-
-    `weights` have one for each of the parts that are `kept`.
-    """
+    """`weights` have one for each of the parts that are `kept`."""
 
     def __init__(self, ablations: Ablations, space: Space) -> None:
         self._loop, self._values, self._space = ablations.loop, ablations.values, space
-        self.scorer = ablations.loop.scorer
+        self.scorer, self.items = ablations.loop.scorer, ablations.loop.items
         self._kept_edits: dict[EncodedPair, list[Edit]] = {}
         self._bytes_kept = 0
         self._first_changed = {
             item: self._values.first_changed(item, space.sites) for item in self._loop.items
         }
-        self.batches = self._equally_long()
+        for alike in self._equally_long(self._loop.items):
+            # From one token on, they share a pass.
+            first = min(self._first_changed[item] for item in alike)
+            self._first_changed.update(dict.fromkeys(alike, first))
 
         intact = self._loop.run("scoring", self._run_intact)
         self._intact = dict(zip(self._loop.items, intact, strict=True))
+
+    def batches(self, items: Batch) -> list[Batch]:
+        """In lists for one step each: the fewest whose items are equally long, and fit one pass."""
+        batches: list[Batch] = []
+        for alike in self._equally_long(items):
+            first = self._first_changed[alike[0]]
+            n_computed = sum(length - first for length in self._lengths(alike[0]))
+            n_in_batch = min(_MOST_ITEMS, max(1, TOKENS_WITH_EDGES // n_computed))
+            # All of about one size, since each counts for one step.
+            n_batches = math.ceil(len(alike) / n_in_batch)
+            batches += [alike[start::n_batches] for start in range(n_batches)]
+        return batches
 
     def errors(self, batch: Batch, kept: Keeping, weights: Tensor) -> Tensor:
         """One for each item, in the metric's unit."""
@@ -73,29 +85,19 @@ class Objective:
         loop.run_quietly(work)
         return total
 
-    def _equally_long(self) -> list[Batch]:
-        """Items whose passes are equally long, in the fewest lists that each fit one pass."""
+    def _equally_long(self, items: Batch) -> list[list[EncodedPair]]:
+        return list(grouped(items, key=self._lengths))
 
-        def lengths(item: EncodedPair) -> tuple[int, ...]:
-            return tuple(len(each.tokens) for each in self._loop.scorer.passes(item, "clean"))
-
-        batches: list[Batch] = []
-        for alike in grouped(self._loop.items, key=lengths):
-            first = min(self._first_changed[item] for item in alike)
-            n_computed = sum(length - first for length in lengths(alike[0]))
-            n_in_batch = min(_MOST_ITEMS, max(1, TOKENS_WITH_EDGES // n_computed))
-            # All of about one size, since each counts for one step.
-            n_batches = math.ceil(len(alike) / n_in_batch)
-            batches += [alike[start::n_batches] for start in range(n_batches)]
-            # From one token on, they share a pass.
-            self._first_changed.update(dict.fromkeys(alike, first))
-        return batches
+    def _lengths(self, item: EncodedPair) -> tuple[int, ...]:
+        return tuple(len(each.tokens) for each in self.scorer.passes(item, "clean"))
 
     def _run_intact(
         self, runs: Runs, items: Batch, progress: Progress
     ) -> list[tuple[FinalStates, float]]:
         by_item = self._loop.run_items(runs, items, progress=progress)
         scores = self._loop.scores_of(by_item)
+        if self._bytes_kept < _BYTES_TO_KEEP:
+            self._edits(runs, items)  # while the passes that they come from are at hand
         return [
             (run, each.unpatched["clean"]) for (run,), each in zip(by_item, scores, strict=True)
         ]

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gps_metrics.data.results.circuits import Part
+from gps_metrics.data.results.circuit_parts import Part
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, KeptEdges, Whole

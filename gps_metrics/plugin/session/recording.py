@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.plugin.blame.session import Findings
 from gps_metrics.plugin.options import Settings
 from gps_metrics.plugin.results import Result, result_on
 from gps_metrics.plugin.session import junit, report_folder
@@ -30,8 +31,8 @@ _UNFINISHED = (
 
 
 class Recorder:
-    def __init__(self, settings: Settings, run_problems: RunProblems) -> None:
-        self._settings, self._run_problems = settings, run_problems
+    def __init__(self, settings: Settings, run_problems: RunProblems, blame: Findings) -> None:
+        self._settings, self._run_problems, self._blame = settings, run_problems, blame
         self._started = datetime.now(UTC)
         self._results: list[Result] = []
         self._failed_attempts: Counter[tuple[str | None, str]] = Counter()  # by model and claim
@@ -133,6 +134,7 @@ class Recorder:
             old = merged.get(model.name, model)
             both = {
                 "choices": old.choices | model.choices,
+                "circuits": old.circuits | model.circuits,
                 "executors": old.executors | model.executors,
                 "corrections": list(dict.fromkeys(old.corrections + model.corrections)),
                 "notes": list(dict.fromkeys(old.notes + model.notes)),
@@ -173,6 +175,9 @@ class Recorder:
         provenance.null = self._settings.null
         for model in models:
             model.versions = dict(sorted(model.versions.items() - provenance.versions.items()))
+            model.notes += filter(None, [self._blame.notes.get(model.name)])
+        for claim in (result.claim for result in results):
+            claim.blame = self._blame.claims.get(claim.model or "", {}).get(claim.id)
         return Run(
             provenance=provenance,
             introduction=self._introduction(),

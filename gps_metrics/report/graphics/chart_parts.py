@@ -6,6 +6,8 @@ from typing import Any
 import altair as alt
 
 Chart = Any
+# In pixels, with axes and titles. A phone shows the first unscaled, so that text keeps its size.
+WIDTH, PAGE_WIDTH = 360, 1100
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = ["#8a8f98", "#0072b2", "#e69f00", "#009e73", "#cc4f8f", "#56b4e9", "#d55e00", "#000000"]
 BLUE, RED, GREY, INK = "#0072b2", "#c2410c", "#8a8f98", "#1c2128"

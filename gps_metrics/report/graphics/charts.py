@@ -280,11 +280,7 @@ def _every_cell(snapshot: Snapshot) -> list[Cell]:
 
 
 def _tip(cell: Cell, snapshot: Snapshot) -> str:
-    where = (
-        drift.head_name(cell)
-        if snapshot.is_grid
-        else f"{cell.series}, {snapshot.over} {cell.place}"
-    )
+    where = drift.cell_name(cell, snapshot)
     was = (
         f" (on record: {numbers.number(cell.recorded, snapshot.unit)})"
         if cell.recorded == cell.recorded

@@ -1,67 +1,29 @@
-"""From claims to finished figures: SVG that needs no script, and says by itself what it shows."""
+"""Which figures a run gets, with their titles, keys and captions."""
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, count
 from os.path import commonprefix
-from textwrap import wrap
-from typing import Any, NamedTuple
 
-import vl_convert
-
+from gps_metrics.data.results.circuit_changes import CircuitChange
 from gps_metrics.data.results.circuit_files import StoredCircuit
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.report.graphics import charts
-from gps_metrics.report.graphics.circuit_chart import graph
+from gps_metrics.report.graphics.blame_chart import share_bars
+from gps_metrics.report.graphics.circuit_chart import change_drawn, circuit_drawn, sizes_drawn
+from gps_metrics.report.graphics.finishing import Figure, finished, with_own_names
 from gps_metrics.report.graphics.interaction_chart import interaction_key, interaction_lines
 from gps_metrics.report.wording import drift, labels, numbers
+from gps_metrics.report.wording.changes import blamed_in
 from gps_metrics.report.wording.leaders import chosen_heads
 from gps_metrics.verdicts.figures import DotRow, Dots, Interaction, Snapshot, Words
-from gps_metrics.verdicts.record import Attachment, ClaimRecord, Group, ModelRecord, Run
+from gps_metrics.verdicts.record import Attachment, ClaimRecord, ModelRecord, Run
 
-# In pixels, with axes and titles. A phone shows this unscaled, so that text keeps its size.
-_WIDTH, _SMALL_WIDTH = 360, 260
-_TEXT = {
-    "labelFontSize": 12,
-    "labelColor": "#3d444d",
-    "titleFontSize": 12,
-    "titleFontWeight": "normal",
-}
-_STYLE = {
-    # These three have the same metrics, and the renderer brings the last with it.
-    "font": "Arial, Helvetica, Liberation Sans, sans-serif",
-    "view": {"stroke": None},
-    "axis": _TEXT | {"gridColor": "#eceef1", "domainColor": "#b6bbc2", "tickColor": "#b6bbc2"},
-    "legend": (
-        _TEXT | {"offset": 8, "gradientThickness": 8, "gradientLength": 130, "columnPadding": 8}
-    ),
-    "title": {
-        "anchor": "start",
-        "frame": "bounds",
-        "fontSize": 13,
-        "subtitleFontSize": 12,
-        "subtitleColor": "#59636e",
-        "offset": 10,
-    },
-}
-_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
-_IN_EVERY_JS_OBJECT = re.compile(
-    r"constructor|to(Locale)?String|valueOf|hasOwnProperty|isPrototypeOf|propertyIs\w+|__\w+__"
-)
-
-
-class Figure(NamedTuple):
-    name: str  # for a file
-    svg: str
-    caption: str
-    group: Group | None = None
+_SMALL_WIDTH = 260
 
 
 def figures_of(model: ModelRecord | None, claims: Sequence[ClaimRecord]) -> list[Figure]:
     """Snapshots first, then the rest in the claims' order."""
-    facts = [model.name, "random weights" * model.null, model.dtype] if model else []
-    on = [", ".join(filter(None, facts))] if model else []
-    figures = []
+    on, figures = _measured_on(model), []
     for claim in claims:
         for attachment, snapshot in drift.snapshots_of(claim):
             drawn = _snapshot(attachment, snapshot, chosen_heads(model, snapshot), on)
@@ -81,19 +43,57 @@ def figures_of(model: ModelRecord | None, claims: Sequence[ClaimRecord]) -> list
             elif attachment.kind == "interaction":
                 figures.append(_interaction(attachment, on)._replace(group=claim.group))
             elif attachment.kind == "circuit":
-                circuit = Circuit._from_stored(StoredCircuit.model_validate(attachment.data))
-                caption = (
-                    attachment.caption or "The input is at the bottom. 9.6 is layer 9's head 6."
-                )
-                figure = finished(graph(circuit), attachment.title, [*on, str(circuit)], caption)
-                figures.append(figure._replace(group=claim.group))
+                drawn = _circuit(attachment, model, on)
+                figures += [figure._replace(group=claim.group) for figure in drawn]
             elif (
                 attachment.kind == "dots"
                 and (key := (attachment.title, attachment.data["unit"])) not in done
             ):
                 done.add(key)
                 figures.append(_dots(*key, claims, on)._replace(group=claim.group))
-    return _with_own_names(figures)
+    return with_own_names(figures)
+
+
+def figures_of_changes(model: ModelRecord, claims: list[ClaimRecord]) -> list[Figure]:
+    """Against its baseline: which weights did it, and what its circuits lost and gained."""
+    figures, on = [], [f"{each}, against {model.baseline}" for each in _measured_on(model)]
+    for name, blamed in blamed_in(claims).items():
+        if blamed.shares:
+            chart, key = share_bars(blamed.shares)
+            title = f"{name}: what each part's old weights undo"
+            figures.append(finished(chart, title, on + key, blamed.summary))
+    for name, kept in model.circuits.items():
+        if kept.fresh:
+            change = CircuitChange(*map(Circuit._from_stored, (kept.recorded, kept.fresh)))
+            chart, key, width = change_drawn(change)
+            title, caption = f"{name}: lost and gained", f"A fresh selection {change}."
+            figures.append(finished(chart, title, on + key, caption, width))
+    return with_own_names(figures)
+
+
+def _measured_on(model: ModelRecord | None) -> list[str]:
+    facts = [model.name, "random weights" * model.null, model.dtype] if model else []
+    return [", ".join(filter(None, facts))] if model else []
+
+
+def _circuit(attachment: Attachment, model: ModelRecord | None, on: list[str]) -> Iterator[Figure]:
+    stored = StoredCircuit.model_validate(attachment.data)
+    circuit, title = Circuit._from_stored(stored), attachment.title
+    on_record = (kept.recorded for kept in model.circuits.values()) if model else ()
+    if model and any(_as_found(each) == _as_found(stored) for each in on_record):
+        on = [f"On record, from {model.baseline}"]
+    chart, key, width = circuit_drawn(circuit)
+    about = "The input is at the bottom. Choose a node to see its edges alone."
+    caption = attachment.caption or (about if circuit.edges else "Each square is a head or an MLP.")
+    yield finished(chart, title, [*on, str(circuit), *key], caption, width)
+    if circuit.faithfulness_by_size:
+        chart, key, width = sizes_drawn(circuit)
+        yield finished(chart, f"{title}: its size", on + key, "How much each size kept on dev.")
+
+
+def _as_found(circuit: StoredCircuit) -> object:
+    """Another model's search may find the same parts, but not with the same weights."""
+    return circuit.nodes, circuit.edges, circuit.search
 
 
 def trends(run: Run) -> list[Figure]:
@@ -108,17 +108,7 @@ def trends(run: Run) -> list[Figure]:
             first = valued[0]
             chart = charts.trend(row, short, first.unit)
             figures.append(finished(chart, first.id, [], first.title or first.id, _SMALL_WIDTH))
-    return _with_own_names(figures)
-
-
-def _with_own_names(figures: list[Figure]) -> list[Figure]:
-    """Figures that would share a file name are numbered."""
-    named: dict[str, Figure] = {}
-    for figure in figures:
-        candidates = chain([figure.name], (f"{figure.name}-{number}" for number in count(2)))
-        name = next(name for name in candidates if name not in named)
-        named[name] = figure._replace(name=name)
-    return list(named.values())
+    return with_own_names(figures)
 
 
 def _snapshot(
@@ -212,41 +202,3 @@ def key_of(rows: Sequence[DotRow]) -> Iterator[str]:
         yield f"Blue: one item each{divisor}. Diamond: their mean. Bar: the mean's 95% interval."
     if len(of_items) < len(rows):
         yield "Grey: the mean of one draw each."
-
-
-def finished(
-    chart: charts.Chart, title: str, notes: list[str], caption: str, width: int = _WIDTH
-) -> Figure:
-    """The chart as SVG, under its title and notes."""
-    # Vega does not wrap text. A letter is up to 7.5 px wide in a title, and 6.3 px below it.
-    subtitle = [line for note in notes for line in wrap(note, int(width / 6.3))]
-    heading = {"text": wrap(title, int(width / 7.5)) or "", "subtitle": subtitle or ""}
-    frame = {
-        "width": width,
-        "autosize": {"type": "fit-x", "contains": "padding"},
-        "padding": 6,
-        "background": "white",
-    }
-    spec = chart.to_dict(validate=False) | frame | {"title": heading, "config": _STYLE}
-    svg = vl_convert.vegalite_to_svg(_renderable(spec), allowed_base_urls=[])
-    # Where the reader has none of those fonts, a wider stand-in is scaled to the room that was
-    # measured.
-    svg = svg.replace("<svg ", '<svg style="font-size-adjust: ch-width 0.556" ', 1)
-    return Figure("-".join(re.findall(r"\w+", title.lower()))[:80] or "figure", svg, caption)
-
-
-def _renderable(spec: Any) -> Any:
-    """A control character aborts the renderer's whole process, and Vega takes some titles for its
-    own signals.
-    """
-    if isinstance(spec, dict):
-        return {key: _renderable(value) for key, value in spec.items()}
-    if isinstance(spec, list | tuple):
-        return list(map(_renderable, spec))
-    if isinstance(spec, str):
-        return (
-            spec + "\u2060"
-            if _IN_EVERY_JS_OBJECT.fullmatch(spec)
-            else _NOT_IN_XML.sub("\ufffd", spec)
-        )
-    return spec

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from gps_metrics.report.wording import drift, labels, leaders, numbers
-from gps_metrics.verdicts.figures import Snapshot
+from gps_metrics.verdicts.figures import Blamed, Snapshot
 from gps_metrics.verdicts.judging import predates
 from gps_metrics.verdicts.record import ClaimRecord, ModelRecord
 
@@ -18,6 +18,7 @@ _NOTICEABLE_RATIO = 0.02
 class Changes:
     heading: str
     caveat: str | None = None
+    causes: list[str] = field(default_factory=list)
     stayed: list[str] = field(default_factory=list)
     verdicts: list[str] = field(default_factory=list)
     by_method: list[str] = field(default_factory=list)
@@ -31,13 +32,13 @@ class Changes:
     def headline(self) -> str:
         """The largest departure, for a reader who looks no further."""
         worst = [*self.heads, *self.curves][:1]
-        return self.caveat or "".join(
-            f"Against the baseline, {line.partition(': ')[2]}." for line in worst
-        )
+        sentences = [f"Against the baseline, {line.partition(': ')[2]}." for line in worst]
+        return self.caveat or " ".join([*sentences, *self.causes[:1]])
 
     def lists(self) -> dict[str, list[str]]:
         """What is told in lines, under its heading."""
         titled = {
+            "which weights did it": self.causes,
             "what stayed": self.stayed,
             "verdicts that changed": self.verdicts,
             "verdicts that today's wider intervals change, in the baseline too": self.by_method,
@@ -69,11 +70,12 @@ def changes_of(model: ModelRecord | None, claims: list[ClaimRecord]) -> Changes 
     changes.by_method = [
         f"{line}. Record that {labels.how_to_renew_baseline(model)}" for line in _verdicts(rejudged)
     ]
+    changes.causes = [f"{name}: {blamed.summary}" for name, blamed in blamed_in(claims).items()]
     changes.stayed = _stayed(model, judged_alike, snapshots)
-    moved = [claim for claim in compared if _has_moved(claim)]
+    moved = [claim for claim in compared if has_moved(claim)]
     changes.values = [_value_row(claim) for claim in moved]
     changes.flips = _flips(
-        [claim for claim in compared if claim.unit == "count" or _has_moved(claim)]
+        [claim for claim in compared if claim.unit == "count" or has_moved(claim)]
     )
     for claim, snapshot in snapshots:
         lines = drift.departures(snapshot)
@@ -84,7 +86,7 @@ def changes_of(model: ModelRecord | None, claims: list[ClaimRecord]) -> Changes 
         "verdicts": [
             claim.change.verdict_was == claim.verdict for claim in judged_alike if claim.change
         ],
-        "values": [not _has_moved(claim) for claim in compared if _has_values(claim)],
+        "values": [not has_moved(claim) for claim in compared if _has_values(claim)],
         "snapshots": [not drift.departures(snapshot) for _, snapshot in snapshots],
     }
     if model.corrections and not all(map(all, same.values())):
@@ -92,6 +94,15 @@ def changes_of(model: ModelRecord | None, claims: list[ClaimRecord]) -> Changes 
     counts = [f"{sum(each)} of {len(each)} {what}" for what, each in same.items() if each]
     changes.rest = f"As on record: {', '.join(counts)}." if counts else ""
     return changes
+
+
+def blamed_in(claims: list[ClaimRecord]) -> dict[str, Blamed]:
+    """What --circuit-blame found, by the claim and the cell that it is of. Red claims are first."""
+    return {
+        ", ".join(filter(None, [claim.id, claim.blame.subject])): claim.blame
+        for claim in sorted(claims, key=lambda claim: claim.expected)
+        if claim.blame
+    }
 
 
 def _stayed(
@@ -139,7 +150,8 @@ def _has_values(claim: ClaimRecord) -> bool:
     return bool(claim.change and claim.change.value_was is not None and claim.kind != "instrument")
 
 
-def _has_moved(claim: ClaimRecord) -> bool:
+def has_moved(claim: ClaimRecord) -> bool:
+    """Whether its value is noticeably, or decisively, other than on record."""
     if not (
         _has_values(claim)
         and claim.change
@@ -148,12 +160,13 @@ def _has_moved(claim: ClaimRecord) -> bool:
     ):
         return False
     was = claim.change.value_was
-    far = abs(claim.value - was) >= _noticeable(was, claim.unit)
+    far = abs(claim.value - was) >= noticeable(was, claim.unit)
     changed_verdict = claim.change.verdict_was != claim.verdict and not claim.change.by_method
     return claim.value != was and (far or changed_verdict)
 
 
-def _noticeable(value: float, unit: str) -> float:
+def noticeable(value: float, unit: str) -> float:
+    """The least change of that value that is listed."""
     return _NOTICEABLE.get(unit, _NOTICEABLE_RATIO * abs(value))
 
 

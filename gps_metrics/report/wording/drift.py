@@ -26,11 +26,21 @@ def departures(snapshot: Snapshot) -> list[str]:
     ]
     cells = sorted(snapshot.departures(), key=lambda cell: -abs(cell.change))
     if snapshot.is_grid or snapshot.is_of_single_values:
-        return lines + [_one_value(cell, snapshot) for cell in cells]
-    names = dict.fromkeys(cell.series for cell in cells)
-    return lines + [
-        _curve([cell for cell in cells if cell.series == name], snapshot) for name in names
-    ]
+        moves = [_one_value(cell, snapshot) for cell in cells]
+    else:
+        names = dict.fromkeys(cell.series for cell in cells)
+        moves = [_curve([c for c in cells if c.series == name], snapshot) for name in names]
+    return lines + [worst + _drift_or_noise(snapshot) for worst in moves[:1]] + moves[1:]
+
+
+def _drift_or_noise(snapshot: Snapshot) -> str:
+    if snapshot.worst_interval is None:
+        return ""
+    low, high = snapshot.worst_interval
+    ends = " to ".join(numbers.signed(end, snapshot.unit) for end in (low, high))
+    points = " points" * (snapshot.unit == "share")
+    reading = "it may be noise" if low <= 0 <= high else "beyond noise"
+    return f" (95% CI of the change, paired: {ends}{points}, so {reading})"
 
 
 def steady_curves(snapshot: Snapshot) -> str:
@@ -58,8 +68,14 @@ def head_name(cell: Cell) -> str:
     return f"{cell.series}H{cell.place}"
 
 
+def cell_name(cell: Cell, snapshot: Snapshot) -> str:
+    if snapshot.is_grid:
+        return head_name(cell)
+    return cell.series + f", {snapshot.over} {cell.place}" * (not snapshot.is_of_single_values)
+
+
 def _one_value(cell: Cell, snapshot: Snapshot) -> str:
-    name, unit = head_name(cell) if snapshot.is_grid else cell.series, snapshot.unit
+    name, unit = cell_name(cell, snapshot), snapshot.unit
     verb = "gained" if cell.change > 0 else "lost"
     return f"{name} {verb} {numbers.distance(cell.change, unit)}: {_from_to(cell, unit)}"
 

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from gps_metrics.report.wording import numbers
 from gps_metrics.verdicts.baselines.advice import how_to_renew
 from gps_metrics.verdicts.record import ClaimRecord, Group, ModelRecord, Origin, Run
 
-UNGROUPED = "Other claims"
+UNGROUPED, FIRST_CHANGE = "Other claims", "first change of verdict"
 
 
 def by_model(run: Run) -> Iterator[tuple[ModelRecord | None, list[ClaimRecord]]]:
@@ -28,6 +29,15 @@ def across_models(run: Run) -> list[list[ClaimRecord | None]]:
         [by_id_and_model.get((name, model.name)) for model in run.provenance.models]
         for name in in_order
     ]
+
+
+def first_change(row: Sequence[ClaimRecord | None]) -> str:
+    """Where one claim's verdict first differs from that on the model before, in the run's order."""
+    tested = [claim for claim in row if claim and claim.verdict != "not run" and not claim.error]
+    for before, after in pairwise(tested):
+        if before.verdict != after.verdict:
+            return f"at {after.model}: {before.verdict} -> {after.verdict}"
+    return "none" if len(tested) > 1 else ""
 
 
 def title(run: Run) -> str:

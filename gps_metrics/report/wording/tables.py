@@ -4,7 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from gps_metrics.data.results.circuit_files import StoredCircuit
+from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.report.wording import numbers
+from gps_metrics.report.wording.circuits import ranked_nodes
 from gps_metrics.verdicts.record import Attachment, ClaimRecord
 
 
@@ -27,11 +30,31 @@ class Table:
 
 def tables_of(claims: Sequence[ClaimRecord]) -> Iterator[Table]:
     for claim in claims:
-        yield from (
-            _table(claim, attachment)
-            for attachment in claim.attachments
-            if attachment.kind == "table"
-        )
+        for attachment in claim.attachments:
+            if attachment.kind == "table":
+                yield _table(claim, attachment)
+            elif attachment.kind == "circuit":
+                yield _table(claim, _ranking(attachment))
+
+
+def _ranking(drawn: Attachment) -> Attachment:
+    """A circuit's nodes, as a table."""
+    circuit, rows = Circuit._from_stored(StoredCircuit.model_validate(drawn.data)), []
+    for node, weight, inputs, outputs in ranked_nodes(circuit):
+        row: dict[str, Any] = {"part": str(node)} | ({"weight": weight} if circuit.weights else {})
+        if circuit.edges:
+            row |= {"edges in": len(inputs), "edges out": len(outputs)}
+        if circuit.edges and circuit.weights:
+            row |= {"strongest in": list(map(str, inputs[:1]))}
+            row |= {"strongest out": list(map(str, outputs[:1]))}
+        rows.append(row)
+    caption = (
+        "A weight estimates the share of the behaviour that the circuit loses without the part."
+    ) * bool(circuit.weights)
+    title = f"{drawn.title}, its parts ranked"
+    return Attachment(
+        title=title, kind="table", data=rows, caption=caption, units={"weight": "share"}
+    )
 
 
 def _table(claim: ClaimRecord, attachment: Attachment) -> Table:

@@ -18,6 +18,7 @@ from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.measurement import difference_of
 from gps_metrics.data.sites import Direction, Site, parse_site
 from gps_metrics.verdicts.baselines.advice import BY_ITS_OWN_MODEL
+from gps_metrics.verdicts.baselines.cell_items import SeriesItems
 from gps_metrics.verdicts.baselines.folders import locked_for_reading
 from gps_metrics.verdicts.record import Origin, StimulusSet, Verdict
 
@@ -83,15 +84,25 @@ class KnownMisses(BaseModel):
 class SnapshotFile(BaseModel):
     format: int = 1
     series: dict[str, list[FiniteFloat]]
+    by_item: dict[str, SeriesItems] = {}
 
 
-def snapshot_text(series: Mapping[Any, Sequence[SupportsFloat]]) -> str:
+def snapshot_text(
+    series: Mapping[Any, Sequence[SupportsFloat]], by_item: Mapping[str, SeriesItems] | None = None
+) -> str:
     """One series a line, so that diffs are readable."""
-    lines = [
-        f"  {json.dumps(str(name))}: {json.dumps([float(v) for v in values], allow_nan=False)}"
-        for name, values in series.items()
-    ]
-    return '{"format": 1, "series": {\n' + ",\n".join(lines) + "\n}}\n"
+
+    def in_lines(entries: Mapping[Any, Any]) -> str:
+        lines = [
+            f"  {json.dumps(str(name))}: {json.dumps(entry, allow_nan=False)}"
+            for name, entry in entries.items()
+        ]
+        return "{\n" + ",\n".join(lines) + "\n}"
+
+    values = in_lines({name: list(map(float, row)) for name, row in series.items()})
+    items = {name: each.model_dump(exclude_none=True) for name, each in (by_item or {}).items()}
+    of_items = f', "by_item": {in_lines(items)}' if items else ""
+    return f'{{"format": 1, "series": {values}{of_items}}}\n'
 
 
 def to_plain(choice: Any) -> Any:

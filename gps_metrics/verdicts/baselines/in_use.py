@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.methods import METHOD_VERSION, Method, corrected_since
+from gps_metrics.data.results.circuit_changes import CircuitChange
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.verdicts.baselines.files import RecordedClaim, from_plain, snapshot_name, to_plain
 from gps_metrics.verdicts.baselines.stored import StoredBaseline
 from gps_metrics.verdicts.figures import Series
-from gps_metrics.verdicts.record import Shape
+from gps_metrics.verdicts.record import KeptCircuit, Shape
 
 T = TypeVar("T")
 
@@ -31,6 +32,7 @@ class BaselineInUse:
     # The recorded choices in use that suit only a model of the baseline's shape.
     bound_to_shape: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    circuits: dict[str, KeptCircuit] = field(default_factory=dict)
 
     def meet(self, shape: Shape | None) -> None:
         """Learn the shape of the model under test, once it is loaded."""
@@ -90,19 +92,45 @@ class Baseline:
             in_use.choices[name] = recorded[name] if name in recorded else to_plain(choose())
             if name in recorded and not any_shape:
                 in_use.bound_to_shape.append(name)
+            for path, circuit in _circuits_in(name, from_plain(recorded.get(name))).items():
+                in_use.circuits.setdefault(path, KeptCircuit(recorded=circuit._stored()))
         return from_plain(in_use.choices[name])
 
     def compare(self, name: str, fresh: Any, *, any_shape: bool = False) -> None:
         """Report it if a fresh selection differs from the recorded choice.
 
-        The recorded one stays in use.
+        The recorded one stays in use. Two circuits are compared by node, and drawn.
         """
         recorded = self._in_use.recorded_choices(any_shape)
-        if name in recorded and from_plain(to_plain(fresh)) != from_plain(recorded[name]):
-            difference = _difference(from_plain(to_plain(fresh)), from_plain(recorded[name]))
+        if name not in recorded:
+            return
+        now, was = from_plain(to_plain(fresh)), from_plain(recorded[name])
+        if now != was:
             self._in_use.notes.append(
-                f"a fresh selection of {name} {difference}; the claims use the baseline's"
+                f"a fresh selection of {name} {_difference(now, was)}; the claims use the"
+                " baseline's"
             )
+        fresh_circuits = _circuits_in(name, now)
+        for path, circuit in _circuits_in(name, was).items():
+            if _are_of_one_kind(found := fresh_circuits.get(path), circuit) and found != circuit:
+                both = KeptCircuit(recorded=circuit._stored(), fresh=fresh_circuits[path]._stored())
+                self._in_use.circuits[path] = both
+
+
+def _circuits_in(name: str, choice: Any) -> dict[str, Circuit]:
+    """Each by the choice's name, and the keys or indices that lead to it."""
+    if not isinstance(choice, dict | list):
+        return {name: choice} if isinstance(choice, Circuit) else {}
+    entries = choice.items() if isinstance(choice, dict) else enumerate(choice)
+    inside = (_circuits_in(f"{name}, {key}", entry) for key, entry in entries)
+    return {path: circuit for circuits in inside for path, circuit in circuits.items()}
+
+
+def _are_of_one_kind(one: object, other: object) -> bool:
+    """Whether both are circuits of edges, or both of nodes."""
+    if not (isinstance(one, Circuit) and isinstance(other, Circuit)):
+        return False
+    return not (one and other) or bool(one.edges) == bool(other.edges)
 
 
 def _difference(fresh: Any, recorded: Any) -> str:
@@ -112,9 +140,8 @@ def _difference(fresh: Any, recorded: Any) -> str:
         return ", and ".join(
             f"in {key} {_difference(fresh[key], recorded[key])}" for key in differing
         )
-    if isinstance(fresh, Circuit) and isinstance(recorded, Circuit) and fresh != recorded:
-        changes = {"loses": recorded - fresh, "gains": fresh - recorded}
-        return " and ".join(f"{verb} {list(parts)}" for verb, parts in changes.items() if parts)
+    if _are_of_one_kind(fresh, recorded):
+        return str(CircuitChange(recorded, fresh))
     if isinstance(fresh, list) and isinstance(recorded, list):
         added, dropped = (
             [e for e in fresh if e not in recorded],

@@ -1,12 +1,13 @@
 """What is on disk for one model and one stimulus set, read at one moment."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.files import read_json, read_toml
 from gps_metrics.verdicts.baselines.advice import BY_ITS_OWN_MODEL
+from gps_metrics.verdicts.baselines.cell_items import SeriesItems
 from gps_metrics.verdicts.baselines.files import (
     MISSES,
     RECORD,
@@ -30,6 +31,7 @@ class StoredBaseline:
     recorded: Recorded | None
     misses: dict[str, KnownMiss]
     snapshots: dict[str, Series]
+    snapshot_items: dict[str, dict[str, SeriesItems]] = field(default_factory=dict)
 
     @property
     def origin(self) -> Origin | None:
@@ -74,12 +76,11 @@ def read_baseline(
             f"{file}: it was recorded before the stimuli were edited. Restore them, give the edited"
             f" set another name, or delete that file and record it anew {BY_ITS_OWN_MODEL}."
         )
-    snapshots = {
-        each: read_json(folder / each, SnapshotFile).series
-        for each in snapshot_files(folder)
-        if recorded
-    }
-    return StoredBaseline(name, folder, recorded, misses, snapshots)
+    names = snapshot_files(folder) if recorded else []
+    files = {each: read_json(folder / each, SnapshotFile) for each in names}
+    snapshots = {each: content.series for each, content in files.items()}
+    items = {each: content.by_item for each, content in files.items()}
+    return StoredBaseline(name, folder, recorded, misses, snapshots, items)
 
 
 def snapshot_files(folder: Path) -> list[str]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.results.circuits import EMBED, OUTPUT, Edge
+from gps_metrics.data.results.circuit_parts import EMBED, OUTPUT, Edge
 from gps_metrics.data.sites import Head, Key, MlpIn, MlpOut, Query, Site, Value
 
 

@@ -1,0 +1,96 @@
+"""How two versions of a model differ, and whether their weights can be mixed at all."""
+
+import re
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
+from gps_metrics.engine.anatomy.user_hooks import has_own_forward
+from gps_metrics.engine.weights.parts import Selection, slots_of, stored_in
+
+# Entries of a config on which no measurement depends.
+_IDLE_SETTINGS = re.compile(
+    r"_.*|transformers.*|(torch_)?dtype|architectures|use_cache|tie_word_embeddings"
+    r"|initializer_range|task_specific_params|.*_token_id|.*(drop|dropout)"
+)
+_OF_ONE_MODEL = "Use two versions of one model"
+
+
+class Version(Protocol):
+    """What these checks need of a `Model`."""
+
+    module: Any
+    tokenizer: Any
+    source: str
+    n_heads: int
+
+
+def require_two_versions(model: Version, other: Version) -> None:
+    """Raise unless each weight of the `other` can stand in for the model's."""
+    for each in (model, other):
+        if part := first_quantised_part(each.module):
+            raise CircuitError(
+                f"{each.source}: {part} is quantised, so its weights cannot be mixed with others."
+                " Save it dequantised, and use that copy."
+            )
+    if replaced := [path for path, part in model.module.named_modules() if has_own_forward(part)]:
+        raise CircuitError(
+            f"{model.source}: {replaced[0] or 'it'} has a forward method of yours, which would"
+            " go on using the original's weights. Make that change with a hook, or with with_edits."
+        )
+    ours, theirs = _shapes(model), _shapes(other)
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            raise CircuitError(
+                f"{other.source} is of another shape than {model.source}: its {name} is"
+                f" {theirs.get(name, 'missing')}, against {ours.get(name, 'none')}."
+                f" {_OF_ONE_MODEL}."
+            )
+    if differing := model.tokenizer.get_vocab().items() ^ other.tokenizer.get_vocab().items():
+        token, number = min(differing, key=lambda entry: entry[::-1])
+        raise CircuitError(
+            f"{other.source} has another tokenizer than {model.source}: only one of them has"
+            f" {token!r} as token {number}. {_OF_ONE_MODEL}, with one vocabulary."
+        )
+
+
+def settings_that_differ(module: Any, other: Any) -> list[str]:
+    """The entries of their configs that a pass may depend on, such as `rope_parameters`."""
+    ours, theirs = (each.config.get_text_config().to_dict() for each in (module, other))
+    in_both = (key for key in ours if key in theirs and not _IDLE_SETTINGS.fullmatch(key))
+    return [key for key in in_both if ours[key] != theirs[key]]
+
+
+class Differences:
+    """Counts the numbers that differ between two modules. Theirs are first rounded as ours are."""
+
+    def __init__(self, module: Any, other: Any) -> None:
+        self._ours, self._theirs = slots_of(module), slots_of(other)
+        self._counts: dict[str, list[Tensor]] = {}
+
+    def count(self, selection: Selection) -> int:
+        """Among those weights."""
+        total = 0
+        for name, slices in selection.items():
+            along = self._counts_along_axes(name)
+            total += int(along[slices.axis][slices.is_taken].sum() if slices else along[0].sum())
+        return total
+
+    @torch.no_grad()
+    def _counts_along_axes(self, name: str) -> list[Tensor]:
+        """For each row of that weight, and for each column."""
+        if name not in self._counts:
+            ours = getattr(*self._ours[name])
+            differs = torch.atleast_1d(ours != getattr(*self._theirs[name]).to(ours))
+            matrix = differs.reshape(len(differs), -1)
+            self._counts[name] = [matrix.count_nonzero(dim=axis).cpu() for axis in (1, 0)]
+        return self._counts[name]
+
+
+def _shapes(version: Version) -> dict[str, object]:
+    slots = slots_of(version.module).items()
+    of_weights = {name: list(stored_in(*slot).shape) for name, slot in slots}
+    return {**of_weights, "number of heads": version.n_heads}

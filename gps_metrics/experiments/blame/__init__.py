@@ -1,0 +1,1 @@
+"""Which weights make two versions of a model differ: a bisection over the parts."""

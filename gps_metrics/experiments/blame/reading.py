@@ -1,0 +1,135 @@
+"""What the measured shares say: who the culprits are, or why there are none."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from gps_metrics.data.results.blame import Outcome, WeightPart, parts_in_words
+from gps_metrics.data.results.measurement import Measurement
+from gps_metrics.experiments.blame.tree import Group
+
+# Shares of the change: the least that is looked into, and the least that a culprit undoes.
+NOTABLE, _CULPABLE = 0.05, 0.1
+# Up to so many culprits must undo this much together. Shares add up if they miss by under the rest.
+_MOST_CULPRITS, _MOST = 3, 2 / 3
+_SLACK = 1 - _MOST
+# Of a change that is spread out, groups are gathered until their shares come to this.
+_OVER_HALF = 0.6
+ShareOf = Callable[[Sequence[WeightPart]], Measurement | None]
+
+
+class Reading(NamedTuple):
+    """`groups` do not overlap, and have all that was measured."""
+
+    outcome: Outcome
+    summary: str
+    groups: Sequence[Group]
+    leading: Sequence[WeightPart] = ()
+    together: Measurement | None = None
+
+
+def reading_of(root: Group, share_of: ShareOf) -> Reading:
+    """It calls `share_of` once at most, for parts that it has found one by one."""
+    if not _adds_up(root.value, 1):
+        summary = (
+            f"All the old weights together undo {_percent(root.share)} of this change, so it is not"
+            " in the weights alone, and no culprit is named."
+        )
+        return Reading("not additive", summary, _finest(root))
+    culprits = sorted(_culprits(root), key=lambda group: -group.value)
+    is_few = len(culprits) <= _MOST_CULPRITS and _total(culprits) >= _MOST
+    groups = sorted(_finest(root, whole=culprits if is_few else ()), key=lambda group: -group.value)
+    if not _adds_up(_total(groups), root.value):
+        return _not_additive(root, groups, f"come to {_total(groups):z.0%}")
+
+    leading = culprits if is_few else _fewest_for_most(groups)
+    parts = [part for group in leading for part in group.parts]
+    together = leading[0].share if len(leading) == 1 else share_of(parts)
+    if not together or together.value <= 0.5 or not _adds_up(together.value, _total(leading)):
+        fact = (
+            f"of {parts_in_words(parts)} come to {_total(leading):z.0%}, where together they undo"
+        )
+        return _not_additive(root, groups, f"{fact} {_percent(together)}")
+    undone = f"undo {_percent(together)} of this change{_interval(together)}"
+    if not is_few:
+        summary = (
+            f"The change is spread out: no few parts undo two thirds of it. It takes old weights in"
+            f" {parts_in_words(parts)} to {undone}."
+        )
+        return Reading("spread", summary, groups, parts, together)
+    each = ", ".join(f"{parts_in_words(g.parts)} {_percent(g.share)}" for g in leading)
+    summary = f"Old weights in {parts_in_words(parts)} {undone}" + f": {each}" * (len(leading) > 1)
+    return Reading("located", f"{summary}.{_runner_up(groups, leading)}", groups, parts, together)
+
+
+def is_clear(group: Group, least: float) -> bool:
+    """Whether its share is at least that large, of either sign, and its interval is clear of 0."""
+    low, high = (group.share and group.share.interval) or (group.value, group.value)
+    return abs(group.value) >= least and (low > 0 or high < 0)
+
+
+def _culprits(group: Group) -> list[Group]:
+    """The smallest units in it that undo most of what it does."""
+    if not (is_clear(group, _CULPABLE) and group.value > 0):
+        return []
+    inside = [each for child in group.measured_children for each in _culprits(child)]
+    is_explained = len(inside) <= _MOST_CULPRITS and _total(inside) >= _MOST * group.value
+    return [group] if group.is_a_unit and not (is_explained and _is_additive(group)) else inside
+
+
+def _finest(group: Group, whole: Sequence[Group] = ()) -> list[Group]:
+    """A unit stays whole if its parts' shares miss its own: they interact, or a norm differs."""
+    if group in whole or not group.is_split or (group.is_a_unit and not _is_additive(group)):
+        return [group] if group.share else []
+    return [each for child in group.children for each in _finest(child, whole)]
+
+
+def _is_additive(group: Group) -> bool:
+    finest = [each for child in group.children for each in _finest(child)]
+    return abs(_total(finest) - group.value) <= max(_SLACK * abs(group.value), NOTABLE)
+
+
+def _fewest_for_most(by_share: Sequence[Group]) -> list[Group]:
+    fewest: list[Group] = []
+    for group in by_share:
+        if _total(fewest) < _OVER_HALF:
+            fewest.append(group)
+    return fewest
+
+
+def _not_additive(root: Group, groups: Sequence[Group], fact: str) -> Reading:
+    smallest = root
+    while most := [child for child in smallest.measured_children if child.value >= _MOST]:
+        if len(most) > 1:
+            break
+        (smallest,) = most
+    summary = (
+        f"The parts' shares do not add up, so no culprit is named: the shares {fact}. The change"
+        f" depends on several parts at once. Together, {parts_in_words(smallest.parts)} undo"
+        f" {_percent(smallest.share)} of it."
+    )
+    return Reading("not additive", summary, groups)
+
+
+def _runner_up(groups: Sequence[Group], culprits: Sequence[Group]) -> str:
+    others = [group for group in groups if group not in culprits and is_clear(group, NOTABLE)]
+    if not others:
+        return ""
+    largest = max(others, key=lambda group: abs(group.value))
+    return f" Next in size: {parts_in_words(largest.parts)}, with {_percent(largest.share)}."
+
+
+def _total(groups: Sequence[Group]) -> float:
+    return sum(group.value for group in groups)
+
+
+def _adds_up(total: float, expected: float) -> bool:
+    return abs(total - expected) <= _SLACK
+
+
+def _percent(share: Measurement | None) -> str:
+    return f"{share.value:z.0%}" if share else "an inconclusive share"
+
+
+def _interval(share: Measurement) -> str:
+    low, high = (f"{end:z.0%}" for end in share.interval or (0, 0))
+    return f" (95% CI {low} to {high})" if low != high else ""

@@ -1,0 +1,1 @@
+"""--circuit-blame: running a suite's own claims on models that mix two versions' weights."""

@@ -1,0 +1,97 @@
+"""Blaming one model's claims on the weights in which it differs from its baseline's.
+
+This imports torch.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import pytest
+
+from gps_metrics.data.errors import CircuitError, Inconclusive
+from gps_metrics.data.results.blame import Blame
+from gps_metrics.engine.model import Model
+from gps_metrics.experiments.blame.bisection import blame
+from gps_metrics.plugin import loading
+from gps_metrics.plugin.blame.reruns import Reruns, measured_in
+from gps_metrics.plugin.options import Settings
+from gps_metrics.report.wording import numbers
+from gps_metrics.report.wording.blame import Suspect
+from gps_metrics.verdicts.comparison import rounding_of
+from gps_metrics.verdicts.figures import Blamed, shares_of
+from gps_metrics.verdicts.record import ModelRecord
+
+# By how much of itself the change may differ from the run's, as another dtype makes it do.
+_SLACK = 1 / 3
+
+
+def explanations(
+    settings: Settings, reruns: Reruns, record: ModelRecord, tests: Mapping[pytest.Item, Suspect]
+) -> Iterator[tuple[Suspect, Blamed]]:
+    """For each of the tests in turn."""
+    loading.free_previous_model(next(iter(tests)).session.items)
+    with loading.device_for(settings) as device:
+        new = loading.load(settings, settings.as_asked(record.name), device)
+        evaluations = _Evaluations(reruns, new, _old_version(settings, record))
+        for number, suspect in enumerate(tests.values()):
+            yield suspect, evaluations.explain(suspect, list(tests)[number:], settings.blame_runs)
+
+
+def _old_version(settings: Settings, record: ModelRecord) -> Model | str:
+    origin = record.baseline_origin
+    assert origin, "only a claim that has a baseline is a suspect"
+    source = f"{origin.source}@{origin.revision}" if origin.revision else origin.source
+    by_hook = settings.config.hook.pytest_circuit_load_model(
+        config=settings.config, name=record.baseline, source=source, dtype=None, device="cpu"
+    )
+    return by_hook or source
+
+
+class _Evaluations:
+    """Each run takes the later suspects along, since they mostly ask for the same models."""
+
+    def __init__(self, reruns: Reruns, new: Model, old: Model | str) -> None:
+        self._reruns, self._new, self._old = reruns, new, old
+        self._endings: dict[object, dict[pytest.Item, BaseException]] = {}
+
+    def explain(self, suspect: Suspect, tests: Sequence[pytest.Item], most_runs: int) -> Blamed:
+        """For the first of the tests."""
+        measure = partial(self._measure, suspect, tests)
+        try:
+            found = blame(self._new, self._old, measure, evaluations=most_runs)
+        except (CircuitError, Inconclusive) as obstacle:
+            return Blamed(subject=suspect.subject, summary=f"It could not be blamed. {obstacle}")
+        if doubt := self._doubt(suspect, found):
+            return Blamed(subject=suspect.subject, summary=doubt, runs=found.evaluations)
+        return Blamed(
+            subject=suspect.subject,
+            summary=str(found),
+            outcome=found.outcome,
+            runs=found.evaluations,
+            shares=shares_of(found),
+        )
+
+    def _measure(self, suspect: Suspect, tests: Sequence[pytest.Item], model: Model) -> Any:
+        key = model is self._old, *model.edit_signatures
+        if key not in self._endings:
+            self._endings[key] = self._reruns.endings_on(model, tests)
+        measured, cell = measured_in(self._endings[key][tests[0]]), suspect.cell
+        if cell and len(measured.get(cell.series, ())) <= cell.place:
+            raise Inconclusive(f"The snapshot has no {suspect.subject}.")
+        return measured[cell.series][cell.place] if cell else measured
+
+    def _doubt(self, suspect: Suspect, found: Blame) -> str | None:
+        """If the change that was narrowed down is not the one that the run has found."""
+        unit, in_run = suspect.unit, suspect.now - suspect.was
+        again = found.change.value * (len(found.change.by_item) if unit == "count" else 1)
+        slack = min(rounding_of(suspect.was, unit), abs(in_run) / 2)
+        if abs(again - in_run) <= max(_SLACK * abs(in_run), slack):
+            return None
+        source = self._old if isinstance(self._old, str) else self._old.source
+        return (
+            f"No culprit is named: it is {numbers.distance(in_run, unit)} from the baseline, and"
+            f" the weights at {source} make it differ by {numbers.distance(again, unit)}. Those may"
+            " no longer be the baseline's. Or else the test, the config, the tokenizer or the dtype"
+            " has changed, or the suite keeps results outside its fixtures."
+        )

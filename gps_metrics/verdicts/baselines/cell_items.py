@@ -1,0 +1,71 @@
+"""The items behind a snapshot's values, which tell drift from noise."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic import BaseModel, FiniteFloat
+
+from gps_metrics.data.results.intervals import Interval
+from gps_metrics.data.results.matching import digest
+from gps_metrics.data.results.measurement import Measurement, paired_interval
+
+
+class SeriesItems(BaseModel):
+    """For one series. Its items are sorted, so the order of a suite's pairs does not matter."""
+
+    # A digest of which items they are.
+    of: str
+    # For shares, each item's denominator, scaled to a mean of 1.
+    gaps: list[FiniteFloat] | None = None
+    # For each place in the series, each item's value.
+    values: list[list[FiniteFloat]]
+
+
+def items_of(rows: Mapping[str, Sequence[Any]]) -> dict[str, SeriesItems]:
+    """For the series that are measurements of the same items, with the same denominators."""
+    by_series = {}
+    for name, row in rows.items():
+        if row and all(_are_alike(each, row[0]) for each in row):
+            which, items = _sorted_items(row[0])
+            gap_of = row[0]._weight_by_item
+            by_series[name] = SeriesItems(
+                of=which,
+                gaps=_rounded(gap_of, items) if row[0]._weights else None,
+                values=[_rounded(each.by_item, items) for each in row],
+            )
+    return by_series
+
+
+def interval_of_change(now: Any, recorded: SeriesItems | None, place: int) -> Interval | None:
+    """Of the value now less the one on record at that place, if both are of the same items."""
+    if not (recorded and _are_alike(now, now) and place < len(recorded.values)):
+        return None
+    which, items = _sorted_items(now)
+    lengths = {len(items), len(recorded.values[place]), len(recorded.gaps or items)}
+    if which != recorded.of or len(lengths) > 1:
+        return None
+    value_of = dict(zip(items, recorded.values[place], strict=True))
+    gap_of = dict(zip(items, recorded.gaps or (), strict=False))
+    was = replace(
+        now,
+        by_item={item: value_of[item] for item in now.by_item},
+        _weights=tuple(gap_of[item] for item in now.by_item) if gap_of else None,
+    )
+    return paired_interval(now, was)
+
+
+def _are_alike(one: Any, other: Any) -> bool:
+    are_plain = all(isinstance(each, Measurement) and not each._from_gaps for each in (one, other))
+    return are_plain and one._weight_by_item == other._weight_by_item
+
+
+def _sorted_items(measured: Measurement) -> tuple[str, list[str]]:
+    """A digest of them, and their names. One without an id goes by its content."""
+    identity = {item: measured._sample.contents.get(item, str(item)) for item in measured.by_item}
+    return digest(sorted(identity.values())), sorted(identity, key=identity.__getitem__)
+
+
+def _rounded(by_item: Mapping[str, float], items: Sequence[str]) -> list[float]:
+    """To float32's digits."""
+    return [float(f"{by_item[item]:.7g}") for item in items]

@@ -1,0 +1,152 @@
+"""--circuit-blame, and a snapshot's interval, in a suite that knows nothing of them."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from support.browser import opened
+from support.suite import run
+from support.tiny import tiny_module, word_tokenizer
+
+SUITE = '''
+from functools import cache
+
+MANY = [Pair(f"w{n} w4 w5", f"w{n + 15} w4 w5", " w1", " w2") for n in range(6, 18)]
+
+@pytest.fixture(scope="session")
+def size_of(circuit_model, tmp_path_factory):
+    """As the study's sweeps are: cached, for the whole session."""
+    @cache
+    def measure(site):
+        rows = activations(circuit_model, MANY, site, at="last")[site]
+        return Measurement({pair.clean: float(row.norm()) for pair, row in zip(MANY, rows)})
+    return measure
+
+@pytest.mark.parametrize("site", ["L2H1", "L0H0"])
+def test_size(size_of, site, claim, circuit_gate, tmp_path):
+    if size_of("L2H1") < 0.001:
+        circuit_gate("closed")
+    assert claim(size_of(site)) >= 1
+
+def test_grid(size_of, circuit_snapshot):
+    grid = {f"L{layer}": [size_of(f"L{layer}H{head}") for head in range(4)] for layer in range(3)}
+    assert grid == circuit_snapshot(tolerance=0.3)
+'''
+HELD = ("--circuit-model=./new", "--circuit-baseline=old")
+
+
+def save(folder, damage=None):
+    module = tiny_module("llama", num_key_value_heads=4)
+    generator = torch.Generator().manual_seed(1)
+    for weight in module.parameters() if damage is not None else ():
+        weight.data += 0.0005 * torch.randn(weight.shape, generator=generator)
+    if damage is not None:
+        module.model.layers[2].self_attn.v_proj.weight.data[12:24] *= damage
+    module.save_pretrained(folder)
+    word_tokenizer().save_pretrained(folder)
+
+
+@pytest.fixture
+def project(pytester):
+    save(pytester.path / "old")
+    save(pytester.path / "new", damage=0.05)
+    assert run(pytester, "--circuit-model=./old", "--snapshot-update", source=SUITE).exit == 0
+    return pytester
+
+
+def test_the_flag_names_the_head_and_changes_no_verdict(project, browser):
+    plain, blamed = run(project, *HELD), run(project, *HELD, "--circuit-blame")
+    assert re.search("--circuit-baseline=old .*--circuit-blame\n", plain.output)
+    assert "--circuit-blame" not in blamed.output
+    before = blamed.output.partition("circuit claims")[0]
+    assert "test_size[L2H1], test_grid, in at most 96 runs" in before
+    for claim in ("test_size[L2H1]", "test_grid, L2H1"):
+        assert f"{claim}: Old weights in L2H1 undo 100% of this change" in blamed.output
+
+    found = {name: claim.pop("blame", None) for name, claim in blamed.claims.items()}
+    assert (blamed.exit, blamed.claims) == (1, plain.claims)
+    assert "= 2 failed, 1 passed in" in blamed.output
+    assert found["test_size[L0H0]"] is None
+    assert found["test_grid"]["runs"] <= 48
+    assert "Old weights in L2H1" in (project.path / "out" / "summary.md").read_text()
+    with opened(browser, project.path / "out" / "report.html") as page:
+        assert "Old weights in L2H1 undo 100%" in page.inner_text("header")
+        assert page.locator(
+            'figure path[aria-label^="L2H1: 99"], [aria-label^="L2H1: 100"]'
+        ).count()
+
+
+@pytest.mark.parametrize("flag", ["-x", "-n1"])
+def test_it_also_runs_after_the_first_failure_and_on_a_worker(project, flag):
+    outcome = run(project, *HELD, "--circuit-blame", flag, subprocess=flag == "-n1")
+    assert "in at most 144 more runs" in outcome.output
+    assert outcome.claims["test_size[L2H1]"]["blame"]["outcome"] == "located"
+
+
+@pytest.mark.parametrize("fault", ["overwritten", "other weights", "cached for good", "gone"])
+def test_a_change_that_the_old_weights_do_not_give_names_no_culprit(project, fault):
+    if fault == "cached for good":
+        suite = project.path / "test_claims.py"
+        text = suite.read_text().replace(
+            "    return measure", "    return KEPT.setdefault(0, measure)"
+        )
+        suite.write_text(text + "\nKEPT = {}\n")
+    elif fault == "gone":
+        shutil.rmtree(project.path / "old")
+    else:
+        save(project.path / "old", damage=0.05 if fault == "overwritten" else 3)
+    outcome = run(project, *HELD, "--circuit-blame")
+    blamed = outcome.claims["test_size[L2H1]"]["blame"]
+    assert (outcome.exit, blamed["outcome"], blamed["shares"]) == (1, None, [])
+    assert ("no such folder" if fault == "gone" else "No culprit is named") in blamed["summary"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "exit_code", "message"),
+    [
+        (["--circuit-model=./old"], 0, "did not run, since no value or snapshot differs"),
+        (["--circuit-model=./new"], 1, "did not run, since the model has no baseline"),
+        (["--circuit-model=./old", "--snapshot-update"], 4, "neither an update nor a null run"),
+        ([*HELD, "--circuit-blame-runs=3"], 4, "a whole number from 9 up"),
+    ],
+)
+def test_it_says_why_it_does_not_run(project, flags, exit_code, message):
+    outcome = run(project, *flags, "--circuit-blame")
+    assert (outcome.exit, message in outcome.output) == (exit_code, True)
+
+
+def snapshot_of(outcome):
+    return outcome.claims["test_grid"]["attachments"][0]["data"]
+
+
+def test_a_snapshots_worst_cell_has_the_paired_interval_that_a_claim_on_it_has(project):
+    suite = project.path / "test_claims.py"
+    suite.write_text(suite.read_text().replace("range(6, 18)", "reversed(range(6, 18))"))
+    outcome = run(project, *HELD)
+    of_claim = outcome.claims["test_size[L2H1]"]["change"]["interval"]
+    assert snapshot_of(outcome)["worst_interval"] == pytest.approx(of_claim, abs=1e-5)
+    assert "so beyond noise)" in outcome.output
+
+
+@pytest.mark.parametrize("cause", ["other items", "an older snapshot"])
+def test_there_is_no_interval_without_the_same_items_on_record(project, cause):
+    suite, (file,) = project.path / "test_claims.py", project.path.glob("baselines/*/*/*/*.json")
+    if cause == "other items":
+        suite.write_text(suite.read_text().replace("range(6, 18)", "range(7, 19)"))
+    else:
+        file.write_text(json.dumps({"format": 1, "series": json.loads(file.read_text())["series"]}))
+    outcome = run(project, *HELD)
+    assert (outcome.verdicts["test_grid"], "worst_interval" in snapshot_of(outcome)) == (
+        "fails",
+        False,
+    )
+
+
+def test_the_page_says_where_each_claim_first_changes_verdict(project):
+    save(project.path / "middle", damage=0.95)
+    run(project, *(f"--circuit-model=./{name}" for name in ("old", "middle", "new")), "-k", "size")
+    for view in ("report.html", "summary.md"):
+        text = (project.path / "out" / view).read_text()
+        assert (text.count("at new: holds -"), "at middle" in text) == (1, False)

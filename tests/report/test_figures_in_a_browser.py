@@ -1,0 +1,179 @@
+"""Every kind of figure gives its values to the pointer and to a tap, and circuits can be read."""
+
+import random
+import re
+import time
+from itertools import product
+
+import pandas as pd
+import pytest
+from support.browser import opened
+
+from gps_metrics import Circuit, Measurement, load_pairs
+from gps_metrics.data.results.circuit_files import SearchRecord
+from gps_metrics.data.results.sample import Sample
+from gps_metrics.plugin import plots
+from gps_metrics.report.writing import write_views
+from gps_metrics.verdicts import record
+from gps_metrics.verdicts.figures import Blamed, Share, Snapshot
+
+PHONE = {"width": 390, "height": 844, "has_touch": True, "is_mobile": True}
+
+
+def weighted(weights, **more):
+    circuit = Circuit(weights, shape=(12, 12))
+    circuit._search = SearchRecord(weights=weights, **more)
+    return circuit
+
+
+FILLING = {f"L1H{head}->L2mlp_in": 0.001 for head in range(12)} | {"L2mlp->output": 0.01}
+WEIGHTS = {"embed->L5H5k": 0.1, "L5H5->L9H9q": 0.4, "L9H9->output": 0.6, "L10H7->output": -0.2}
+EDGES = weighted(WEIGHTS | FILLING, faithfulness_by_size={8: 0.5, 17: 0.93})
+FRESH = weighted({"embed->L5H5k": 0.1, "L5H5->L9H6q": 0.3, "L9H6->output": 0.5} | FILLING)
+# By the figure's file name: how one of its marks is described.
+MARKS = {
+    "curves": "verb, layer 1: 50% (on record: 45%)",
+    "grid": "L1H0: 30% (on record: 10%)",
+    "grid-change-from-the-baseline": "L1H0: 30% (on record: 10%)",
+    "bars": "second: 75%",
+    "dots": "b: 3 (row)",
+    "words": "head, ship: 70%",
+    "interaction": "x: 1.5",
+    "edges": "L5H5->L9H9q: weight 40%",
+    "edges-its-size": "17 edges: 93% on dev",
+    "nodes": "L3mlp: weight -10%",
+    "claim-what-each-part-s-old-weights-undo": "L7H4: 81% (95% CI 70% to 92%)",
+    "kept-lost-and-gained": "L9H9->output: weight 60%, lost",
+    "claim": "new: 2, holds",
+}
+
+
+def attachments():
+    def snapshot(title, series, baseline=None):
+        data = Snapshot(series=series, baseline=baseline, tolerance=0.1).model_dump()
+        return record.Attachment(title=title, kind="snapshot", data=data)
+
+    rows = [{"item": n, "f": f, "clean": f"w{n} {f}"} for n, f in product((1, 2), "xy")]
+    design = load_pairs(pd.DataFrame(rows), item="item", factors="f")
+    sample = Sample.of({pair.id: pair for pair in design}, ["clean"], False)
+    in_design = Measurement(dict(zip(sample.cells, (1, 5, 2, 7), strict=True)), _sample=sample)
+    return [
+        snapshot("curves", {"verb": [0, 0.5, 1]}, {"verb": [0, 0.45, 1]}),
+        snapshot("grid", {"L0": [0, 0.1], "L1": [0.3, 0]}, {"L0": [0, 0.1], "L1": [0.1, 0]}),
+        snapshot("bars", {"first": [0.7], "second": [0.75]}),
+        plots.dots("dots", {"row": Measurement({"a": 1, "b": 3})}, None),
+        plots.words("words", ["the", "ship"], {"head": [0.3, 0.7]}),
+        plots.interaction("interaction", in_design, []),
+        plots.circuit("edges", EDGES),
+        plots.circuit("nodes", weighted({"L9H9": 0.5, "L3mlp": -0.1})),
+    ]
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    shares = [Share(parts="L7H4", value=0.81, interval=(0.7, 0.92), is_culprit=True)]
+    shares += [Share(parts="layers 0-5", value=0.02, interval=None, is_culprit=False)]
+    facts = {"id": "claim", "title": "", "test": "", "kind": "finding", "verdict": "holds"}
+    facts["bound"] = record.Bound(op=">", value=0)
+    claims = [
+        record.ClaimRecord(**facts, model="old", value=1),
+        record.ClaimRecord(
+            **facts,
+            model="new",
+            value=2,
+            attachments=attachments(),
+            change=record.Change(verdict_was="holds", value_was=1),
+            blame=Blamed(summary="Old weights in L7H4 undo 81%", outcome="located", shares=shares),
+        ),
+    ]
+    kept = {"kept": record.KeptCircuit(recorded=EDGES._stored(), fresh=FRESH._stored())}
+    models = [
+        record.ModelRecord(name="old", source="old"),
+        record.ModelRecord(
+            name="new", source="new", dtype="float32", baseline="old", circuits=kept
+        ),
+    ]
+    made = {"stimuli": record.StimulusSet(), "seed": 0, "versions": {}, "seconds": 0}
+    provenance = record.Provenance(models=models, command="pytest", started="2026-01-01", **made)
+    run = record.Run(provenance=provenance, claims=claims)
+    return write_views(run, tmp_path_factory.mktemp("figures"))
+
+
+def figure_of(page, name):
+    return page.locator(f'figure[data-name="new-{name}"], figure[data-name="{name}"]')
+
+
+def centre_of(mark):
+    mark.evaluate("each => each.scrollIntoView({block: 'center', inline: 'center'})")
+    box = mark.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+@pytest.mark.parametrize("screen", [{}, PHONE], ids=["pointer", "tap"])
+def test_every_kind_of_figure_gives_its_values(browser, path, screen):
+    with opened(browser, path, **screen) as page:
+        assert page.locator("figure").count() == len(MARKS)
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        for name, description in MARKS.items():
+            figure = figure_of(page, name)
+            place = centre_of(figure.locator(f'[aria-label^="{description}"]'))
+            (page.touchscreen.tap if screen else page.mouse.move)(*place)
+            assert figure.locator("output").inner_text().startswith(description)
+
+
+def lit_edges(figure):
+    names = "all => all.map(each => each.getAttribute('aria-label').split(':')[0])"
+    return set(figure.locator("line[aria-label]:not(.dimmed)").evaluate_all(names))
+
+
+@pytest.mark.parametrize("screen", [{}, PHONE], ids=["click", "tap"])
+def test_a_chosen_node_lights_up_its_inputs_and_outputs(browser, path, screen):
+    with opened(browser, path, **screen) as page:
+        figure, press = (
+            figure_of(page, "edges"),
+            page.touchscreen.tap if screen else page.mouse.click,
+        )
+        press(*centre_of(figure.locator('text[aria-label^="L9H9:"]')))
+        assert figure.locator("output").inner_text() == "L9H9: 1 in, 1 out, weight 60%"
+        assert lit_edges(figure) == {"L5H5->L9H9q", "L9H9->output"}
+        press(*centre_of(figure.locator('text[aria-label^="L2mlp:"]')))
+        assert lit_edges(figure) == set(FILLING)
+        press(*centre_of(figure.locator('text[aria-label^="L1H1:"]')))
+        assert lit_edges(figure) == {"L1H1->L2mlp_in"}
+
+
+def test_the_keys_go_through_the_nodes_by_rank_as_the_table_does(browser, path):
+    with opened(browser, path) as page:
+        figure = figure_of(page, "edges")
+        assert figure.locator("svg").bounding_box()["width"] > 1000
+        figure.locator("svg").focus()
+        page.keyboard.press("ArrowDown")
+        assert lit_edges(figure) == {"embed->L5H5k", "L5H5->L9H9q"}
+        page.keyboard.press("Escape")
+        assert len(lit_edges(figure)) == len(EDGES)
+        table = page.locator("details.table", has_text="edges, its parts ranked")
+        ranked = table.locator("tbody td:first-child").all_text_contents()
+    assert ranked[:4] == ["L9H9", "L5H5", "L10H7", "embed"]
+
+
+def test_weights_show_as_thickness_and_their_sign_as_dashes():
+    lines = {
+        name: re.search(f'<line aria-label="{name.replace(">", "&gt;")}[^>]*', EDGES.plot().svg)[0]
+        for name in WEIGHTS
+    }
+    widths = {name: float(re.search(r'stroke-width="([\d.]+)', x)[1]) for name, x in lines.items()}
+    assert sorted(WEIGHTS, key=widths.get) == sorted(WEIGHTS, key=lambda name: abs(WEIGHTS[name]))
+    assert [name for name, line in lines.items() if '"5,3"' in line] == ["L10H7->output"]
+
+
+def test_of_thousands_of_edges_the_strongest_are_drawn_and_the_figure_says_so(tmp_path):
+    heads = [f"L{layer}H{head}" for layer in range(12) for head in range(12)]
+    names = [f"{source}->{target}v" for source in heads[:72] for target in heads[72:]][:5000]
+    draw = random.Random(0)
+    circuit = weighted({name: draw.uniform(-1, 1) for name in names})
+    started, plot = time.monotonic(), circuit.plot()
+    plot.save(tmp_path / "circuit.png")
+    assert time.monotonic() - started < 45
+    drawn = re.findall(r'<line aria-label="([^:]+)', plot.svg.replace("&gt;", ">"))
+    assert set(drawn) == set(map(str, list(circuit.weights)[:400]))
+    assert "Only 400 of the 5,000 edges are drawn: the strongest." in plot.svg
