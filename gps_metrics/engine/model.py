@@ -204,8 +204,13 @@ class Model:
 
     @property
     def edit_signatures(self) -> list[str]:
-        """What a run's record says of its edits, and of weights that it has borrowed."""
-        return [*map("#".join, self._borrowed), *(edit.signature for edit in self._edits)]
+        """What a run's record says of its edits."""
+        return [edit.signature for edit in self._edits]
+
+    @property
+    def weight_signatures(self) -> list[str]:
+        """The same, of the weights that it has from other versions."""
+        return list(map("#".join, self._borrowed))
 
     @property
     def label(self) -> str:

@@ -12,13 +12,18 @@ from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
 _WEIGHTS_AT_ONCE = 2**24
 
 
-def fingerprint_of(module: Any) -> str:
-    """A hash of each row's sum of bits. Integer sums are exact, and so the same on every device."""
+def fingerprint_of(module: Any, dtype: torch.dtype | None = None) -> str:
+    """A hash of each row's sum of bits. Integer sums are exact, and so the same on every device.
+
+    With another `dtype` than its own, it is the one that the module would have if loaded in that.
+    """
     digest = hashlib.sha256()
     # A quantiser's scales are saved, but need not be parameters.
     weights = module.state_dict().values() if first_quantised_part(module) else module.parameters()
     for weight in _plain_tensors(weights):
         rows = torch.atleast_2d(weight.detach()).flatten(1)
+        if dtype not in (None, module.dtype) and rows.is_floating_point():
+            rows = rows.to(dtype)
         integer = {1: torch.int8, 2: torch.int16}.get(rows.element_size(), torch.int32)
         for some in rows.split(max(1, _WEIGHTS_AT_ONCE // max(1, rows.shape[1]))):
             digest.update(some.contiguous().view(integer).sum(dim=1).cpu().numpy().tobytes())

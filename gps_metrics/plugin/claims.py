@@ -18,14 +18,6 @@ from gps_metrics.verdicts.record import Bound, ClaimRecord, Subject
 _APPROX: Any = type(pytest.approx(0.0))
 
 
-class HandedOver(pytest.skip.Exception):  # type: ignore[name-defined]
-    """It ends a test that is run again only for what it has `measured`."""
-
-    def __init__(self, measured: object) -> None:
-        super().__init__("measured")
-        self.measured = measured
-
-
 @dataclass
 class ClaimState:
     """What a test has stated so far. Its fixtures fill it in, and the plugin judges it."""
@@ -35,8 +27,10 @@ class ClaimState:
     is_stated: bool = False
     # The text of a snapshot that an update is to write.
     new_snapshot: str | None = None
-    # It runs for --circuit-blame, on other weights.
+    # It runs for --circuit-blame, only for what it has `measured`. Any comparison is then true, so
+    # that the test goes on to its end, and cleans up.
     is_rerun: bool = False
+    measured: Any = None
 
     @property
     def has_compared(self) -> bool:
@@ -81,7 +75,7 @@ class Claim:
             raise CircuitError('unit="share" does not turn a count into one. Claim count.share.')
         require_items(measured)
         if self._state.is_rerun:
-            raise HandedOver(measured)
+            self._state.measured = measured
         self._state.is_stated, record = True, self._record
         record.value = finite(measured.value if isinstance(measured, Count) else measured)
         record.estimated |= _is_estimated(measured)
@@ -221,6 +215,8 @@ class Claimed:
         return Claimed(self._state, of, self._measured)
 
     def _compare(self, op: Any, limit: Any) -> bool:
+        if self._state.is_rerun:
+            return True
         self._state.require_first_comparison()
         record, tolerance = self._state.record, None
         if isinstance(limit, _APPROX) and op in ("==", "!="):

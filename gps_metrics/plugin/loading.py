@@ -49,7 +49,7 @@ def load(settings: Settings, record: ModelRecord, device: str | None) -> Model:
         record.source, record.revision = model.source, model.revision
     for field in ("base", "dtype", "device", "engine", "bos"):
         setattr(record, field, getattr(model, field))
-    record.edits = model.edit_signatures
+    record.edits = [*model.weight_signatures, *model.edit_signatures]
     width = model.module.config.get_text_config().hidden_size
     record.shape = Shape(layers=model.n_layers, heads=model.n_heads, width=width)
     record.fingerprint = fingerprint_of(model.module) if settings.updating else None

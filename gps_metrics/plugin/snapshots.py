@@ -13,7 +13,7 @@ from syrupy.data import SnapshotCollections
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.plugin.claims import Claim, ClaimState, HandedOver
+from gps_metrics.plugin.claims import Claim, ClaimState
 from gps_metrics.report.wording.drift import departures
 from gps_metrics.verdicts.baselines.cell_items import SeriesItems, interval_of_change, items_of
 from gps_metrics.verdicts.baselines.files import snapshot_text
@@ -48,7 +48,8 @@ class Expected:
         self.state.require_first_comparison()
         series, rows = _read(data)
         if self.state.is_rerun:
-            raise HandedOver(rows)
+            self.state.measured = rows
+            return True
         values = [value for row in rows.values() for value in row]
         units = {getattr(value, "unit", "share") for value in values}  # plain numbers are shares
         unit = units.pop() if len(units) == 1 else "number"

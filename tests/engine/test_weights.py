@@ -185,7 +185,7 @@ def test_hybrids_of_other_parts_have_other_signatures():
     new, old = versions("llama")
     many = ["embed", "L0H0", "L0H2", "L0mlp", "L1H0", "L1H2", "L1mlp"]
     one, other = (new.with_weights(old, [*many, last]) for last in ("output", "L0H3"))
-    assert one.edit_signatures != other.edit_signatures
+    assert one.weight_signatures != other.weight_signatures
 
 
 @pytest.mark.parametrize("cards", ["cuda:0", "cuda:0,cuda:1"])
@@ -226,14 +226,44 @@ def test_bad_input_names_the_cause(other, parts, message):
         new.with_weights(old, parts)
 
 
-def test_another_vocabulary_or_a_replaced_forward_is_refused():
+def test_another_vocabulary_or_a_hook_is_refused():
     new = load_model(tiny_module("llama"), word_tokenizer())
     with pytest.raises(CircuitError, match=r"another tokenizer .* 'more'"):
         new.with_weights(load_model(new.module, word_tokenizer(more_tokens=["more"])), "L0mlp")
     mlp = new.module.model.layers[0].mlp
     mlp.forward = lambda x, forward=mlp.forward: 2 * forward(x)
-    with pytest.raises(CircuitError, match=r"layers\.0\.mlp has a forward method of yours"):
+    with pytest.raises(CircuitError, match=r"layers\.0\.mlp has a hook or a forward method"):
         new.with_weights(new, "L0mlp")
+    del mlp.forward
+    mlp.register_forward_hook(lambda part, _, output: output * {mlp: 2}.get(part, 1))
+    with pytest.raises(CircuitError, match=r"layers\.0\.mlp has a hook"):
+        new.with_weights(new, "L0mlp")
+
+
+def test_converting_a_hybrid_leaves_both_versions_as_they_are():
+    new, old = versions("llama")
+    new.with_weights(old, "L0mlp").module.to(torch.bfloat16)
+    weights = [*new.module.parameters(), *old.module.parameters(), *new.module.buffers()]
+    assert {weight.dtype for weight in weights} == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    ("family", "of_the_layer"), [("falcon_h1", ["mamba"]), ("gemma3n_text", ["laurel", "altup"])]
+)
+def test_what_runs_beside_attention_is_the_layers_alone(family, of_the_layer):
+    new, old = versions(family)
+    halves, layer = (
+        borrowed(new.with_weights(old, p), new) for p in (["L1attn", "L1mlp"], "L1resid")
+    )
+    for word in of_the_layer:
+        assert [any(word in name for name in names) for names in (halves, layer)] == [False, True]
+
+
+@pytest.mark.parametrize("family", ["nemotron_h", "recurrent_gemma", "qwen3_next"])
+def test_an_mlp_in_a_layer_without_heads_has_its_norm(family):
+    new, old = versions(family)
+    mlp = next(each for each in new.mlps if Head(each.layer, 0) not in new.heads)
+    assert sum("norm" in name for name in borrowed(new.with_weights(old, mlp), new)) == 1
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "mixtral"])

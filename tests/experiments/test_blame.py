@@ -59,7 +59,7 @@ def test_a_share_is_what_that_hybrid_undoes_exactly():
     assert set(found) == {MlpOut(2), MlpOut(5)}
     assert found["L2mlp"].value == pytest.approx(by_hand.value, abs=1e-4)
     assert found["L2mlp"].interval == pytest.approx(by_hand.interval, abs=1e-4)
-    assert (found.change.value, found.evaluations) == (pytest.approx((now - was).value), 5)
+    assert (found.change.value, found.evaluations) == (pytest.approx((now - was).value), 6)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_a_share_is_what_that_hybrid_undoes_exactly():
 def test_the_smallest_part_that_has_the_cause_is_named_though_all_differ(name, rows, culprits):
     found = blame(changed(""), OLD, lambda model: worth(5 * is_old(model, name, rows)))
     assert (found.outcome, found.culprits, found.together.value) == ("located", culprits, 1)
-    assert found.evaluations <= 20
+    assert found.evaluations <= 21
     assert "undo 100% of this change" in str(found)
     assert sum(share.value for share in found.values()) == 1
 
@@ -138,10 +138,25 @@ def test_it_keeps_to_its_evaluations_and_says_where_a_hybrid_is_inconclusive():
             raise Inconclusive("no gap")
         return worth(5 * is_old(model, "5.mlp.up_proj"))
 
-    found = blame(changed(""), OLD, measure, evaluations=12)
-    assert len(calls) == found.evaluations <= 12
+    found = blame(changed(""), OLD, measure, evaluations=13)
+    assert len(calls) == found.evaluations <= 13
     assert found.culprits == [ResidPost(5)]
     assert "in layers 0-3, the measure is inconclusive" in str(found)
+
+
+def test_a_hybrid_as_the_new_version_differs_in_nothing_but_weights():
+    new = OLD.with_weights(changed(""), "L1mlp")
+    found = blame(new, OLD, lambda model: worth(is_old(model, "1.mlp.up_proj")))
+    assert str(found) == "Old weights in L1mlp undo 100% of this change."
+
+
+def test_a_measure_that_changes_the_shared_weights_is_refused():
+    def measure(model):
+        norm = model.module.model.norm.weight.data.mul_(0.9)
+        return worth(float(norm[0]) + is_old(model, "1.mlp.up_proj"))
+
+    with pytest.raises(CircuitError, match=r"at first and .* at the end"):
+        blame(changed("mlp"), changed(), measure)
 
 
 def test_a_count_and_a_plain_number_serve():

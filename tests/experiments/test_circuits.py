@@ -268,7 +268,7 @@ def test_only_stable_edges_are_reported_as_lost_and_by_node():
     assert recorded.stability.by_item == {"search 1": 1, "search 2": 8 / 9}
     change = CircuitChange(recorded, fresh)
     assert (change.lost, change.gained) == (Circuit(of_head), Circuit(["L0mlp->output"]))
-    assert "loses 6 of the 8 stable edges" in str(change)
+    assert "loses 6 of the 8 stable edges (L1H1 lost all 6 of its stable edges," in str(change)
 
 
 def test_random_circuits_have_its_shape(model):

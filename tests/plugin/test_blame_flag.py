@@ -85,22 +85,59 @@ def test_it_also_runs_after_the_first_failure_and_on_a_worker(project, flag):
     assert outcome.claims["test_size[L2H1]"]["blame"]["outcome"] == "located"
 
 
-@pytest.mark.parametrize("fault", ["overwritten", "other weights", "cached for good", "gone"])
-def test_a_change_that_the_old_weights_do_not_give_names_no_culprit(project, fault):
-    if fault == "cached for good":
-        suite = project.path / "test_claims.py"
-        text = suite.read_text().replace(
-            "    return measure", "    return KEPT.setdefault(0, measure)"
-        )
-        suite.write_text(text + "\nKEPT = {}\n")
-    elif fault == "gone":
+def test_results_that_outlive_the_fixtures_name_no_culprit(project):
+    suite = project.path / "test_claims.py"
+    text = suite.read_text().replace("    return measure", "    return KEPT.setdefault(0, measure)")
+    suite.write_text(text + "\nKEPT = {}\n")
+    blamed = run(project, *HELD, "--circuit-blame").claims["test_size[L2H1]"]["blame"]
+    assert (blamed["outcome"], blamed["shares"]) == (None, [])
+    assert "No culprit is named" in blamed["summary"]
+
+
+SKIPS = """
+import pytest
+
+def pytest_circuit_load_model(device):
+    if device == "cpu":
+        pytest.skip("it needs a GPU")
+"""
+
+
+@pytest.mark.parametrize("fault", ["no longer those of the baseline", "no such folder", "a GPU"])
+def test_old_weights_that_cannot_be_had_leave_the_run_as_it_is(project, fault):
+    if fault == "a GPU":
+        project.makeconftest(SKIPS)
+    elif fault == "no such folder":
         shutil.rmtree(project.path / "old")
     else:
-        save(project.path / "old", damage=0.05 if fault == "overwritten" else 3)
+        save(project.path / "old", damage=1)
     outcome = run(project, *HELD, "--circuit-blame")
-    blamed = outcome.claims["test_size[L2H1]"]["blame"]
-    assert (outcome.exit, blamed["outcome"], blamed["shares"]) == (1, None, [])
-    assert ("no such folder" if fault == "gone" else "No culprit is named") in blamed["summary"]
+    assert re.search(f"note: --circuit-blame stopped.*{fault}", outcome.output)
+    assert (outcome.exit, "Old weights" in outcome.output) == (1, False)
+
+
+@pytest.mark.filterwarnings("ignore:.*bfloat16 can change")
+def test_a_baseline_in_another_dtype_is_known_by_its_weights(project):
+    run(project, "--circuit-model=./old", "--snapshot-update", "--circuit-dtype=bfloat16")
+    assert "Old weights in L2H1 undo" in run(project, *HELD, "--circuit-blame").output
+
+
+CLEANS_UP = """
+def test_halved(circuit_model, size_of, claim):
+    weight = circuit_model.module.model.layers[2].input_layernorm.weight.data.mul_(0.5)
+    assert claim(size_of("L2H1")) >= 0.001
+    weight.mul_(2)
+"""
+
+
+def test_a_test_goes_on_after_its_claim_and_so_cleans_up(project):
+    only = ("-k", "halved")
+    run(project, "--circuit-model=./old", "--snapshot-update", *only, source=SUITE + CLEANS_UP)
+    outcome = run(project, *HELD, "--circuit-blame", *only)
+    assert (outcome.exit, "test_halved: Old weights in L2H1 undo 100%" in outcome.output) == (
+        0,
+        True,
+    )
 
 
 @pytest.mark.parametrize(
@@ -109,7 +146,7 @@ def test_a_change_that_the_old_weights_do_not_give_names_no_culprit(project, fau
         (["--circuit-model=./old"], 0, "did not run, since no value or snapshot differs"),
         (["--circuit-model=./new"], 1, "did not run, since the model has no baseline"),
         (["--circuit-model=./old", "--snapshot-update"], 4, "neither an update nor a null run"),
-        ([*HELD, "--circuit-blame-runs=3"], 4, "a whole number from 9 up"),
+        ([*HELD, "--circuit-blame-runs=3"], 4, "a whole number from 10 up"),
     ],
 )
 def test_it_says_why_it_does_not_run(project, flags, exit_code, message):

@@ -17,8 +17,8 @@ WeightPart = Site | str
 _KINDS = Embed | ResidPost | AttnOut | MlpOut | Head
 Outcome = Literal["located", "spread", "not additive", "unchanged"]
 MOST_EVALUATIONS = 48
-# Both versions, all the old weights, the largest groups, and the culprits together.
-FEWEST_EVALUATIONS = 9
+# Both versions, all the old weights, five groups, the culprits together, and the new one again.
+FEWEST_EVALUATIONS = 10
 _MOST_NAMED = 6
 
 

@@ -28,10 +28,10 @@ class CircuitChange:
         losses = f"loses {len(self.lost)} of the {len(_sure_of(recorded))} {kind}"
         gains = f"gains {len(self.gained)}" + " stable" * _has_repeats(fresh)
         caveat = ", some perhaps by chance, which find_circuit(repeats=) would tell"
+        is_by_chance = any(each.weights and not _has_repeats(each) for each in (recorded, fresh))
         return (
-            f"{losses}{_by_node('lost', self.lost, _sure_of(recorded))},"
-            f" and {gains}{_by_node('gained', self.gained, _sure_of(fresh))}"
-            f"{caveat * (bool(recorded.weights) and not _has_repeats(recorded))}"
+            f"{losses}{_by_node('lost', self.lost, recorded)},"
+            f" and {gains}{_by_node('gained', self.gained, fresh)}{caveat * is_by_chance}"
         )
 
 
@@ -48,11 +48,13 @@ def _by_node(verb: str, changed: Circuit, among: Circuit) -> str:
     if len(changed) <= _MOST_NAMED or not changed.edges:
         phrases = list(map(str, changed))
     else:
-        n_changed, n_in_all = _count_ends(changed), _count_ends(among)
+        n_changed, n_in_all = _count_ends(changed), _count_ends(_sure_of(among))
+        edge = "stable edge" if _has_repeats(among) else "edge"
         # Both how many edges it lost, and how much of its own that is.
         worst_first = sorted(n_changed, key=lambda node: -(n_changed[node] ** 2) / n_in_all[node])
         phrases = [
-            f"{node} {verb} {_so_many(n_changed[node], n_in_all[node])}" for node in worst_first
+            f"{node} {verb} {_so_many(n_changed[node], n_in_all[node], edge)}"
+            for node in worst_first
         ]
     if len(phrases) > _MOST_NAMED:
         phrases[_MOST_NAMED:] = [f"and {len(phrases) - _MOST_NAMED} more nodes"]
@@ -64,7 +66,7 @@ def _count_ends(parts: Iterable[Part]) -> Counter[Site]:
     return Counter(end for end in ends if isinstance(end, Site))
 
 
-def _so_many(some: int, in_all: int) -> str:
+def _so_many(some: int, in_all: int, edge: str) -> str:
     if in_all == 1:
-        return "its one edge"
-    return f"all {some} of its edges" if some == in_all else f"{some} of its {in_all} edges"
+        return f"its one {edge}"
+    return f"all {some} of its {edge}s" if some == in_all else f"{some} of its {in_all} {edge}s"

@@ -45,14 +45,9 @@ def hybrid_of(module: Any, other: nn.Module, selection: Selection) -> Any:
 
 
 def _sharing_weights(module: nn.Module) -> Any:
-    """A copy with the very same tensors and hooks, of which the user's may note what they see."""
-    hooks = (
-        hook
-        for part in module.modules()
-        for hook in (*part._forward_hooks.values(), *part._forward_pre_hooks.values())
-    )
-    shared = [*module.parameters(), *module.buffers(), *hooks]
-    return copy.deepcopy(module, memo={id(each): each for each in shared})
+    """A copy whose weights use the same memory, until it is moved or converted."""
+    weights = {id(each): nn.Parameter(each.detach(), False) for each in module.parameters()}
+    return copy.deepcopy(module, memo=weights | {id(each): each for each in module.buffers()})
 
 
 def _fit_their_devices(weights: dict[str, Tensor]) -> bool:

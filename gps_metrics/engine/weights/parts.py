@@ -1,6 +1,6 @@
 """Which weights are whose: the embedding's, a layer's, its attention's, a head's, the output's.
 
-A norm or any other module belongs to the part that it runs with, so no names are needed.
+A norm belongs to the part that it runs with, so its name is not needed.
 """
 
 from collections import defaultdict
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from gps_metrics.data.results.circuit_parts import OUTPUT
 from gps_metrics.data.sites import AttnOut, Embed, Head, MlpOut, ResidPost, Site
-from gps_metrics.engine.anatomy.architecture import Block, early_norm_of_mlp
+from gps_metrics.engine.anatomy.architecture import Block, early_norm_of_mlp, is_norm
 from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.request import Prompt, Unsupported
 from gps_metrics.engine.weights.heads import HeadUse, uses_by_layer
@@ -111,22 +111,30 @@ class WeightParts:
         start = next(self._starts[each] for each in outward if each in self._starts)
         for layer, block in enumerate(self._blocks):
             if block.layer in outward:
-                return [ResidPost(layer), *self._half_of(layer, start)]
+                return [ResidPost(layer), *self._half_of(layer, outward, start)]
         last_end = max(self._ends.get(block.layer, 0) for block in self._blocks)
         return [OUTPUT if start > last_end else Embed()]
 
-    def _half_of(self, layer: int, start: int) -> list[Site]:
-        """Attention or the MLP, for a module of that layer that starts then. It may be neither."""
+    def _half_of(self, layer: int, outward: list[nn.Module], start: int) -> list[Site]:
+        """Attention or the MLP, for a module that starts then. A second mixer is in neither."""
         block = self._blocks[layer]
-        if start == self._starts.get(block.layer):
-            return []
-        if start == self._starts.get(early_norm_of_mlp(block)):
+        if early_norm_of_mlp(block) in outward:
             return [MlpOut(layer)]
-        if block.attention_end in self._ends:
-            is_attention = start < self._ends[block.attention_end]
-            return [AttnOut(layer) if is_attention else MlpOut(layer)]
-        mlp_start = self._starts.get(block.norm_before_mlp or block.mlp)
-        return [MlpOut(layer)] if mlp_start is not None and start >= mlp_start else []
+        attention_end = self._ends.get(block.attention_end)
+        if attention_end is not None and start < attention_end:
+            is_its_norm = is_norm(outward[0]) and block.attention in set(outward[1].modules())
+            return [AttnOut(layer)] if is_its_norm or block.attention in outward else []
+        if block.mlp_end not in self._ends:
+            return []
+        after = attention_end or self._before_norm_of_mlp(block)
+        return [MlpOut(layer)] if after < start < self._ends[block.mlp_end] else []
+
+    def _before_norm_of_mlp(self, block: Block) -> int:
+        """In a layer without heads: the moment before the last norm that precedes its MLP."""
+        mlp_start = self._starts[block.mlp or block.mlp_end]
+        norms = filter(is_norm, block.layer.children())
+        starts = [self._starts.get(norm, mlp_start) for norm in norms]
+        return max((each for each in starts if each < mlp_start), default=mlp_start) - 1
 
     def _modules_around(self, name: str) -> Iterator[nn.Module]:
         """From the one that has that weight, out to the whole model."""

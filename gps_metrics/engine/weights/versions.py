@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
-from gps_metrics.engine.anatomy.user_hooks import has_own_forward
+from gps_metrics.engine.anatomy.user_hooks import hooks_in
 from gps_metrics.engine.weights.parts import Selection, slots_of, stored_in
 
 # Entries of a config on which no measurement depends.
@@ -36,10 +36,11 @@ def require_two_versions(model: Version, other: Version) -> None:
                 f"{each.source}: {part} is quantised, so its weights cannot be mixed with others."
                 " Save it dequantised, and use that copy."
             )
-    if replaced := [path for path, part in model.module.named_modules() if has_own_forward(part)]:
+    if attached := list(hooks_in(model.module)):
         raise CircuitError(
-            f"{model.source}: {replaced[0] or 'it'} has a forward method of yours, which would"
-            " go on using the original's weights. Make that change with a hook, or with with_edits."
+            f"{model.source}: {attached[0] or 'it'} has a hook or a forward method of yours, which"
+            " may depend on that very module. Attach it to the mixed model's module afterwards, or"
+            " use with_edits."
         )
     ours, theirs = _shapes(model), _shapes(other)
     for name in ours | theirs:

@@ -72,8 +72,9 @@ def blame(
         if root is None:
             why = "No weight differs, so the change is not in the weights, and no culprit is named."
             return Blame({}, "not additive", why + aside, change, hybrids.count)
-        _narrow(root, hybrids, evaluations - 1)
+        _narrow(root, hybrids, evaluations - 2)  # which leaves one for each of the next steps
         outcome, summary, groups, leading, together = reading_of(root, hybrids.share)
+        hybrids.require_repeatable()
     if hybrids.inconclusive:
         aside += f" With old weights in {hybrids.inconclusive[0]}, the measure is inconclusive."
     shares = {_key_of(group): group.share for group in groups if group.share}
@@ -106,6 +107,16 @@ class _Hybrids:
             return None
         method = f"the share of the change that old weights in {parts_in_words(parts)} undo"
         return undone.share_of(self._change).named(method)
+
+    def require_repeatable(self) -> None:
+        """Hybrids share their weights, so what a measure does to one would add up in all."""
+        again = self.of_model(self._new)
+        if abs(again.value - self.now.value) > NOTABLE * abs(self._change.value):
+            raise CircuitError(
+                f"{self._new.label} measured {self.now:.3g} at first and {again:.3g} at the end, so"
+                " its shares mean nothing. Seed what is random in the measure, and have it leave"
+                " the weights as it finds them."
+            )
 
     def of_parts(self, parts: Sequence[WeightPart]) -> Measurement:
         if (key := frozenset(parts)) not in self._measured:

@@ -8,13 +8,15 @@ from functools import partial
 from typing import Any
 
 import pytest
+import torch
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
 from gps_metrics.data.results.blame import Blame
 from gps_metrics.engine.model import Model
 from gps_metrics.experiments.blame.bisection import blame
+from gps_metrics.loading.fingerprint import fingerprint_of
 from gps_metrics.plugin import loading
-from gps_metrics.plugin.blame.reruns import Reruns, measured_in
+from gps_metrics.plugin.blame.reruns import Reruns
 from gps_metrics.plugin.options import Settings
 from gps_metrics.report.wording import numbers
 from gps_metrics.report.wording.blame import Suspect
@@ -33,18 +35,27 @@ def explanations(
     loading.free_previous_model(next(iter(tests)).session.items)
     with loading.device_for(settings) as device:
         new = loading.load(settings, settings.as_asked(record.name), device)
-        evaluations = _Evaluations(reruns, new, _old_version(settings, record))
+        evaluations = _Evaluations(reruns, new, _old_version(settings, record, new))
         for number, suspect in enumerate(tests.values()):
             yield suspect, evaluations.explain(suspect, list(tests)[number:], settings.blame_runs)
 
 
-def _old_version(settings: Settings, record: ModelRecord) -> Model | str:
+def _old_version(settings: Settings, record: ModelRecord, new: Model) -> Model | str:
     origin = record.baseline_origin
     assert origin, "only a claim that has a baseline is a suspect"
     source = f"{origin.source}@{origin.revision}" if origin.revision else origin.source
     by_hook = settings.config.hook.pytest_circuit_load_model(
         config=settings.config, name=record.baseline, source=source, dtype=None, device="cpu"
     )
+    old = new.other_version(by_hook or source)
+    # A revision cannot change, and an adapter's merged weights depend on the device.
+    if origin.fingerprint and not (origin.revision or origin.base):
+        dtype = getattr(torch, origin.dtype or old.dtype)
+        if fingerprint_of(old.module, dtype) != origin.fingerprint:
+            raise CircuitError(
+                f"{source}: its weights are no longer those of the baseline. Put those back there,"
+                " and keep each version in a folder of its own."
+            )
     return by_hook or source
 
 
@@ -53,7 +64,7 @@ class _Evaluations:
 
     def __init__(self, reruns: Reruns, new: Model, old: Model | str) -> None:
         self._reruns, self._new, self._old = reruns, new, old
-        self._endings: dict[object, dict[pytest.Item, BaseException]] = {}
+        self._unused: dict[object, dict[pytest.Item, Any]] = {}  # results, by the model
 
     def explain(self, suspect: Suspect, tests: Sequence[pytest.Item], most_runs: int) -> Blamed:
         """For the first of the tests."""
@@ -73,10 +84,12 @@ class _Evaluations:
         )
 
     def _measure(self, suspect: Suspect, tests: Sequence[pytest.Item], model: Model) -> Any:
-        key = model is self._old, *model.edit_signatures
-        if key not in self._endings:
-            self._endings[key] = self._reruns.endings_on(model, tests)
-        measured, cell = measured_in(self._endings[key][tests[0]]), suspect.cell
+        key = model is self._old, *model.weight_signatures
+        if tests[0] not in self._unused.get(key, ()):
+            self._unused[key] = self._reruns.results_on(model, tests)
+        measured, cell = self._unused[key].pop(tests[0]), suspect.cell
+        if isinstance(measured, Exception):
+            raise measured
         if cell and len(measured.get(cell.series, ())) <= cell.place:
             raise Inconclusive(f"The snapshot has no {suspect.subject}.")
         return measured[cell.series][cell.place] if cell else measured
@@ -91,7 +104,7 @@ class _Evaluations:
         source = self._old if isinstance(self._old, str) else self._old.source
         return (
             f"No culprit is named: it is {numbers.distance(in_run, unit)} from the baseline, and"
-            f" the weights at {source} make it differ by {numbers.distance(again, unit)}. Those may"
-            " no longer be the baseline's. Or else the test, the config, the tokenizer or the dtype"
-            " has changed, or the suite keeps results outside its fixtures."
+            f" the weights at {source} make it differ by {numbers.distance(again, unit)}. So the"
+            " test, the config, the tokenizer or the dtype has changed too, or the suite keeps"
+            " results outside its fixtures."
         )

@@ -17,6 +17,7 @@ from gps_metrics.verdicts.figures import Blamed
 from gps_metrics.verdicts.record import ModelRecord
 
 _WORKER_OUTPUT = "circuit_blame"
+_ANY_FAULT = (Exception, pytest.skip.Exception, pytest.fail.Exception)
 
 
 class Findings(BaseModel):
@@ -65,7 +66,7 @@ class Blamer:
         for model in {each.model.name: each.model for each in results if each.model}.values():
             try:
                 self._blame(session, model)
-            except Exception as error:  # it must not cost the run its verdicts
+            except _ANY_FAULT as error:  # it must not cost the run its verdicts
                 fact = error if isinstance(error, CircuitError) else repr(error)
                 self.findings.notes[model.name] = f"--circuit-blame stopped. {fact}"
         to_controller = getattr(session.config, "workeroutput", {})
