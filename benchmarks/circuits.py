@@ -1,6 +1,7 @@
 """Find 200 edges of GPT-2 for two tasks on dev, and measure them on holdout.
 
 python -m benchmarks.circuits --auto-circuit=PYTHON
+python -m benchmarks.circuits --task=ioi --faithfulness=0.9    # or --repeats=3
 """
 
 import argparse
@@ -78,11 +79,22 @@ def with_auto_circuit(model: Model, task: Task, python: str) -> tuple[float, Cir
 
 def contenders(model: Model, task: Task, options: Any) -> Iterator[tuple[str, float, Circuit]]:
     search = partial(find_circuit, model, task.dev, edges=EDGES, metric=task.metric)
-    if not options.peer_only:
+    if options.faithfulness:
+        yield "its own size", *timed(partial(search, edges=None, faithfulness=options.faithfulness))
+    elif options.repeats:
+        yield "with repeats", *timed(partial(search, repeats=options.repeats))
+    elif not options.peer_only:
         yield "find_circuit", *timed(search)
         yield "its gradients alone", *timed(partial(search, steps=0))
     if options.auto_circuit:
         yield "auto-circuit", *with_auto_circuit(model, task, options.auto_circuit)
+
+
+def how_faithful(model: Model, pairs: list[Pair], circuit: Circuit, metric: Any = None) -> str:
+    kept = faithfulness(model, pairs, keep=circuit, floor="empty", metric=metric)
+    error = faithfulness_error(model, pairs, circuit, metric=metric)
+    low, high = kept.interval or (0, 0)
+    return f"faithfulness {kept:.1%} ({low:.1%} to {high:.1%}), error per item {error:.2f}"
 
 
 def main() -> None:
@@ -90,25 +102,23 @@ def main() -> None:
     parser.add_argument("--auto-circuit", metavar="PYTHON", help="a Python that has it installed")
     parser.add_argument("--task", choices=["ioi", "greater_than"], help="default: both")
     parser.add_argument("--peer-only", action="store_true", help="leave out find_circuit")
+    parser.add_argument("--faithfulness", type=float, help="have the size chosen to keep so much")
+    parser.add_argument("--repeats", type=int, help="measure the circuit's stability")
     parser.add_argument("--out", type=Path, default=Path("reports/speed"), help="for the circuits")
     options = parser.parse_args()
     model = load_model("openai-community/gpt2", dtype="float32", device="cpu")
     for name, task in tasks(model).items():
         if options.task not in (None, name):
             continue
-        print(f"{name}: {EDGES} edges of {model.source}, {N_DEV} dev and {N_HOLDOUT} holdout pairs")
+        print(f"{name}: {model.source}, {N_DEV} dev and {N_HOLDOUT} holdout pairs")
         for contender, seconds, circuit in contenders(model, task, options):
             circuit.save(options.out / f"{name}-{contender.replace(' ', '-')}.json")
-            kept = faithfulness(
-                model, task.holdout, keep=circuit, floor="empty", metric=task.metric
-            )
-            error = faithfulness_error(model, task.holdout, circuit, metric=task.metric)
-            low, high = kept.interval or (0, 0)
-            print(
-                f"  {contender:<21}{seconds:5.0f} s   faithfulness {kept:.1%} ({low:.1%} to "
-                f"{high:.1%})   error per item {error:.2f}",
-                flush=True,
-            )
+            kept = how_faithful(model, task.holdout, circuit, task.metric)
+            print(f"  {contender:<21}{len(circuit)} edges {seconds:5.0f} s   {kept}", flush=True)
+            for size, on_dev in circuit.faithfulness_by_size.items():
+                print(f"    {size} edges keep {on_dev:.1%} on dev")
+            if contender == "with repeats":
+                print(f"    {len(circuit.stable)} are stable: {circuit.stability}")
 
 
 if __name__ == "__main__":

@@ -10,9 +10,10 @@ import json
 from functools import partial
 from pathlib import Path
 
+from benchmarks.circuits import how_faithful
 from benchmarks.meters import peak_resident, timed
 from benchmarks.workloads import FIXTURES, STUDY_MODEL
-from gps_metrics import Pair, faithfulness, faithfulness_error, find_circuit, load_model, parse_site
+from gps_metrics import Pair, find_circuit, load_model, parse_site
 from gps_metrics.garden_path.prompts import Prompts
 from gps_metrics.garden_path.stimuli import load_stimuli
 
@@ -42,13 +43,7 @@ def main() -> None:
     print(f"{len(circuit)} edges of {model.source}, {model.dtype}: {len(circuit.nodes)} nodes")
     print(f"  {seconds:.0f} s, and a peak of {peak_resident() / 1e9:.1f} GB", flush=True)
     for split, pairs in samples.items():
-        kept = faithfulness(model, pairs, keep=circuit, floor="empty")
-        error = faithfulness_error(model, pairs, circuit)
-        low, high = kept.interval or (0, 0)
-        print(
-            f"  {len(pairs)} {split} pairs: faithfulness {kept:.1%} ({low:.1%} to {high:.1%}),"
-            f" error per item {error:.2f}"
-        )
+        print(f"  {len(pairs)} {split} pairs: {how_faithful(model, pairs, circuit)}")
     for head in (parse_site(each["site"]) for each in choices["heads"]):
         n_edges = sum(edge.source == head for edge in circuit.edges)
         print(f"  {head}, of the study's top heads, is the source of {n_edges} edges")

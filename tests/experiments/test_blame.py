@@ -102,6 +102,17 @@ def test_shares_that_do_not_add_up_name_no_culprit(combine, total):
     assert "layers 4-7 undo 100%" in str(found)
 
 
+@pytest.mark.parametrize("alone", [0.3, 0.7], ids=["in series", "backups"])
+def test_two_parts_that_interact_somewhat_are_both_named(alone):
+    def measure(model):
+        n_old = sum(is_old(model, f"{n}.mlp.up_proj") for n in (4, 7))
+        return worth(5 * [0, alone, 1][n_old])
+
+    found = blame(changed(""), OLD, measure)
+    assert (set(found.culprits), found.together.value) == ({MlpOut(4), MlpOut(7)}, 1)
+    assert f"Each alone: L4mlp {alone:.0%}, L7mlp {alone:.0%}." in str(found)
+
+
 @pytest.mark.parametrize(
     "change", [[0.01] * 8, [3, -2, 4, -3, 1, -1, 2, -1]], ids=["tiny", "both signs"]
 )

@@ -9,10 +9,11 @@ from gps_metrics.experiments.blame.tree import Group
 
 # Shares of the change: the least that is looked into, and the least that a culprit undoes.
 NOTABLE, _CULPABLE = 0.05, 0.1
-# Up to so many culprits must undo this much together. Shares add up if they miss by under the rest.
+# Up to so many culprits must undo this much together.
 _MOST_CULPRITS, _MOST = 3, 2 / 3
-_SLACK = 1 - _MOST
-# Of a change that is spread out, groups are gathered until their shares come to this.
+# Shares add up if they miss by less. Two heads of GPT-2 that back each other up come to 133%.
+_SLACK = 0.5
+# Parts are gathered until their shares come to this, and so undo over half together.
 _OVER_HALF = 0.6
 ShareOf = Callable[[Sequence[WeightPart]], Measurement | None]
 
@@ -29,14 +30,14 @@ class Reading(NamedTuple):
 
 def reading_of(root: Group, share_of: ShareOf) -> Reading:
     """It calls `share_of` once at most, for parts that it has found one by one."""
-    if not _adds_up(root.value, 1):
+    if abs(root.value - 1) > 1 - _MOST:
         summary = (
             f"All the old weights together undo {_percent(root.share)} of this change, so it is not"
             " in the weights alone, and no culprit is named."
         )
         return Reading("not additive", summary, _finest(root))
     culprits = sorted(_culprits(root), key=lambda group: -group.value)
-    is_few = len(culprits) <= _MOST_CULPRITS and _total(culprits) >= _MOST
+    is_few = len(culprits) <= _MOST_CULPRITS and _total(culprits) > 0.5
     groups = sorted(_finest(root, whole=culprits if is_few else ()), key=lambda group: -group.value)
     if not _adds_up(_total(groups), root.value):
         return _not_additive(root, groups, f"come to {_total(groups):z.0%}")
@@ -50,15 +51,13 @@ def reading_of(root: Group, share_of: ShareOf) -> Reading:
         )
         return _not_additive(root, groups, f"{fact} {_percent(together)}")
     undone = f"undo {_percent(together)} of this change{_interval(together)}"
-    if not is_few:
-        summary = (
-            f"The change is spread out: no few parts undo two thirds of it. It takes old weights in"
-            f" {parts_in_words(parts)} to {undone}."
-        )
+    if not is_few or together.value < _MOST:
+        summary = f"The change is spread out. It takes old weights in {parts_in_words(parts)} to {undone}."
         return Reading("spread", summary, groups, parts, together)
     each = ", ".join(f"{parts_in_words(g.parts)} {_percent(g.share)}" for g in leading)
-    summary = f"Old weights in {parts_in_words(parts)} {undone}" + f": {each}" * (len(leading) > 1)
-    return Reading("located", f"{summary}.{_runner_up(groups, leading)}", groups, parts, together)
+    alone = f" Each alone: {each}." if len(leading) > 1 else ""
+    summary = f"Old weights in {parts_in_words(parts)} {undone}.{alone}"
+    return Reading("located", summary + _runner_up(groups, leading), groups, parts, together)
 
 
 def is_clear(group: Group, least: float) -> bool:
@@ -72,7 +71,7 @@ def _culprits(group: Group) -> list[Group]:
     if not (is_clear(group, _CULPABLE) and group.value > 0):
         return []
     inside = [each for child in group.measured_children for each in _culprits(child)]
-    is_explained = len(inside) <= _MOST_CULPRITS and _total(inside) >= _MOST * group.value
+    is_explained = len(inside) <= _MOST_CULPRITS and _total(inside) > group.value / 2
     return [group] if group.is_a_unit and not (is_explained and _is_additive(group)) else inside
 
 

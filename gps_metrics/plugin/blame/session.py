@@ -41,7 +41,7 @@ class Blamer:
         if result := result_on(report):
             self._results[result.node] = result
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)  # so after the terminal has ended its line
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         try:
             ended = yield
@@ -86,7 +86,7 @@ class Blamer:
         if terminal := session.config.pluginmanager.getplugin("terminalreporter"):
             names = ", ".join(suspect.claim.id for suspect in tests.values())
             runs = count(len(tests) * self._settings.blame_runs, "run")
-            terminal.write_line(f"\ncircuit blame: {model.name}: {names}, in at most {runs}")
+            terminal.write_line(f"circuit blame: {model.name}: {names}, in at most {runs}")
         found = self.findings.claims.setdefault(model.name, {})
         for suspect, blamed in explanations(self._settings, self._reruns, model, tests):
             found[suspect.claim.id] = blamed
