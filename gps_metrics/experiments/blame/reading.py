@@ -52,7 +52,8 @@ def reading_of(root: Group, share_of: ShareOf) -> Reading:
         return _not_additive(root, groups, f"{fact} {_percent(together)}")
     undone = f"undo {_percent(together)} of this change{_interval(together)}"
     if not is_few or together.value < _MOST:
-        summary = f"The change is spread out. It takes old weights in {parts_in_words(parts)} to {undone}."
+        needed = parts_in_words(parts)
+        summary = f"The change is spread out. It takes old weights in {needed} to {undone}."
         return Reading("spread", summary, groups, parts, together)
     each = ", ".join(f"{parts_in_words(g.parts)} {_percent(g.share)}" for g in leading)
     alone = f" Each alone: {each}." if len(leading) > 1 else ""

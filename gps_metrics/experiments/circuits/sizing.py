@@ -32,7 +32,9 @@ class Sizing:
 
         too_small = 0
         while len(best) > max(too_small + 1, _CLOSE_ENOUGH * too_small):
-            size = round(math.sqrt(too_small * len(best))) if too_small else len(best) // 2
+            # Descent may need a hundredth of the gradients' size, so the steps are by factors.
+            lower = too_small or min(_FIRST_SIZE, len(best) / 4)
+            size = round(math.sqrt(lower * len(best)))
             if self.serves(tried := self._searched(size)):
                 best = tried
             else:
