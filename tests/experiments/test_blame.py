@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.tiny import tiny_module, word_tokenizer
 
+from benchmarks.families.tiny_models import tiny_module as tiny_of_family
 from examples.ioi.ioi_prompts import ioi_pairs
 from gps_metrics import (
     AttnOut,
@@ -153,6 +154,24 @@ def test_it_keeps_to_its_evaluations_and_says_where_a_hybrid_is_inconclusive():
     assert len(calls) == found.evaluations <= 13
     assert found.culprits == [ResidPost(5)]
     assert "in layers 0-3, the measure is inconclusive" in str(found)
+
+
+def test_a_cause_that_the_evaluations_do_not_reach_is_not_called_spread():
+    found = blame(changed(""), OLD, lambda m: worth(is_old(m, "5.mlp.up_proj")), evaluations=10)
+    assert (found.outcome, found.culprits) == ("unfinished", [])
+    assert "ran out. Old weights in layers 4-7 undo 100%" in str(found)
+
+
+def test_a_layer_without_attention_is_narrowed_to_its_mlp():
+    module = tiny_of_family("qwen3_next")
+    old, new = (load_model(each, word_tokenizer()) for each in (module, copy.deepcopy(module)))
+    assert Head(0, 0) not in old.heads
+    name = "model.layers.0.post_attention_layernorm.weight"
+    new.module.get_parameter(name).data += 1
+    found = blame(
+        new, old, lambda model: worth(model.module.get_parameter(name).data.mean().item())
+    )
+    assert found.culprits == [MlpOut(0)]
 
 
 def test_a_hybrid_as_the_new_version_differs_in_nothing_but_weights():

@@ -15,7 +15,7 @@ from gps_metrics.data.sites import AttnOut, Embed, Head, MlpOut, ResidPost, Site
 # A part that has weights: a site of one of these kinds, or "output".
 WeightPart = Site | str
 _KINDS = Embed | ResidPost | AttnOut | MlpOut | Head
-Outcome = Literal["located", "spread", "not additive", "unchanged"]
+Outcome = Literal["located", "spread", "not additive", "unchanged", "unfinished"]
 MOST_EVALUATIONS = 48
 # Both versions, all the old weights, five groups, the culprits together, and the new one again.
 FEWEST_EVALUATIONS = 10
@@ -29,8 +29,8 @@ class Blame(Sweep):
     both versions are left out. Printed, it says in words what it found.
 
     Attributes:
-        outcome: "located" if a few parts undo most of it, or else "spread", "not additive" or
-            "unchanged".
+        outcome: "located" if a few parts undo most of it, or else "spread", "not additive",
+            "unchanged" or, if the evaluations ran out, "unfinished".
         culprits: those few parts, from the largest share down; otherwise empty.
         leading: the culprits or, where it is spread, the fewest parts found to undo most of it.
         together: the share that `leading` undo all at once, if there are any.

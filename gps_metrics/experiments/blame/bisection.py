@@ -183,7 +183,8 @@ def _why_noise(change: Measurement, now: Measurement, has_other_weights: bool) -
     spread = f" (95% CI {scale * low:+z.3g} to {scale * high:+z.3g})" * (low < high)
     same = "" if has_other_weights else " No weight differs."
     return (
-        f"Nothing changed beyond noise, so no culprit is named: the change is {size}{spread}.{same}"
+        f"Nothing changed beyond noise or rounding, so no culprit is named: the change is {size}"
+        f"{spread}.{same}"
     )
 
 

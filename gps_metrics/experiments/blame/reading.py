@@ -52,9 +52,8 @@ def reading_of(root: Group, share_of: ShareOf) -> Reading:
         return _not_additive(root, groups, f"{fact} {_percent(together)}")
     undone = f"undo {_percent(together)} of this change{_interval(together)}"
     if not is_few or together.value < _MOST:
-        needed = parts_in_words(parts)
-        summary = f"The change is spread out. It takes old weights in {needed} to {undone}."
-        return Reading("spread", summary, groups, parts, together)
+        outcome, summary = _spread(groups, parts_in_words(parts), undone)
+        return Reading(outcome, summary, groups, parts, together)
     each = ", ".join(f"{parts_in_words(g.parts)} {_percent(g.share)}" for g in leading)
     alone = f" Each alone: {each}." if len(leading) > 1 else ""
     summary = f"Old weights in {parts_in_words(parts)} {undone}.{alone}"
@@ -94,6 +93,15 @@ def _fewest_for_most(by_share: Sequence[Group]) -> list[Group]:
         if _total(fewest) < _OVER_HALF:
             fewest.append(group)
     return fewest
+
+
+def _spread(groups: Sequence[Group], needed: str, undone: str) -> tuple[Outcome, str]:
+    """Unless the groups that were left unsplit could still hold a few culprits."""
+    unsplit = [each for each in groups if each.children and not each.is_split]
+    if any(is_clear(each, _MOST / _MOST_CULPRITS) for each in unsplit):
+        advice = "Allow more to narrow that down."
+        return "unfinished", f"The evaluations ran out. Old weights in {needed} {undone}. {advice}"
+    return "spread", f"The change is spread out. It takes old weights in {needed} to {undone}."
 
 
 def _not_additive(root: Group, groups: Sequence[Group], fact: str) -> Reading:

@@ -80,10 +80,17 @@ class TreeMaker:
         return [children[0] if len(children) == 1 else Group(tuple(of_children), children)]
 
     def _n_differing(self, parts: Sequence[WeightPart]) -> int:
+        present = list(filter(self._is_in_the_model, parts))
+        return self._differences.count(self._model.weights_of(present))
+
+    def _is_in_the_model(self, part: WeightPart) -> bool:
+        """A layer of Mamba has no attention, and one with two MLPs has no `MlpOut`."""
         try:
-            return self._differences.count(self._model.weights_of(parts))
-        except CircuitError:  # it has no such part, as a layer of Mamba has no attention
-            return 0
+            if isinstance(part, AttnOut | MlpOut):
+                self._model.require_site(part)
+        except CircuitError:
+            return False
+        return True
 
 
 def _halves(groups: list[Group]) -> list[Group]:

@@ -90,7 +90,7 @@ def find_circuit(
         kept_by_size = dict(sizing.faithfulness_by_size)
         if not sizing.serves(chosen):
             _warn_of(len(chosen), space.name, search.faithfulness(chosen), faithfulness, ablations)
-        weights = search.weights(chosen).tolist()
+        weights = search.weights(chosen)
         found_again = []
         for _ in range(repeats):
             resampled = generator.choices(items, k=len(items))
@@ -99,8 +99,11 @@ def find_circuit(
 
     parts = {number: space.part(number) for number in chosen.tolist()}
     circuit = Circuit(parts.values(), shape=shape_of(model), chosen_on=(i.pair for i in items))
+    weight_of = dict(zip(map(str, parts.values()), weights.tolist(), strict=True))
+    # Zeros can leave a norm without a gradient, and the circuit is no worse for that.
+    weight_of = weight_of if weights.isfinite().all() else {}
     circuit._search = SearchRecord(
-        weights={str(p): float(f"{x:.4g}") for p, x in zip(parts.values(), weights, strict=True)},
+        weights={name: float(f"{weight:.4g}") for name, weight in weight_of.items()},
         found_again={
             str(part): "".join(str(int(number in found)) for found in found_again)
             for number, part in (parts.items() if repeats else ())
