@@ -42,7 +42,7 @@ def noun_margin(model: Model) -> Measurement:
 
 def weights() -> None:
     base = load_model(BASE)
-    found = blame(base, TUNED, noun_margin, evaluations=30)
+    found = blame(base, TUNED, noun_margin, evaluations=31)
     print(f"{base.dtype}, {found.evaluations} evaluations: {found.change}\n{found}")
     print(found.to_frame()[["site", "value", "low", "high"]].to_string(), flush=True)
     parts: list[Any] = []

@@ -103,7 +103,7 @@ class Circuit:
 
     @property
     def faithfulness_by_size(self) -> dict[int, float]:
-        """For each size that `find_circuit(faithfulness=)` tried, the best that it kept on dev."""
+        """For each size that `find_circuit(faithfulness=)` searched, what it kept on dev."""
         return dict(sorted(self._search.faithfulness_by_size.items()))
 
     def was_chosen_on(self, pair: Pair) -> bool:

@@ -87,7 +87,6 @@ def find_circuit(
         search = Search(objective, space, items, generator, judges_all=bool(faithfulness))
         sizing = Sizing(search, faithfulness or _LEAST_FAITHFUL, steps)
         chosen = sizing.smallest(most=size) if faithfulness else search.best(size, steps)
-        kept_by_size = dict(sizing.faithfulness_by_size)
         if not sizing.serves(chosen):
             _warn_of(len(chosen), space.name, search.faithfulness(chosen), faithfulness, ablations)
         weights = search.weights(chosen)
@@ -108,7 +107,7 @@ def find_circuit(
             str(part): "".join(str(int(number in found)) for found in found_again)
             for number, part in (parts.items() if repeats else ())
         },
-        faithfulness_by_size=kept_by_size,
+        faithfulness_by_size=sizing.faithfulness_by_size,
     )
     return circuit
 

@@ -14,7 +14,7 @@ _CLOSE_ENOUGH = 1.2
 class Sizing:
     """A circuit serves if its faithfulness is no further from 1 than `wanted` is, on either side.
 
-    `faithfulness_by_size` has the best of each size that has been tried.
+    `faithfulness_by_size` has what each search came to, and the result.
     """
 
     def __init__(self, search: Search, wanted: float, steps: int) -> None:
@@ -39,14 +39,15 @@ class Sizing:
                 best = tried
             else:
                 too_small = size
-        return best
+        return self._noted(best)
 
     def serves(self, circuit: Tensor) -> bool:
         """Whether that circuit is faithful enough."""
-        kept, size = self._search.faithfulness(circuit), len(circuit)
-        so_far = self.faithfulness_by_size.get(size, kept)
-        self.faithfulness_by_size[size] = min(kept, so_far, key=lambda each: abs(1 - each))
-        return abs(1 - kept) <= 1 - self._wanted
+        return abs(1 - self._search.faithfulness(circuit)) <= 1 - self._wanted
 
     def _searched(self, size: int) -> Tensor:
-        return self._search.best(size, self._steps, is_enough=self.serves)
+        return self._noted(self._search.best(size, self._steps, is_enough=self.serves))
+
+    def _noted(self, circuit: Tensor) -> Tensor:
+        self.faithfulness_by_size[len(circuit)] = self._search.faithfulness(circuit)
+        return circuit

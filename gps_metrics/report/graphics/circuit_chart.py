@@ -84,7 +84,7 @@ def sizes_drawn(circuit: Circuit) -> Drawn:
         .encode(x, y, description="tip:N"),
         chosen.mark_point(color=INK, size=190, opacity=1, aria=False).encode(x, y),
     )
-    key = "The best circuit tried of each size; some are by gradients alone. Ring: the one chosen."
+    key = "One search for each size, which stops once it keeps enough. Ring: the one chosen."
     return Drawn(chart.properties(height=200), [key])
 
 
