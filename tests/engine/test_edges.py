@@ -118,7 +118,7 @@ def test_a_searchs_gradient_matches_finite_differences(family, space):
     ablations = Ablations(model, PAIRS, parts.sites, "resample", None, None, edges=space is Edges)
     objective = Objective(ablations, parts)
     drawn = torch.rand(2, len(parts), generator=torch.Generator().manual_seed(0))
-    weights, batch = drawn[0], objective.batches[0]
+    weights, batch = drawn[0], objective.batches(objective.items)[0]
     kept = parts.keeping(torch.arange(len(parts)))
     gradient = objective.gradient(batch, kept, weights, lambda errors: errors)
     direction = (drawn[1] - 0.25) * gradient.sign()  # mostly uphill, so that there is a slope
@@ -134,7 +134,7 @@ def gradient_of_edges(model, numbers, weights):
     pairs = [Pair(f"{start} {word} w5 w6", f"{start} w9 w5 w6", " w1", " w2") for word in WORDS[:3]]
     ablations = Ablations(model, pairs, edges.sites, "resample", None, None, edges=True)
     objective = Objective(ablations, edges)
-    (batch,) = objective.batches
+    (batch,) = objective.batches(objective.items)
     return objective.gradient(batch, edges.keeping(numbers), weights, torch.square)
 
 
@@ -179,7 +179,10 @@ def test_a_search_among_nodes_goes_by_what_their_ablation_measures(family, to):
     nodes, numbers = Nodes(model), torch.arange(0, 20, 3)
     objective = Objective(Ablations(model, PAIRS, nodes.sites, to, None, None), nodes)
     kept, weights = nodes.keeping(numbers), torch.ones(len(numbers))
-    errors = [float(objective.errors(batch, kept, weights)) for batch in objective.batches]
+    errors = [
+        float(objective.errors(batch, kept, weights))
+        for batch in objective.batches(objective.items)
+    ]
     ablated = ablate(model, PAIRS, keep=Circuit(map(nodes.part, numbers)), to=to)
     assert errors == pytest.approx(list(ablated.by_item.values()), abs=1e-4)
 

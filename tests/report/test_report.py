@@ -228,6 +228,7 @@ def test_several_models_get_a_grid_and_a_line_in_their_order(browser, pytester):
     run(pytester, *(f"--circuit-model=step-{n}" for n in (5, 20, 900, 1000)), source=source)
     with opened(browser, pytester.path / "out" / "report.html", java_script_enabled=False) as page:
         cells = [" ".join(cell.split()) for cell in page.locator(".across td").all_text_contents()]
+        assert cells.pop() == "at step-20: inconclusive -> fails"
         assert cells == ["test_it", "inconclusive", "fails 2%", "holds 90%", "holds 100%"]
         points = [point.bounding_box() for point in page.locator("#across .mark-symbol path").all()]
         assert [p["x"] for p in points] == sorted(p["x"] for p in points)

@@ -170,7 +170,7 @@ def test_a_copy_passes_and_one_without_a_head_names_it(recorded, checkpoint, tmp
         outcome.exit,
     ) == ("fails", NOTHING, 1)
     (line,) = (line for line in outcome.claims["test_grid"]["details"] if line.startswith("L1H2 "))
-    assert float(line.rpartition("-> ")[2].removesuffix(" logits")) == NOTHING
+    assert float(line.rpartition("-> ")[2].partition(" logits")[0]) == NOTHING
 
 
 def test_rounding_keeps_each_groups_ends_and_leaves_sixteen_levels():
