@@ -69,7 +69,8 @@ class Expected:
         self.state.record.attachments.append(drawn)
         if self.obstacle and not self.updating:
             raise self.obstacle
-        return series == self.assertion.use_extension(_extension(self, snapshot, items_of(rows)))
+        by_item = items_of(rows) if self.updating else {}
+        return series == self.assertion.use_extension(_extension(self, snapshot, by_item))
 
     def __repr__(self) -> str:
         return f"circuit_snapshot({self.template.tolerance})"

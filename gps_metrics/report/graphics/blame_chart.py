@@ -38,6 +38,4 @@ def share_bars(shares: Sequence[Share]) -> tuple[Chart, list[str]]:
 
 
 def _tip(share: Share) -> str:
-    spread = " to ".join(numbers.number(end, "share") for end in share.interval or ())
-    value = numbers.number(share.value, "share")
-    return f"{share.parts}: {value}" + f" (95% CI {spread})" * bool(spread)
+    return f"{share.parts}: {numbers.with_interval(share.value, share.interval, 'share')}"

@@ -174,10 +174,7 @@ def _dot_tip(row: DotRow, number: int, unit: str) -> str:
 
 
 def _mean_tip(row: DotRow, unit: str) -> str:
-    spread = " to ".join(numbers.number(end, unit) for end in row.interval or ())
-    return f"{row.label}: mean {numbers.number(row.mean, unit)}" + (
-        f" (95% CI {spread})" if spread else ""
-    )
+    return f"{row.label}: mean {numbers.with_interval(row.mean, row.interval, unit)}"
 
 
 def words(drawn: Words) -> Chart:

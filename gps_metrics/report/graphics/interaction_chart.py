@@ -54,5 +54,4 @@ def interaction_key(drawn: Interaction) -> str:
 
 def _tip(condition: ConditionMean, unit: str) -> str:
     name = ", ".join(filter(None, [condition.line, condition.place]))
-    spread = " to ".join(numbers.number(end, unit) for end in condition.interval or ())
-    return f"{name}: {numbers.number(condition.mean, unit)}" + f" (95% CI {spread})" * bool(spread)
+    return f"{name}: {numbers.with_interval(condition.mean, condition.interval, unit)}"

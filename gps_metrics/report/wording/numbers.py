@@ -19,6 +19,12 @@ def with_unit(value: float | None, unit: str) -> str:
     return text + _suffix(unit, is_one=text == "1") if value is not None else text
 
 
+def with_interval(value: float | None, ends: tuple[float, float] | None, unit: str) -> str:
+    """`number`, followed by its 95% interval if it has one."""
+    spread = " to ".join(number(end, unit) for end in ends or ())
+    return number(value, unit) + (f" (95% CI {spread})" if spread else "")
+
+
 def _suffix(unit: str, is_one: bool = False) -> str:
     if unit in ("share", "number", "count"):
         return ""

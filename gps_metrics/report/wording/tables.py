@@ -40,17 +40,18 @@ def tables_of(claims: Sequence[ClaimRecord]) -> Iterator[Table]:
 def _ranking(drawn: Attachment) -> Attachment:
     """A circuit's nodes, as a table."""
     circuit, rows = Circuit._from_stored(StoredCircuit.model_validate(drawn.data)), []
+    has_weights = bool(circuit.weights)
     for node, weight, inputs, outputs in ranked_nodes(circuit):
-        row: dict[str, Any] = {"part": str(node)} | ({"weight": weight} if circuit.weights else {})
+        row: dict[str, Any] = {"part": str(node)} | ({"weight": weight} if has_weights else {})
         if circuit.edges:
             row |= {"edges in": len(inputs), "edges out": len(outputs)}
-        if circuit.edges and circuit.weights:
+        if circuit.edges and has_weights:
             row |= {"strongest in": list(map(str, inputs[:1]))}
             row |= {"strongest out": list(map(str, outputs[:1]))}
         rows.append(row)
     caption = (
         "A weight estimates the share of the behaviour that the circuit loses without the part."
-    ) * bool(circuit.weights)
+    ) * has_weights
     title = f"{drawn.title}, its parts ranked"
     return Attachment(
         title=title, kind="table", data=rows, caption=caption, units={"weight": "share"}

@@ -39,7 +39,7 @@ def items_of(rows: Mapping[str, Sequence[Any]]) -> dict[str, SeriesItems]:
 
 def interval_of_change(now: Any, recorded: SeriesItems | None, place: int) -> Interval | None:
     """Of the value now less the one on record at that place, if both are of the same items."""
-    if not (recorded and _are_alike(now, now) and place < len(recorded.values)):
+    if not (recorded and _is_plain(now) and place < len(recorded.values)):
         return None
     which, items = _sorted_items(now)
     lengths = {len(items), len(recorded.values[place]), len(recorded.gaps or items)}
@@ -55,9 +55,13 @@ def interval_of_change(now: Any, recorded: SeriesItems | None, place: int) -> In
     return paired_interval(now, was)
 
 
+def _is_plain(value: Any) -> bool:
+    """Whether it is a measurement whose items and gaps are all that its interval takes."""
+    return isinstance(value, Measurement) and not value._from_gaps
+
+
 def _are_alike(one: Any, other: Any) -> bool:
-    are_plain = all(isinstance(each, Measurement) and not each._from_gaps for each in (one, other))
-    return are_plain and one._weight_by_item == other._weight_by_item
+    return _is_plain(one) and _is_plain(other) and one._weight_by_item == other._weight_by_item
 
 
 def _sorted_items(measured: Measurement) -> tuple[str, list[str]]:
