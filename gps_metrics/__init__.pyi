@@ -1,8 +1,10 @@
 # The public names. `__init__.py` imports each on first use.
 
+from .data.directions import Direction as Direction
 from .data.errors import CircuitError as CircuitError
 from .data.errors import CircuitWarning as CircuitWarning
 from .data.errors import Inconclusive as Inconclusive
+from .data.features import Feature as Feature
 from .data.inputs.designs import Design as Design
 from .data.inputs.pair_files import load_pairs as load_pairs
 from .data.inputs.pairs import Pair as Pair
@@ -20,7 +22,6 @@ from .data.results.measurement import Measurement as Measurement
 from .data.results.measurement import mean_of as mean_of
 from .data.results.sweeps import Sweep as Sweep
 from .data.sites import AttnOut as AttnOut
-from .data.sites import Direction as Direction
 from .data.sites import Embed as Embed
 from .data.sites import Head as Head
 from .data.sites import Key as Key
@@ -52,14 +53,23 @@ from .experiments.circuits.subsets import worst_subset as worst_subset
 from .experiments.controls import mediation as mediation
 from .experiments.controls import random_heads as random_heads
 from .experiments.controls import random_vectors as random_vectors
+from .experiments.directions.controls import random_directions as random_directions
+from .experiments.directions.probing import probe_accuracy as probe_accuracy
+from .experiments.directions.search import find_direction as find_direction
+from .experiments.generation import generate as generate
 from .experiments.harness.values.means import site_means as site_means
+from .experiments.looking.direct import direct_effects as direct_effects
+from .experiments.looking.lens import logit_lens as logit_lens
+from .experiments.looking.lens import top_tokens as top_tokens
 from .experiments.metrics.answers import whole_word_logit_diff as whole_word_logit_diff
+from .experiments.metrics.interchange import interchange_accuracy as interchange_accuracy
 from .experiments.metrics.predictions import Prediction as Prediction
 from .experiments.metrics.predictions import kl_from_clean as kl_from_clean
 from .experiments.metrics.predictions import prob_diff as prob_diff
 from .experiments.metrics.surprisal import surprisal_of as surprisal_of
 from .experiments.observation import attention as attention
 from .experiments.observation import attention_by_word as attention_by_word
+from .experiments.observation import attention_pattern as attention_pattern
 from .experiments.observation import logit_diff as logit_diff
 from .experiments.observation import score as score
 from .experiments.observation import tokens_at as tokens_at
@@ -71,6 +81,7 @@ from .experiments.surprisal import suite_accuracy as suite_accuracy
 from .experiments.surprisal import surprisal as surprisal
 from .experiments.surprisal import surprisal_by_word as surprisal_by_word
 from .loading.load import load_model as load_model
+from .loading.saes.load import load_sae as load_sae
 from .plugin.claims import Claim as Claim
 from .plugin.loading import gpus_can_hold as gpus_can_hold
 from .plugin.options import option_path as option_path

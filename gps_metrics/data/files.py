@@ -123,3 +123,11 @@ def write_whole(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     draft.write_text(text, encoding="utf-8")
     draft.replace(path)
+
+
+def save_json(path: Path, content: BaseModel) -> None:
+    """For a user's `save`. It has an entry on each line, so that diffs are readable."""
+    try:
+        write_whole(path, content.model_dump_json(indent=1) + "\n")
+    except OSError as error:
+        raise CircuitError(f"{path}: {error.strerror}. Check the path.") from None

@@ -1,14 +1,12 @@
 """Places in a model where an activation can be read or replaced. All numbers count from 0."""
 
 import copy
-import hashlib
-import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from importlib import import_module
 from numbers import Integral
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from gps_metrics.data.errors import CircuitError
 
@@ -45,7 +43,7 @@ class Site:
 
     @property
     def host(self) -> "Site":
-        """The site that it is a direction in, or else itself."""
+        """The site that it is a direction or a feature in, or else itself."""
         return self
 
     @property
@@ -160,32 +158,14 @@ class Value(HeadInput):
 
 
 @dataclass(frozen=True, repr=False, init=False)
-class Direction(Site):
-    """A site's component along a vector, such as a probe's or an SAE feature's.
-
-    The rest of the site is left as it is, and the vector's length does not matter. Several
-    vectors, as rows, give the subspace that they span. It prints as `L8resid:name`.
-    """
+class InSite(Site):
+    """What is computed from another site's activations: a direction, or an SAE's feature."""
 
     within: Site
-    vectors: tuple[tuple[float, ...], ...]
-    label: str
 
-    def __init__(self, site: Site | str, vector: Any, name: str | None = None) -> None:
-        (within,) = as_sites([site])
-        if isinstance(within, Direction):
-            raise CircuitError(f"{within} is a direction already. Pass the site that it is in.")
-        vectors = _as_rows(vector, within)
-        vars(self).update(
-            layer=within.layer,
-            position=within.position,
-            within=replace(within, position=None),
-            vectors=vectors,
-            label=name or _digest(vectors)[:6],
-        )
-
-    def __hash__(self) -> int:
-        return hash((self.within, self.position, self.label))
+    def _place_in(self, site: Site, **fields: Any) -> None:
+        within = site if site.position is None else site.at(None)
+        vars(self).update(layer=site.layer, position=site.position, within=within, **fields)
 
     def at(self, position: Position | None) -> Self:
         placed = copy.copy(self)
@@ -199,35 +179,6 @@ class Direction(Site):
     @property
     def part(self) -> int:
         return self.within.part
-
-    @property
-    def name(self) -> str:
-        return f"{self.within.name}:{self.label}"
-
-    @cached_property
-    def unique_name(self) -> str:
-        return f"{self.within.name}:{_digest(self.vectors)}"
-
-
-def _digest(vectors: tuple[tuple[float, ...], ...]) -> str:
-    return hashlib.sha256(repr(vectors).encode()).hexdigest()
-
-
-def _as_rows(vector: Any, site: Site) -> tuple[tuple[float, ...], ...]:
-    """From a list, an array or a tensor, with one axis or two."""
-    try:
-        listed = vector.tolist() if hasattr(vector, "tolist") else list(vector)
-        given = listed if isinstance(listed[0], Iterable) else [listed]
-        rows = tuple(tuple(map(float, row)) for row in given)
-    except (TypeError, ValueError, IndexError):
-        rows = ()
-    is_usable = all(any(row) and all(map(math.isfinite, row)) for row in rows)
-    if len(set(map(len, rows))) != 1 or not is_usable:
-        raise CircuitError(
-            f"A direction in {site.name} is all zeros, or not a vector of finite numbers. Pass "
-            "one, or a matrix with a vector in each row."
-        )
-    return rows
 
 
 Sites = Site | str | Iterable[Site | str]
@@ -267,3 +218,12 @@ def as_sites(sites: Sites) -> tuple[Site, ...]:
                 f"{site!r} is not a site. Use Head(layer, head), ResidPost(layer) or the like."
             )
     return tuple(parse_site(site) if isinstance(site, str) else site for site in given)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """`Direction` was released under this path."""
+        if name != "Direction":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return import_module("gps_metrics.data.directions").Direction

@@ -12,14 +12,16 @@ from typing import Any, cast
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.features import Feature
 from gps_metrics.data.inputs.pairs import Pair, by_item
 from gps_metrics.data.methods import Method
 from gps_metrics.data.results.blame import WeightPart, as_weight_parts, parts_in_words
+from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.results.matching import digest
 from gps_metrics.data.sites import (
-    Direction,
     Head,
     HeadInput,
+    InSite,
     MlpOut,
     ResidPost,
     Site,
@@ -41,10 +43,12 @@ from gps_metrics.engine.numerics.settings import eager_attention, measuring
 from gps_metrics.engine.numerics.unembedding import logits_of, require_finite
 from gps_metrics.engine.request import Needs, Prompt, PromptGroup, Unsupported
 from gps_metrics.engine.runner import ENGINES, WEIGHTS, Result, Runner, Work
+from gps_metrics.engine.site_checks import require_fit
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.tokens import Encoder, require_vocabulary
 from gps_metrics.engine.weights.hybrids import hybrid_of
 from gps_metrics.engine.weights.parts import Selection
+from gps_metrics.engine.weights.random_weights import random_copy
 from gps_metrics.engine.weights.versions import require_two_versions
 
 # Three batches of a dozen few-shot pairs: in bfloat16, 0.6 GB for a 1.7B model and 2.6 for 27b.
@@ -91,8 +95,8 @@ class Model:
         )
         self.bos = self._encoder.bos
         self._edits: tuple[ModelEdit, ...] = ()
-        # For each use of `with_weights`: what it took in words, and a digest of all its parts.
-        self._borrowed: tuple[tuple[str, str], ...] = ()
+        # For each change of its weights: what it was in words, and a digest of the details.
+        self._other_weights: tuple[tuple[str, str], ...] = ()
         # Shared with the copies that `with_engine` and `with_edits` make.
         self._runner = Runner(module, source, self.device, self._encoder.sample(SAMPLE_TOKENS))
         with self._runner.refusing():
@@ -172,12 +176,26 @@ class Model:
         """
         parts = as_weight_parts(parts)
         selection, other = self.weights_of(parts), self.other_version(other)
-        hybrid = copy.copy(self)
-        hybrid._borrowed += ((f"{parts_in_words(parts)} from {other.source}", digest(parts)),)
         with self._runner.refusing(WEIGHTS):
-            hybrid.module = hybrid_of(self.module, other.module, selection)
-        hybrid._runner = self._runner.for_module(hybrid.module, hybrid.label)
-        return hybrid
+            hybrid = hybrid_of(self.module, other.module, selection)
+        return self._with_module(hybrid, f"{parts_in_words(parts)} from {other.source}", parts)
+
+    def with_random_weights(self, seed: int = SEED) -> "Model":
+        """This architecture with the weights that its training would start from, as a control.
+
+        They take as much memory again. The same `seed` gives the same ones, and edits stay.
+        """
+        with self._runner.refusing(WEIGHTS):
+            return self._with_module(
+                random_copy(self.module, self.source, seed), "random weights", seed
+            )
+
+    def _with_module(self, module: Any, in_words: str, details: object) -> "Model":
+        other = copy.copy(self)
+        other.module = module
+        other._other_weights += ((in_words, digest(details)),)
+        other._runner = self._runner.for_module(module, other.label)
+        return other
 
     @contextmanager
     def reusing_passes(self) -> Iterator[None]:
@@ -210,13 +228,15 @@ class Model:
     @property
     def weight_signatures(self) -> list[str]:
         """The same, of the weights that it has from other versions."""
-        return list(map("#".join, self._borrowed))
+        return list(map("#".join, self._other_weights))
 
     @property
     def label(self) -> str:
         """How messages name it."""
         edited = ", ".join(str(edit.site) for edit in self._edits)
-        changes = [words for words, _ in self._borrowed] + [f"edited at {edited}"] * bool(edited)
+        changes = [words for words, _ in self._other_weights] + [f"edited at {edited}"] * bool(
+            edited
+        )
         return f"{self.source} ({'; '.join(changes)})" if changes else self.source
 
     def other_version(self, other: "Model | str | Path") -> "Model":
@@ -262,13 +282,8 @@ class Model:
         except Unsupported as cause:
             fact = f"{self.source} has no {site.name}, since {cause}"
             raise CircuitError(f"{fact}. Choose among model.heads and model.layers.") from None
-        if isinstance(site, Direction):
-            width = self.sample_of(site.host).shape[1]
-            if len(site.vectors[0]) != width:
-                raise CircuitError(
-                    f"{site.name} has {len(site.vectors[0])} numbers, and {site.host} has {width}"
-                    f" in {self.source}. Give a vector of that length, or a matrix with such rows."
-                )
+        if isinstance(site, InSite):
+            require_fit(site, self.sample_of(site.host), self.source)
 
     def require_editable(self, site: Site) -> None:
         """`require_site`, for one that is to be read or changed as an experiment's own."""
@@ -286,6 +301,8 @@ class Model:
 
     def part_of(self, site: Site, whole: Tensor) -> Tensor:
         """The site's values, given rows of the `Whole` around it."""
+        if isinstance(site, Feature):
+            return whole[:, site.columns]
         return self._runner.executors.layout.tap(site).read(whole, slice(None))
 
     @property
@@ -309,6 +326,10 @@ class Model:
     def markers(self) -> frozenset[int]:
         """The tokens that mark a turn, a thought or the end of a text."""
         return self._encoder.markers
+
+    def text_of(self, tokens: Sequence[int]) -> str:
+        """What those tokens spell after other text."""
+        return self._encoder.continuing(tokens)
 
     def run(self, groups: Sequence[PromptGroup], needs: Needs, work: Work[Result]) -> list[Result]:
         """Run groups of prompts in batches, and collect one result for each group.

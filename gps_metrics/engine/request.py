@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import Protocol, Self, cast
 
 from torch import Tensor
 
+from gps_metrics.data.features import Feature
 from gps_metrics.data.sites import OfHead, Site, parse_site
+from gps_metrics.engine.batching import grouped
 
 # Its tokens, of which some may be `EditedToken`s.
 Prompt = tuple[int, ...]
@@ -43,8 +45,10 @@ class Whole(Site):
     kind: type[Site]
 
     @classmethod
-    def around(cls, site: Site) -> "Whole":
-        """The one that has `site` in it, at the same position."""
+    def around(cls, site: Site) -> Site:
+        """The one that has `site` in it, at the same position. For a feature, all of its SAE's."""
+        if isinstance(site, Feature):
+            return site.with_all_others
         kind = site.kind if isinstance(site, Whole) else type(site.host)
         return cls(site.layer, kind, position=site.position)
 
@@ -127,6 +131,31 @@ class Edit:
         return values.to(present) + present if self.adds else values.to(present)
 
 
+def features_together(edits: Sequence[Edit]) -> Sequence[Edit]:
+    """The edits, with all those of one SAE's features as one, in the place of the first.
+
+    One by one, each would encode what the last had written, and their order would matter.
+    """
+    if len(edits) < 2 or not any(isinstance(edit.site, Feature) for edit in edits):
+        return edits
+    by_sae = grouped(edits, key=lambda edit: getattr(edit.site, "sae", None) or id(edit))
+    return [alike[0] if len(alike) == 1 else _as_one(alike) for alike in by_sae]
+
+
+def _as_one(edits: Sequence[Edit]) -> Edit:
+    indices = sorted({index for edit in edits for index in edit.indices})
+    row_of = {index: row for row, index in enumerate(indices)}
+
+    def edited(features: Tensor) -> Tensor:  # with a row for each of the indices
+        features = features.clone()
+        for edit in edits:
+            cells = [row_of[index] for index in edit.indices], cast(Feature, edit.site).columns
+            features[cells] = edit.applied_to(features[cells])
+        return features
+
+    return Edit(Whole.around(edits[0].site), indices, edited)
+
+
 @dataclass(frozen=True)
 class TokenEdit:
     """One of the edits of `Model.with_edits`. They are made by `order`, before a request's own."""
@@ -176,6 +205,9 @@ class Request:
     edits: Sequence[Edit] = ()
     held: tuple[type[Site], ...] = ()
     kept_edges: KeptEdges | None = None
+
+    def __post_init__(self) -> None:
+        vars(self).update(edits=features_together(self.edits))
 
 
 @dataclass(frozen=True)

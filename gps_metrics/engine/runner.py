@@ -4,12 +4,18 @@ import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
 import torch
+from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.features import Feature
 from gps_metrics.data.methods import Method
+from gps_metrics.data.sites import Site
 from gps_metrics.engine.anatomy.stored_weights import require_in_memory
 from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.anatomy.user_hooks import has_own_forward
@@ -35,6 +41,8 @@ from gps_metrics.engine.request import (
     Unsupported,
     longest_in,
 )
+from gps_metrics.engine.saes.autoencoders import Sae
+from gps_metrics.engine.saes.reconstruction import prompts_to_try, warn_of_poor_reconstruction
 
 Result = TypeVar("Result")
 # Given a batch's runs and its groups' indices, it gives a result for each group in turn.
@@ -42,7 +50,7 @@ Work = Callable[[Runs, list[int]], Iterable[Result]]
 
 # An engine is what the user chooses: the executors to try, in order. Edges have only their own.
 ENGINES = {"fast": (PACKED, GENERAL), "general": (GENERAL,), "transformer_lens": (REFERENCE,)}
-_GRADIENTS, WEIGHTS = "gradients", "weights"
+_GRADIENTS, WEIGHTS, DIRECT = "gradients", "weights", "direct effects"
 # What a refusal says before its cause, and after.
 _REFUSALS = {
     GENERAL: ("this cannot be measured", "Choose other sites, or another model"),
@@ -50,6 +58,10 @@ _REFUSALS = {
     _GRADIENTS: (
         "its gradients cannot be trusted",
         "Use sweep, patch or ablate, which take none, or the checkpoint before it was quantised",
+    ),
+    DIRECT: (
+        "its logits are not a sum of direct effects",
+        "An edit or a hook of yours can be the cause; path_patch(direct=True) needs no such sum",
     ),
     WEIGHTS: ("those weights cannot be told from the rest", "Take the whole attention, or layer"),
     REFERENCE: (
@@ -87,6 +99,7 @@ class Runner:
         self._executors: Executors | None = None
         self._checksum: int | None = None
         self._is_running = False
+        self._checked_saes: WeakSet[Sae] = WeakSet()
         # Between the steps of one experiment the model cannot change, and need not be read again.
         self._is_unchanged = False
 
@@ -109,6 +122,7 @@ class Runner:
         self, engine: str, groups: Sequence[PromptGroup], needs: Needs, work: Work[Result]
     ) -> list[Result]:
         """What `work` gives for each group. It is called again for groups that it gave none for."""
+        self._check_saes(engine, groups, needs)
         tokens = (token for group in groups for prompt in group for token in prompt)
         self._notice_changes(has_edits=any(isinstance(each, EditedToken) for each in tokens))
         self._note_methods(needs)
@@ -119,10 +133,21 @@ class Runner:
             temporary.set(self, "_is_running", True)
             for name in faster:
                 try:
-                    return self._run_shrinking(name, job)
+                    return self._shrinking(partial(self._finish, name, job))
                 except Unsupported as cause:
                     job.why_not_faster = str(cause)
-            return self._run_shrinking(last, job)
+            return self._shrinking(partial(self._finish, last, job))
+
+    def run_module(
+        self, prompts: Sequence[Prompt], needs: Needs, work: Callable[[Executors], Result]
+    ) -> Result:
+        """For `work` that calls the module itself. Short of memory, it is called again."""
+        self._check_saes(GENERAL, [prompts], needs)
+        self._notice_changes(has_edits=True)
+        with Temporary(), self.refusing():
+            self.executors.checked(GENERAL, needs.sites)
+            with measuring(self._module):
+                return self._shrinking(partial(work, self.executors))
 
     @contextmanager
     def keeping_passes(self, n_tokens: int) -> Iterator[None]:
@@ -198,11 +223,26 @@ class Runner:
         }
         self.methods_used.update(filter(is_used.get, is_used))
 
-    def _run_shrinking(self, name: str, job: _Job[Result]) -> list[Result]:
+    def _check_saes(self, engine: str, groups: Sequence[PromptGroup], needs: Needs) -> None:
+        """Each once, on some of the prompts of its first experiment."""
+        saes = dict.fromkeys(site.sae for site in needs.sites if isinstance(site, Feature))
+        for sae in (each for each in saes if each not in self._checked_saes):
+            prompts = prompts_to_try(chain.from_iterable(groups), self._sample)
+            by_prompt = self._activations(engine, prompts, sae.site)
+            warn_of_poor_reconstruction(sae, by_prompt, self._name)
+            self._checked_saes.add(sae)
+
+    def _activations(self, engine: str, prompts: Sequence[Prompt], site: Site) -> list[Tensor]:
+        def work(runs: Runs, numbers: list[int]) -> list[Tensor]:
+            return [runs.read(prompts[n], site, range(len(prompts[n]))) for n in numbers]
+
+        return self.run(engine, [[prompt] for prompt in prompts], Needs([site]), work)
+
+    def _shrinking(self, attempt: Callable[[], Result]) -> Result:
         """Short of memory, do less at once."""
         while True:
             try:
-                return self._finish(name, job)
+                return attempt()
             except RuntimeError as error:
                 if not (is_out_of_memory(error) and self.memory.shrink()):
                     raise

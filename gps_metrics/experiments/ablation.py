@@ -10,19 +10,18 @@ from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
-from gps_metrics.data.sites import AttnOut, Head, MlpHidden, Neuron, Position, Site, Sites, as_sites
+from gps_metrics.data.sites import AttnOut, Head, MlpHidden, Neuron, Position, Site, Sites
 from gps_metrics.engine.model import Model
 from gps_metrics.experiments.circuits.remainders import NOTHING, CircuitAblations, Remainder
 from gps_metrics.experiments.harness.ablations import Ablations
 from gps_metrics.experiments.harness.arguments import (
     Group,
     describe,
-    groups_by_key,
     located,
     require_model,
-    sites_in,
 )
 from gps_metrics.experiments.harness.loop import testing
+from gps_metrics.experiments.harness.swept_sites import SweptPositions, SweptSites
 from gps_metrics.experiments.harness.values.choosing import Fill
 from gps_metrics.experiments.harness.values.means import Means as Means  # released under this path
 from gps_metrics.experiments.harness.values.means import site_means as site_means
@@ -68,10 +67,8 @@ def ablate(
         return _change(intact, left, f"only {keep}{ablations.how}")
     if sites is None and keep is not None:
         sites, at = model.heads, "all" if at is None else at
-    group = as_sites([] if sites is None else sites)
-    swept = sweep_ablations(
-        model, pairs, [group], at=at, to=to, over=over, keep=keep, metric=metric
-    )
+    group = located(model, [] if sites is None else sites, at)
+    swept = sweep_ablations(model, pairs, [group], to=to, over=over, keep=keep, metric=metric)
     return testing(swept[group], sites)
 
 
@@ -149,7 +146,7 @@ def sweep_ablations(
     pairs: Iterable[Pair],
     sites: Iterable[Sites],
     *,
-    at: Position | None = None,
+    at: SweptPositions = None,
     to: Fill = "zero",
     over: Iterable[Pair] | None = None,
     keep: Sites | None = None,
@@ -158,16 +155,14 @@ def sweep_ablations(
     """`ablate` each of `sites` alone, and map it to its measurement. A tuple is ablated together.
 
     `model`, `pairs`, `at`, `to`, `over`, `keep` and `metric`, the sign and the unit are those of
-    `ablate`, except that `keep` takes no circuit.
+    `ablate`, except that `keep` takes no circuit, and `at` also several positions, as in `sweep`.
     """
-    groups = groups_by_key(model, sites, at)
-    ablated = sites_in(groups.values())
-    kept = _kept(model, keep, ablated)
-    ablations = Ablations(model, pairs, ablated, to, over, metric, named=kept)
-    intact, *left = ablations.scores([ablations.plan(group, kept) for group in groups.values()])
-    methods = [_method(model, group, kept, ablations) for group in groups.values()]
-    changes = [_change(intact, *each) for each in zip(left, methods, strict=True)]
-    return Sweep(zip(groups, changes, strict=True))
+    swept = SweptSites(model, pairs, sites, at)
+    groups, kept = swept.groups.values(), _kept(model, keep, swept.sites)
+    ablations = Ablations(model, swept.pairs, swept.sites, to, over, metric, named=kept)
+    intact, *left = ablations.scores([ablations.plan(group, kept) for group in groups])
+    methods = [_method(model, group, kept, ablations) for group in groups]
+    return swept.result(_change(intact, *each) for each in zip(left, methods, strict=True))
 
 
 def _change(intact: Measurement, left: Measurement, method: str) -> Measurement:

@@ -11,7 +11,7 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
-from gps_metrics.data.sites import Position, Site, Sites
+from gps_metrics.data.sites import Site, Sites
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import to_host
 from gps_metrics.engine.numerics.unembedding import require_finite
@@ -20,20 +20,19 @@ from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
     Group,
     describe,
-    groups_by_key,
     is_a_count,
     position_of,
-    sites_in,
 )
 from gps_metrics.experiments.harness.loop import read
 from gps_metrics.experiments.harness.patches import Patches, Unit
 from gps_metrics.experiments.harness.scores import Intervention, ItemScores, Variant
+from gps_metrics.experiments.harness.swept_sites import SweptPositions, SweptSites
 from gps_metrics.experiments.metrics.flatness import flat_among
 from gps_metrics.experiments.metrics.predictions import Metric
 from gps_metrics.experiments.metrics.scoring import FinalStates
 
 # For each place and position, [token, feature] for each item.
-_ByWhole = dict[Whole, list[Tensor]]
+_ByWhole = dict[Site, list[Tensor]]
 
 
 class FlatMetric(CircuitError):
@@ -45,7 +44,7 @@ def attribute(
     pairs: Iterable[Pair],
     sites: Iterable[Sites],
     *,
-    at: Position | None = None,
+    at: SweptPositions = None,
     into: Side = "corrupted",
     unit: Unit = "share",
     metric: Metric | None = None,
@@ -65,9 +64,9 @@ def attribute(
     """
     if not is_a_count(steps):
         raise CircuitError(f"steps={steps!r} is not a number of steps. Use 1 or more.")
-    groups = groups_by_key(model, sites, at)
-    patches = Patches(model, pairs, sites_in(groups.values()), into, unit, metric, source)
-    return Sweep(zip(groups, estimate_each(patches, groups.values(), steps), strict=True))
+    swept = SweptSites(model, pairs, sites, at, into)
+    patches = Patches(model, swept.pairs, swept.sites, into, unit, metric, source)
+    return swept.result(estimate_each(patches, swept.groups.values(), steps))
 
 
 def estimate_each(patches: Patches, groups: Collection[Group], steps: int = 1) -> list[Measurement]:
@@ -163,12 +162,12 @@ class _Estimator:
             effects[site] = by_item.tolist()
         return effects
 
-    def _change(self, runs: Runs, item: EncodedPair, whole: Whole) -> Tensor:
+    def _change(self, runs: Runs, item: EncodedPair, whole: Site) -> Tensor:
         target = read(runs, item, whole, self._into).float()
         return self._patches.values.rows(runs, item, whole).to(target) - target
 
     def _integrated(
-        self, runs: Runs, targets: Sequence[FinalStates], whole: Whole, changes: _ByWhole
+        self, runs: Runs, targets: Sequence[FinalStates], whole: Site, changes: _ByWhole
     ) -> Tensor:
         """The mean gradient along one whole's change, by the midpoint rule."""
         midpoints = [(step + 0.5) / self._steps for step in range(self._steps)]
@@ -177,7 +176,7 @@ class _Estimator:
 
     def _gradients(
         self, runs: Runs, targets: Sequence[FinalStates], changes: _ByWhole, fraction: float
-    ) -> dict[Whole, Tensor]:
+    ) -> dict[Site, Tensor]:
         """With that fraction of each change added: a row for each token of each item in turn."""
         added = {at: (fraction * torch.cat(rows)).requires_grad_() for at, rows in changes.items()}
         added_by_item = {at: added[at].split(list(map(len, rows))) for at, rows in changes.items()}

@@ -14,6 +14,7 @@ from gps_metrics.data.inputs.pairs import (
     Span,
     each_of,
 )
+from gps_metrics.data.inputs.texts import as_pairs
 from gps_metrics.data.inputs.writing_systems import takes_a_space
 from gps_metrics.data.methods import Method
 from gps_metrics.engine.model import Model
@@ -23,14 +24,14 @@ from gps_metrics.experiments.harness.chat_template import Template, Turn, conver
 
 def in_chat(
     model: Model,
-    pairs: Iterable[Pair],
+    pairs: Iterable[Pair | str],
     *,
     system: str | None = None,
     reply: str = "",
     turns: Sequence[Turn] = (),
     **template_options: Any,
 ) -> Design:
-    """The `pairs`, with each prompt as a user's turn in `model`'s chat template.
+    """The `pairs`, or plain sentences, with each as a user's turn in `model`'s chat template.
 
     The model reads the tokens of `apply_chat_template`, with no BOS but the template's own. A
     template that prints today's date gets 26 July 2024. Named positions stay on their words. Where
@@ -79,9 +80,11 @@ def in_chat(
             foil=_spaced(pair.foil, pair.clean, after + reply),
             positions=positions,
         )
-        return new._noting(counted_in={}, words=())
+        return new._noting(
+            counted_in={}, words=(), before_chat={"clean": pair.clean, "corrupted": pair.corrupted}
+        )
 
-    items = model.encode(pairs, any_length=True)
+    items = model.encode(as_pairs(pairs), any_length=True)
     chats = Design(map(converted, items))
     warn_about(
         [item for item, chat in zip(items, chats, strict=True) if _runs_on(chat)],

@@ -23,7 +23,7 @@ from gps_metrics.experiments.harness.arguments import (
     located,
     sites_in,
 )
-from gps_metrics.experiments.harness.loop import read, write
+from gps_metrics.experiments.harness.loop import read, testing, write
 from gps_metrics.experiments.harness.patches import Patches
 from gps_metrics.experiments.harness.scores import Intervention, Plan
 
@@ -116,4 +116,5 @@ def mediation(
         plans.append((f"holding {describe(group)}", partial(patch_and_hold, group)))
     whole, *remaining = patches.measure(plans)
     lost = [(whole - left).share_of(whole) for left in remaining]
+    lost = [testing(each, *source, *its) for each, its in zip(lost, groups.values(), strict=True)]
     return Sweep(zip(groups, lost, strict=True))

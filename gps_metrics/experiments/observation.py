@@ -7,6 +7,8 @@ from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, Side, name_of_side
+from gps_metrics.data.inputs.texts import as_pairs
+from gps_metrics.data.results.looks import AttentionPattern
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Head, Position, as_sites
 from gps_metrics.engine.model import Model
@@ -139,6 +141,29 @@ def attention_by_word(
     return [text for text, _ in words], seen
 
 
+def attention_pattern(
+    model: Model, pair: Pair | str, head: Head | str, *, on: Side = "clean"
+) -> AttentionPattern:
+    """How much `head` attends from each token to each, which a notebook shows as a picture.
+
+    It is read in `model`, on the `on` prompt of one `pair`, or on a plain sentence. To claim a
+    weight over many pairs, use `attention`.
+    """
+    require_side("on", on)
+    if len(heads := as_sites(head)) != 1 or not isinstance(pair, Pair | str):
+        raise CircuitError("attention_pattern() takes one pair and one head. Call it for each.")
+    patterns, (item,) = _patterns_of(model, [head], "all"), model.encode(as_pairs([pair]))
+    check([item], [on], [])
+    every_token = list(range(len(item.prompt(on))))
+
+    def weights(runs: Runs, item: EncodedPair) -> Tensor:
+        return _weights(runs, item, patterns, every_token, on)[0].cpu()
+
+    (seen,) = Loop(model, [item], [on], Needs(patterns)).observe("attention", weights)
+    tokens = [model.text_of([token]) for token in item.encoded(on).tokens]
+    return AttentionPattern(heads[0].name, tokens, require_finite(seen, model.source).numpy())
+
+
 def _patterns_of(model: Model, heads: list[Head | str], query: Position) -> list[Pattern]:
     sites = [site for site in located(model, heads, query) if isinstance(site, Head)]
     if len(sites) < len(heads):
@@ -149,11 +174,15 @@ def _patterns_of(model: Model, heads: list[Head | str], query: Position) -> list
 
 
 def _weights(
-    runs: Runs, item: EncodedPair, patterns: Sequence[Pattern], queries: list[int]
+    runs: Runs,
+    item: EncodedPair,
+    patterns: Sequence[Pattern],
+    queries: list[int],
+    side: Side = "clean",
 ) -> list[Tensor]:
-    """For each head, a row for each query and a column for each token of the clean prompt."""
+    """For each head, a row for each query and a column for each token of the prompt."""
     readouts = [Readout(pattern, queries) for pattern in patterns]
-    (weights,) = runs.answer([Request(item.prompt("clean"), readouts)])
+    (weights,) = runs.answer([Request(item.prompt(side), readouts)])
     return [each.float() for each in weights]
 
 

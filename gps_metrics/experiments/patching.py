@@ -7,9 +7,10 @@ from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import Position, Sites
 from gps_metrics.engine.model import Model
-from gps_metrics.experiments.harness.arguments import groups_by_key, located, sites_in
+from gps_metrics.experiments.harness.arguments import located
 from gps_metrics.experiments.harness.loop import testing
 from gps_metrics.experiments.harness.patches import Patches, Unit
+from gps_metrics.experiments.harness.swept_sites import SweptPositions, SweptSites
 from gps_metrics.experiments.harness.values.kinds import OTHER as OTHER  # released under this path
 from gps_metrics.experiments.metrics.predictions import Metric
 from gps_metrics.experiments.screening import largest_effects
@@ -45,11 +46,12 @@ def patch(
         As a "share", the mean shift toward the source's score over the mean gap between the two
         scores: 0 is no effect, and 1 is all of it. Into "corrupted" that is the share recovered,
         and into "clean" the share lost. A gap too small to divide by raises `Inconclusive`.
-        Otherwise the patched score minus the unpatched one, in logits or the metric's unit.
+        Otherwise the patched score minus the unpatched one, in logits or the metric's unit. With
+        `metric=interchange_accuracy` it is that accuracy itself.
     """
     group = located(model, sites, at)
     (shift,) = Patches(model, pairs, group, into, unit, metric, source).measure_each([group])
-    return testing(shift, sites)
+    return testing(shift, sites, *group)
 
 
 def sweep(
@@ -57,7 +59,7 @@ def sweep(
     pairs: Iterable[Pair],
     sites: Iterable[Sites],
     *,
-    at: Position | None = None,
+    at: SweptPositions = None,
     into: Side = "corrupted",
     unit: Unit = "share",
     metric: Metric | None = None,
@@ -67,7 +69,8 @@ def sweep(
     """`patch` each of `sites` alone, and map it to its measurement. A tuple is patched together.
 
     `model`, `pairs`, `at`, `into`, `unit`, `metric` and `source`, and the sign, are those of
-    `patch`. The runs share their work, so this is much faster than a loop.
+    `patch`. The runs share their work, so this is much faster than a loop. `at` may also list
+    positions, or be "each" for every token index. Each site is then patched at each in turn.
 
     With `top`, it gives only that many, the largest in size first. It ranks the sites by
     `attribute`, and measures down that list until the next one could not enter even if its
@@ -75,8 +78,8 @@ def sweep(
     site whose gradient is near 0, as at a saturated softmax, can be missed. Where the metric itself
     is flat, as a KL divergence is in the clean run, every site is measured.
     """
-    groups = groups_by_key(model, sites, at)
-    patches = Patches(model, pairs, sites_in(groups.values()), into, unit, metric, source)
+    swept = SweptSites(model, pairs, sites, at, into)
+    patches = Patches(model, swept.pairs, swept.sites, into, unit, metric, source)
     if top is not None:
-        return largest_effects(patches, groups, top)
-    return Sweep(zip(groups, patches.measure_each(groups.values()), strict=True))
+        return swept.labelled(largest_effects(patches, swept.groups, top))
+    return swept.result(patches.measure_each(swept.groups.values()))

@@ -27,12 +27,12 @@ from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
     Group,
     describe,
-    groups_by_key,
+    located,
     position_of,
-    sites_in,
 )
 from gps_metrics.experiments.harness.loop import testing
 from gps_metrics.experiments.harness.patches import Patches, Unit
+from gps_metrics.experiments.harness.swept_sites import SweptPositions, SweptSites
 from gps_metrics.experiments.metrics.predictions import Metric
 
 
@@ -55,9 +55,9 @@ def path_patch(
     them too. Everything after the receivers is recomputed, and so are layers without heads.
     `model`, `pairs`, `at`, `into`, `unit` and `metric`, and the sign, are those of `patch`.
     """
-    group = as_sites(senders)
+    group = located(model, senders, at)
     swept = sweep_paths(
-        model, pairs, [group], to=to, at=at, into=into, unit=unit, metric=metric, direct=direct
+        model, pairs, [group], to=to, into=into, unit=unit, metric=metric, direct=direct
     )
     return testing(swept[group], senders)
 
@@ -68,7 +68,7 @@ def sweep_paths(
     senders: Iterable[Sites],
     *,
     to: Sites = OUTPUT,
-    at: Position | None = None,
+    at: SweptPositions = None,
     into: Side = "corrupted",
     unit: Unit = "share",
     metric: Metric | None = None,
@@ -77,16 +77,14 @@ def sweep_paths(
     """`path_patch` from each sender alone, and map it to its measurement. A tuple goes together.
 
     `model`, `pairs`, `senders`, `to`, `at`, `into`, `unit`, `metric` and `direct`, and the sign,
-    are those of `path_patch`.
+    are those of `path_patch`. `at` also takes several positions, as in `sweep`.
     """
-    groups = groups_by_key(model, senders, at)
-    all_senders = sites_in(groups.values())
-    receivers = () if to == OUTPUT else _receivers(model, to, all_senders)
+    swept = SweptSites(model, pairs, senders, at, into)
+    receivers = () if to == OUTPUT else _receivers(model, to, swept.sites)
     end = f"{'directly ' * direct}to {describe(receivers) if receivers else 'the output'}"
-    patches = Patches(model, pairs, all_senders, into, unit, metric)
-    plans = [(f"{describe(group)} {end}", patches.plan(group)) for group in groups.values()]
-    measured = patches.measure(plans, _PastNoHead(model, receivers, into, direct))
-    return Sweep(zip(groups, measured, strict=True))
+    patches = Patches(model, swept.pairs, swept.sites, into, unit, metric)
+    plans = [(f"{describe(group)} {end}", patches.plan(group)) for group in swept.groups.values()]
+    return swept.result(patches.measure(plans, _PastNoHead(model, receivers, into, direct)))
 
 
 class _PastNoHead:

@@ -32,6 +32,7 @@ def surprisal(
     on: Side = "clean",
     whole_word: bool = False,
     context: int | None = None,
+    per_token: bool = False,
 ) -> Measurement:
     """How unexpected some words of each prompt are: -log2 P, in bits, summed over their tokens.
 
@@ -45,6 +46,7 @@ def surprisal(
             word before the first one does (Pimentel and Meister 2024; Oh and Schuler 2024).
         context: the most tokens to read at once; by default, the model's. A longer text is read in
             windows of that size, in which each token has at least half as many before it.
+        per_token: give each item's mean over those tokens, in place of their sum.
     """
     scorer, items = Surprisal(of, whole_word), _encoded(model, pairs, on)
     check(items, [on], [], scorer)
@@ -52,12 +54,24 @@ def surprisal(
     indices = {item: [scorer.indices(item, on)] for item in items}
     measured = surprisals(model, indices, on, whole_word, context)
     by_item = {item.name: bits for item, (bits,) in zip(items, measured, strict=True)}
+    if per_token:
+        by_item = {
+            item.name: by_item[item.name] / _n_scored(item, *indices[item]) for item in items
+        }
 
-    method = f"{scorer.name} on the {name_of_side([item.pair for item in items], on)} prompts"
+    name = f"{scorer.name}{', per token,' * per_token}"
+    method = f"{name} on the {name_of_side([item.pair for item in items], on)} prompts"
     size = context or model.context
     if size and any(len(item.prompt(on)) > size for item in items):
         method += f", in windows of {size} tokens"
     return Measurement(by_item, "bits", method, _sample=sample_of(items, [on], answers=False))
+
+
+def _n_scored(item: EncodedPair, indices: Sequence[int]) -> int:
+    """A prompt's very first token has no surprisal."""
+    if not (count := sum(index > 0 for index in indices)):
+        raise item.error(f"it has no token with a surprisal to take a mean of. {item.bos_remedy}")
+    return count
 
 
 def surprisal_by_word(

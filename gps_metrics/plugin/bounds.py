@@ -43,8 +43,8 @@ def _problems(claim: ClaimRecord, measured: Any, limit: Any) -> Iterator[str]:
     samples = [each._sample for each in (measured, limit) if hasattr(each, "_sample")]
     if n_seen := max((len(sample.chosen_on) for sample in samples), default=0):
         yield (
-            f"its circuit was chosen on {n_seen} of the pairs that test it here, and fits those"
-            " better than others. Claim it on holdout pairs."
+            f"its circuit or direction was chosen on {n_seen} of the pairs that test it here, and"
+            " fits those better than others. Claim it on holdout pairs."
         )
     bound = claim.bound
     if bound is None or bound.value is None or not bound.is_met_by(claim.subject(bound.of)):

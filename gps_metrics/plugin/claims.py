@@ -81,6 +81,7 @@ class Claim:
         record.estimated |= _is_estimated(measured)
         if isinstance(measured, Measurement | Count):
             _record_items(record, measured)
+            _record_texts(record, measured)
         record.unit = "count" if isinstance(measured, Count) else unit or record.unit
         record.published = None if published is None else finite(published)
         return Claimed(self._state, "value", measured)
@@ -144,6 +145,20 @@ class Claim:
     def plot_circuit(self, title: str, circuit: Circuit, *, caption: str = "") -> None:
         """Draw a circuit in the report."""
         self._record.attachments.append(plots.circuit(title, circuit, caption))
+
+    def show(self, title: str, result: object, *, caption: str = "") -> None:
+        """Put a sweep, a lens, an attention pattern, top tokens or continuations in the report."""
+        self._record.attachments.append(plots.shown(title, result, caption))
+
+
+def _record_texts(record: ClaimRecord, result: object) -> None:
+    """Those that were counted for it."""
+    for texts in result._sample.texts if isinstance(result, Measurement | Count) else ():
+        if (shown := plots.counted_texts(texts)) not in record.attachments:
+            record.attachments.append(shown)
+        for item, (prompt, text, _) in texts.rows.items():
+            if item in record.by_item:
+                record.item_names.setdefault(item, f"{prompt!r} -> {text!r}")
 
 
 def _record_items(record: ClaimRecord, measured: Measurement | Count) -> None:
@@ -240,5 +255,6 @@ class Claimed:
             estimated=_is_estimated(limit) and not record.estimated,
         )
         record.estimated |= record.bound.estimated
+        _record_texts(record, limit)
         warn_of_bound(record, self._measured, limit)
         return bool(meets_bound(record))

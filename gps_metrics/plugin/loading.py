@@ -15,11 +15,11 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.model_names import split_revision
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.engine.model import Model
+from gps_metrics.engine.weights.random_weights import randomise
 from gps_metrics.loading.fingerprint import fingerprint_of
 from gps_metrics.loading.hardware import allowed_devices, choose_dtype, gpus_among
 from gps_metrics.loading.load import load_model
 from gps_metrics.loading.placement import gpus_hold
-from gps_metrics.loading.random_weights import randomise
 from gps_metrics.loading.sharing import share_of_machine
 from gps_metrics.plugin.options import SETTINGS, Settings
 from gps_metrics.verdicts.record import ModelRecord, Shape

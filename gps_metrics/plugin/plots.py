@@ -5,11 +5,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.results.by_site import name_of
 from gps_metrics.data.results.circuits import Circuit
+from gps_metrics.data.results.looks import AttentionPattern
 from gps_metrics.data.results.measurement import Measurement
+from gps_metrics.data.results.sample import CountedTexts
+from gps_metrics.data.results.sweeps import Sweep
+from gps_metrics.data.results.texts import Generations, TopTokens
 from gps_metrics.verdicts.figures import Dots, Words, dot_row, finite, interaction_of, marked
+from gps_metrics.verdicts.heatmaps import Heatmap, heatmap_of_attention, heatmap_of_sweep
 from gps_metrics.verdicts.record import Attachment
 
+_MOST_ROWS = 32
 Rows = Mapping[str, Measurement | Sequence[Measurement]]
 
 
@@ -61,6 +68,43 @@ def circuit(title: str, drawn: Circuit, caption: str = "") -> Attachment:
         raise CircuitError(f'"{title}": {drawn!r:.60} is not a circuit. Pass Circuit([...]).')
     data = drawn._stored().model_dump(mode="json", exclude={"chosen_on"})
     return Attachment(title=title, kind="circuit", data=data, caption=caption)
+
+
+def shown(title: str, result: object, caption: str = "") -> Attachment:
+    """A result, much as a notebook shows it."""
+    if isinstance(result, Generations | TopTokens):
+        return table(title, result._rows(), caption or f"{result.method}.")
+    if isinstance(result, AttentionPattern):
+        drawn: Heatmap | None = heatmap_of_attention(result)
+    elif isinstance(result, Sweep) and result:
+        drawn, title = heatmap_of_sweep(result), marked(title, result.values())
+        if drawn is None:
+            return _largest(title, result, caption)
+    else:
+        raise CircuitError(
+            f'"{title}": {result!r:.60} cannot be shown. Pass a sweep, or what logit_lens,'
+            " direct_effects, attention_pattern, top_tokens or generate gives."
+        )
+    return Attachment(
+        title=title, kind="heatmap", data=drawn and drawn.model_dump(), caption=caption
+    )
+
+
+def _largest(title: str, swept: Sweep, caption: str) -> Attachment:
+    """In the sweep's own order."""
+    largest = set(swept.top(_MOST_ROWS))
+    rows = {name_of(key): each for key, each in swept.items() if key in largest}
+    of_all = f"The {len(rows)} largest of {len(swept)}." * (len(rows) < len(swept))
+    return dots(title, rows, swept._labels.measure or None, f"{caption} {of_all}".strip())
+
+
+def counted_texts(texts: CountedTexts) -> Attachment:
+    rows = [
+        {"prompt": prompt, texts.heading: text, "counted": is_counted}
+        for prompt, text, is_counted in texts.rows.values()
+    ]
+    n_counted = sum(is_counted for *_, is_counted in texts.rows.values())
+    return table(f"{texts.method}: {n_counted} counted", rows)
 
 
 def table(

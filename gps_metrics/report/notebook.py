@@ -8,10 +8,12 @@ from typing import SupportsFloat
 
 import vl_convert
 
+from gps_metrics.data.directions import Direction
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.results.blame import Blame
 from gps_metrics.data.results.by_site import name_of
 from gps_metrics.data.results.circuits import Circuit
+from gps_metrics.data.results.looks import AttentionPattern
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.results.word_surprisals import WordSurprisal
@@ -21,6 +23,7 @@ from gps_metrics.report.graphics.chart_parts import WIDTH
 from gps_metrics.report.graphics.circuit_chart import circuit_drawn, sizes_drawn
 from gps_metrics.report.graphics.drawing import key_of
 from gps_metrics.report.graphics.finishing import finished
+from gps_metrics.report.graphics.heatmap_chart import heatmap_drawn
 from gps_metrics.report.graphics.interaction_chart import interaction_key, interaction_lines
 from gps_metrics.report.wording import numbers
 from gps_metrics.verdicts.figures import (
@@ -31,9 +34,9 @@ from gps_metrics.verdicts.figures import (
     shares_of,
     whole_rows,
 )
+from gps_metrics.verdicts.heatmaps import Heatmap, heatmap_of_attention, heatmap_of_sweep
 
 _MOST_ROWS = 12
-_EACH_SITE = "Each site's effect"
 
 
 @dataclass(frozen=True)
@@ -84,34 +87,50 @@ def interaction(measured: Measurement, factors: Sequence[str]) -> Plot:
 
 
 def series(
-    title: str, values: Mapping[str, Sequence[SupportsFloat]], unit: str, notes: Sequence[str] = ()
+    title: str,
+    values: Mapping[str, Sequence[SupportsFloat]],
+    unit: str,
+    notes: Sequence[str] = (),
+    measure: str = "",
 ) -> Plot:
     """Curves over layers, or a grid of heads if the series are named L0, L1 and so on."""
     plain = {name: list(map(float, row)) for name, row in values.items()}
     snapshot = Snapshot(series=plain, baseline=None, tolerance=0, unit=unit)
-    chart = charts.grid(snapshot, []) if snapshot.is_grid else charts.curves(snapshot)
+    chart = charts.grid(snapshot, []) if snapshot.is_grid else charts.curves(snapshot, measure)
     return _plot(chart, title, notes)
 
 
-def sweep(measured: Sweep) -> Plot:
-    """A grid or curves where the sites make one, and else rows of dots for the largest."""
-    first = next(iter(measured.values()))
+def sweep(measured: Sweep, curves: bool = False) -> Plot:
+    """A heatmap, a grid or curves where the sites make one, and else dots for the largest."""
+    first, title = next(iter(measured.values())), marked(measured._labels.title, measured.values())
+    if not curves and (by_position := heatmap_of_sweep(measured)):
+        return _heatmap(by_position, title)
     rows = whole_rows(measured)
     if rows and len(measured) > 4 and _is_drawable(rows):
-        return series(marked(_EACH_SITE, measured.values()), rows, first.unit)
+        return series(title, rows, first.unit, measure=measured._labels.measure)
     largest = {name_of(key): each for key, each in measured.top(_MOST_ROWS).items()}
     return dots(_title_of(largest, measured), largest)
 
 
 def _title_of(shown: Sized, measured: Sweep) -> str:
-    is_whole = len(shown) == len(measured)
-    return _EACH_SITE if is_whole else f"The {len(shown)} largest effects of {len(measured)}"
+    of_all = f": the {len(shown)} largest of {len(measured)}" * (len(shown) < len(measured))
+    return measured._labels.title + of_all
 
 
 def _is_drawable(rows: Mapping[str, Sequence[object]]) -> bool:
     """As a grid that starts at layer 0, or as a few curves."""
     is_grid = list(rows) == [f"L{layer}" for layer in range(len(rows))]
     return is_grid or (len(rows) <= 8 and not any(name.startswith("L") for name in rows))
+
+
+def attention(pattern: AttentionPattern) -> Plot:
+    """A row for each token that attends."""
+    return _heatmap(heatmap_of_attention(pattern), f"Attention of {pattern.head}")
+
+
+def _heatmap(drawn: Heatmap, title: str) -> Plot:
+    chart, key, width = heatmap_drawn(drawn)
+    return _plot(chart, title, key, width)
 
 
 def circuit(drawn: Circuit) -> Plot:
@@ -151,6 +170,26 @@ def sweep_table(measured: Sweep) -> str:
         f"<table><caption>{_title_of(largest, measured)}</caption><tr><th>site</th>"
         f"<th>{marked('effect', measured.values())}</th><th>95% CI</th></tr>{body}</table>"
     )
+
+
+def text_table(method: str, rows: Sequence[Mapping[str, str]]) -> str:
+    """HTML: texts as they are, with their line breaks and spaces."""
+    # Jupyter would read what stands between dollar signs as maths, but not within <pre>.
+    cell = (
+        '<td style="text-align: left"><pre style="white-space: pre-wrap; margin: 0">{}</pre></td>'
+    )
+    header = "".join(f'<th style="text-align: left">{escape(name)}</th>' for name in rows[0])
+    body = "".join(
+        f"<tr>{''.join(cell.format(escape(text)) for text in row.values())}</tr>" for row in rows
+    )
+    return f"<table><caption>{escape(method)}</caption><tr>{header}</tr>{body}</table>"
+
+
+def direction_summary(direction: Direction) -> str:
+    """HTML: where it is, and what was measured of it on holdout."""
+    facts = f"rank {len(direction.vectors)}, length {direction.length:.3g}"
+    measured = "".join(map(measurement_summary, direction._measured.values()))
+    return f"<p><strong>{escape(str(direction))}</strong>, {facts}</p>{measured}"
 
 
 def _value_and_interval(measured: Measurement) -> tuple[str, str]:

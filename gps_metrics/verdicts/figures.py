@@ -17,6 +17,7 @@ from gps_metrics.data.results.circuit_files import StoredCircuit
 from gps_metrics.data.results.contrasts import require_design
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Site
+from gps_metrics.verdicts.heatmaps import Heatmap
 
 Series = dict[str, list[float]]
 
@@ -256,4 +257,5 @@ SCHEMAS: dict[str, Any] = {
     "interaction": Interaction,
     "words": Words,
     "circuit": StoredCircuit,
+    "heatmap": Heatmap,
 }

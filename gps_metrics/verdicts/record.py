@@ -39,7 +39,7 @@ class Attachment(BaseModel):
     """Data behind a claim. `figures.py` says what each kind holds."""
 
     title: str
-    kind: Literal["table", "snapshot", "dots", "interaction", "words", "circuit"]
+    kind: Literal["table", "snapshot", "dots", "interaction", "words", "circuit", "heatmap"]
     data: Any
     caption: str = ""
     # A table's columns of measurements, with their units.

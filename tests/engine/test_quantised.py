@@ -24,9 +24,9 @@ from gps_metrics import (
     surprisal,
     sweep,
 )
+from gps_metrics.engine.weights.random_weights import randomise
 from gps_metrics.loading.fingerprint import fingerprint_of
 from gps_metrics.loading.precision import finish_cast
-from gps_metrics.loading.random_weights import randomise
 
 # Equally long, so that a plain model would run them in one batch.
 PAIRS = [

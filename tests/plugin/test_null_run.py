@@ -7,7 +7,7 @@ import torch
 from support.suite import run
 from support.tiny import CONFIGS, tiny_module
 
-from gps_metrics.loading.random_weights import randomise
+from gps_metrics.engine.weights.random_weights import randomise
 
 # What the checkpoint has learned, for these tests, is a final norm of 3.
 LEARNED = """

@@ -137,6 +137,7 @@ class Pair:
     _counted_in = MappingProxyType[str, int]({})
     _row = MappingProxyType[str, Any]({})  # all its file's columns, for a result's data frame
     _words = tuple[GivenWord, ...]()  # if its prompt was given as a list of words
+    _before_chat = MappingProxyType[str, str]({})  # its prompts, if `in_chat` has wrapped them
 
     def __init__(
         self,
@@ -189,6 +190,11 @@ class Pair:
     @property
     def _cell(self) -> Cell | None:
         return self.extra.cell if isinstance(self.extra, _Extra) else None
+
+    def _plain(self, side: Side) -> str:
+        """That prompt as a reader knows it: outside any chat template."""
+        plain, text = self._before_chat.get(side), getattr(self, side)
+        return str(plain if plain and text.count(plain) else text)
 
     def _in_cell(self, cell: Cell | None) -> "Pair":
         columns = _Extra(self.extra)

@@ -53,8 +53,8 @@ class Blame(Sweep):
         self.leading, self.together, self._summary = list(leading), together, summary
         self.culprits = self.leading if outcome == "located" else []
 
-    def plot(self) -> Any:
-        """A bar for each of the largest shares, with its interval."""
+    def plot(self, *, curves: bool = False) -> Any:
+        """A bar for each of the largest shares, with its interval. It has no `curves` to draw."""
         if not self:
             raise CircuitError(f"There are no shares to plot. {self}")
         return notebook_views().blame(self)

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
 
-from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.files import parse_json, read_text, validated, write_whole
+from gps_metrics.data.files import parse_json, read_text, save_json, validated
 
 
 class SearchRecord(BaseModel):
@@ -54,8 +53,5 @@ def read_circuit(path: Path) -> StoredCircuit:
 
 
 def write_circuit(path: Path, circuit: StoredCircuit) -> None:
-    """With a part on each line, so that diffs are readable."""
-    try:
-        write_whole(path, circuit.model_dump_json(indent=1) + "\n")
-    except OSError as error:
-        raise CircuitError(f"{path}: {error.strerror}. Check the path.") from None
+    """With a part on each line."""
+    save_json(path, circuit)

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning
 from gps_metrics.data.inputs.designs import agreed
@@ -13,6 +13,14 @@ from gps_metrics.data.results.matching import Contents, contents_of, digest, mov
 
 # For each item, a label that it shares with those that it belongs with.
 Labels = Mapping[str, str]
+
+
+class CountedTexts(NamedTuple):
+    """For each item: its prompt, what the model gave, and whether that was counted."""
+
+    method: str
+    heading: str
+    rows: Mapping[str, tuple[str, str, bool]]
 
 
 @dataclass(frozen=True)
@@ -28,12 +36,14 @@ class Sample:
     groupings: tuple[Labels, ...] = ()
     # A digest of each clean prompt, as a circuit remembers those that it was chosen on.
     prompts: Labels = field(default_factory=dict)
-    # The items that helped to choose the circuit that was measured.
+    # The items that helped to choose the circuit or the direction that was measured.
     chosen_on: frozenset[str] = frozenset()
     # In a design, each row's item and condition. The rows of an item are not independent.
     cells: Mapping[str, Cell] = field(default_factory=dict)
     # The columns in which the measurements that went into the result have different values.
     differing: frozenset[str] = frozenset()
+    # The texts that were counted for the result, which a report shows.
+    texts: tuple[CountedTexts, ...] = ()
 
     @classmethod
     def of(cls, pairs: Mapping[str, Pair], sides: Sequence[Side], answers: bool) -> "Sample":
@@ -64,11 +74,14 @@ class Sample:
             chosen_on=frozenset(name for name, row in rows.items() if row in self.chosen_on),
             cells={name: cell.without(constant) for name, cell in cells.items()},
             differing=self.differing,
+            texts=self.texts,
         )
 
     def testing(self, *choices: object) -> "Sample":
-        """Of an experiment on those sites or circuits. A circuit may have been chosen on some."""
+        """Of an experiment on those sites or circuits. Those may have been chosen on some items."""
         seen = set[str]().union(*(getattr(each, "_chosen_on", ()) for each in choices))
+        if not seen:
+            return self
         items = {item for item, prompt in self.prompts.items() if prompt in seen}
         return replace(self, chosen_on=self.chosen_on | items)
 
@@ -99,6 +112,7 @@ class Sample:
             self.chosen_on | other.chosen_on,
             self.cells or other.cells,
             self.differing | other.differing | differing,
+            (*self.texts, *(each for each in other.texts if each not in self.texts)),
         )
 
     def _differing_from(self, other: "Sample") -> set[str]:

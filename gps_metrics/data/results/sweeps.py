@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning
@@ -10,8 +12,21 @@ from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.views import data_frame, notebook_views
 
 
+@dataclass(frozen=True)
+class Labels:
+    """What its plot says besides the numbers."""
+
+    title: str = "Each site's effect"
+    measure: str = ""
+    # The prompts' token at a position, and a text for a key's cell of a heatmap.
+    tokens: Mapping[Any, str] = field(default_factory=dict)
+    cells: Mapping[Any, str] = field(default_factory=dict)
+
+
 class Sweep(BySite[Measurement]):
     """A dict from each site, or tuple of sites, to its measurement. Names serve as keys too."""
+
+    _labels = Labels()
 
     def top(self, count: int | None = None) -> "Sweep":
         """The `count` largest in size, of either sign, from the largest down. By default, all."""
@@ -24,7 +39,9 @@ class Sweep(BySite[Measurement]):
             warnings.warn(problem, CircuitWarning, stacklevel=2)
         defined = (key for key, size in sizes.items() if not math.isnan(size))
         ranked = [*sorted(defined, key=lambda key: -sizes[key]), *undefined]
-        return Sweep((key, self[key]) for key in ranked[:count])
+        largest = Sweep((key, self[key]) for key in ranked[:count])
+        largest._labels = self._labels
+        return largest
 
     def __bool__(self) -> bool:
         """As any dict's. The plugin sees the call, and takes it for no check."""
@@ -34,9 +51,11 @@ class Sweep(BySite[Measurement]):
         """A pandas data frame with a row for each site: its value and its 95% interval."""
         return data_frame([_row(key, measured) for key, measured in self.items()])
 
-    def plot(self) -> Any:
-        """A grid of heads or curves over layers, if it is complete; or else its largest sites."""
-        return notebook_views().sweep(self)
+    def plot(self, *, curves: bool = False) -> Any:
+        """A heatmap of sites by positions, a grid of heads, or curves over layers; or else its
+        largest sites. With `curves`, up to 8 positions get a curve each in place of the heatmap.
+        """
+        return notebook_views().sweep(self, curves)
 
     def _repr_html_(self) -> str:
         return str(notebook_views().sweep_table(self))

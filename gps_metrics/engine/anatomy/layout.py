@@ -9,12 +9,14 @@ from enum import IntEnum, auto
 from numbers import Integral
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
 from gps_metrics.data import sites
+from gps_metrics.data.directions import Direction
+from gps_metrics.data.features import Feature
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.anatomy.architecture import Block
+from gps_metrics.engine.anatomy.coordinates import Coordinates, SaeFeatures, Subspace, orthonormal
 from gps_metrics.engine.anatomy.points import (
     AttentionArgument,
     AttentionWeights,
@@ -150,13 +152,13 @@ class Place:
 class Tap(NamedTuple):
     """A site in one model: its place, and which of that place's equal parts it is.
 
-    A direction has a `basis` of orthonormal rows, and its values are the components along those.
+    A direction or a feature has `coordinates`, which give its values from that part.
     """
 
     place: Place
     part: int = 0
     n_parts: int = 1
-    basis: Tensor | None = None
+    coordinates: Coordinates | None = None
 
     def read(self, activation: Tensor, rows: Rows | slice) -> Tensor:
         """The site's values in those rows. `activation` has a row for each token.
@@ -172,29 +174,21 @@ class Tap(NamedTuple):
     ) -> None:
         """Overwrite the site's values in those rows, or add to them, in place."""
         index = rows if isinstance(rows, slice) else slice_or_index(activation, rows)
-        if callable(values) or adds or self.basis is not None:
+        if callable(values) or adds or self.coordinates:
             values = self.edited(self._copy_of(activation, index), values, adds)
         values = to_device(values, activation.device).to(activation.dtype)
         activation[index, self._columns(activation)] = values
 
     def values_in(self, part: Tensor) -> Tensor:
         """The site's values, given the rows of its part."""
-        if self.basis is None:
-            return part
-        return part.float() @ to_device(self.basis, part.device).T
+        return self.coordinates.of(part) if self.coordinates else part
 
     def edited(self, part: Tensor, values: Tensor | Transform, adds: bool) -> Tensor:
         """The rows of its part, once the site has those values or has had them added."""
-        values = values(self.values_in(part)) if callable(values) else values
-        values = to_device(values, part.device)
-        if self.basis is None:
-            return part + values if adds else values
-        basis, rest = to_device(self.basis, part.device), part.float()
-        if not adds:
-            # A basis of the whole site leaves nothing, not even rounding for a norm to scale up.
-            is_whole = len(basis) == part.shape[1]
-            rest = torch.zeros_like(rest) if is_whole else rest - self.values_in(part) @ basis
-        return rest + values.float() @ basis
+        if self.coordinates:
+            return self.coordinates.edited(part, values, adds)
+        values = to_device(values(part) if callable(values) else values, part.device)
+        return part + values if adds else values
 
     def _copy_of(self, activation: Tensor, index: slice | Tensor) -> Tensor:
         part = activation[index, self._columns(activation)]
@@ -234,9 +228,12 @@ class Layout:
 
     def _find(self, site: Site) -> Tap:
         if isinstance(site, Whole):
+            _require_among(site.layer, len(self.blocks), "it has layers")
             return Tap(self._place(site.kind, site.layer))
-        if isinstance(site, sites.Direction):
-            return self.tap(site.host)._replace(basis=_orthonormal(site.vectors))
+        if isinstance(site, Direction):
+            return self.tap(site.host)._replace(coordinates=Subspace(orthonormal(site.vectors)))
+        if isinstance(site, Feature):
+            return self.tap(site.host)._replace(coordinates=SaeFeatures(site.sae, site.columns))
         entry = _entry_of(type(site))
         _require_among(site.layer, len(self.blocks), "it has layers")
         place = self._place(type(site), site.layer)
@@ -260,18 +257,6 @@ class Layout:
 
 class OutOfRange(Unsupported):
     """A site's layer, or its number within the layer, is not one of the model's."""
-
-
-@torch.inference_mode(False)
-def _orthonormal(vectors: Sequence[Sequence[float]]) -> Tensor:
-    """Rows that span what the vectors span: of each in turn, the part that those before it lack."""
-    units = torch.nn.functional.normalize(torch.tensor(vectors, dtype=torch.double), dim=1)
-    basis, rank = torch.empty_like(units), 0
-    for unit in units:
-        new_part = unit - basis[:rank] @ unit @ basis[:rank]
-        if new_part.norm() > 1e-6:
-            basis[rank], rank = new_part / new_part.norm(), rank + 1
-    return basis[:rank].float()
 
 
 def _entry_of(kind: type[Site]) -> Entry:

@@ -159,8 +159,9 @@ class Executors:
 
 
 def _plain(site: Site) -> Site:
-    """A site of the kind that a direction, or a `Whole`, is of."""
-    return site.first_part if isinstance(site, Whole) else site.host
+    """A site of the kind that a direction, a feature or a `Whole` is of."""
+    host = site.host
+    return host.first_part if isinstance(host, Whole) else host
 
 
 def _build_of(module: Any) -> list[object]:

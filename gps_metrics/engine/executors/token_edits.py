@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gps_metrics.engine.anatomy.layout import Layout, Place, Tap
+from gps_metrics.engine.anatomy.layout import Layout, Place
 from gps_metrics.engine.anatomy.points import Visit
 from gps_metrics.engine.executors.passes import Visits
-from gps_metrics.engine.request import EditedToken, TokenEdit, Transform
+from gps_metrics.engine.request import Edit, EditedToken, TokenEdit, features_together
 
 _EVERY_TOKEN = slice(None)
 
@@ -22,18 +22,18 @@ class TokenEdits:
     """
 
     def __init__(self, layout: Layout, tokens: Iterable[int]) -> None:
-        tokens = list(tokens)
+        self._layout, tokens = layout, list(tokens)
         carriers: dict[TokenEdit, list[int]] = defaultdict(list)
         for number, token in enumerate(tokens):
             for edit in token.edits if isinstance(token, EditedToken) else ():
                 carriers[edit].append(number)
 
         # At each place, the edits in their order, each with whether each token carries it.
-        self._edits: dict[Place, list[tuple[Tap, Transform, Tensor]]] = {}
+        self._edits: dict[Place, list[tuple[TokenEdit, Tensor]]] = {}
         for edit in sorted(carriers, key=lambda each: each.order):
-            tap, carries_it = layout.tap(edit.site), torch.zeros(len(tokens), dtype=torch.bool)
+            carries_it = torch.zeros(len(tokens), dtype=torch.bool)
             carries_it[carriers[edit]] = True
-            self._edits.setdefault(tap.place, []).append((tap, edit.transform, carries_it))
+            self._edits.setdefault(layout.tap(edit.site).place, []).append((edit, carries_it))
 
     @property
     def places(self) -> list[Place]:
@@ -47,9 +47,13 @@ class TokenEdits:
         if place not in self._edits:
             return activation
         edited = activation.flatten(0, -2).clone()
-        for tap, transform, carries_it in self._edits[place]:
-            if rows := carries_it[numbers].nonzero()[:, 0].tolist():
-                tap.write(edited, rows, transform)
+        edits = [
+            Edit(edit.site, rows, edit.transform)
+            for edit, carries_it in self._edits[place]
+            if (rows := carries_it[numbers].nonzero()[:, 0].tolist())
+        ]
+        for edit in features_together(edits):
+            self._layout.tap(edit.site).write(edited, edit.indices, edit.values)
         return edited.view(activation.shape)
 
     def before(

@@ -14,6 +14,7 @@ from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.anatomy.user_hooks import has_hooks, has_own_forward
 from gps_metrics.engine.numerics.cpu_products import float32_linear
 from gps_metrics.engine.numerics.transfers import is_cuda, take, to_device
+from gps_metrics.engine.request import Unsupported
 
 
 def logits_of(
@@ -35,6 +36,16 @@ def logits_of(
         )
         logits = torch.stack(list(map(probe.finish_logits, outputs))).view(*states.shape[:-1], -1)
     return logits if on_device else logits.cpu()
+
+
+def unembedding_rows(probe: Probe, tokens: list[int]) -> tuple[Tensor, Tensor]:
+    """Weights and biases on the CPU that give those tokens' logits, before any cap on them."""
+    unembedding: Any = probe.unembedding
+    if has_hooks(unembedding) or not _is_a_product(unembedding):
+        raise Unsupported("its unembedding is not a plain product")
+    rows, bias = take(unembedding.weight.detach(), tokens).float().cpu(), unembedding.bias
+    biases = torch.zeros(len(tokens)) if bias is None else take(bias.detach(), tokens).float().cpu()
+    return probe.logit_scale * rows, probe.logit_scale * biases
 
 
 def _product(probe: Probe, states: Tensor, tokens: list[int] | None) -> Tensor:
@@ -67,7 +78,7 @@ def product_in_float32(unembedding: nn.Module) -> Iterator[None]:
         return float32_linear(inputs[0].to(layer.weight.device), layer.weight, layer.bias)
 
     with Temporary() as temporary:
-        if _is_a_product(unembedding):
+        if _is_a_product(unembedding) and unembedding.weight.dtype != torch.float32:
             temporary.hook(unembedding, redo, first=True)
         yield
 

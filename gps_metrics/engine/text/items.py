@@ -7,7 +7,7 @@ from functools import cached_property
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning
 from gps_metrics.data.inputs.pairs import Answer, ChatText, Pair, Side, Span, TokenId, each_of
-from gps_metrics.data.sites import Position
+from gps_metrics.data.sites import Position, Site
 from gps_metrics.engine.model_edits import ModelEdit, with_edits
 from gps_metrics.engine.request import Prompt
 from gps_metrics.engine.text.positions import Positions, count_shared, is_an_index
@@ -54,6 +54,11 @@ class EncodedPair:
         if self._encoder.tokenizer.bos_token_id is None:
             return "The tokenizer has none, so start every prompt with the same text, or a newline."
         return "Load the model with bos=True, or --circuit-bos=yes."
+
+    @property
+    def edited_sites(self) -> list[Site]:
+        """Those that the model's own edits change."""
+        return [edit.site for edit in self._edits]
 
     @property
     def subject(self) -> str:

@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, cycle, groupby, islice
@@ -129,6 +130,11 @@ class Encoder:
     def decode(self, tokens: Prompt) -> str:
         """The text that the tokens spell, exactly."""
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+    def continuing(self, tokens: Sequence[int]) -> str:
+        """The text that they add to another. At a text's start, SentencePiece drops a space."""
+        before = self.encode("a").tokens[-1:]
+        return self.decode((*before, *tokens)).removeprefix(self.decode(before))
 
     def next_token(self, prompt: str, text: str) -> int | None:
         """The one token that spells `text` after `prompt`, whose own tokens stay as they are."""

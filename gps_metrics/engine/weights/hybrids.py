@@ -23,7 +23,7 @@ _TIED = "tie_word_embeddings"
 @torch.no_grad()
 def hybrid_of(module: Any, other: nn.Module, selection: Selection) -> Any:
     """A copy of `module` in which the selected weights are those of `other`."""
-    hybrid = _sharing_weights(module)
+    hybrid = sharing_weights(module)
     ours, theirs = slots_of(hybrid), slots_of(other)
     may_stay = _fit_their_devices({name: stored_in(*ours[name]) for name in selection})
     made: dict[tuple[int, int], nn.Parameter] = {}  # so that what is tied in both stays one
@@ -44,7 +44,7 @@ def hybrid_of(module: Any, other: nn.Module, selection: Selection) -> Any:
     return hybrid
 
 
-def _sharing_weights(module: nn.Module) -> Any:
+def sharing_weights(module: nn.Module) -> Any:
     """A copy whose weights use the same memory, until it is moved or converted."""
     weights = {id(each): nn.Parameter(each.detach(), False) for each in module.parameters()}
     return copy.deepcopy(module, memo=weights | {id(each): each for each in module.buffers()})

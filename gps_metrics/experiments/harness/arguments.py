@@ -7,10 +7,12 @@ from numbers import Integral
 import torch
 from torch.nn.functional import normalize
 
+from gps_metrics.data.directions import Direction
 from gps_metrics.data.errors import CircuitError, raise_all
+from gps_metrics.data.features import Feature
 from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.sites import (
-    Direction,
+    InSite,
     MlpHidden,
     Neuron,
     Position,
@@ -19,6 +21,7 @@ from gps_metrics.data.sites import (
     as_sites,
     require_position,
 )
+from gps_metrics.engine.batching import grouped
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.text.items import EncodedPair, and_more_pairs
 from gps_metrics.experiments.metrics.scoring import Scorer
@@ -50,6 +53,7 @@ def located(model: Model, sites: Sites, at: Position | None) -> Group:
         group.append(site.at(position))
     _require_independent([site for site in group if isinstance(site, Direction)])
     _require_apart(group)
+    _require_one_encoding([site for site in group if isinstance(site, InSite)])
     return tuple(group)
 
 
@@ -59,6 +63,25 @@ def _require_apart(group: Sequence[Site]) -> None:
     for site in group:
         if isinstance(site, Neuron) and (whole := wholes.get((site.layer, site.position))):
             raise CircuitError(f"{site} is a part of {whole}. Leave out one of them.")
+
+
+def _require_one_encoding(sites: Sequence[InSite]) -> None:
+    """A feature can be set together with other single features of its SAE, and with nothing else.
+
+    Anything else in its site would be encoded along with it.
+    """
+    for alike in grouped(sites, key=lambda site: (site.host, site.position)):
+        if any(isinstance(site, Feature) for site in alike):
+            first, *others = grouped(alike, key=_sae_of_single_feature)
+            if others:
+                raise CircuitError(
+                    f"{first[0].name} and {others[0][0].name} overlap, so they cannot be set"
+                    " together. Leave out one of them."
+                )
+
+
+def _sae_of_single_feature(site: Site) -> Hashable:
+    return site.sae if isinstance(site, Feature) and site.number is not None else site
 
 
 def _require_independent(directions: Sequence[Direction]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sample import Sample
-from gps_metrics.data.sites import Site
+from gps_metrics.data.sites import Position, Site
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, Needs, Progress, Prompt, Runs, Transform, no_progress
 from gps_metrics.engine.text.items import EncodedPair
@@ -71,9 +71,15 @@ class Loop:
         warn_of_prompts(self.items, self.sides)
 
 
-def read(runs: Runs, item: EncodedPair, site: Site, side: Side) -> Tensor:
-    """The site's unpatched activations at its position in one of the prompts: [token, feature]."""
-    return runs.read(item.prompt(side), site, item.indices(position_of(site), side))
+def read(
+    runs: Runs, item: EncodedPair, site: Site, side: Side, at: Position | None = None
+) -> Tensor:
+    """The site's unpatched activations in one of the prompts, `at` a position or else at its own.
+
+    They are [token, feature].
+    """
+    indices = item.indices(position_of(site) if at is None else at, side)
+    return runs.read(item.prompt(side), site, indices)
 
 
 def write(item: EncodedPair, site: Site, side: Side, values: Tensor | Transform) -> Edit:
@@ -83,9 +89,11 @@ def write(item: EncodedPair, site: Site, side: Side, values: Tensor | Transform)
 
 def sample_of(items: Sequence[EncodedPair], sides: Sequence[Side], *, answers: bool) -> Sample:
     """What a result keeps of its items, if it depends on those prompts, and on their `answers`."""
-    return Sample.of({item.name: item.pair for item in items}, sides, answers)
+    sample = Sample.of({item.name: item.pair for item in items}, sides, answers)
+    return sample.testing(*items[0].edited_sites)
 
 
 def testing(measured: Measurement, *choices: object) -> Measurement:
-    """The result for those sites, which knows on which of its pairs a circuit was chosen."""
-    return replace(measured, _sample=measured._sample.testing(*choices))
+    """The result for those sites, which knows on which of its pairs they were chosen."""
+    sample = measured._sample.testing(*choices)
+    return measured if sample is measured._sample else replace(measured, _sample=sample)

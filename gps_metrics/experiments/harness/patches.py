@@ -31,6 +31,11 @@ from gps_metrics.experiments.harness.scores import (
     sides_for,
 )
 from gps_metrics.experiments.harness.values.kinds import OTHER, Activations, OtherModel, OtherPrompt
+from gps_metrics.experiments.metrics.interchange import (
+    interchange_accuracy,
+    interchanged,
+    warn_of_free_interchanges,
+)
 from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
 from gps_metrics.experiments.metrics.scoring import FinalStates
 
@@ -51,7 +56,9 @@ class Patches:
         source: Model | None = None,
     ) -> None:
         require_side("into", into)
-        _require_arguments(unit, source)
+        _require_arguments(unit, source, metric)
+        self._counts_interchanges = metric is interchange_accuracy
+        metric = None if self._counts_interchanges else metric
         self.model, self.sites, self.into, self._unit, self._source = (
             model,
             sites,
@@ -91,6 +98,10 @@ class Patches:
 
     def loop(self, route: Route | None = None, gradients: bool = False) -> ScoringLoop:
         """Over the items, with the target as the first side."""
+        if gradients and self._counts_interchanges:
+            raise CircuitError(
+                "interchange_accuracy is a count, and has no gradient. Use a plain sweep."
+            )
         needs = Needs([*self.sites, *(route.sites if route else ())], gradients)
         return ScoringLoop(
             self.model, self.items, self._sides, needs, scorer=self.scorer, route=route
@@ -115,6 +126,9 @@ class Patches:
             return Measurement(shifts, unit, f"{description}, {how}", raw, _sample=sample)
 
         measured = [shift(*each) for each in enumerate(descriptions)]
+        if self._counts_interchanges:
+            warn_of_free_interchanges(measured[0], into)
+            return [interchanged(each, into) for each in measured]
         if self._unit != "share":
             return measured
         gaps = {name: sources[name] - targets[name] for name in scores}
@@ -174,7 +188,12 @@ class Patches:
         )
 
 
-def _require_arguments(unit: str, source: object) -> None:
+def _require_arguments(unit: str, source: object, metric: object) -> None:
+    if metric is interchange_accuracy and (unit != "share" or source is not None):
+        raise CircuitError(
+            "interchange_accuracy is the share of pairs that get the other prompt's answer. Leave"
+            " out unit= and source=."
+        )
     if unit not in ("share", "logits", "raw"):
         raise CircuitError(
             f'unit={unit!r} is not a unit. Use "share", or "logits" or "raw" for the shift itself.'

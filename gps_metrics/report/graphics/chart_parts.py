@@ -32,3 +32,14 @@ def axis_of(unit: str, ticks: int = 5) -> Any:
 
 def axis_title(unit: str) -> str | None:
     return {"share": "share of the effect", "number": None}.get(unit, unit)
+
+
+def shades(values: Sequence[float], title: str, unit: str, signed: bool = True) -> Any:
+    """The colour of a cell by its field "v": blue above 0 and, if `signed`, red below it."""
+    reach = max(map(abs, values), default=0) or 1
+    stops = {-reach: RED, 0: "#f8f8f8", reach: BLUE} if signed else {0: "#f8f8f8", reach: BLUE}
+    scale = alt.Scale(domain=list(stops), range=list(stops.values()), interpolate="lab")
+    legend = alt.Legend(
+        orient="bottom", title=title, titleOrient="left", format=format_of(unit), tickCount=3
+    )
+    return alt.Color("v:Q", scale=scale, legend=legend)

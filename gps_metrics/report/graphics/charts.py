@@ -19,21 +19,25 @@ from gps_metrics.report.graphics.chart_parts import (
     axis_title,
     chart_of,
     distinct,
-    format_of,
+    shades,
 )
 from gps_metrics.report.wording import drift, numbers
 from gps_metrics.verdicts.figures import Cell, DotRow, Snapshot, Words
 from gps_metrics.verdicts.record import ClaimRecord
 
 
-def curves(snapshot: Snapshot) -> Chart:
+def curves(snapshot: Snapshot, measure: str = "") -> Chart:
+    """`measure` names the values, where their unit does not."""
     unit, tolerance, names = snapshot.unit, snapshot.tolerance, distinct(list(snapshot.series))
     label = dict(zip(snapshot.series, names, strict=True))
     last = max(1, *(len(values) - 1 for values in snapshot.series.values()))
     x = alt.X("x:Q", title=snapshot.over, scale=alt.Scale(domain=[0, last], nice=False))
     x = x.axis(grid=False, tickMinStep=1, format="d")
     y = alt.Y(
-        "y:Q", title=axis_title(unit), axis=axis_of(unit), scale=alt.Scale(nice=False, padding=6)
+        "y:Q",
+        title=measure or axis_title(unit),
+        axis=axis_of(unit),
+        scale=alt.Scale(nice=False, padding=6),
     )
     palette = COLOURS if len(names) > 4 else COLOURS[1:]
     legend = alt.Legend(
@@ -84,7 +88,6 @@ def grid(snapshot: Snapshot, marked: Sequence[str], *, change: bool = False) -> 
         }
         for c in cells
     ]
-    reach = max((abs(row["v"]) for row in rows), default=0) or 1
     heads, layers = max((cell.place for cell in cells), default=0) + 1, len(snapshot.series)
     ticks = list(range(0, heads, 1 if heads <= 16 else 4))
     place = {
@@ -92,21 +95,14 @@ def grid(snapshot: Snapshot, marked: Sequence[str], *, change: bool = False) -> 
         "y": alt.Y("layer:O", axis=alt.Axis(labelOverlap=True)),
     }
     title = ("change in " if change else "") + (axis_title(snapshot.unit) or "value")
-    legend = alt.Legend(
-        orient="bottom",
-        title=title,
-        titleOrient="left",
-        format=format_of(snapshot.unit),
-        tickCount=3,
-    )
-    scale = alt.Scale(domain=[-reach, 0, reach], range=[RED, "#f8f8f8", BLUE], interpolate="lab")
+    colour = shades([row["v"] for row in rows], title, snapshot.unit)
     outlined = [
         row for row, cell in zip(rows, cells, strict=True) if drift.head_name(cell) in marked
     ]
     return alt.layer(
         chart_of(rows)
         .mark_rect(stroke="white", strokeWidth=0.5)
-        .encode(**place, color=alt.Color("v:Q", scale=scale, legend=legend), description="tip:N"),
+        .encode(**place, color=colour, description="tip:N"),
         chart_of(outlined)
         .mark_rect(filled=False, stroke=INK, strokeWidth=1.6, aria=False)
         .encode(**place),

@@ -11,11 +11,13 @@ from gps_metrics.report.graphics import charts
 from gps_metrics.report.graphics.blame_chart import share_bars
 from gps_metrics.report.graphics.circuit_chart import change_drawn, circuit_drawn, sizes_drawn
 from gps_metrics.report.graphics.finishing import Figure, finished, with_own_names
+from gps_metrics.report.graphics.heatmap_chart import heatmap_drawn
 from gps_metrics.report.graphics.interaction_chart import interaction_key, interaction_lines
 from gps_metrics.report.wording import drift, labels, numbers
 from gps_metrics.report.wording.changes import blamed_in
 from gps_metrics.report.wording.leaders import chosen_heads
 from gps_metrics.verdicts.figures import DotRow, Dots, Interaction, Snapshot, Words
+from gps_metrics.verdicts.heatmaps import Heatmap
 from gps_metrics.verdicts.record import Attachment, ClaimRecord, ModelRecord, Run
 
 _SMALL_WIDTH = 260
@@ -42,6 +44,8 @@ def figures_of(model: ModelRecord | None, claims: Sequence[ClaimRecord]) -> list
                 )
             elif attachment.kind == "interaction":
                 figures.append(_interaction(attachment, on)._replace(group=claim.group))
+            elif attachment.kind == "heatmap":
+                figures.append(_heatmap(attachment, on)._replace(group=claim.group))
             elif attachment.kind == "circuit":
                 drawn = _circuit(attachment, model, on)
                 figures += [figure._replace(group=claim.group) for figure in drawn]
@@ -164,6 +168,13 @@ def _interaction(attachment: Attachment, on: list[str]) -> Figure:
     caption = attachment.caption or "Each point is the mean of one condition."
     notes = [*on, interaction_key(drawn)]
     return finished(interaction_lines(drawn), attachment.title, notes, caption)
+
+
+def _heatmap(attachment: Attachment, on: list[str]) -> Figure:
+    drawn = Heatmap.model_validate(attachment.data)
+    chart, key, width = heatmap_drawn(drawn)
+    caption = attachment.caption or "Each square is one value. A stronger colour is larger."
+    return finished(chart, attachment.title, on + key, caption, width)
 
 
 def _dots(title: str, unit: str, claims: Sequence[ClaimRecord], on: list[str]) -> Figure:

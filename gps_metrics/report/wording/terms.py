@@ -106,6 +106,22 @@ _WHERE_USED = [
         " then copies.",
     ),
     ("L5resid:name", r"L\d+\w+:\w", "One named direction within that site's activations."),
+    ("L5resid:f12", r":(f\d+|features)\b", "Feature 12 of a sparse autoencoder of that site."),
+    (
+        "interchange accuracy",
+        "interchange accuracy",
+        "The share of pairs in which a patch makes the model prefer the other prompt's answer.",
+    ),
+    (
+        "direct effect",
+        "direct effect of",
+        "What a part adds to the logit difference by itself, and not by changing later parts.",
+    ),
+    (
+        "logit lens",
+        "logit lens",
+        "What the model would predict if it ended at an earlier layer.",
+    ),
     ("embed, output", r"\bembed\b|->output", "What enters the first layer, and leaves the last."),
     (
         "L6H7@last",

@@ -10,13 +10,15 @@ from typing import Any, SupportsFloat
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
 
+from gps_metrics.data.direction_files import StoredDirection
+from gps_metrics.data.directions import Direction
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.files import read_json
 from gps_metrics.data.model_names import slug
 from gps_metrics.data.results.circuit_files import StoredCircuit
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.measurement import difference_of
-from gps_metrics.data.sites import Direction, Site, parse_site
+from gps_metrics.data.sites import InSite, Site, parse_site
 from gps_metrics.verdicts.baselines.advice import BY_ITS_OWN_MODEL
 from gps_metrics.verdicts.baselines.cell_items import SeriesItems
 from gps_metrics.verdicts.baselines.folders import locked_for_reading
@@ -24,7 +26,7 @@ from gps_metrics.verdicts.record import Origin, StimulusSet, Verdict
 
 RECORD, MISSES, SNAPSHOTS = "baseline.json", "known_misses.toml", "snapshots"
 # Not plain "circuit", which may be a key in a suite's own choice.
-_CIRCUIT = "gps_metrics.Circuit"
+_CIRCUIT, _DIRECTION = "gps_metrics.Circuit", "gps_metrics.Direction"
 
 
 class RecordedClaim(BaseModel):
@@ -106,18 +108,20 @@ def snapshot_text(
 
 
 def to_plain(choice: Any) -> Any:
-    """A choice as JSON types; a site becomes {"site": name}, and a circuit its file's content."""
+    """A choice as JSON types; a circuit or a direction as in its file, a site as {"site": name}."""
 
     def encode(value: Any) -> Any:
         if isinstance(value, Circuit):
             return {_CIRCUIT: value._stored().model_dump(mode="json")}
-        if isinstance(value, Site) and not isinstance(value, Direction):
+        if isinstance(value, Direction):
+            return {_DIRECTION: value._stored().model_dump(mode="json")}
+        if isinstance(value, Site) and not isinstance(value, InSite):
             return {"site": str(value)}
         if isinstance(value, range):
             return list(value)
         raise CircuitError(
-            f"A baseline cannot keep {value!r}. Choose circuits, sites other than directions, "
-            "numbers, text, lists or dicts."
+            f"A baseline cannot keep {value!r}. Choose circuits, directions, sites, numbers, "
+            "text, lists or dicts; of an SAE's features, keep their numbers."
         )
 
     return json.loads(json.dumps(choice, default=encode))
@@ -127,6 +131,8 @@ def from_plain(plain: Any) -> Any:
     def decode(entry: dict[str, Any]) -> Any:
         if list(entry) == [_CIRCUIT]:
             return Circuit._from_stored(StoredCircuit.model_validate(entry[_CIRCUIT]))
+        if list(entry) == [_DIRECTION]:
+            return Direction._from_stored(StoredDirection.model_validate(entry[_DIRECTION]))
         return parse_site(str(entry["site"])) if list(entry) == ["site"] else entry
 
     return json.loads(json.dumps(plain), object_hook=decode)

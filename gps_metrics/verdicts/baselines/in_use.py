@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from gps_metrics.data.directions import Direction
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.methods import METHOD_VERSION, Method, corrected_since
 from gps_metrics.data.results.circuit_changes import CircuitChange
@@ -142,6 +143,12 @@ def _difference(fresh: Any, recorded: Any) -> str:
         )
     if _are_of_one_kind(fresh, recorded):
         return str(CircuitChange(recorded, fresh))
+    if (
+        isinstance(fresh, Direction)
+        and isinstance(recorded, Direction)
+        and (fresh.host == recorded.host)
+    ):
+        return f"lies {fresh.angle_to(recorded):.0f} degrees from the recorded direction"
     if isinstance(fresh, list) and isinstance(recorded, list):
         added, dropped = (
             [e for e in fresh if e not in recorded],

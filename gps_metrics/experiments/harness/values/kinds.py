@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.features import Feature
 from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.sites import Position, Site
 from gps_metrics.engine.model import Model
@@ -88,11 +89,25 @@ class OtherPrompt(Activations):
         super().__init__(items, side)
         self.read_sides = [OTHER[side]]
         self._matches: dict[tuple[EncodedPair, Position], list[int]] = {}
+        # All of an SAE's features, so that a sweep of them encodes a prompt once.
+        self._encoded: dict[tuple[EncodedPair, Site], Tensor] = {}
         for position in set(map(position_of, sites)):
             if any(len({len(item.indices(position, s)) for s in OTHER}) > 1 for item in items):
                 self.alignment = ALIGNED
 
     def rows(self, runs: Runs, item: EncodedPair, site: Site) -> Tensor:
+        if not isinstance(site, Feature):
+            return self._read(runs, item, site)
+        key = item, site.with_all_others
+        if key not in self._encoded:
+            self._encoded[key] = self._read(runs, *key)
+        return self._encoded[key][:, site.columns]
+
+    def prepare(self, items: Sequence[EncodedPair]) -> None:
+        super().prepare(items)
+        self._encoded.clear()
+
+    def _read(self, runs: Runs, item: EncodedPair, site: Site) -> Tensor:
         return runs.read(item.prompt(OTHER[self.side]), site, self._source_tokens(item, site))
 
     def first_changed(self, item: EncodedPair, sites: Iterable[Site]) -> int:
@@ -135,11 +150,11 @@ class OtherModel(Activations):
         self._model, self._source = model, source
         self._wholes = list(dict.fromkeys(map(Whole.around, sites)))
         self._twins = dict(zip(items, source.encode(item.pair for item in items), strict=True))
-        self._read: dict[EncodedPair, dict[Whole, Tensor]] = {}
+        self._read: dict[EncodedPair, dict[Site, Tensor]] = {}
         self._require_alike(sites)
 
     def prepare(self, items: Sequence[EncodedPair]) -> None:
-        def work(runs: Runs, twins: Sequence[EncodedPair], _: object) -> list[dict[Whole, Tensor]]:
+        def work(runs: Runs, twins: Sequence[EncodedPair], _: object) -> list[dict[Site, Tensor]]:
             return [{at: read(runs, twin, at, self.side) for at in self._wholes} for twin in twins]
 
         super().prepare(items)
@@ -157,8 +172,8 @@ class OtherModel(Activations):
                 f"source= has {_shape_of(source)}, and the model has {_shape_of(model)}. Use two "
                 "versions of one model."
             )
-        for site in {Whole.around(site): site.host for site in sites}.values():
-            source.require_site(site)
+        for site in {Whole.around(site): site for site in sites}.values():
+            source.require_site(site if isinstance(site, Feature) else site.host)
             theirs, ours = (each.sample_of(Whole.around(site)).shape[1] for each in (source, model))
             if theirs != ours:
                 raise CircuitError(

@@ -111,7 +111,7 @@ class Mean(Activations):
 
         self._wholes = list(dict.fromkeys(map(Whole.around, sites)))
         # For each whole, [row of its position's matching, feature], on the CPU.
-        self._means: dict[Whole, Tensor] = {}
+        self._means: dict[Site, Tensor] = {}
         for some in grouped(over, key=lambda item: item.pair.corrupted is None):
             loop = Loop(model, some, _sides_of(some[0]), Needs(self._wholes))
             loop.run("averaging", self._add)

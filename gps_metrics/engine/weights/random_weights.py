@@ -7,6 +7,8 @@ import torch
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
+from gps_metrics.engine.anatomy.user_hooks import first_hooked_part
+from gps_metrics.engine.weights.hybrids import sharing_weights
 
 _USUAL_SPREAD = 0.02
 
@@ -22,8 +24,8 @@ def randomise(module: Any, name: str, seed: int) -> None:
     not_drawable = (path for path, each in weights if not each.is_floating_point() or each.is_meta)
     if part_name := next(not_drawable, None) or first_quantised_part(module):
         raise CircuitError(
-            f"{name}: {part_name} is quantised or offloaded, and cannot be made random. Run"
-            " --circuit-null on a plain checkpoint of that architecture."
+            f"{name}: {part_name} is quantised or offloaded, and cannot be made random. Use"
+            " a plain checkpoint of that architecture."
         )
     for weight in module.parameters():
         # New memory, since the old may map the checkpoint. NaN shows what is not drawn below.
@@ -40,3 +42,20 @@ def randomise(module: Any, name: str, seed: int) -> None:
         for weight in module.parameters():
             if weight.isnan().any():
                 weight.normal_(std=spread)
+
+
+@torch.inference_mode(False)
+def random_copy(module: Any, name: str, seed: int) -> Any:
+    """A copy of the module that has been through `randomise`."""
+    if hooked := first_hooked_part(module):
+        raise CircuitError(
+            f"{name}: {hooked} has a hook or a forward method of yours, which may hold on to its"
+            " trained weights. Remove that, or use with_edits."
+        )
+    copied = sharing_weights(module)
+    for part in copied.modules():
+        part._parameters = dict(part._parameters.items())  # without any that a hybrid borrows
+        for buffer_name, buffer in part.named_buffers(recurse=False):
+            part._buffers[buffer_name] = buffer.clone()
+    randomise(copied, name, seed)
+    return copied

@@ -1,0 +1,35 @@
+"""A direction as JSON: in a file of its own, or in a baseline."""
+
+import operator
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
+
+DirectionMethod = Literal["das", "mean", "probe"]
+Control = Literal["task", "weights"]
+
+
+class DirectionSearch(BaseModel):
+    """How `find_direction` found it, and how it sorts prompts into two classes."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+    method: DirectionMethod
+    control: Control | None = Field(default=None, exclude_if=operator.not_)
+    # The component along the first vector that parts the classes.
+    threshold: FiniteFloat
+    # If all dev pairs had the same two answers: the one whose prompts lie above the threshold.
+    # Otherwise those are the clean prompts.
+    upper_answer: str | None = Field(default=None, exclude_if=operator.not_)
+    # Dev had that answer as a foil too, so that "clean" was no class.
+    counterbalanced: bool = Field(default=False, exclude_if=operator.not_)
+
+
+class StoredDirection(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    format: int = 1
+    site: str
+    name: str
+    search: DirectionSearch | None = Field(default=None, exclude_if=operator.not_)
+    # A digest of each prompt that the search saw.
+    chosen_on: list[str] = Field(default=[], exclude_if=operator.not_)
+    vectors: list[list[FiniteFloat]]

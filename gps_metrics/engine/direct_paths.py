@@ -1,0 +1,209 @@
+"""How the logits read each part of a model directly, with every norm's scale held as it is.
+
+The residual stream is a sum, and a norm whose scale is known is linear. So a logit is a sum of dot
+products: of each site's activation with its *reader*, which is the unembedding's row, taken back
+through what lies between. No family is assumed to be built so. Each step is checked on the
+activations themselves.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from gps_metrics.data.sites import (
+    AttnOut,
+    Embed,
+    Head,
+    InSite,
+    MlpHidden,
+    MlpOut,
+    Neuron,
+    ResidPost,
+    Site,
+)
+from gps_metrics.engine.anatomy.architecture import final_norm, is_norm
+from gps_metrics.engine.anatomy.stored_weights import require_unquantised
+from gps_metrics.engine.executors.edges.head_columns import weight_of
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.numerics.cpu_products import float32_linear
+from gps_metrics.engine.numerics.unembedding import require_finite, unembedding_rows
+from gps_metrics.engine.request import FINAL_STATE, Unsupported, Whole
+from gps_metrics.engine.runner import DIRECT
+
+# Activations by `Whole`, and the final state: [item, feature], in float32 on the CPU.
+Seen = Mapping[Site, Tensor]
+# What rounding may do to an activation, as a share of its length.
+_ROUNDING = {"float32": 1e-3, "bfloat16": 0.03}
+_LARGE = 1024.0
+
+
+@dataclass
+class Decomposition:
+    """Of a difference of logits. Each tensor has a value for each item."""
+
+    by_site: list[Tensor]
+    total: Tensor
+    biases: Tensor
+    rest: Tensor
+
+
+class DirectPaths:
+    """For those `sites`. `needed` are the activations that `decompose` takes."""
+
+    def __init__(self, model: Model, sites: Sequence[Site], edited: Sequence[Site]) -> None:
+        self._model, self._sites, self._runner = model, sites, model._runner
+        layout, self._probe = self._runner.executors.layout, self._runner.executors.probe
+        self._layout, self.logit_cap = layout, self._probe.logit_cap
+        self.edited_layers = {site.layer for site in edited if isinstance(site.host, ResidPost)}
+        self._with_heads = {place.layer for place in layout.places_of(Head)}
+        self._with_mlps = {place.layer for place in layout.places_of(MlpOut)}
+        of_stream = [Whole(0, Embed), *(Whole(n, ResidPost) for n in range(model.n_layers))]
+        of_stream += [Whole(layer, AttnOut) for layer in self._with_heads]
+        of_stream += [Whole(layer, MlpOut) for layer in self._with_mlps]
+        of_heads = [Whole(layer, Head) for layer in self._with_heads]
+        self.needed = list(dict.fromkeys([*of_stream, *of_heads, *map(_whole_of, sites)]))
+        with self._runner.refusing(DIRECT):
+            require_unquantised(model.module)
+            if not self._with_heads:
+                raise Unsupported("it has no layer of heads, which would show that layers add up")
+            self._final_norm = _FrozenNorm(final_norm(model.module), "its final state", model)
+            # An edit excuses its layer below, so the family is first tried without edits.
+            self._unnamed_writes({each: model.sample_of(each).float() for each in of_stream}, set())
+
+    def decompose(self, seen: Seen, weights: Sequence[Mapping[int, float]]) -> Decomposition:
+        """For each item, of the sum of some tokens' logits, each times its weight."""
+        for activations in seen.values():
+            require_finite(activations, self._model.source)
+        with self._runner.refusing(DIRECT):
+            of_state, biases = map(torch.stack, zip(*map(self._unembedded, weights), strict=True))
+            total = _dot(of_state, seen[FINAL_STATE]) + biases
+            stream = seen[Whole(self._model.n_layers - 1, ResidPost)]
+            of_stream = self._final_norm.reader(of_state, stream, seen[FINAL_STATE])
+            biases = biases + _dot(of_state, self._final_norm.bias)
+            rest = _dot(of_stream, self._unnamed_writes(seen, self.edited_layers))
+
+            readers = dict.fromkeys(self.needed, of_stream)
+            for whole in (each for each in self.needed if each.kind in (Head, Neuron, MlpHidden)):
+                readers[whole], of_biases = self._through_projection(whole, seen, of_stream)
+                biases = biases + of_biases * (whole.kind is Head)  # an MLP's are in its output
+        return Decomposition(self._effects(seen, readers), total, biases, rest)
+
+    def _unembedded(self, weights: Mapping[int, float]) -> tuple[Tensor, Tensor]:
+        rows, biases = unembedding_rows(self._probe, list(weights))
+        factors = torch.tensor(list(weights.values()))
+        return factors @ rows, factors @ biases
+
+    def _unnamed_writes(self, seen: Seen, edited_layers: set[int]) -> Tensor:
+        """What layers without heads, and edits, add to the stream. Any other layer adds nothing."""
+        entering = seen[Whole(0, Embed)]
+        unnamed = torch.zeros_like(entering)
+        for layer in range(self._model.n_layers):
+            output = seen[Whole(layer, ResidPost)]
+            parts = [entering, *(seen.get(Whole(layer, kind)) for kind in (AttnOut, MlpOut))]
+            written = [part for part in parts if part is not None]
+            fault = f"layer {layer}'s output is not its input plus its attention's and its MLP's"
+            if any(part.shape != output.shape for part in written):
+                raise Unsupported(fault)
+            in_sum = torch.stack(written).sum(dim=0)
+            if layer in self._with_heads - edited_layers:
+                _require_close(in_sum, output, self._model, fault)
+            else:
+                unnamed = unnamed + output - in_sum
+            entering = output
+        return unnamed
+
+    def _through_projection(
+        self, whole: Whole, seen: Seen, of_stream: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The reader of a layer's heads or neurons, and the effect of the biases after them."""
+        block, is_heads = self._layout.blocks[whole.layer], whole.kind is Head
+        projection: Any = block.output_projection if is_heads else block.down_projection
+        end = block.attention_end if is_heads else block.mlp_end
+        output = Whole(whole.layer, AttnOut if is_heads else MlpOut)
+        if output not in seen:
+            raise Unsupported(f"layer {whole.layer} has no one MLP that adds to the stream")
+        subject = f"what layer {whole.layer}'s {'attention' if is_heads else 'MLP'} writes"
+        norm = _FrozenNorm(end if end and is_norm(end) else None, subject, self._model)
+        weight, bias = weight_of(projection), projection.bias
+        projected = float32_linear(seen[whole].to(weight.device), weight, bias).cpu()
+        of_projected = norm.reader(of_stream, projected, seen[output])
+        of_biases = _dot(of_stream, norm.bias)
+        if bias is not None:
+            of_biases = of_biases + _dot(of_projected, bias.float().cpu())
+        return (of_projected.to(weight.device) @ weight.float()).cpu(), of_biases
+
+    def _effects(self, seen: Seen, readers: Mapping[Whole, Tensor]) -> list[Tensor]:
+        by_feature: dict[Site, Tensor] = {}
+
+        def products(site: Site) -> Tensor:
+            """[item, feature], for a direction, a `Whole`, or all the features of an SAE."""
+            tap, whole = self._layout.tap(site), _whole_of(site)
+            host = self._layout.tap(site.host)
+            values, reader = (host.read(x[whole], slice(None)) for x in (seen, readers))
+            if tap.coordinates is None:
+                return values * reader
+            return tap.coordinates.of(values) * tap.coordinates.gradient(values, reader)
+
+        effects = []
+        for site in self._sites:
+            around = Whole.around(site)
+            if isinstance(site, InSite) and isinstance(around, Whole):
+                effects.append(products(site).sum(dim=1))
+                continue
+            if around not in by_feature:
+                by_feature[around] = products(around)
+            effects.append(self._model.part_of(site, by_feature[around]).sum(dim=1))
+        return effects
+
+
+class _FrozenNorm:
+    """A layer norm, an RMS norm or none, as `scale * gain * input + bias`, perhaps centred first.
+
+    Its gain and bias are read off its output, and so need no names.
+    """
+
+    def __init__(self, norm: nn.Module | None, subject: str, model: Model) -> None:
+        self._subject, self._model = subject, model
+        self._gain, self.bias, self._centres = torch.ones(()), torch.zeros(()), False
+        if norm is None:
+            return
+        like = next(norm.parameters(), model.module.get_input_embeddings().weight)
+        width = model.sample_of(ResidPost(0)).shape[1]
+        signs = 1.0 - 2 * (torch.arange(width) % 2)
+        trials = _LARGE * torch.stack([torch.zeros(width), torch.ones(width), signs])
+        try:
+            with torch.no_grad():
+                self.bias, of_ones, of_signs = norm.forward(trials.to(like)[None])[0].float().cpu()
+        except (RuntimeError, TypeError, ValueError):
+            raise Unsupported(f"the norm before {subject} is not of one stream") from None
+        self._centres = torch.allclose(of_ones, self.bias, atol=1e-3)
+        self._gain = (of_signs - self.bias) / self._centred(signs)
+
+    def reader(self, of_output: Tensor, inputs: Tensor, outputs: Tensor) -> Tensor:
+        """Of its `inputs`, at the scale that made those `outputs` of them."""
+        fault = f"{self._subject} is not a plain norm or projection of what comes before it"
+        if inputs.shape != outputs.shape:
+            raise Unsupported(fault)
+        unscaled = self._gain * self._centred(inputs)
+        scale = _dot(outputs - self.bias, unscaled) / _dot(unscaled, unscaled).clamp(min=1e-30)
+        _require_close(scale[:, None] * unscaled + self.bias, outputs, self._model, fault)
+        return scale[:, None] * self._centred(self._gain * of_output)
+
+    def _centred(self, rows: Tensor) -> Tensor:
+        return rows - rows.mean(dim=-1, keepdim=True) if self._centres else rows
+
+
+def _whole_of(site: Site) -> Whole:
+    return cast(Whole, Whole.around(site.host.at(None)))
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).sum(dim=-1)
+
+
+def _require_close(found: Tensor, expected: Tensor, model: Model, fault: str) -> None:
+    if not ((found - expected).norm(dim=1) <= _ROUNDING[model.dtype] * expected.norm(dim=1)).all():
+        raise Unsupported(fault)

@@ -1,0 +1,1 @@
+"""Continuing prompts with the loop of transformers, under a model's edits."""

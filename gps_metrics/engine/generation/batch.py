@@ -1,0 +1,112 @@
+"""One call of transformers' `generate`, with each token's edits made in whichever pass has it."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import wraps
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList
+
+from gps_metrics.engine.anatomy.layout import Layout
+from gps_metrics.engine.anatomy.points import PassShape
+from gps_metrics.engine.anatomy.temporary import Temporary
+from gps_metrics.engine.executors.passes import visiting
+from gps_metrics.engine.executors.token_edits import TokenEdits
+from gps_metrics.engine.generation.choosing import Chooser, Decoding
+from gps_metrics.engine.numerics.settings import quiet_transformers
+from gps_metrics.engine.numerics.transfers import to_device
+from gps_metrics.engine.numerics.unembedding import product_in_float32
+from gps_metrics.engine.request import Prompt, Unsupported
+
+
+class Start(NamedTuple):
+    """A prompt to continue. `later` stand for the tokens to come, and carry their edits."""
+
+    prompt: Prompt
+    later: Prompt
+    seed: int
+
+
+class Written(NamedTuple):
+    """The new tokens, with any that ended the text, and the final state that chose each."""
+
+    tokens: list[int]
+    states: Tensor
+
+
+class Batch:
+    """Its prompts are padded on the left. Without a cache, each step is a plain, whole pass."""
+
+    def __init__(
+        self, module: Any, layout: Layout, starts: Sequence[Start], uses_cache: bool
+    ) -> None:
+        self._module, self._layout, self._starts = module, layout, starts
+        self._uses_cache = uses_cache
+        self._length = max(len(start.prompt) for start in starts)
+        self._states: list[Tensor] = []  # for each step, [row, feature]
+
+    def generate(self, decoding: Decoding, ends: list[int]) -> list[Written]:
+        """`ends` are the tokens that end a text."""
+        module, padding = self._module, ends[0] if ends else 0
+        # A checkpoint's own settings may sample, or penalise repeats, and so are set aside.
+        config = GenerationConfig(
+            max_new_tokens=decoding.max_tokens,
+            do_sample=False,
+            use_cache=self._uses_cache,
+            eos_token_id=ends or None,
+            pad_token_id=padding,
+        )
+        n_pads = [self._length - len(start.prompt) for start in self._starts]
+        rows = [
+            (padding,) * n + start.prompt + start.later
+            for n, start in zip(n_pads, self._starts, strict=True)
+        ]
+        tokens = torch.tensor([row[: self._length] for row in rows])
+        mask = (torch.arange(self._length) >= torch.tensor(n_pads)[:, None]).long()
+        device, unembedding = module.get_input_embeddings().weight.device, self._unembedding
+        chooser = Chooser(decoding, [start.seed for start in self._starts])
+        with Temporary() as temporary, quiet_transformers(), product_in_float32(unembedding):
+            temporary.set(module, "generation_config", config)
+            temporary.set(module, "forward", self._with_edits(module.forward, rows))
+            for hooks in ("_forward_pre_hooks", "_forward_hooks"):  # as in every experiment
+                temporary.set(module, hooks, OrderedDict())
+            temporary.pre_hook(unembedding, self._note_state, first=True)
+            sequences = module.generate(
+                input_ids=to_device(tokens, device),
+                attention_mask=to_device(mask, device),
+                generation_config=config,
+                logits_processor=LogitsProcessorList([chooser]),
+            )
+        states = torch.stack(self._states, dim=1)
+        by_row = [_up_to_end(row, ends) for row in sequences[:, self._length :].tolist()]
+        return [Written(row, its[: len(row)]) for row, its in zip(by_row, states, strict=True)]
+
+    @property
+    def _unembedding(self) -> Any:
+        return self._module.get_output_embeddings()
+
+    def _note_state(self, _: object, inputs: tuple[Tensor, ...]) -> None:
+        self._states.append(inputs[0][:, -1].clone())
+
+    def _with_edits(self, forward: Any, rows: Sequence[Prompt]) -> Any:
+        @wraps(forward)  # transformers reads its signature
+        def edited(input_ids: Tensor, **options: Any) -> Any:
+            end = self._length + len(self._states)
+            n_cached = end - input_ids.shape[1]
+            if not self._uses_cache:
+                if n_cached:
+                    raise Unsupported("transformers' loop gives it only a part of each prompt")
+                options = {"use_cache": False, "logits_to_keep": 1}
+            edits = TokenEdits(self._layout, chain.from_iterable(row[n_cached:end] for row in rows))
+            with visiting(edits.before({}), PassShape(len(rows), end - n_cached, n_cached)):
+                return forward(input_ids=input_ids, **options)
+
+        return edited
+
+
+def _up_to_end(tokens: list[int], ends: Sequence[int]) -> list[int]:
+    first_end = next((index for index, token in enumerate(tokens) if token in ends), len(tokens))
+    return tokens[: first_end + 1]

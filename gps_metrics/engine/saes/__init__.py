@@ -1,0 +1,1 @@
+"""Sparse autoencoders: running them, and checking that they fit a model."""

@@ -1,0 +1,1 @@
+"""Finding a direction that carries a variable, and testing it."""

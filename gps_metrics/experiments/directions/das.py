@@ -1,0 +1,101 @@
+"""Distributed alignment search (Geiger et al. 2023): train a subspace whose patch swaps answers."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import cycle, islice
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from gps_metrics.data.inputs.pairs import Side
+from gps_metrics.data.sites import Site
+from gps_metrics.engine.batching import split_evenly
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.numerics.unembedding import require_finite
+from gps_metrics.engine.request import Edit, Needs, Progress, Runs
+from gps_metrics.engine.text.items import EncodedPair
+from gps_metrics.experiments.directions.contrast import SIDES, Contrast
+from gps_metrics.experiments.harness.arguments import check, position_of
+from gps_metrics.experiments.harness.progress import progress_bar
+from gps_metrics.experiments.harness.scores import Intervention, ScoringLoop, Variant
+from gps_metrics.experiments.metrics.answers import LogOdds
+
+_PAIRS_IN_A_STEP = 8
+# Adam's first steps move each entry by about this share of its starting size.
+_STEP_SIZE = 0.3
+# For the unpatched passes, which then run only once. A token takes four rows in each layer.
+_BYTES_KEPT, _ROWS_IN_A_LAYER = 1e9, 4
+
+
+class AlignmentSearch:
+    """Its loss is logistic: a patch into either prompt should give the source's answer."""
+
+    def __init__(self, model: Model, contrast: Contrast, site: Site) -> None:
+        self._model, self._contrast, self._site, self._scorer = model, contrast, site, LogOdds()
+        check(contrast.items, SIDES, [], self._scorer)
+        self._scorer.warn(model, contrast.items, SIDES)
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def basis(self, rank: int, steps: int, seed: int) -> Tensor:
+        """[rank, feature], orthonormal."""
+        width = self._model.sample_of(self._site).shape[1]
+        start = torch.randn(width, rank, generator=torch.Generator().manual_seed(seed))
+        columns = (start / math.sqrt(width)).requires_grad_()
+        optimiser = torch.optim.Adam([columns], lr=_STEP_SIZE / math.sqrt(width))
+        schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, steps)
+        items = random.Random(seed).sample(list(self._contrast.items), len(self._contrast.items))
+        batches = islice(cycle(split_evenly(items, _PAIRS_IN_A_STEP, size=1)), steps)
+        with self._model.one_experiment(self._tokens_kept), progress_bar("aligning", steps) as bar:
+            for batch in batches:
+                basis = torch.linalg.qr(columns).Q
+                optimiser.zero_grad()
+                basis.backward(self._gradient(batch, basis.detach()))
+                optimiser.step()
+                schedule.step()
+                bar.update()
+        return torch.linalg.qr(columns.detach()).Q.T
+
+    @property
+    def _tokens_kept(self) -> int:
+        row = self._model.module.get_input_embeddings().weight[0]
+        return int(_BYTES_KEPT / (_ROWS_IN_A_LAYER * self._model.n_layers * row.nbytes))
+
+    def _gradient(self, batch: Sequence[EncodedPair], basis: Tensor) -> Tensor:
+        """Of the batch's mean loss, by the basis, which is [feature, rank]."""
+        needs = Needs([self._site], gradients=True)
+        loop = ScoringLoop(self._model, batch, SIDES, needs, scorer=self._scorer)
+        by_item = loop.run_quietly(partial(self._by_item, loop, basis))
+        return require_finite(torch.stack(by_item).mean(dim=0), self._model.source)
+
+    def _by_item(
+        self,
+        loop: ScoringLoop,
+        basis: Tensor,
+        runs: Runs,
+        batch: Sequence[EncodedPair],
+        _: Progress,
+    ) -> Iterator[Tensor]:
+        """Items that share a backward pass each get an equal share of its gradient."""
+        for some in loop.backward_batches(runs, batch, self._first_edited):
+            leaf = basis.clone().requires_grad_()
+            variants = [self._patched(item, side, leaf) for item in some for side in SIDES]
+            done = loop.run_variants(runs, variants)
+            gradient = torch.zeros_like(basis)
+            if any(run.states.requires_grad for run in done):  # else no answer depends on the site
+                scores = self._scorer.differentiable_scores(self._model, done)
+                toward_target = scores * torch.tensor([1, -1] * len(some)).to(scores)
+                loss = softplus(toward_target).sum()
+                (gradient,) = torch.autograd.grad(loss, leaf, materialize_grads=True)
+            yield from [gradient / len(some)] * len(some)
+
+    def _patched(self, item: EncodedPair, side: Side, basis: Tensor) -> Variant:
+        change = self._contrast.change[item, side] @ basis @ basis.T
+        edit = Edit(self._site, item.indices(position_of(self._site), side), change, adds=True)
+        return Variant(item, side, Intervention([edit]))
+
+    def _first_edited(self, item: EncodedPair) -> int:
+        return item.indices(position_of(self._site), "clean")[0]

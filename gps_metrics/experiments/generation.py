@@ -1,0 +1,116 @@
+"""What a model writes after each prompt."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Iterable
+from numbers import Real
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.inputs.pairs import Pair, Side
+from gps_metrics.data.inputs.texts import as_pairs
+from gps_metrics.data.results.intervals import SEED
+from gps_metrics.data.results.texts import Continuation, Generations
+from gps_metrics.data.sites import Site
+from gps_metrics.engine.generation.batch import Start
+from gps_metrics.engine.generation.choosing import Decoding
+from gps_metrics.engine.generation.continuing import Continuer
+from gps_metrics.engine.model import Model
+from gps_metrics.engine.text.items import EncodedPair, warn_about
+from gps_metrics.experiments.harness.arguments import check, is_a_count, require_model, require_side
+from gps_metrics.experiments.harness.input_warnings import warn_of_hooks, warn_of_prompts
+from gps_metrics.experiments.harness.loop import sample_of
+from gps_metrics.experiments.harness.progress import progress_bar
+
+
+def generate(
+    model: Model,
+    prompts: Iterable[Pair | str],
+    *,
+    max_tokens: int = 20,
+    temperature: float = 0,
+    top_p: float = 1,
+    seed: int = SEED,
+    on: Side = "clean",
+) -> Generations:
+    """Continue each prompt, with the model's edits. The checkpoint's own settings play no part.
+
+    An edit without a position reaches every token but an added BOS, the new ones too. One with a
+    position, even "all", reaches only those tokens of the prompt.
+
+    Args:
+        model: what `load_model` or `with_edits` gives.
+        prompts: pairs, or plain sentences. For a chat model, pass them through `in_chat`.
+        max_tokens: the most to add. A text also ends at the model's end token, which is left out.
+        temperature: 0 takes the likeliest token each time, and above 0 they are drawn.
+        top_p: draw only among the likeliest tokens that together have this probability.
+        seed: with the prompt it decides the draws, whatever the other prompts are. A prompt that
+            is given twice gets two different texts.
+        on: which prompt of each pair is continued.
+
+    Returns:
+        A list of the continuations, without their prompts. `.count(condition)` makes of them a
+        count to claim, and the report then shows them.
+    """
+    require_model(model)
+    require_side("on", on)
+    _require_decoding(max_tokens, temperature, top_p)
+    items = model.encode(as_pairs(prompts))
+    check(items, [on], [])
+    warn_of_hooks(model)
+    warn_of_prompts(items, [on])
+    warn_about(
+        [item for item in items if item.encoded(on).text.endswith(" ") and not item.pair._is_chat],
+        "its prompt ends in a space, which becomes a token of its own and changes what follows."
+        " End the prompt without it.",
+    )
+
+    times_seen: Counter[str] = Counter()
+
+    def start_of(item: EncodedPair) -> Start:
+        prompt, text = item.prompt(on), item.encoded(on).text
+        if model.context and len(prompt) + max_tokens - 1 > model.context:
+            raise item.error(
+                f"its {len(prompt)} tokens and {max_tokens} more run past the {model.context} that"
+                " the model reads. Shorten it, or lower max_tokens."
+            )
+        times_seen[text] += 1
+        own_seed = random.Random(ascii((seed, text, times_seen[text]))).getrandbits(63)
+        return Start(prompt, item.continued(on, (0,) * max_tokens)[len(prompt) :], own_seed)
+
+    edited = items[0].edited_sites
+    continuer = Continuer(model, edited, Decoding(max_tokens, temperature, top_p, model.source))
+    with progress_bar("generating", len(items)) as bar:
+        written = continuer.continued(list(map(start_of, items)), bar.update)
+
+    texts = []
+    for item, tokens in zip(items, written, strict=True):
+        is_finished = tokens[-1] in continuer.ends
+        text = Continuation(model.text_of(tokens[: len(tokens) - is_finished]))
+        text.finished = is_finished
+        texts.append(text._following(item.name, item.pair, item.pair._plain(on)))
+    drawn = f"at temperature {temperature:g}, top_p {top_p:g}, seed {seed}"
+    method = f"Up to {max_tokens} tokens from {model.label}, {drawn if temperature else 'greedily'}"
+    return Generations(texts, method + _reach_of(edited), sample_of(items, [on], answers=False))
+
+
+def _require_decoding(max_tokens: int, temperature: float, top_p: float) -> None:
+    if not is_a_count(max_tokens):
+        raise CircuitError(f"max_tokens={max_tokens!r} is not a number of tokens. Use 1 or more.")
+    if not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
+        raise CircuitError(f"temperature={temperature!r} is not one. Use 0, or a number above it.")
+    if not (isinstance(top_p, Real) and 0 < top_p <= 1) or (top_p < 1 and not temperature):
+        raise CircuitError(
+            f"top_p={top_p!r} needs to be above 0 and at most 1, with a temperature above 0. Set"
+            " both, or leave it out."
+        )
+
+
+def _reach_of(edited: list[Site]) -> str:
+    """Which tokens the edits reach, as the end of a method."""
+    everywhere = [str(site) for site in edited if site.position is None]
+    in_prompt = [str(site) for site in edited if site.position is not None]
+    reaches = {"every token but an added BOS": everywhere, "the prompt alone": in_prompt}
+    return "".join(
+        f"; {', '.join(sites)} edited in {tokens}" for tokens, sites in reaches.items() if sites
+    )

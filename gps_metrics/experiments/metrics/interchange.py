@@ -1,0 +1,51 @@
+"""Interchange accuracy: whether a patch gives the target the source's answer."""
+
+import warnings
+from dataclasses import replace
+
+from gps_metrics.data.errors import CircuitWarning
+from gps_metrics.data.inputs.pairs import Side
+from gps_metrics.data.results.measurement import Count, Measurement
+from gps_metrics.experiments.metrics.predictions import Prediction
+
+_MOST_WITHOUT_A_PATCH = 0.25
+
+
+def interchange_accuracy(prediction: Prediction) -> float:
+    """A `metric=` for `patch`, `sweep` and paths: the share of pairs that give the source's answer.
+
+    Into the corrupted prompt a pair counts if the answer then beats the foil, and into the clean
+    one if the foil beats the answer. The result is that share itself, and not its shift. In other
+    experiments, a `prediction` scores 1 if its answer beats its foil, and otherwise 0.
+    """
+    return float(prediction.answer_log_probs.mean() > prediction.foil_log_probs.mean())
+
+
+def interchanged(shift: Measurement, into: Side) -> Measurement:
+    """The interchange accuracy of a patch whose `shift` of the logit difference was measured."""
+    patched = {item: _is_the_sources(raw.patched, into) for item, raw in shift.scores.items()}
+    method = (
+        f"interchange accuracy of {shift.method}; without the patch it is"
+        f" {_n_without_a_patch(shift, into)} of {len(patched)}"
+    )
+    return replace(Count(patched, shift._sample).share, method=method, scores=shift.scores)
+
+
+def warn_of_free_interchanges(shift: Measurement, into: Side) -> None:
+    """Warn if a patch that does nothing would have a good accuracy."""
+    n_free, n_pairs = _n_without_a_patch(shift, into), len(shift.scores)
+    if n_free > _MOST_WITHOUT_A_PATCH * n_pairs:
+        message = (
+            f"{n_free} of {n_pairs} {into} prompts give the other prompt's answer without any"
+            " patch, and interchange accuracy counts them. Use pairs that the model gets right on"
+            " both sides."
+        )
+        warnings.warn(message, CircuitWarning, stacklevel=2)
+
+
+def _n_without_a_patch(shift: Measurement, into: Side) -> int:
+    return sum(_is_the_sources(getattr(raw, into), into) for raw in shift.scores.values())
+
+
+def _is_the_sources(logit_difference: float, into: Side) -> bool:
+    return logit_difference > 0 if into == "corrupted" else logit_difference < 0

@@ -1,0 +1,1 @@
+"""Reading sparse autoencoders from the files that others write."""
