@@ -18,11 +18,15 @@ verify: $(READY)
 ioi: $(READY)
 	$(BIN)/pytest examples/ioi
 
-# The other suites on GPT-2. Each is a project of its own, with its own pytest.ini.
+# The other suites, on small models. Each is a project of its own, with its own pytest.ini.
 examples: $(READY)
 	$(BIN)/pytest examples/npz
 	$(BIN)/pytest examples/greater_than
 	$(BIN)/pytest examples/induction
+	$(BIN)/pytest examples/gender
+	$(BIN)/pytest examples/illusion
+	$(BIN)/pytest examples/self_repair
+	$(BIN)/pytest examples/steering
 
 # The library's own tests.
 test: $(READY)
