@@ -6,6 +6,7 @@ Each test also runs on pretend GPUs, so that it is never dead code.
 import gc
 import warnings
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,15 +23,22 @@ from gps_metrics import (
     ablate,
     activations,
     attention,
+    attention_pattern,
     attribute,
+    direct_effects,
     find_circuit,
+    find_direction,
+    generate,
     kl_from_clean,
     load_model,
+    load_sae,
     logit_diff,
+    logit_lens,
     patch,
     prob_diff,
     surprisal,
     sweep,
+    top_tokens,
 )
 from gps_metrics.engine.memory import GPU_TOKENS
 from gps_metrics.experiments.controls import random_vectors
@@ -118,6 +126,37 @@ def test_a_gpu_gives_what_the_cpu_gives(fake, gemma, engine):
     expected = every_experiment(load_model(gemma, device="cpu", dtype="float32"))
     assert every_experiment(model) == pytest.approx(expected, abs=1e-3)
     assert {model.device} == {str(weight.device) for weight in model.module.parameters()} == {last}
+
+
+def looked_inside(model):
+    sae = load_sae(Path(__file__).parent / "support" / "saes" / "sae_lens" / "standard")
+    features, options = sae.features[:6], {"at": "last", "unit": "logits"}
+    directions = [
+        find_direction(model, PAIRS, "L1resid", at="last", method=method, steps=2, holdout=PAIRS)
+        for method in ("das", "probe")
+    ]
+    steered = model.with_edits({directions[1]: lambda x: x + 1, features[0]: "zero"})
+    measured = [
+        *logit_lens(model, PAIRS).values(),
+        *direct_effects(
+            model, PAIRS, [*model.heads[:2], "L1N3", directions[0], features[1]]
+        ).values(),
+        *attribute(model, PAIRS, features, **options).values(),
+        patch(model, PAIRS, features, **options),
+        patch(model, PAIRS, directions[0], **options),
+    ]
+    texts = [*generate(steered, PAIRS, max_tokens=3), *generate(model, PAIRS, temperature=1)]
+    weights = attention_pattern(model, PAIRS[0], "L1H0").weights[-1].tolist()
+    return by_item(measured) + weights, texts + top_tokens(model, PAIRS, layer=1)[0]
+
+
+@pytest.mark.filterwarnings("ignore::gps_metrics.CircuitWarning")
+def test_a_look_inside_is_on_a_gpu_as_on_the_cpu(fake, small_gemma):
+    (numbers, texts), (expected, expected_texts) = (
+        looked_inside(load_model(small_gemma, device=device)) for device in ("cuda:0", "cpu")
+    )
+    assert numbers == pytest.approx(expected, abs=1e-3)
+    assert texts == expected_texts
 
 
 def by_item(measured):

@@ -38,19 +38,27 @@ class HookedModel:
         source: list[int],
         target: list[int],
         share: float = 1,
+        taken_at: ResidPost | None = None,
     ) -> Tensor:
-        """The target's logits, with the site at that token moved that share toward the source."""
-        taken: list[Tensor] = []
-        self._visited(site, source, index, lambda activation: taken.append(activation.clone()))
-        return self._visited(site, target, index, lambda old: old.lerp_(taken[0], share))
+        """The target's logits, with the site at that token moved that share toward the source.
 
-    def _visited(
+        The source's values are those of the same site, unless they are `taken_at` another.
+        """
+        taken: list[Tensor] = []
+        self.visited(
+            taken_at or site, source, index, lambda activation: taken.append(activation.clone())
+        )
+        return self.visited(site, target, index, lambda old: old.lerp_(taken[0], share))
+
+    def visited(
         self,
         site: Head | ResidPost,
         tokens: list[int],
         index: int | slice,
         visit: Callable[[Tensor], Any],
     ) -> Tensor:
+        """The last logits, once `visit` has seen the site at those tokens, or changed it there."""
+
         def before_projection(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
             assert isinstance(site, Head)
             heads = inputs[0].contiguous().clone()

@@ -19,6 +19,7 @@ from transformers.utils import logging
 from benchmarks.families.edges_and_gradients import edges, gradients
 from benchmarks.families.hooked import HookedModel
 from benchmarks.families.long_texts import long_texts
+from benchmarks.families.looking import direct, generation, lens
 from benchmarks.families.prompts import INDEX, LEAST_EFFECT, PAIRS, TOLERANCE
 from benchmarks.families.table import ENGINES, Finding, Outcome, summary, write_table
 from benchmarks.families.tiny_models import families, tiny_module, word_tokenizer
@@ -46,6 +47,7 @@ from gps_metrics.data.sites import Site
 from gps_metrics.engine.numerics.settings import measuring
 
 _FURTHER_CHECKS = {"gradients": gradients, "edges": edges, "long texts": long_texts}
+_FURTHER_CHECKS |= {"lens": lens, "direct effects": direct, "generation": generation}
 
 
 class Expected(NamedTuple):

@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
 class Finding:
     """One family's outcomes by engine, the default's executors, and the experiments it refuses.
 
-    If the default is right, `further` has its outcomes for gradients, edges and long texts.
+    If the default is right, `further` has its outcomes for gradients, edges and so on.
     """
 
     family: str
@@ -85,7 +85,7 @@ def write_table(page: Path, findings: Sequence[Finding]) -> None:
         _grouped("by default", findings, _by_default),
         _grouped("the general executor's shortcuts, where it is the default", findings, _shortcuts),
         _grouped("also refused", findings, lambda finding: iter(finding.lacks)),
-        _grouped("gradients, edges and long texts", findings, _further),
+        _grouped("other experiments", findings, _further),
         _grouped("under `transformer_lens`", findings, _under_the_reference),
     ]
     page.write_text(introduction + _HEADING + "\n" + "\n\n".join(tables) + "\n", encoding="utf-8")

@@ -71,7 +71,8 @@ class DirectPaths:
                 raise Unsupported("it has no layer of heads, which would show that layers add up")
             self._final_norm = _FrozenNorm(final_norm(model.module), "its final state", model)
             # An edit excuses its layer below, so the family is first tried without edits.
-            self._unnamed_writes({each: model.sample_of(each).float() for each in of_stream}, set())
+            unedited = self._runner.read_sample(model.engine, of_stream)
+            self._unnamed_writes({site: x.float().cpu() for site, x in unedited.items()}, set())
 
     def decompose(self, seen: Seen, weights: Sequence[Mapping[int, float]]) -> Decomposition:
         """For each item, of the sum of some tokens' logits, each times its weight."""

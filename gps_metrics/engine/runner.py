@@ -149,6 +149,11 @@ class Runner:
             with measuring(self._module):
                 return self._shrinking(partial(work, self.executors))
 
+    def read_sample(self, engine: str, sites: Sequence[Site]) -> dict[Site, Tensor]:
+        """The sites' activations in one fresh pass of a short prompt, without any edits."""
+        (by_site,) = self._activations(engine, [self._sample], sites)
+        return by_site
+
     @contextmanager
     def keeping_passes(self, n_tokens: int) -> Iterator[None]:
         """Within this block, the latest unpatched passes are kept, with so many tokens in all."""
@@ -228,15 +233,18 @@ class Runner:
         saes = dict.fromkeys(site.sae for site in needs.sites if isinstance(site, Feature))
         for sae in (each for each in saes if each not in self._checked_saes):
             prompts = prompts_to_try(chain.from_iterable(groups), self._sample)
-            by_prompt = self._activations(engine, prompts, sae.site)
+            by_prompt = [each[sae.site] for each in self._activations(engine, prompts, [sae.site])]
             warn_of_poor_reconstruction(sae, by_prompt, self._name)
             self._checked_saes.add(sae)
 
-    def _activations(self, engine: str, prompts: Sequence[Prompt], site: Site) -> list[Tensor]:
-        def work(runs: Runs, numbers: list[int]) -> list[Tensor]:
-            return [runs.read(prompts[n], site, range(len(prompts[n]))) for n in numbers]
+    def _activations(
+        self, engine: str, prompts: Sequence[Prompt], sites: Sequence[Site]
+    ) -> list[dict[Site, Tensor]]:
+        def work(runs: Runs, numbers: list[int]) -> Iterator[dict[Site, Tensor]]:
+            for prompt in map(prompts.__getitem__, numbers):
+                yield {site: runs.read(prompt, site, range(len(prompt))) for site in sites}
 
-        return self.run(engine, [[prompt] for prompt in prompts], Needs([site]), work)
+        return self.run(engine, [[prompt] for prompt in prompts], Needs(sites), work)
 
     def _shrinking(self, attempt: Callable[[], Result]) -> Result:
         """Short of memory, do less at once."""

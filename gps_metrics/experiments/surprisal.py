@@ -55,9 +55,8 @@ def surprisal(
     measured = surprisals(model, indices, on, whole_word, context)
     by_item = {item.name: bits for item, (bits,) in zip(items, measured, strict=True)}
     if per_token:
-        by_item = {
-            item.name: by_item[item.name] / _n_scored(item, *indices[item]) for item in items
-        }
+        for item, (tokens,) in indices.items():
+            by_item[item.name] /= sum(index > 0 for index in tokens)  # the very first has none
 
     name = f"{scorer.name}{', per token,' * per_token}"
     method = f"{name} on the {name_of_side([item.pair for item in items], on)} prompts"
@@ -65,13 +64,6 @@ def surprisal(
     if size and any(len(item.prompt(on)) > size for item in items):
         method += f", in windows of {size} tokens"
     return Measurement(by_item, "bits", method, _sample=sample_of(items, [on], answers=False))
-
-
-def _n_scored(item: EncodedPair, indices: Sequence[int]) -> int:
-    """A prompt's very first token has no surprisal."""
-    if not (count := sum(index > 0 for index in indices)):
-        raise item.error(f"it has no token with a surprisal to take a mean of. {item.bos_remedy}")
-    return count
 
 
 def surprisal_by_word(

@@ -265,6 +265,9 @@ class Case:
             return -own, constants(-self.read(a, site)[a.indices(position)] for a in cleans)
         # Only the library knows its draws. Noise on a site that is set to 0 shows them.
         noise = gps.Noise(0.3, seed=self.seed)
+        if site.spot.decoder:  # a feature does not read as what it was set to
+            rows = (noise._draw(placed.unique_name, str(a), a.indices(position), 1) for a in cleans)
+            return noise, [lambda old, own=own: old + torch.from_numpy(own) for own in rows]
         zeroed = self.model.with_edits({placed: torch.zeros_like}).with_edits({placed: noise})
         drawn = [gps.activations(zeroed, pair, placed)[placed][0] for pair in self.pairs]
         return noise, [lambda old, own=own: old + own for own in drawn]

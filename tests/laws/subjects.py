@@ -2,6 +2,7 @@
 
 import copy
 from functools import cache
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from support.tiny import suffix_tokenizer
 
 import gps_metrics as gps
 from benchmarks.families.tiny_models import WORDS, tiny_module
+from gps_metrics.engine.saes.activation_functions import relu
+from gps_metrics.engine.saes.autoencoders import Encoding, StoredSae
 
 HYBRID = "hybrid"
 
@@ -54,7 +57,22 @@ class Site(NamedTuple):
     def ours(self):
         """As the library has it."""
         site = gps.parse_site(self.name)
+        if self.spot.decoder:
+            return gps.Feature(_sae_with(site, self.spot.vector, self.spot.decoder), 1)
         return gps.Direction(site, self.spot.vector) if self.spot.vector else site
+
+
+@cache
+@torch.inference_mode(False)
+def _sae_with(site, encoder, decoder):
+    """Its feature 1 has those vectors. Some are as a file gives them, and some a user's object."""
+    w_enc, w_dec = seeded(0, len(encoder), 3), seeded(1, 3, len(decoder))
+    w_enc[:, 1], w_dec[1] = torch.tensor(encoder), torch.tensor(decoder)
+    if encoder[0] > 0:
+        own = SimpleNamespace(encode=lambda x: (x @ w_enc).relu(), decode=lambda x: x @ w_dec + 1)
+        return gps.load_sae(own, site)
+    weights = {"w_enc": w_enc, "w_dec": w_dec, "b_enc": torch.zeros(3), "b_dec": w_dec[0]}
+    return StoredSae("drawn", site, weights, Encoding(relu, subtracts_decoder_bias=False))
 
 
 def head(layer, number):
@@ -96,9 +114,10 @@ def draw_site(family, draw):
         Site(f"L{layer}N{neuron}", Spot("hidden", layer, (neuron, n_neurons)), 1),
     ]
     site = draw.choice(sites)
-    if site.width > 1 and draw.random() < 0.15:
-        vector = tuple(seeded(neuron, site.width).tolist())
-        return Site(site.name, site.spot._replace(vector=vector), 1)
+    if site.width > 1 and (chance := draw.random()) < 0.3:
+        vector, decoder = map(tuple, (seeded(neuron, 2, site.width) / site.width**0.5).tolist())
+        spot = site.spot._replace(vector=vector, decoder=decoder if chance > 0.15 else None)
+        return Site(site.name, spot, 1)
     return site
 
 

@@ -18,6 +18,9 @@ EXPERIMENTS = {
     "general": lambda model: gps.patch(model.with_engine("general"), PAIRS, "L1mlp", **RAW),
     "gradients": lambda model: gps.attribute(model, PAIRS, ["L1H1"], **RAW)["L1H1"],
     "edges": lambda model: gps.ablate(model, PAIRS, keep=gps.Circuit(["L0H1->output"])),
+    "generation": lambda model: gps.generate(
+        model.with_edits({"L1mlp": "zero"}), PAIRS, max_tokens=2
+    ).count(bool),
     "weights": lambda model: gps.logit_diff(
         model.with_engine("general").with_weights(model, ["L0H1", "L1mlp"]), PAIRS
     ),
@@ -36,6 +39,7 @@ def state_of(module):
         "weights": [weight.requires_grad for weight in module.parameters()],
         "attention": (attention.config is module.config, attention.num_key_value_groups),
         "kernel": (module.config._attn_implementation, modeling_llama.eager_attention_forward),
+        "generation": module.generation_config.to_dict(),
         "torch": (torch.is_grad_enabled(), torch.get_float32_matmul_precision()),
     }
 

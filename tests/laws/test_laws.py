@@ -374,7 +374,7 @@ def test_all_heads_from_another_prompt_are_attention(case):
         assert_agree(case, patched(swept[heads]), patched(swept[attention]))
 
 
-# Law 6. The library has no direct effects to add up.
+# Law 6. Direct effects are in test_looking_laws.py.
 
 
 @examples(10)

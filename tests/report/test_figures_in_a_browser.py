@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from support.browser import opened
 
-from gps_metrics import Circuit, Measurement, load_pairs
+from gps_metrics import Circuit, Measurement, ResidPost, Sweep, load_pairs
 from gps_metrics.data.results.circuit_files import SearchRecord
 from gps_metrics.data.results.sample import Sample
 from gps_metrics.plugin import plots
@@ -39,6 +39,7 @@ MARKS = {
     "dots": "b: 3 (row)",
     "words": "head, ship: 70%",
     "interaction": "x: 1.5",
+    "heatmap": "L1resid, last: -2 logits",
     "edges": "L5H5->L9H9q: weight 40%",
     "edges-its-size": "17 edges: 93% on dev",
     "nodes": "L3mlp: weight -10%",
@@ -57,6 +58,7 @@ def attachments():
     design = load_pairs(pd.DataFrame(rows), item="item", factors="f")
     sample = Sample.of({pair.id: pair for pair in design}, ["clean"], False)
     in_design = Measurement(dict(zip(sample.cells, (1, 5, 2, 7), strict=True)), _sample=sample)
+    cells = [ResidPost(layer).at(at) for layer in (0, 1) for at in ("verb", "last")]
     return [
         snapshot("curves", {"verb": [0, 0.5, 1]}, {"verb": [0, 0.45, 1]}),
         snapshot("grid", {"L0": [0, 0.1], "L1": [0.3, 0]}, {"L0": [0, 0.1], "L1": [0.1, 0]}),
@@ -64,6 +66,9 @@ def attachments():
         plots.dots("dots", {"row": Measurement({"a": 1, "b": 3})}, None),
         plots.words("words", ["the", "ship"], {"head": [0.3, 0.7]}),
         plots.interaction("interaction", in_design, []),
+        plots.shown(
+            "heatmap", Sweep((site, Measurement({"a": -2 * site.layer})) for site in cells)
+        ),
         plots.circuit("edges", EDGES),
         plots.circuit("nodes", weighted({"L9H9": 0.5, "L3mlp": -0.1})),
     ]

@@ -16,12 +16,16 @@ HEAD_INPUTS = ("q", "k", "v")
 
 
 class Spot(NamedTuple):
-    """A site: some columns at one of the points in `_PARTS`, or their component along `vector`."""
+    """A site: some columns at one of the points in `_PARTS`, or their component along `vector`.
+
+    With a `decoder` it is a feature: the positive part of their product with `vector`.
+    """
 
     point: str
     layer: int
     columns: tuple[int, int] = (0, 1)  # the which-th of so many equal parts
     vector: tuple[float, ...] | None = None
+    decoder: tuple[float, ...] | None = None
 
     def _slice(self, activation):
         which, n_parts = self.columns
@@ -31,15 +35,20 @@ class Spot(NamedTuple):
     def _unit(self):
         return torch.nn.functional.normalize(torch.tensor([self.vector]))
 
+    def _written_along(self):
+        return torch.tensor([self.decoder]) if self.decoder else self._unit()
+
     def read(self, activation):
         part = activation[:, self._slice(activation)]
+        if self.decoder:
+            return (part @ torch.tensor([self.vector]).T).relu()
         return part @ self._unit().T if self.vector else part
 
     def written(self, activation, indices, values):
         step = values - self.read(activation)[indices]
         result = activation.clone()
         if self.vector:
-            result[indices, self._slice(activation)] += step @ self._unit()
+            result[indices, self._slice(activation)] += step @ self._written_along()
         else:
             result[indices, self._slice(activation)] = values.expand_as(step)
         return result
@@ -90,10 +99,23 @@ _PARTS = {
     | {"heads": "attention.dense", "attn": "attention", "hidden": "mlp.dense_4h_to_h"}
     | {"qkv": ("attention.query_key_value",)},
     # ALiBi, and an attention and an MLP that add the residual stream themselves.
-    "bloom": {"layers": "transformer.h", "heads": "self_attention.dense"}
+    "bloom": {
+        "layers": "transformer.h",
+        "final_norm": "transformer.ln_f",
+        "heads": "self_attention.dense",
+    }
     | {"attn": "self_attention.dense", "hidden": "mlp.dense_4h_to_h", "mlp": "mlp.dense_4h_to_h"},
 }
 _INPUTS = ("embed", "heads", "mlp_in", "hidden")
+
+
+def _frozen(norm, whole, part):
+    """What a norm makes of a part of its input, at the scale that the whole has."""
+    if isinstance(norm, torch.nn.LayerNorm):
+        whole, part = whole - whole.mean(), part - part.mean()
+    gain = norm.weight + ("Gemma" in type(norm).__name__)
+    epsilon = getattr(norm, "eps", None) or norm.variance_epsilon
+    return gain * part / (whole.square().mean() + epsilon).sqrt()
 
 
 class _FarEnough(Exception):
@@ -206,6 +228,24 @@ class Reference:
 
         final = stream("output", LAYERS, LAYERS)
         return self.run(tokens, [Write(Spot("resid", LAYERS - 1), slice(None), lambda _: final)])[0]
+
+    def direct_logits(self, seen, spot):
+        """What a spot adds to the last token's logits, with each norm's scale as it was."""
+        activation = seen[spot[:2]][-1:]
+        written = activation - spot.written(activation, [0], torch.zeros(1, 1))
+        if spot.point in ("heads", "hidden"):
+            projection = self.part(spot.point, spot.layer)
+            written = projection(written) - projection(0 * written)
+            end = self.part("attn" if spot.point == "heads" else "mlp", spot.layer)
+            if "Norm" in type(end).__name__:
+                written = _frozen(end, projection(activation), written)
+        final_norm = self.module.get_submodule(self._parts["final_norm"])
+        written = _frozen(final_norm, seen["resid", LAYERS - 1][-1:], written)
+        return (written @ self.module.get_output_embeddings().weight.T)[0]
+
+    def uncapped(self, logits):
+        cap = getattr(self.module.config, "final_logit_softcapping", None)
+        return cap * torch.atanh(logits / cap) if cap else logits
 
     def _normed(self, name, layer, activation):
         part = self.part(name, layer)

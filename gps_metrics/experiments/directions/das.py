@@ -38,7 +38,6 @@ class AlignmentSearch:
         check(contrast.items, SIDES, [], self._scorer)
         self._scorer.warn(model, contrast.items, SIDES)
 
-    @torch.inference_mode(False)
     @torch.enable_grad()
     def basis(self, rank: int, steps: int, seed: int) -> Tensor:
         """[rank, feature], orthonormal."""

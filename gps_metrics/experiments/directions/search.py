@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
+from functools import partial
 from typing import get_args
 
 import torch
@@ -31,6 +32,7 @@ from gps_metrics.experiments.patching import patch
 _LEAST_SIGNAL = 2
 
 
+@torch.inference_mode(False)  # so that what it reads can be used with gradients
 def find_direction(
     model: Model,
     pairs: Iterable[Pair],
@@ -182,12 +184,11 @@ def _measured(
         return {}
     measured = {"probe_accuracy": probe_accuracy(model, holdout, found, at=at)}
     if any(pair.foil != () for pair in holdout):
-        accuracies = []
-        for into in SIDES:
-            shift = patch(model, holdout, found, at=at, into=into, unit="logits")
-            warn_of_free_interchanges(shift, into)
-            accuracies.append(interchanged(shift, into))
-        both_ways = (accuracies[0] + accuracies[1]) / 2
+        patched = partial(patch, model, holdout, found, at=at, unit="logits")
+        shifts = {into: patched(into=into) for into in SIDES}
+        warn_of_free_interchanges(shifts)
+        one_way, other_way = (interchanged(shift, into) for into, shift in shifts.items())
+        both_ways = (one_way + other_way) / 2
         name = f"interchange accuracy of {found.at(at)} in {model.label}, both ways"
         measured["interchange_accuracy"] = both_ways.named(name)
     return measured

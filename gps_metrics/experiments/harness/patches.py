@@ -34,7 +34,7 @@ from gps_metrics.experiments.harness.values.kinds import OTHER, Activations, Oth
 from gps_metrics.experiments.metrics.interchange import (
     interchange_accuracy,
     interchanged,
-    warn_of_free_interchanges,
+    require_a_task,
 )
 from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
 from gps_metrics.experiments.metrics.scoring import FinalStates
@@ -127,7 +127,7 @@ class Patches:
 
         measured = [shift(*each) for each in enumerate(descriptions)]
         if self._counts_interchanges:
-            warn_of_free_interchanges(measured[0], into)
+            require_a_task(measured[0], into)
             return [interchanged(each, into) for each in measured]
         if self._unit != "share":
             return measured

@@ -1,14 +1,16 @@
 """Interchange accuracy: whether a patch gives the target the source's answer."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 
-from gps_metrics.data.errors import CircuitWarning
+from gps_metrics.data.errors import CircuitWarning, Inconclusive
 from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.results.measurement import Count, Measurement
 from gps_metrics.experiments.metrics.predictions import Prediction
 
-_MOST_WITHOUT_A_PATCH = 0.25
+# The shares of prompts that may count without a patch: at all, and without a warning.
+_MOST_FREE, _MOST_FREE_UNSAID = 0.5, 0.25
 
 
 def interchange_accuracy(prediction: Prediction) -> float:
@@ -31,16 +33,29 @@ def interchanged(shift: Measurement, into: Side) -> Measurement:
     return replace(Count(patched, shift._sample).share, method=method, scores=shift.scores)
 
 
-def warn_of_free_interchanges(shift: Measurement, into: Side) -> None:
-    """Warn if a patch that does nothing would have a good accuracy."""
-    n_free, n_pairs = _n_without_a_patch(shift, into), len(shift.scores)
-    if n_free > _MOST_WITHOUT_A_PATCH * n_pairs:
-        message = (
-            f"{n_free} of {n_pairs} {into} prompts give the other prompt's answer without any"
-            " patch, and interchange accuracy counts them. Use pairs that the model gets right on"
-            " both sides."
-        )
-        warnings.warn(message, CircuitWarning, stacklevel=2)
+def require_a_task(shift: Measurement, into: Side) -> None:
+    """Raise `Inconclusive` if most pairs would count under a patch that does nothing."""
+    share, problem = _free_interchanges({into: shift})
+    if share > _MOST_FREE:
+        raise Inconclusive(problem)
+    warn_of_free_interchanges({into: shift})
+
+
+def warn_of_free_interchanges(shifts: Mapping[Side, Measurement]) -> None:
+    """Warn if many would. `shifts` are those of a patch into each of those prompts."""
+    share, problem = _free_interchanges(shifts)
+    if share > _MOST_FREE_UNSAID:
+        warnings.warn(problem, CircuitWarning, stacklevel=2)
+
+
+def _free_interchanges(shifts: Mapping[Side, Measurement]) -> tuple[float, str]:
+    n_free = sum(_n_without_a_patch(shift, into) for into, shift in shifts.items())
+    n_prompts = sum(len(shift.scores) for shift in shifts.values())
+    return n_free / n_prompts, (
+        f"{n_free} of {n_prompts} {' and '.join(shifts)} prompts give the other prompt's answer"
+        " without any patch, and interchange accuracy would count them. Use pairs that the model"
+        " gets right on both sides."
+    )
 
 
 def _n_without_a_patch(shift: Measurement, into: Side) -> int:

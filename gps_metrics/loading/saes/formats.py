@@ -39,6 +39,11 @@ class _TrainedOn(BaseModel):
     model_from_pretrained_kwargs: dict[str, Any] | None = None
 
 
+class _ActivationOptions(BaseModel):
+    k: PositiveInt | None = None
+    signed: bool = False
+
+
 class _SaeLensConfig(_TrainedOn):
     d_in: PositiveInt
     metadata: _TrainedOn | None = None
@@ -51,7 +56,12 @@ class _SaeLensConfig(_TrainedOn):
     activation_fn: str = Field(
         "relu", validation_alias=AliasChoices("activation_fn_str", "activation_fn")
     )
-    activation_fn_kwargs: dict[str, Any] | None = None
+    activation_fn_kwargs: _ActivationOptions | None = None
+
+    @property
+    def n_active(self) -> int | None:
+        """For a top-k SAE."""
+        return self.k or (self.activation_fn_kwargs or _ActivationOptions()).k
 
 
 class _SparsifyConfig(BaseModel):
@@ -81,7 +91,7 @@ def _from_sae_lens(config_file: Path, weights_file: Path) -> Contents:
     tensors = _tensors_in(weights_file)
     if "scaling_factor" in tensors and (tensors["scaling_factor"] == 1).all():
         del tensors["scaling_factor"]
-    weights = _checked(weights_file, tensors, of_activation)
+    weights = _checked(weights_file, tensors, of_activation, config.n_active)
     if config.rescale_acts_by_decoder_norm:
         lengths = weights["w_dec"].norm(dim=1)
         weights["w_enc"], weights["b_enc"] = weights["w_enc"] * lengths, weights["b_enc"] * lengths
@@ -99,14 +109,13 @@ def _from_sae_lens(config_file: Path, weights_file: Path) -> Contents:
 
 def _sae_lens_activation(config: _SaeLensConfig, file: Path) -> tuple[Activation, list[str]]:
     """Its function, and the tensors that that takes."""
-    options = config.activation_fn_kwargs or {}
-    kind, k = config.architecture, config.k or options.get("k")
+    kind, options = config.architecture, config.activation_fn_kwargs or _ActivationOptions()
     if "transcoder" in kind:
         raise CircuitError(f"{file}: {_TRANSCODER}")
     if config.activation_fn != "relu":  # as it was said before version 6
         kind = config.activation_fn
-    if kind == "topk" and type(k) is int and not options.get("signed"):
-        return partial(functions.top_k, k), ["b_enc"]
+    if kind == "topk" and config.n_active and not options.signed:
+        return partial(functions.top_k, config.n_active), ["b_enc"]
     others: dict[str, tuple[Activation, list[str]]] = {
         "standard": (functions.relu, ["b_enc"]),
         "jumprelu": (functions.jump_relu, ["b_enc", "threshold"]),
@@ -133,7 +142,7 @@ def _from_sparsify(config_file: Path, weights_file: Path) -> Contents:
     if {"encoder.weight", "encoder.bias"} <= tensors.keys():
         tensors["w_enc"] = tensors.pop("encoder.weight").t()
         tensors["b_enc"] = tensors.pop("encoder.bias")
-    weights = _checked(weights_file, tensors, ["b_enc"])
+    weights = _checked(weights_file, tensors, ["b_enc"], config.k)
     return Contents(weights, Encoding(partial(function, config.k)), weights_file.parent.name)
 
 
@@ -169,7 +178,10 @@ def _tensors_in(file: Path) -> dict[str, Tensor]:
 
 
 def _checked(
-    file: Path, tensors: dict[str, Tensor], of_activation: Collection[str]
+    file: Path,
+    tensors: dict[str, Tensor],
+    of_activation: Collection[str],
+    n_active: int | None = None,
 ) -> dict[str, Tensor]:
     """The tensors, if they are exactly an SAE's. One that went unused would change its features."""
     expected = {"w_enc", "w_dec", "b_dec", *of_activation}
@@ -179,6 +191,11 @@ def _checked(
             f" {', '.join(sorted(expected))}. {_PASS_THE_OBJECT}"
         )
     width, n_features = tensors["b_dec"].numel(), tensors[min(of_activation)].numel()
+    if n_active and n_active > n_features:
+        raise CircuitError(
+            f"{file}: it has only {n_features} features, and its config has k={n_active}. Use the"
+            " config that was saved with it."
+        )
     shapes = {"w_enc": (width, n_features), "w_dec": (n_features, width), "b_dec": (width,)}
     for name, tensor in tensors.items():
         shape = shapes.get(name, (n_features,))

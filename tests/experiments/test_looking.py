@@ -1,0 +1,176 @@
+"""Top tokens, the lens, direct effects, attention patterns, and sweeps over positions."""
+
+import re
+
+import pytest
+import torch
+from support.tiny import tiny_model, tiny_module, word_tokenizer
+
+from benchmarks.families import tiny_models
+from gps_metrics import (
+    CircuitError,
+    CircuitWarning,
+    Embed,
+    Head,
+    MlpIn,
+    Noise,
+    Pair,
+    ResidPost,
+    attention,
+    attention_pattern,
+    attribute,
+    direct_effects,
+    load_model,
+    logit_diff,
+    logit_lens,
+    patch,
+    sweep,
+    sweep_ablations,
+    sweep_paths,
+    top_tokens,
+)
+
+PAIRS = [Pair(f"w3 {w} w5 w6", "w3 w9 w5 w6", " w1", " w2") for w in ("w10", "w11", "w12")]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model("llama", vocab_size=43)
+
+
+def plain(model, text, **options):
+    with torch.no_grad():
+        return model.module(torch.tensor([model.tokenizer.encode(text)]), **options)
+
+
+def cells_of(plot):
+    """What each mark of a heatmap says of itself."""
+    return re.findall(r'<path aria-label="([^"]+)" role="graphics-symbol" aria-roledesc', plot.svg)
+
+
+@pytest.mark.parametrize(("at", "row"), [("last", -1), (1, 2)])
+def test_top_tokens_are_those_of_a_plain_pass(model, at, row):
+    probabilities, numbers = plain(model, "w3 w4 w5").logits[0, row].softmax(0).topk(3)
+    (found,) = top = top_tokens(model, ["w3 w4 w5"], at=at, count=3)
+    assert [token.strip() for token in found] == model.tokenizer.batch_decode(numbers[:, None])
+    assert found.probabilities == pytest.approx(probabilities.tolist(), abs=1e-5)
+    assert top.to_frame()["rank"].tolist() == [1, 2, 3]
+    assert top.count(lambda tokens: tokens[0] == found[0]).value == 1
+
+
+def test_a_lens_is_the_final_norm_and_unembedding_of_each_layer(model):
+    stream = plain(model, "w3 w4 w5", output_hidden_states=True).hidden_states[2][0, 1:]
+    expected = model.module.lm_head(model.module.model.norm(stream)).softmax(1).max(1)
+    lens = logit_lens(model, ["w3 w4 w5"], at="each")
+    found = [lens[ResidPost(1).at(index)] for index in range(3)]
+    assert [each.value for each in found] == pytest.approx(expected.values.tolist(), abs=1e-5)
+    likeliest = model.tokenizer.decode(expected.indices[-1:])
+    assert top_tokens(model, ["w3 w4 w5"], layer=1)[0][0].strip() == likeliest
+    assert f"L1resid, 2 w5: {found[2].value:.1%} ({likeliest})" in cells_of(lens.plot())
+
+
+def test_a_lens_scores_what_the_pairs_have(model):
+    assert logit_lens(model, PAIRS)["L3resid"].by_item == pytest.approx(
+        logit_diff(model, PAIRS).by_item, abs=1e-5
+    )
+    last = logit_lens(model, [Pair("w3 w4", answer=" w1")])["L3resid"]
+    assert last.value == pytest.approx(float(plain(model, "w3 w4").logits[0, -1].softmax(0)[4]))
+    assert last.method.startswith("probability of the answer")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: logit_lens(m, PAIRS, at="all"), 'at="each"'),
+        (lambda m: logit_lens(m, [Pair("w3 w4", None, " w1 w2", " w2")], at=0), "several tokens"),
+        (lambda m: logit_lens(m, ["w3", "w3 w4"], at="each"), "equally long"),
+        (lambda m: top_tokens(m, PAIRS, count=0), "not a number of tokens"),
+        (lambda m: top_tokens(m, PAIRS, layer=4), "out of range"),
+        (lambda m: direct_effects(m, PAIRS, [Head(1, 1).at(0)]), "no direct effect"),
+        (lambda m: direct_effects(m, PAIRS, [MlpIn(1)]), "no direct effect"),
+        (lambda m: direct_effects(m, [Pair("w3", None, " w1 w2", " w2")]), "no sum of parts"),
+        (lambda m: attention_pattern(m, PAIRS, Head(0, 0)), "one pair and one head"),
+        (lambda m: sweep(m, PAIRS, m.layers, at=[]), "lists no position"),
+        (lambda m: patch(m, PAIRS, "L1resid", at=[0, 1]), "not one position"),
+    ],
+)
+def test_what_cannot_be_looked_at_is_refused(model, call, message):
+    with pytest.raises(CircuitError, match=message):
+        call(model)
+
+
+def test_direct_effects_of_several_answers_add_up_to_their_logit_difference():
+    model = load_model(tiny_models.tiny_module("gpt2"), word_tokenizer())
+    pairs = [Pair("w3 w4 w5", None, [" w1", " w7"], [" w2", " w8", " w9"])]
+    effects = direct_effects(model, pairs)
+    assert abs(effects.biases.value) > 0.01
+    assert effects.rest.value == 0
+    total = sum(effects.values()) + effects.biases
+    assert total.value == pytest.approx(logit_diff(model, pairs).value, abs=1e-4)
+    (both,) = direct_effects(model, pairs, [("L0H1", "L2mlp")]).values()
+    assert both.value == pytest.approx(effects["L0H1"].value + effects["L2mlp"].value)
+
+
+def test_a_cap_on_the_logits_is_said():
+    with pytest.warns(CircuitWarning, match="caps its logits"):
+        effects = direct_effects(tiny_model("gemma2"), PAIRS)
+    assert "before the cap of 3 on the logits" in effects["L1H1"].method
+    assert "before the cap" in effects.plot().svg
+
+
+def test_steering_and_layers_without_heads_count_in_the_rest(model):
+    steered = model.with_edits({ResidPost(1): lambda x: x + 1})
+    hybrid = load_model(tiny_models.tiny_module("qwen3_5_text"), word_tokenizer())
+    with pytest.warns(CircuitWarning, match="counts in .rest"):
+        of_steered = direct_effects(steered, PAIRS)
+    for each, effects in [(steered, of_steered), (hybrid, direct_effects(hybrid, PAIRS))]:
+        total = sum(effects.values()) + effects.biases + effects.rest
+        assert effects.rest.largest > 0.01
+        assert (total - logit_diff(each, PAIRS)).largest < 1e-4
+
+
+def test_a_stream_that_is_no_sum_is_refused_also_where_every_layer_is_edited():
+    module = tiny_models.tiny_module("granite", residual_multiplier=0.5)
+    scaled = load_model(module, word_tokenizer())
+    hooked = load_model(tiny_module("llama"), word_tokenizer())
+    hooked.module.model.layers[2].register_forward_hook(lambda _, __, output: 2 * output)
+    for each in (scaled, scaled.with_edits(dict.fromkeys(scaled.layers, torch.tanh)), hooked):
+        with pytest.raises(CircuitError, match="output is not its input plus"):
+            direct_effects(each, PAIRS)
+
+
+@pytest.mark.parametrize("engine", ["fast", "general", "transformer_lens"])
+def test_an_attention_pattern_is_the_models_own(model, engine):
+    pattern = attention_pattern(model.with_engine(engine), PAIRS[0], "L2H1", on="corrupted")
+    expected = plain(model, PAIRS[0].corrupted, output_attentions=True).attentions[2][0, 1]
+    torch.testing.assert_close(torch.from_numpy(pattern.weights), expected)
+    assert pattern.tokens == ["<s>", " w3", " w9", " w5", " w6"]
+    share = attention(model, [Pair(PAIRS[0].corrupted)], "L2H1", query="last", key=1)
+    assert f"w6, w9: {share.value:.1%}" in cells_of(pattern.plot())
+
+
+@pytest.mark.parametrize("swept", [sweep, attribute, sweep_paths, sweep_ablations])
+def test_a_sweep_takes_each_site_at_each_position(model, swept):
+    options = {} if swept is sweep_ablations else {"unit": "logits"}
+    sites = [ResidPost(1), (Head(0, 1), Head(2, 0).at("last"))]
+    found = swept(model, iter(PAIRS), sites, at=[1, "last"], **options)
+    listed = [sites[0].at(1), sites[0].at("last")]
+    listed += [(Head(0, 1).at(at), Head(2, 0).at("last")) for at in (1, "last")]
+    assert found == swept(model, PAIRS, listed, **options)
+
+
+def test_a_position_that_is_named_each_stays_the_pairs_own(model):
+    pair = Pair("w3 w4 w5", "w3 w6 w5", " w1", " w2", positions={"each": 1})
+    assert list(sweep(model, [pair], model.layers, at="each", unit="raw")) == model.layers
+
+
+def test_a_causal_trace_is_one_call_and_a_heatmap(model):
+    noisy = model.with_edits({Embed().at(1): Noise(1)})
+    options = {"into": "clean", "source": model, "unit": "logits"}
+    trace = sweep(noisy, PAIRS, model.layers, at="each", **options)
+    cells = cells_of(trace.plot())
+    assert len(cells) == len(trace) == 16
+    one = patch(noisy, PAIRS, "L2resid", at=3, **options)
+    assert f"L2resid, 3 w6: {one.value:.3g} logits" in cells
+    assert any(cell.startswith("L0resid, 1: ") for cell in cells)  # where the prompts differ
+    assert "resid@3, layer 2" in trace.plot(curves=True).svg

@@ -1,0 +1,127 @@
+"""The laws, for the lens, direct effects, generation and learned directions."""
+
+import pytest
+from drawing import GRAD_MODES, POSITIONS, cases, examples
+from hypothesis import given, note
+from subjects import EMBED, NODES, draw_site, tokens_of, whole
+from support.reference import LAYERS, Spot, Write
+from support.tiny import suffix_tokenizer
+from test_laws import CLEAN, CORRUPTED, SIDES, WITH_GRADIENTS, assert_agree, lawfully, patching
+
+import gps_metrics as gps
+
+LOGIT_DIFFERENCE = {"metric_name": ["logit difference"]}
+END = 1
+
+
+@examples(25)
+@given(cases())
+def test_a_lens_is_a_layers_output_in_place_of_the_last_layers(case):
+    draw = case.random("lens")
+    side, layer = draw.choice([CLEAN, CORRUPTED]), draw.randrange(LAYERS)
+    reads_one_state = case.metric_name in ("logit difference", "prob_diff", "KL")
+    at = draw.choice(["last", "name"]) if reads_one_state else "last"
+
+    def through_lens(text):
+        def writes(tokens):
+            output = case.reference().run(tokens, case.standing(text))[1]["resid", layer]
+            rows = output if at == "last" else output[text.indices(at)]
+            return [Write(Spot("resid", LAYERS - 1), slice(None), lambda _: rows)]
+
+        return writes
+
+    with lawfully(case):
+        lens = case.call(gps.logit_lens, case.pairs, at=at, on=SIDES[side], metric=case.metric)
+        texts = enumerate(both[side] for both in case.texts)
+        expected = [case.score(item, side, through_lens(text)) for item, text in texts]
+        assert_agree(case, lens[gps.ResidPost(layer)].by_item.values(), expected)
+
+
+@examples(30)
+@given(cases(**LOGIT_DIFFERENCE, variation=["plain", "with_edits", "new weights", "with_weights"]))
+def test_direct_effects_are_the_references_and_add_up(case):
+    """Law 6. An edit of attention's output parts it from its heads, and is refused."""
+    draw = case.random("direct")
+    side, site = draw.choice([CLEAN, CORRUPTED]), draw_site(case.family, draw)
+    sites = [EMBED, *draw.sample(NODES, 3), *[site] * (site.spot.point != "mlp_in")]
+    note(f"{[each.name for each in sites]}")
+    with lawfully(case):
+        try:
+            every = case.call(gps.direct_effects, case.pairs, on=SIDES[side])
+        except gps.CircuitError as refusal:
+            edited = [write.spot.point for write in case.standing(case.texts[0][0])]
+            if "attn" in edited and "not a plain norm or projection" in str(refusal):
+                return
+            raise
+        texts = [both[side] for both in case.texts]
+        runs = [case.reference().run(tokens_of(text), case.standing(text)) for text in texts]
+        answer, foil = tokens_of("w1 w2")[1:]
+        uncapped = [case.reference().uncapped(logits[-1]) for logits, _ in runs]
+        in_all = sum(every.values()) + every.biases + every.rest
+        assert_agree(case, in_all.by_item.values(), [x[answer] - x[foil] for x in uncapped])
+
+        edits_an_mlp = any(write.spot.point == "mlp" for write in case.standing(texts[0]))
+        sites = [each for each in sites if not (edits_an_mlp and each.spot.point == "hidden")]
+        found = case.call(gps.direct_effects, case.pairs, [x.ours for x in sites], on=SIDES[side])
+        for each in sites:
+            written = [case.reference().direct_logits(seen, each.spot) for _, seen in runs]
+            expected = [logits[answer] - logits[foil] for logits in written]
+            assert_agree(case, found[each.ours].by_item.values(), expected)
+
+
+@examples(30)
+@given(cases(**LOGIT_DIFFERENCE, dtype=["float32"]))
+def test_a_continuation_is_what_a_plain_pass_for_each_token_gives(case):
+    side = case.random("generation").choice([CLEAN, CORRUPTED])
+
+    def by_hand(text):
+        tokens = tokens_of(text)
+        for _ in range(5):
+            token = int(case.reference().run(tokens, case.standing(text))[0][-1].argmax())
+            if token == END:
+                break
+            tokens.append(token)
+        return suffix_tokenizer().decode(tokens).removeprefix(f"<s> {text}")
+
+    with lawfully(case):
+        found = case.call(gps.generate, case.pairs, max_tokens=5, on=SIDES[side])
+        assert found == [by_hand(both[side]) for both in case.texts]
+
+
+@examples(20)
+@given(cases(**LOGIT_DIFFERENCE, dtype=["float32"]))
+def test_a_mean_direction_and_its_interchange_accuracy_are_the_references(case):
+    draw = case.random("direction")
+    site, at = whole(draw.choice(["resid", "mlp"]), draw.randrange(2)), draw.choice(POSITIONS)
+    into = draw.choice([CLEAN, CORRUPTED])
+
+    def mean_of(side):
+        texts = [both[side] for both in case.texts]
+        return sum(case.read(text, site)[text.indices(at)].mean(0) for text in texts) / len(texts)
+
+    with lawfully(case):
+        found = case.call(gps.find_direction, case.pairs, site.ours, at=at, method="mean")
+        difference = mean_of(CLEAN) - mean_of(CORRUPTED)
+        assert_agree(case, found.vectors[0], difference)
+
+        options = {"at": at, "into": SIDES[into], "metric": gps.interchange_accuracy}
+        try:
+            accuracy = case.call(gps.patch, case.pairs, found, **options)
+        except gps.Inconclusive:  # a random model may give the source's answer anyway
+            return
+        along = site._replace(spot=site.spot._replace(vector=tuple(difference.tolist())))
+        items = range(len(case.pairs))
+        scores = [case.score(n, into, [patching(case, n, into, along, at)]) for n in items]
+        assert list(accuracy.by_item.values()) == [(x > 0) == (into == CORRUPTED) for x in scores]
+
+
+@examples(8)
+@given(cases(**WITH_GRADIENTS, metric_name=["logit difference", "longer answers"]))
+def test_das_depends_on_neither_the_engine_nor_the_grad_mode(case):
+    options = {"at": case.random("das").choice(POSITIONS), "steps": 3, "rank": 2}
+    with lawfully(case):
+        found = case.call(gps.find_direction, case.pairs, "L0resid", **options)
+        with GRAD_MODES["on"]():
+            other = case.model.with_engine("general" if case.engine == "fast" else "fast")
+            expected = gps.find_direction(other, case.pairs, "L0resid", **options)
+        assert found.angle_to(expected) == pytest.approx(0, abs=1)
