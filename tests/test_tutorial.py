@@ -3,14 +3,19 @@ real GPT-2.
 """
 
 import inspect
+import json
+import os
 import re
 import runpy
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
+import nbformat
 import pytest
 from hatchling.builders.wheel import WheelBuilder
+from nbclient import NotebookClient
 from support.suite import ROOT, run
 
 import gps_metrics
@@ -62,12 +67,61 @@ def test_the_example_of_a_design_works_as_written(tmp_path, monkeypatch, capsys)
     assert "Means of 3 items" in (tmp_path / "interaction.svg").read_text()
 
 
-def test_the_example_of_steering_works_as_written(tmp_path, capsys):
+def test_the_example_of_activations_works_as_written(tmp_path, capsys):
     _, title, code = blocks_of("interventions.md")[0]
     (tmp_path / title).write_text(code)
     runpy.run_path(tmp_path / title)
     put_in, steered = map(float, re.findall(r"<Measurement (\S+) logits", capsys.readouterr().out))
     assert put_in < -1 and steered > 1
+
+
+def test_the_example_of_a_first_look_works_as_written(tmp_path, monkeypatch, capsys):
+    _, title, code = blocks_of("looking.md")[0]
+    (tmp_path / title).write_text(code)
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(title)
+    assert "' Anna' 22.0%" in capsys.readouterr().out
+    for name in ("lens.svg", "attention.svg", "trace.svg"):
+        made, shown = (folder / name for folder in (tmp_path, ROOT / "docs" / "pictures"))
+        assert made.read_text().count("aria-label") == shown.read_text().count("aria-label")
+
+
+def test_the_steering_claim_holds_as_written_in_under_20_lines(pytester):
+    _, _, code = blocks_of("steering.md")[0]
+    pytester.makepyfile(test_steering=code)
+    outcome = run(pytester, "--circuit-model=openai-community/gpt2")
+    assert (outcome.exit, list(outcome.verdicts.values())) == (0, ["holds"])
+    assert len(code.splitlines()) < 20
+
+
+def test_the_notebook_runs_and_shows_what_it_is_saved_with(tmp_path, monkeypatch):
+    def kinds_shown(notebook):
+        cells = (cell for cell in notebook.cells if cell.cell_type == "code")
+        return [
+            [sorted(each.data) for each in cell.outputs if "data" in each][-1:] for cell in cells
+        ]
+
+    notebook = nbformat.read(ROOT / "docs" / "first_look.ipynb", as_version=4)
+    as_saved = kinds_shown(notebook)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    assert kinds_shown(notebook) == as_saved
+    (record,) = tmp_path.glob("report/run.json")
+    assert [claim["verdict"] for claim in json.loads(record.read_text())["claims"]] == ["holds"]
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+    broken = []
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert broken == []
 
 
 def test_a_wheel_has_every_file_of_the_package_and_the_plugin(tmp_path):

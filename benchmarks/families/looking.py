@@ -10,7 +10,7 @@ from gps_metrics import Model, ResidPost, direct_effects, generate, logit_lens
 
 _ANSWER, _FOIL = 4, 5  # the tokens of the pairs' "w1" and "w2"
 # One prompt grows past the tiny models' windows, and one starts beyond them.
-_PROMPTS = [" ".join(WORDS[3:][:length]) for length in (3, 21, 21, 30)]
+_PROMPTS = [" ".join(WORDS[3:][:length]) for length in (5, 21, 21, 30)]
 _NEW_TOKENS, _END = 6, 1
 
 

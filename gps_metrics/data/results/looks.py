@@ -13,7 +13,10 @@ from gps_metrics.data.results.views import notebook_views
 class Lens(Sweep):
     """What `logit_lens` gives: a measurement for each layer, or for each at each position."""
 
-    def _repr_html_(self) -> str:
+    def _repr_html_(self) -> Any:
+        """None, so that a notebook shows the picture and not a table."""
+
+    def _repr_svg_(self) -> str:
         return str(self.plot().svg)
 
 
