@@ -37,6 +37,8 @@ from gps_metrics.engine.runner import DIRECT
 Seen = Mapping[Site, Tensor]
 # What rounding may do to an activation, as a share of its length.
 _ROUNDING = {"float32": 1e-3, "bfloat16": 0.03}
+# And to a sum of logits. A few features can make up most of the length, so both are checked.
+_ROUNDING_OF_LOGITS = {"float32": 2e-3, "bfloat16": 0.3}
 _LARGE = 1024.0
 
 
@@ -90,6 +92,9 @@ class DirectPaths:
             for whole in (each for each in self.needed if each.kind in (Head, Neuron, MlpHidden)):
                 readers[whole], of_biases = self._through_projection(whole, seen, of_stream)
                 biases = biases + of_biases * (whole.kind is Head)  # an MLP's are in its output
+            parts = (each for each in self.needed if each.kind in (Embed, Head, MlpOut))
+            in_all = sum((_dot(readers[each], seen[each]) for each in parts), biases + rest)
+            self._require_same_logits(in_all, total, "its parts")
         return Decomposition(self._effects(seen, readers), total, biases, rest)
 
     def _unembedded(self, weights: Mapping[int, float]) -> tuple[Tensor, Tensor]:
@@ -134,7 +139,13 @@ class DirectPaths:
         of_biases = _dot(of_stream, norm.bias)
         if bias is not None:
             of_biases = of_biases + _dot(of_projected, bias.float().cpu())
+        in_all = _dot(of_stream, norm.bias) + _dot(of_projected, projected)
+        self._require_same_logits(in_all, _dot(of_stream, seen[output]), f"the parts of {subject}")
         return (of_projected.to(weight.device) @ weight.float()).cpu(), of_biases
+
+    def _require_same_logits(self, in_all: Tensor, whole: Tensor, subject: str) -> None:
+        if (error := float((in_all - whole).abs().max())) > _ROUNDING_OF_LOGITS[self._model.dtype]:
+            raise Unsupported(f"{subject} miss the whole by {error:.2g} logits")
 
     def _effects(self, seen: Seen, readers: Mapping[Whole, Tensor]) -> list[Tensor]:
         by_feature: dict[Site, Tensor] = {}

@@ -61,7 +61,7 @@ _REFUSALS = {
     ),
     DIRECT: (
         "its logits are not a sum of direct effects",
-        "An edit or a hook of yours can be the cause; path_patch(direct=True) needs no such sum",
+        "Use path_patch(direct=True), which needs no such sum, or remove any edit or hook there",
     ),
     WEIGHTS: ("those weights cannot be told from the rest", "Take the whole attention, or layer"),
     REFERENCE: (

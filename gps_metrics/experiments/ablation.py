@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Literal
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
+from gps_metrics.data.features import Feature
 from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.measurement import Measurement
@@ -190,6 +191,11 @@ def _kept(model: Model, keep: Sites | None, ablated: Sequence[Site]) -> Group:
                     f"keep= names {site.name}, a part of {whole}. Ablate {kind.__name__.lower()}s "
                     "there instead."
                 )
+        is_one_of_all = isinstance(site, Feature) and site.with_all_others.unique_name in names
+        if is_one_of_all and site.unique_name not in names:
+            raise CircuitError(
+                f"keep= names {site.name}, one of all the features. Ablate sae.features instead."
+            )
         if site.unique_name not in names and not isinstance(site, Head):
             raise CircuitError(
                 f"keep= names {site.name}, which would not be ablated anyway. Leave it out."

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.results.by_site import name_of
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.looks import AttentionPattern
 from gps_metrics.data.results.measurement import Measurement
@@ -93,7 +92,7 @@ def shown(title: str, result: object, caption: str = "") -> Attachment:
 def _largest(title: str, swept: Sweep, caption: str) -> Attachment:
     """In the sweep's own order."""
     largest = set(swept.top(_MOST_ROWS))
-    rows = {name_of(key): each for key, each in swept.items() if key in largest}
+    rows = {name: swept[key] for key, name in swept._names().items() if key in largest}
     of_all = f"The {len(rows)} largest of {len(swept)}." * (len(rows) < len(swept))
     return dots(title, rows, swept._labels.measure or None, f"{caption} {of_all}".strip())
 

@@ -11,7 +11,6 @@ import vl_convert
 from gps_metrics.data.directions import Direction
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.results.blame import Blame
-from gps_metrics.data.results.by_site import name_of
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.looks import AttentionPattern
 from gps_metrics.data.results.measurement import Measurement
@@ -108,8 +107,13 @@ def sweep(measured: Sweep, curves: bool = False) -> Plot:
     rows = whole_rows(measured)
     if rows and len(measured) > 4 and _is_drawable(rows):
         return series(title, rows, first.unit, measure=measured._labels.measure)
-    largest = {name_of(key): each for key, each in measured.top(_MOST_ROWS).items()}
+    largest = _largest_by_name(measured)
     return dots(_title_of(largest, measured), largest)
+
+
+def _largest_by_name(measured: Sweep) -> dict[str, Measurement]:
+    names = measured._names()
+    return {names[key]: each for key, each in measured.top(_MOST_ROWS).items()}
 
 
 def _title_of(shown: Sized, measured: Sweep) -> str:
@@ -163,8 +167,8 @@ def measurement_summary(measured: Measurement) -> str:
 
 def sweep_table(measured: Sweep) -> str:
     """HTML: its largest effects."""
-    largest = measured.top(_MOST_ROWS)
-    rows = [(escape(name_of(key)), *_value_and_interval(each)) for key, each in largest.items()]
+    largest = _largest_by_name(measured)
+    rows = [(escape(name), *_value_and_interval(each)) for name, each in largest.items()]
     body = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in rows)
     return (
         f"<table><caption>{_title_of(largest, measured)}</caption><tr><th>site</th>"

@@ -96,6 +96,11 @@ class Snapshot(BaseModel):
     def is_grid(self) -> bool:
         return all(re.fullmatch(r"L[0-9]+", name) for name in self.series)
 
+    def along(self, name: str) -> str:
+        """What that series runs over. Beside curves, a sweep may have rows of heads or neurons."""
+        row_of_layer = re.fullmatch(r"L[0-9]+(N?)(@.*)?", name)
+        return ("neuron" if row_of_layer[1] else "head") if row_of_layer else self.over
+
     @property
     def is_of_single_values(self) -> bool:
         return not self.is_grid and all(len(values) == 1 for values in self.series.values())

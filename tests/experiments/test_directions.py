@@ -25,6 +25,7 @@ from gps_metrics import (
     random_directions,
     sweep,
 )
+from gps_metrics.plugin import plots
 
 AXES = torch.eye(32)
 # The output reads the first axis. The second differs far more between the classes, and is unused.
@@ -82,8 +83,29 @@ def test_counterbalanced_pairs_are_sorted_by_their_answers(model, method):
     found = find(model, mixed, method=method)
     assert found.angle_to(find(model, method=method)) < 0.1
     assert probe_accuracy(model, list(map(reverse, HOLDOUT)), found, at="last") == 1
-    with pytest.raises(CircuitError, match="classes go by the answer ' w1'"):
+    with pytest.raises(CircuitError, match="classes go by the answer 'w1'"):
         probe_accuracy(model, [Pair("w3 w4", "w3 w5", " w7", " w8")], found, at="last")
+
+
+def test_a_holdouts_classes_go_by_its_answers_however_they_are_spelt(model):
+    found = find(model, method="mean")
+
+    def counterbalanced(answer, foil):
+        pairs = [Pair(pair.clean, pair.corrupted, answer, foil) for pair in HOLDOUT]
+        return pairs[:4] + list(map(reverse, pairs[4:]))
+
+    for answers in [("w1", "w2"), ([" w7", " w1"], [" w2"])]:
+        assert probe_accuracy(model, counterbalanced(*answers), found, at="last") == 1
+    with pytest.raises(CircuitError, match="classes go by the answer"):
+        probe_accuracy(model, counterbalanced(" w7", " w8"), found, at="last")
+
+
+def test_two_directions_of_one_name_are_both_shown(model):
+    found = [find(model, pairs, method="mean") for pairs in (DEV[:5], DEV[5:])]
+    swept, names = sweep(model, HOLDOUT, found, at="last"), ["embed:mean", "embed:mean (2)"]
+    assert [row["label"] for row in plots.shown("both", swept).data["rows"]] == names
+    assert swept.to_frame()["site"].tolist() == names
+    assert names[1] in swept.plot().svg and names[1] in swept._repr_html_()
 
 
 def test_differences_that_cancel_get_a_warning(model):

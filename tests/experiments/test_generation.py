@@ -174,3 +174,25 @@ def test_the_report_shows_every_counted_text_as_text(pytester, checkpoint):
     page = (pytester.path / "out" / "report.html").read_text()
     assert html.escape("w3 <b>&x</b>") in page and "<b>&x" not in page
     assert outcome.exit == 1 and "'w4 w5' -> " in outcome.output
+
+
+@pytest.mark.parametrize("make", [generate, top_tokens])
+def test_no_count_of_texts_is_silently_0(model, make):
+    found = make(model, PROMPTS)
+    for plain in (found[:3], found + found, sorted(found)):
+        with pytest.raises(CircuitError, match="on a plain list"):
+            plain.count(lambda _: True)
+    with pytest.raises(CircuitError, match="given no condition"):
+        found.count("w3")
+    found += make(model, PROMPTS)
+    with pytest.raises(CircuitError, match="several calls"):
+        found.count(bool)
+
+
+def test_a_side_effect_that_no_edit_can_reach_gets_a_warning(model):
+    with pytest.warns(CircuitWarning, match="edits all come too late"):
+        surprisal(model.with_edits({"L1resid@last": "zero"}), PROMPTS, per_token=True)
+
+
+def test_a_tiny_temperature_is_greedy(model):
+    assert generate(model, PROMPTS, temperature=1e-50) == generate(model, PROMPTS)

@@ -16,19 +16,24 @@ from gps_metrics import (
     Noise,
     Pair,
     ResidPost,
+    TokenId,
     attention,
     attention_pattern,
     attribute,
     direct_effects,
+    kl_from_clean,
     load_model,
     logit_diff,
     logit_lens,
     patch,
+    surprisal_of,
     sweep,
     sweep_ablations,
     sweep_paths,
     top_tokens,
 )
+from gps_metrics.report.wording.drift import departures
+from gps_metrics.verdicts.figures import Snapshot
 
 PAIRS = [Pair(f"w3 {w} w5 w6", "w3 w9 w5 w6", " w1", " w2") for w in ("w10", "w11", "w12")]
 
@@ -174,3 +179,49 @@ def test_a_causal_trace_is_one_call_and_a_heatmap(model):
     assert f"L2resid, 3 w6: {one.value:.3g} logits" in cells
     assert any(cell.startswith("L0resid, 1: ") for cell in cells)  # where the prompts differ
     assert "resid@3, layer 2" in trace.plot(curves=True).svg
+
+
+@pytest.mark.parametrize("by", ["an edit", "a hook"])
+def test_a_change_that_is_small_beside_the_stream_and_large_in_logits_is_refused(by):
+    module = tiny_module("llama")
+    module.model.embed_tokens.weight.data[:, 0] = 300  # as real models have such features
+    module.model.norm.weight.data[1:] = 300
+    module.model.layers[3].self_attn.o_proj.bias = torch.nn.Parameter(200 * torch.eye(32)[0])
+    model = load_model(module.bfloat16(), word_tokenizer())
+    along = torch.nn.functional.normalize(
+        module.lm_head.weight[4] - module.lm_head.weight[5], dim=0
+    )
+    step = 2 * along.detach().float()
+    if by == "an edit":
+        model = model.with_edits({"L3attn": lambda x: x + step})
+    else:
+        module.model.layers[3].register_forward_hook(lambda _, __, x: x + step.bfloat16())
+    with pytest.raises(CircuitError, match=r"miss the whole by \S+ logits"):
+        direct_effects(model, PAIRS)
+
+
+def test_a_lens_compares_with_the_models_own_prediction_at_each_position(model):
+    lens = logit_lens(model, PAIRS, at="each", metric=kl_from_clean)
+    assert max(lens[ResidPost(3).at(index)].largest for index in range(4)) < 1e-5
+    assert min(lens[ResidPost(0).at(index)].value for index in range(4)) > 0.01
+    with pytest.raises(CircuitError, match="within the prompt"):
+        logit_lens(model, PAIRS, at=0, metric=surprisal_of("last"))
+
+
+def test_top_tokens_know_an_answer_however_it_is_given(model):
+    first, second = top_tokens(model, ["w3 w4"], count=2)[0]
+    number = TokenId(model.tokenizer.encode(first.strip())[-1])
+    pairs = [Pair("w3 w4", answer=each) for each in (first, [second, first], number, second)]
+    found = top_tokens(model, pairs, count=1).count(lambda top: top.has_answer)
+    assert list(found.by_item.values()) == [True, True, True, False]
+    with pytest.raises(CircuitError, match="one of several tokens"):
+        top_tokens(model, [Pair("w3", answer=" w1 w2")]).count(lambda top: top.has_answer)
+
+
+def test_a_snapshot_of_heads_beside_mlps_calls_them_heads():
+    now, was = {"L0": [0, 1.0], "mlp": [0, 1.0]}, {"L0": [0, 0.0], "mlp": [0, 0.0]}
+    lines = departures(Snapshot(series=now, baseline=was, tolerance=0.1))
+    assert [line.partition(":")[0] for line in lines] == [
+        "L0 is higher at head 1",
+        "mlp is higher at layer 1",
+    ]

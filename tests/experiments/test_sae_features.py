@@ -3,6 +3,7 @@
 import warnings
 from collections import namedtuple
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -178,7 +179,7 @@ class OfTheBatch(Exact):
         (lambda sae: Feature(sae, -1), "features 0-11"),
         (lambda sae: Feature(sae, [1, 2]), "not a feature's number"),
         (lambda sae: Feature(Exact(), 1), "what load_sae"),
-        (lambda sae: [Feature(sae), Feature(sae, 1)], "overlap"),
+        (lambda sae: [Feature(sae), Feature(sae, 1)], "they overlap"),
         (lambda sae: [Feature(sae, 1), Direction(SITE, torch.ones(32))], "overlap"),
         (lambda sae: Feature(load_sae(OfTheBatch(), SITE), 1), "other features alone"),
         (lambda sae: Feature(load_sae(Exact(), "L1mlp_hidden"), 1), "fails on L1mlp_hidden"),
@@ -195,3 +196,18 @@ def test_a_misuse_is_refused(model, sae, sites, message):
 def test_another_width_is_refused(sae):
     with pytest.raises(CircuitError, match="encodes 32 numbers, and L1resid has 16"):
         ablate(tiny_model("llama", hidden_size=16), PAIRS, Feature(sae, 1), at="last")
+
+
+def test_an_object_that_names_another_site_gets_a_warning():
+    sae = Exact()
+    sae.cfg = SimpleNamespace(metadata=SimpleNamespace(hook_name="blocks.1.hook_resid_pre"))
+    with pytest.warns(CircuitWarning, match="is L0resid here, and is used on L1resid"):
+        load_sae(sae, SITE)
+
+
+def test_one_feature_is_kept_among_listed_ones(model, sae):
+    kept, *others = sae.features
+    found = ablate(model, PAIRS, sae.features, at="last", keep=kept)
+    assert (found - ablate(model, PAIRS, others, at="last")).largest < 1e-5
+    with pytest.raises(CircuitError, match=r"Ablate sae\.features instead"):
+        ablate(model, PAIRS, Feature(sae), at="last", keep=kept)

@@ -19,7 +19,7 @@ END = 1
 def test_a_lens_is_a_layers_output_in_place_of_the_last_layers(case):
     draw = case.random("lens")
     side, layer = draw.choice([CLEAN, CORRUPTED]), draw.randrange(LAYERS)
-    reads_one_state = case.metric_name in ("logit difference", "prob_diff", "KL")
+    reads_one_state = case.metric_name in ("logit difference", "prob_diff")
     at = draw.choice(["last", "name"]) if reads_one_state else "last"
 
     def through_lens(text):

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,7 +50,7 @@ class Sweep(BySite[Measurement]):
 
     def to_frame(self) -> Any:
         """A pandas data frame with a row for each site: its value and its 95% interval."""
-        return data_frame([_row(key, measured) for key, measured in self.items()])
+        return data_frame([_row(key, name, self[key]) for key, name in self._names().items()])
 
     def plot(self, *, curves: bool = False) -> Any:
         """A heatmap of sites by positions, a grid of heads, or curves over layers; or else its
@@ -57,14 +58,22 @@ class Sweep(BySite[Measurement]):
         """
         return notebook_views().sweep(self, curves)
 
+    def _names(self) -> dict[Any, str]:
+        """How each key is shown. Two directions may have one name, and are then numbered."""
+        names, times_seen = {}, Counter[str]()
+        for key, name in zip(self, map(name_of, self), strict=True):
+            times_seen[name] += 1
+            names[key] = name if times_seen[name] == 1 else f"{name} ({times_seen[name]})"
+        return names
+
     def _repr_html_(self) -> str:
         return str(notebook_views().sweep_table(self))
 
 
-def _row(key: Any, measured: Measurement) -> dict[str, Any]:
+def _row(key: Any, name: str, measured: Measurement) -> dict[str, Any]:
     low, high = measured.interval or (None, None)
     return {
-        "site": name_of(key),
+        "site": name,
         "layer": getattr(key, "layer", None),
         "head": getattr(key, "head", None),
         "position": getattr(key, "position", None),

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
+from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.measurement import Count
 from gps_metrics.data.results.sample import CountedTexts, Sample
@@ -21,17 +22,38 @@ class _OfAPrompt:
         self.item, self.pair, self.prompt = item, pair, prompt
         return self
 
+    def __eq__(self, other: object) -> bool:
+        """A plain list's `count(condition)` would compare each with it, and give 0."""
+        if callable(other):
+            raise CircuitError(
+                "count(condition) was called on a plain list, such as a slice or a sum of results."
+                " Count each whole result, or pass all the prompts in one call."
+            )
+        return super().__eq__(other)
+
 
 class Continuation(_OfAPrompt, str):
     """The text that a model wrote. It is `finished` if the model ended it before `max_tokens`."""
 
     finished = False
+    __hash__ = str.__hash__
 
 
 class Tokens(_OfAPrompt, list[str]):
     """The likeliest next tokens, from the likeliest down, with their `probabilities`."""
 
     probabilities: Sequence[float] = ()
+    _has_answer: bool | None = None
+
+    @property
+    def has_answer(self) -> bool:
+        """Whether the pair's answer, or any of its answers, is among them."""
+        if self._has_answer is None:
+            raise CircuitError(
+                f'Pair "{self.item}": it has no answer, or one of several tokens, which cannot be'
+                " among next tokens. Give it answers of one token, or use generate."
+            )
+        return self._has_answer
 
     def __str__(self) -> str:
         both = zip(self, self.probabilities, strict=True)
@@ -50,14 +72,19 @@ class _ByPrompt(list[Member]):
         super().__init__(members)
         self.method, self._sample = method, sample
 
-    def count(self, condition: Callable[[Member], object] | Any, /) -> Any:
-        """A `Count` of those that meet the `condition`. A claim about it shows them in its report.
-
-        Given no function, it is a list's own `count`.
-        """
+    def count(self, condition: Callable[[Member], object], /) -> Count:  # type: ignore[override]
+        """Those that meet the `condition`. A claim about the count shows them in its report."""
         if not callable(condition):
-            return super().count(condition)
+            raise CircuitError(
+                f"count({condition!r:.60}) is given no condition. Pass a function, such as"
+                f" lambda text: {condition!r:.60} in text."
+            )
         meets_it = {each.item: bool(condition(each)) for each in self}
+        if len(meets_it) < len(self):
+            raise CircuitError(
+                "The list has results of several calls, with the same names for their items. Pass"
+                " all the prompts in one call."
+            )
         rows = {each.item: (each.prompt, str(each), meets_it[each.item]) for each in self}
         shown = CountedTexts(self.method, self._heading, rows)
         return Count(meets_it, replace(self._sample, texts=(shown,)))

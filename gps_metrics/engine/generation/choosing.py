@@ -10,6 +10,8 @@ from transformers import LogitsProcessor, TopPLogitsWarper
 from gps_metrics.engine.numerics.transfers import to_device
 from gps_metrics.engine.numerics.unembedding import require_finite
 
+_COLDEST = 1e-20  # as good as greedy, and float32 can still divide by it
+
 
 @dataclass(frozen=True)
 class Decoding:
@@ -36,7 +38,8 @@ class Chooser(LogitsProcessor):
         require_finite(scores, decoding.model)
         if not decoding.temperature:
             return scores
-        scores = scores / decoding.temperature
+        below_best = scores - scores.amax(dim=1, keepdim=True)
+        scores = below_best / max(decoding.temperature, _COLDEST)
         if decoding.top_p < 1:
             scores = TopPLogitsWarper(decoding.top_p)(input_ids, scores)
         uniform = torch.stack([torch.rand(scores.shape[1], generator=g) for g in self._generators])

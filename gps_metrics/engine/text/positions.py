@@ -86,6 +86,8 @@ class Positions:
             return [self._before(position.removeprefix(_BEFORE))]
         if position.startswith(_ALL_OF):
             return self.tokens_at(position.removeprefix(_ALL_OF))
+        if position == "each":
+            raise self._error('at="each" is for sweeps. For all tokens together, use at="all".')
         names = ", ".join([*self._pair.positions, *RESERVED_POSITIONS])
         raise self._error(f'it has no position "{position}". Use a token index or one of: {names}.')
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gps_metrics.data.errors import Inconclusive
-from gps_metrics.data.inputs.pairs import Pair, Side
+from gps_metrics.data.inputs.pairs import Answers, Pair, Side, each_of
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import to_host
@@ -16,7 +16,7 @@ from gps_metrics.engine.request import Needs, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import check, position_of
 from gps_metrics.experiments.harness.loop import Loop, read
-from gps_metrics.experiments.harness.values.kinds import OtherPrompt
+from gps_metrics.experiments.harness.values.kinds import OTHER, OtherPrompt
 
 SIDES: tuple[Side, Side] = ("clean", "corrupted")
 # Activations that differ by less than this share of their size differ only by rounding.
@@ -36,20 +36,40 @@ class Classes:
     @classmethod
     def of(cls, pairs: Sequence[Pair]) -> "Classes":
         """By their answers, if all pairs have the same two."""
-        orders = {(repr(pair.answer), repr(pair.foil)) for pair in pairs}
-        if len({frozenset(order) for order in orders}) > 1 or pairs[0].answer == ():
+        orders = set(map(_answer_and_foil, pairs))
+        upper, lower = _answer_and_foil(pairs[0])
+        if not (upper and lower) or orders - {(upper, lower), (lower, upper)}:
             return cls(None, counterbalanced=False)
-        return cls(repr(pairs[0].answer), counterbalanced=len(orders) > 1)
+        return cls(upper, counterbalanced=len(orders) > 1)
 
-    def upper_side(self, item: EncodedPair) -> Side:
-        """Which of its prompts is in the upper class."""
-        answers = repr(item.pair.answer), repr(item.pair.foil)
-        if self.counterbalanced and self.upper_answer not in answers:
-            raise item.error(
-                f"the direction's classes go by the answer {self.upper_answer}, which is neither"
-                " its answer nor its foil. Use pairs with the answers of dev."
-            )
-        return "corrupted" if answers[1] == self.upper_answer else "clean"
+    def upper_sides(self, items: Sequence[EncodedPair]) -> list[Side]:
+        """For each item, which of its prompts is in the upper class."""
+        orders = {_answer_and_foil(item.pair) for item in items}
+        sides: list[Side] = []
+        for item in items:
+            answers, foils = map(_spellings, (item.pair.answer, item.pair.foil))
+            order = _answer_and_foil(item.pair)
+            is_in_both_orders = order[::-1] in orders - {order}
+            is_known = self.upper_answer in (*answers, *foils)
+            if self.upper_answer and not is_known and (self.counterbalanced or is_in_both_orders):
+                raise item.error(
+                    f"the direction's classes go by the answer {self.upper_answer!r}, which is"
+                    " neither its answer nor its foil. Use pairs with the answers of dev."
+                )
+            sides.append("corrupted" if self.upper_answer in foils else "clean")
+        return sides
+
+
+def _spellings(answers: Answers) -> list[str]:
+    """Without a leading space, which a chat template takes off."""
+    return [
+        each.strip() or each if isinstance(each, str) else repr(each) for each in each_of(answers)
+    ]
+
+
+def _answer_and_foil(pair: Pair) -> tuple[str, ...]:
+    """One spelling stands for each list."""
+    return tuple(min(_spellings(each), default="") for each in (pair.answer, pair.foil))
 
 
 class Contrast:
@@ -76,11 +96,9 @@ class Contrast:
     def by_class(self, classes: Classes) -> tuple[Tensor, Tensor]:
         """The upper class and the lower, each [item, feature], averaged over the site's tokens."""
         upper, lower = [], []
-        for item in self.items:
-            clean, corrupted = (self.own[item, side].mean(dim=0) for side in SIDES)
-            is_flipped = classes.upper_side(item) == "corrupted"
-            upper.append(corrupted if is_flipped else clean)
-            lower.append(clean if is_flipped else corrupted)
+        for item, side in zip(self.items, classes.upper_sides(self.items), strict=True):
+            upper.append(self.own[item, side].mean(dim=0))
+            lower.append(self.own[item, OTHER[side]].mean(dim=0))
         return torch.stack(upper), torch.stack(lower)
 
     def require_difference(self) -> None:

@@ -29,7 +29,9 @@ def random_directions(like: Direction, *, draws: int = DRAWS, seed: int = SEED) 
             f"random_directions({like!r:.60}, draws={draws!r}) cannot be drawn. Pass a Direction,"
             " and 1 draw or more."
         )
-    generator, shape = torch.Generator().manual_seed(seed), orthonormal(like.vectors).shape
+    # Not the seed itself, from which a search starts.
+    generator = torch.Generator().manual_seed(random.Random(f"control {seed}").getrandbits(63))
+    shape = orthonormal(like.vectors).shape
     lengths = torch.tensor([math.hypot(*vector) for vector in like.vectors[: shape[0]]])
 
     def draw(number: int) -> Direction:

@@ -75,8 +75,8 @@ def _require_one_encoding(sites: Sequence[InSite]) -> None:
             first, *others = grouped(alike, key=_sae_of_single_feature)
             if others:
                 raise CircuitError(
-                    f"{first[0].name} and {others[0][0].name} overlap, so they cannot be set"
-                    " together. Leave out one of them."
+                    f"{first[0].name} and {others[0][0].name} are in one site, and are not single"
+                    " features of one loaded SAE. So they overlap: leave out one of them."
                 )
 
 

@@ -28,7 +28,7 @@ from gps_metrics.experiments.harness.arguments import (
 from gps_metrics.experiments.harness.loop import Loop, read, sample_of
 from gps_metrics.experiments.harness.scores import ScoringLoop, sides_for
 from gps_metrics.experiments.harness.swept_sites import SweptPositions, SweptSites
-from gps_metrics.experiments.looking.lens_route import StraightToOutput
+from gps_metrics.experiments.looking.lens_route import LoopWithCleanAtEachPosition, StraightToOutput
 from gps_metrics.experiments.metrics.log_probs import ROWS_AT_ONCE
 from gps_metrics.experiments.metrics.predictions import Metric, Prediction, scorer_for
 from gps_metrics.experiments.metrics.scoring import Scorer
@@ -54,8 +54,8 @@ def top_tokens(
         layer: read them from this layer's output, as `logit_lens` does.
 
     Returns:
-        For each prompt a list of tokens, as text, which has their `.probabilities` and its `.pair`.
-        `.count(condition)` makes of them a count to claim.
+        For each prompt a list of tokens, as text, which has their `.probabilities` and says whether
+        it `.has_answer`. `.count(condition)` makes of them a count to claim.
     """
     require_side("on", on)
     if not is_a_count(count):
@@ -70,7 +70,9 @@ def top_tokens(
     else:
         states = _lens_states(model, [item.pair for item in items], [site], on)
     found = [
-        _likeliest(model, state, count)[0]._following(item.name, item.pair, item.pair._plain(on))
+        _likeliest(model, item, state, count)[0]._following(
+            item.name, item.pair, item.pair._plain(on)
+        )
         for item, state in zip(items, states, strict=True)
     ]
     through = "" if layer is None else f", through the logit lens at layer {layer}"
@@ -94,7 +96,8 @@ def logit_lens(
         at: a position, a list of them, or "each" for every token.
         on: which prompt of each pair is read.
         metric: by default the logit difference. Without foils that is the answer's probability,
-            and without answers the probability of that layer's own likeliest token.
+            and without answers the probability of that layer's own likeliest token. A metric's
+            `prediction.clean` is the model's own at that position of the clean prompt.
 
     Returns:
         A sweep with a measurement for each `ResidPost`, or for each at each position. For one
@@ -107,7 +110,8 @@ def logit_lens(
     sides = sides_for(on, scorer)
     check(items, sides, [], scorer)
     route = StraightToOutput(model, items, swept.sites, on, scorer)
-    loop = ScoringLoop(model, items, sides, Needs(route.sites), scorer=scorer, route=route)
+    kind = ScoringLoop if metric is None else LoopWithCleanAtEachPosition
+    loop = kind(model, items, sides, Needs(route.sites), scorer=scorer, route=route)
     scores = loop.score_plans("looking", route.plans)
 
     sample = sample_of(items, [on], answers=scorer.reads_answers)
@@ -124,7 +128,8 @@ def logit_lens(
     lens, cells = Lens(measured), {}
     if len(items) == 1 and len(swept.sites) > model.n_layers:
         (states,) = _lens_states(model, swept.pairs, swept.sites, on)
-        cells = {key: top[0] for key, top in zip(lens, _likeliest(model, states, 1), strict=True)}
+        likeliest = _likeliest(model, items[0], states, 1)
+        cells = {key: top[0] for key, top in zip(lens, likeliest, strict=True)}
     lens._labels = replace(measured._labels, title="Logit lens", measure=scorer.name, cells=cells)
     return lens
 
@@ -172,13 +177,24 @@ def _lens_states(
 
 
 @torch.no_grad()
-def _likeliest(model: Model, states: Tensor, count: int) -> list[Tokens]:
-    """For each of the final states."""
-    found = []
+def _likeliest(model: Model, item: EncodedPair, states: Tensor, count: int) -> list[Tokens]:
+    """For each of the item's final states."""
+    found, answers = [], _answers_of_one_token(item)
     for some in states.split(ROWS_AT_ONCE):
         by_token = model.logits(some).softmax(dim=1)
         probabilities, numbers = by_token.topk(min(count, by_token.shape[1]))
         for its_numbers, its_probabilities in zip(numbers.tolist(), probabilities, strict=True):
-            found.append(Tokens(model.text_of([number]) for number in its_numbers))
-            found[-1].probabilities = its_probabilities.tolist()
+            tokens = Tokens(model.text_of([number]) for number in its_numbers)
+            tokens.probabilities = its_probabilities.tolist()
+            tokens._has_answer = not answers.isdisjoint(its_numbers) if answers else None
+            found.append(tokens)
     return found
+
+
+def _answers_of_one_token(item: EncodedPair) -> set[int]:
+    """None, unless all are."""
+    try:
+        answers = item.continuations("answer")
+    except CircuitError:
+        return set()
+    return {tokens[0] for tokens in answers} if max(map(len, answers)) == 1 else set()

@@ -12,6 +12,7 @@ from gps_metrics.data.inputs.writing_systems import WORD
 from gps_metrics.data.methods import Method
 from gps_metrics.data.sites import Position
 from gps_metrics.engine.model import Model
+from gps_metrics.engine.request import EditedToken
 from gps_metrics.engine.text.items import EncodedPair, warn_about
 from gps_metrics.engine.text.tokens import Encoded
 from gps_metrics.experiments.metrics.log_probs import NO_SPACE, WORD_BOUNDARY, Outcome, log_probs_of
@@ -131,6 +132,16 @@ class Surprisal(Scorer):
             f"{self._position!r} is one token of a longer word, so the {self.name} is not that "
             "word's. Give the word a position of its own.",
         )
+        warn_about(
+            [item for item in items if all(self._is_before_edits(item, side) for side in sides)],
+            f"the model's edits all come too late to change the {self.name}, since a word is"
+            " predicted at the token before it. To measure their effect, edit the site without a"
+            " position, as site.at(None).",
+        )
+
+    def _is_before_edits(self, item: EncodedPair, side: Side) -> bool:
+        read = item.prompt(side)[: self.indices(item, side)[-1] + self._whole_word]
+        return bool(item.edited_sites) and not any(isinstance(x, EditedToken) for x in read)
 
     def _splits_a_word(self, item: EncodedPair, side: Side) -> bool:
         """Positions such as "critical+1" count tokens, where a reader may have meant words."""

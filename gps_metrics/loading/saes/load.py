@@ -73,7 +73,9 @@ def _wrapped(inner: Any, site: Site | None, centred: bool | None) -> Sae:
             f"{kind}: an object needs site=, such as ResidPost(8), and takes no centred=. Centre"
             " its input in its own encode."
         )
-    return WrappedSae(inner, site)
+    metadata = getattr(getattr(inner, "cfg", None), "metadata", None)  # as SAELens has it
+    hook, head = (getattr(metadata, name, None) for name in ("hook_name", "hook_head_index"))
+    return WrappedSae(inner, _site_of(kind, site, str(hook), head))
 
 
 def _site_of(name: str, asked: Site | None, hook: str, head: int | None) -> Site:
@@ -86,7 +88,7 @@ def _site_of(name: str, asked: Site | None, hook: str, head: int | None) -> Site
     if asked and named and asked != named:
         message = (
             f'{name}: it was trained on "{hook}", which is {named} here, and is used on {asked}.'
-            " Leave out site=, unless that is meant."
+            " Give it its own site, unless that is meant."
         )
         warnings.warn(message, CircuitWarning, stacklevel=2)
     return site

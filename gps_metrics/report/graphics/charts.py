@@ -31,7 +31,8 @@ def curves(snapshot: Snapshot, measure: str = "") -> Chart:
     unit, tolerance, names = snapshot.unit, snapshot.tolerance, distinct(list(snapshot.series))
     label = dict(zip(snapshot.series, names, strict=True))
     last = max(1, *(len(values) - 1 for values in snapshot.series.values()))
-    x = alt.X("x:Q", title=snapshot.over, scale=alt.Scale(domain=[0, last], nice=False))
+    along = " or ".join(dict.fromkeys(map(snapshot.along, snapshot.series)))
+    x = alt.X("x:Q", title=along, scale=alt.Scale(domain=[0, last], nice=False))
     x = x.axis(grid=False, tickMinStep=1, format="d")
     y = alt.Y(
         "y:Q",

@@ -60,7 +60,7 @@ def steady_curves(snapshot: Snapshot) -> str:
             max(cells, key=lambda cell: abs(cell.now)),
         )
         if was == now and abs(was.recorded) > snapshot.tolerance and was.recorded * was.now > 0:
-            parts.append(f"{name} still peaks at {snapshot.over} {now.place}")
+            parts.append(f"{name} still peaks at {snapshot.along(name)} {now.place}")
     return "; ".join(parts)
 
 
@@ -71,7 +71,8 @@ def head_name(cell: Cell) -> str:
 def cell_name(cell: Cell, snapshot: Snapshot) -> str:
     if snapshot.is_grid:
         return head_name(cell)
-    return cell.series + f", {snapshot.over} {cell.place}" * (not snapshot.is_of_single_values)
+    place = f", {snapshot.along(cell.series)} {cell.place}"
+    return cell.series + place * (not snapshot.is_of_single_values)
 
 
 def _one_value(cell: Cell, snapshot: Snapshot) -> str:
@@ -81,7 +82,7 @@ def _one_value(cell: Cell, snapshot: Snapshot) -> str:
 
 
 def _curve(cells: list[Cell], snapshot: Snapshot) -> str:
-    worst, over = cells[0], snapshot.over
+    worst, over = cells[0], snapshot.along(cells[0].series)
     sides = {
         "lower": [c.place for c in cells if c.change < 0],
         "higher": [c.place for c in cells if c.change > 0],
