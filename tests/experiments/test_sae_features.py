@@ -28,6 +28,7 @@ from gps_metrics import (
 )
 from gps_metrics.engine.request import Whole
 from gps_metrics.engine.saes.autoencoders import StoredSae
+from gps_metrics.engine.saes.reconstruction import warn_of_poor_reconstruction
 from gps_metrics.verdicts.baselines.files import to_plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*reconstructs")
@@ -165,6 +166,16 @@ def test_a_poor_reconstruction_gets_one_warning_and_a_good_one_none(model, edite
     with warnings.catch_warnings(action="error", category=CircuitWarning):
         use(poor)
         use(load_sae(Exact(), SITE))
+
+
+def test_one_huge_token_that_is_reconstructed_does_not_hide_that_no_other_is():
+    only_first_dimension = SimpleNamespace(
+        encode=lambda rows: rows[:, :1], decode=lambda features: features @ torch.eye(1, 32)
+    )
+    rows = torch.randn(20, 32, generator=torch.Generator().manual_seed(0))
+    rows[5, 0] = 100
+    with pytest.warns(CircuitWarning, match="badly"):
+        warn_of_poor_reconstruction(load_sae(only_first_dimension, SITE), [rows], "a model")
 
 
 class OfTheBatch(Exact):

@@ -12,6 +12,7 @@ from gps_metrics.engine.request import Prompt
 from gps_metrics.engine.saes.autoencoders import Sae
 
 _MOST_UNEXPLAINED = 0.5
+_MOST_LENGTH_OVER_MEDIAN = 3
 _MOST_PROMPTS, _MOST_TOKENS, _FEWEST_TOKENS = 16, 64, 8
 
 
@@ -28,6 +29,10 @@ def warn_of_poor_reconstruction(sae: Sae, by_prompt: Iterable[Tensor], model: st
     """`by_prompt` has the site's activations, each as [token, feature]."""
     # A prompt's first token is often far larger than the rest, and left out of an SAE's training.
     activations = torch.cat([rows[1:] for rows in by_prompt]).float()
+    # A few later ones can be too, alike in every layer. They would be nearly all of the variance.
+    lengths = activations.norm(dim=1)
+    is_huge = lengths > _MOST_LENGTH_OVER_MEDIAN * lengths.median()
+    activations = activations[~is_huge]
     variance = (activations - activations.mean(dim=0)).square().sum()
     unexplained = float(sae.error(activations).square().sum() / variance)
     if not unexplained <= _MOST_UNEXPLAINED:
