@@ -1,10 +1,12 @@
-"""The laws, for the lens, direct effects, generation and learned directions."""
+"""The laws, for looking, generation and learned directions."""
+
+import math
 
 import pytest
-from drawing import GRAD_MODES, POSITIONS, cases, examples
+from drawing import GRAD_MODES, POSITIONS, VARIATIONS, cases, examples
 from hypothesis import given, note
 from subjects import EMBED, NODES, draw_site, tokens_of, whole
-from support.reference import LAYERS, Spot, Write
+from support.reference import HEADS, LAYERS, Spot, Write
 from support.tiny import suffix_tokenizer
 from test_laws import CLEAN, CORRUPTED, SIDES, WITH_GRADIENTS, assert_agree, lawfully, patching
 
@@ -12,6 +14,50 @@ import gps_metrics as gps
 
 LOGIT_DIFFERENCE = {"metric_name": ["logit difference"]}
 END = 1
+
+
+@examples(20)
+@given(cases(**LOGIT_DIFFERENCE))
+def test_top_tokens_are_the_references_likeliest(case):
+    draw = case.random("top tokens")
+    side, at = draw.choice([CLEAN, CORRUPTED]), draw.choice(["last", "name"])
+    layer = draw.choice([None, *range(LAYERS)])
+
+    def log_probs_after(text):
+        tokens, standing = tokens_of(text), case.standing(text)
+        logits, seen = case.reference().run(tokens, standing)
+        if layer is not None:
+            lens = Write(Spot("resid", LAYERS - 1), slice(None), lambda _: seen["resid", layer])
+            logits, _ = case.reference().run(tokens, [lens])
+        return logits[text.indices(at)[-1]].log_softmax(0)
+
+    def spelt(token):
+        return suffix_tokenizer().decode([*tokens_of("w1"), token]).removeprefix("<s> w1")
+
+    with lawfully(case):
+        found = case.call(gps.top_tokens, case.pairs, at=at, on=SIDES[side], count=3, layer=layer)
+        for top, both in zip(found, case.texts, strict=True):
+            expected = log_probs_after(both[side])
+            assert_agree(case, map(math.log, top.probabilities), expected.topk(3).values)
+            # Rounding may swap two that nearly tie, and the tokenizer's spare numbers all spell "".
+            for text, probability in zip(top, top.probabilities, strict=True):
+                alike = [float(x) for token, x in enumerate(expected) if spelt(token) == text]
+                assert pytest.approx(math.log(probability), abs=case.tolerance) in alike
+
+
+@examples(20)
+@given(cases(**LOGIT_DIFFERENCE, variation=[each for each in VARIATIONS if each != "spread"]))
+def test_an_attention_pattern_is_the_references(case):
+    """The `forward` that "spread" puts in returns no weights, and is refused."""
+    draw = case.random("pattern")
+    side, layer, head = (draw.randrange(count) for count in (len(SIDES), LAYERS, HEADS))
+    text = case.texts[0][side]
+    with lawfully(case):
+        found = case.call(
+            gps.attention_pattern, case.pairs[0], gps.Head(layer, head), on=SIDES[side]
+        )
+        expected = case.reference().patterns(tokens_of(text), case.standing(text))[layer, head]
+        assert_agree(case, found.weights.flatten(), expected.flatten())
 
 
 @examples(25)

@@ -166,6 +166,18 @@ class Reference:
             logits = self.module(torch.tensor([tokens]), use_cache=False).logits[0]
         return logits, seen
 
+    def patterns(self, tokens, writes=()):
+        """For each layer, [head, query, key]: the one softmax that it takes."""
+        softmax, seen = torch.nn.functional.softmax, []
+
+        def noted(*args, **options):
+            seen.append(softmax(*args, **options))
+            return seen[-1]
+
+        with mock.patch.object(torch.nn.functional, "softmax", noted):
+            self.run(tokens, writes)
+        return torch.cat(seen)
+
     def _visiting_head_inputs(self, visit):
         """The points "q", "k" and "v", as attention multiplies them, with a copy for each head."""
         family = sys.modules[type(self.module).__module__]
