@@ -4,7 +4,7 @@ TORCH_INDEX ?=
 BIN := .venv/bin
 READY := .venv/.ready
 PEER := .venv/auto-circuit
-QUICK := tests/laws tests/data tests/test_layers.py tests/test_released_paths.py \
+QUICK := tests/laws tests/data tests/test_layers.py \
 	tests/verdicts/test_judging.py tests/engine/test_alignment.py tests/engine/test_requests.py \
 	$(addprefix tests/experiments/test_,experiments.py values.py edited_models.py attribution.py circuits.py)
 

@@ -29,11 +29,12 @@ from gps_metrics import (
     ResidPost,
     ablate,
     load_model,
+    site_means,
     sweep,
+    sweep_ablations,
 )
 from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.sites import Site
-from gps_metrics.experiments.ablation import site_means, sweep_ablations
 from gps_metrics.experiments.controls import mediation, random_heads, random_vectors
 from gps_metrics.experiments.harness.values.kinds import OTHER
 from gps_metrics.experiments.observation import attention_by_head

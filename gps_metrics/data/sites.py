@@ -4,9 +4,8 @@ import copy
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from importlib import import_module
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from gps_metrics.data.errors import CircuitError
 
@@ -218,12 +217,3 @@ def as_sites(sites: Sites) -> tuple[Site, ...]:
                 f"{site!r} is not a site. Use Head(layer, head), ResidPost(layer) or the like."
             )
     return tuple(parse_site(site) if isinstance(site, str) else site for site in given)
-
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        """`Direction` was released under this path."""
-        if name != "Direction":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return import_module("gps_metrics.data.directions").Direction

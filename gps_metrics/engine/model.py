@@ -14,7 +14,6 @@ from torch import Tensor
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.features import Feature
 from gps_metrics.data.inputs.pairs import Pair, by_item
-from gps_metrics.data.methods import Method
 from gps_metrics.data.results.blame import WeightPart, as_weight_parts, parts_in_words
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.results.matching import digest
@@ -266,11 +265,6 @@ class Model:
         with Temporary(), suppress(Unsupported):
             return self._runner.executors.weight_parts.heads_sharing(layer)
         return []
-
-    @property
-    def methods_used(self) -> set[Method]:
-        """Which of the methods that have been corrected have run on these weights."""
-        return self._runner.methods_used
 
     def require_site(self, site: Site) -> None:
         """Raise a `CircuitError` with the cause, unless the model has this site."""

@@ -14,11 +14,9 @@ from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.features import Feature
-from gps_metrics.data.methods import Method
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.anatomy.stored_weights import require_in_memory
 from gps_metrics.engine.anatomy.temporary import Temporary
-from gps_metrics.engine.anatomy.user_hooks import has_own_forward
 from gps_metrics.engine.executors.checked import (
     EDGES,
     GENERAL,
@@ -95,19 +93,15 @@ class Runner:
         self.memory = Memory(module)
         # The executors that have run, each with why a faster one did not, if one was tried.
         self.ran: dict[str, str | None] = {}
-        self.methods_used: set[Method] = set()
         self._executors: Executors | None = None
-        self._checksum: int | None = None
         self._is_running = False
         self._checked_saes: WeakSet[Sae] = WeakSet()
         # Between the steps of one experiment the model cannot change, and need not be read again.
         self._is_unchanged = False
 
     def for_module(self, module: Any, name: str) -> "Runner":
-        """One for other weights on the same devices. What it uses counts as used here too."""
-        other = Runner(module, name, self._device, self._sample)
-        other.methods_used = self.methods_used
-        return other
+        """One for other weights on the same devices."""
+        return Runner(module, name, self._device, self._sample)
 
     @property
     def executors(self) -> Executors:
@@ -125,7 +119,6 @@ class Runner:
         self._check_saes(engine, groups, needs)
         tokens = (token for group in groups for prompt in group for token in prompt)
         self._notice_changes(has_edits=any(isinstance(each, EditedToken) for each in tokens))
-        self._note_methods(needs)
         job = _Job(groups, needs, work)
         *faster, last = _executors_for(engine, groups, needs)
         # This block undoes whatever an interrupt keeps the inner ones from undoing.
@@ -214,19 +207,7 @@ class Runner:
         elif has_edits or is_opaque(self._module):
             self.memory.drop_unless(object())
         else:
-            earlier, self._checksum = self._checksum, checksum(self._module)
-            self.memory.drop_unless(self._checksum)
-            if earlier not in (None, self._checksum):
-                self.methods_used.add(Method.CHANGED_WEIGHTS)
-
-    def _note_methods(self, needs: Needs) -> None:
-        spread = (part for part in self._module.modules() if "_hf_hook" in vars(part))
-        is_used = {
-            Method.EDGES: needs.edges,
-            Method.GRADIENTS: needs.gradients,
-            Method.REPLACED_FORWARD: any(map(has_own_forward, spread)),
-        }
-        self.methods_used.update(filter(is_used.get, is_used))
+            self.memory.drop_unless(checksum(self._module))
 
     def _check_saes(self, engine: str, groups: Sequence[PromptGroup], needs: Needs) -> None:
         """Each once, on some of the prompts of its first experiment."""

@@ -24,8 +24,6 @@ from gps_metrics.experiments.harness.arguments import (
 from gps_metrics.experiments.harness.loop import testing
 from gps_metrics.experiments.harness.swept_sites import SweptPositions, SweptSites
 from gps_metrics.experiments.harness.values.choosing import Fill
-from gps_metrics.experiments.harness.values.means import Means as Means  # released under this path
-from gps_metrics.experiments.harness.values.means import site_means as site_means
 from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
 
 

@@ -16,7 +16,6 @@ from gps_metrics.data.inputs.pairs import (
 )
 from gps_metrics.data.inputs.texts import as_pairs
 from gps_metrics.data.inputs.writing_systems import takes_a_space
-from gps_metrics.data.methods import Method
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.text.items import EncodedPair, warn_about
 from gps_metrics.experiments.harness.chat_template import Template, Turn, conversation_of
@@ -48,7 +47,6 @@ def in_chat(
     before, after = template.around_the_prompt()
     template.warn_of_unused_options()
     template.warn_of_thinking(reply)
-    model.methods_used.add(Method.CHATS)
 
     def wrapped(item: EncodedPair, side: Side) -> str:
         text = getattr(item.pair, side)

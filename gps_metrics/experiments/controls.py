@@ -9,7 +9,8 @@ from torch.nn.functional import normalize
 
 from gps_metrics.data.errors import Inconclusive
 from gps_metrics.data.inputs.pairs import Pair
-from gps_metrics.data.results.measurement import SEED, Measurement
+from gps_metrics.data.results.intervals import SEED
+from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import Head, Position, Sites, as_sites
 from gps_metrics.engine.model import Model

@@ -11,7 +11,6 @@ from gps_metrics.experiments.harness.arguments import located
 from gps_metrics.experiments.harness.loop import testing
 from gps_metrics.experiments.harness.patches import Patches, Unit
 from gps_metrics.experiments.harness.swept_sites import SweptPositions, SweptSites
-from gps_metrics.experiments.harness.values.kinds import OTHER as OTHER  # released under this path
 from gps_metrics.experiments.metrics.predictions import Metric
 from gps_metrics.experiments.screening import largest_effects
 

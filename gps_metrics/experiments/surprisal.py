@@ -9,7 +9,6 @@ from gps_metrics.data.inputs.formulas import Region
 from gps_metrics.data.inputs.pairs import Pair, Side, Span, name_of_side
 from gps_metrics.data.inputs.suites import Suite
 from gps_metrics.data.inputs.texts import Texts, as_pairs
-from gps_metrics.data.methods import Method
 from gps_metrics.data.results.measurement import Count, Measurement
 from gps_metrics.data.results.word_surprisals import WordSurprisal, WordSurprisals
 from gps_metrics.data.sites import Position
@@ -93,7 +92,6 @@ def surprisal_by_word(
         )
     indices = {item: [word.tokens for word in its] for item, its in words.items()}
     measured = surprisals(model, indices, on, whole_word, context)
-    model.methods_used.add(Method.WORD_ROWS)
 
     rows = WordSurprisals(sample=sample_of(items, [on], answers=False))
     for item, by_word in zip(items, measured, strict=True):

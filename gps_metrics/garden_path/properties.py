@@ -11,7 +11,7 @@ from hypothesis.errors import NoSuchExample
 from hypothesis.strategies import SearchStrategy
 
 from gps_metrics.data.errors import Inconclusive
-from gps_metrics.data.results.measurement import SEED
+from gps_metrics.data.results.intervals import SEED
 
 Example = TypeVar("Example", bound=Hashable)
 Outcome = TypeVar("Outcome")

@@ -14,7 +14,7 @@ from transformers.utils import cached_file, find_adapter_config_file
 from gps_metrics.data.errors import CircuitError, CircuitWarning
 from gps_metrics.data.files import read_json
 from gps_metrics.data.model_names import is_path
-from gps_metrics.data.results.measurement import SEED
+from gps_metrics.data.results.intervals import SEED
 from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
 from gps_metrics.loading.precision import rounded_without_bias, warn_of_rounding
 

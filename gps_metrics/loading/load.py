@@ -13,7 +13,6 @@ from transformers.models.auto.modeling_auto import (
 from transformers.utils import cached_file
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.methods import Method
 from gps_metrics.data.model_names import is_path, split_revision
 from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.model import Model, require_engine
@@ -72,9 +71,8 @@ def load_model(
     if base is None:
         module, tokenizer, revision, adapter = _load(name, revision, tokenizer, dtype, device)
         model = Model(module, tokenizer, source=name, revision=revision, bos=bos, engine=engine)
-        if adapter:
-            model.base = _with_revision(name, revision) if adapter.is_for_these_weights else None
-            model.methods_used.add(Method.MERGED_ADAPTERS)
+        if adapter and adapter.is_for_these_weights:
+            model.base = _with_revision(name, revision)
         return model
 
     adapters.require_peft(name)  # before the base model is downloaded

@@ -64,7 +64,6 @@ def circuit_model(
             model = loading.load(settings, record, device)
         in_use.meet(record.shape)
         settings.executors[record.name] = model.executors
-        settings.methods_used[record.name] = model.methods_used
         progress.stream = terminal
         yield model
         progress.stream = None

@@ -1,7 +1,7 @@
 """The flags and ini keys, and the settings that they add up to."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -11,7 +11,6 @@ import pytest
 from pydantic import BaseModel
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.methods import Method
 from gps_metrics.data.model_names import ModelName, slug, split_revision
 from gps_metrics.data.results.blame import FEWEST_EVALUATIONS, MOST_EVALUATIONS
 from gps_metrics.verdicts.baselines.files import (
@@ -145,7 +144,6 @@ class Settings:
             str, BaselineInUse
         ] = {}  # of the models whose claims have asked for one
         self.executors: dict[str, Mapping[str, str | None]] = {}  # of the models loaded so far
-        self.methods_used: dict[str, Collection[Method]] = {}  # by those models, so far
         self._inputs: dict[str, str] = {}
         if self.updating and self.held_to:
             raise pytest.UsageError(

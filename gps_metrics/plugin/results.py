@@ -9,7 +9,6 @@ import pytest
 from pydantic import BaseModel
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.methods import Method
 from gps_metrics.plugin.checks import Checks, watching_for_checks
 from gps_metrics.plugin.claims import ClaimState
 from gps_metrics.plugin.collecting import CLAIM, CLAIM_FIXTURE, Collector
@@ -18,16 +17,12 @@ from gps_metrics.plugin.gaps import Gaps
 from gps_metrics.plugin.options import Settings
 from gps_metrics.plugin.showing import ReportEditor
 from gps_metrics.verdicts.baselines.in_use import BaselineInUse
-from gps_metrics.verdicts.comparison import compared
+from gps_metrics.verdicts.comparison import change_from
 from gps_metrics.verdicts.expectations import expectations_of
 from gps_metrics.verdicts.judging import Ending, How, judge, judge_null
 from gps_metrics.verdicts.record import ClaimRecord, ModelRecord
 
 _REPORT_ATTRIBUTE = "circuit_result"
-_NEWER_METHODS = (
-    "the baseline is from a newer gps-metrics, which has corrected some methods, so a difference "
-    "from it may not come from the model. Upgrade"
-)
 _CHECKS = pytest.StashKey[Checks]()
 _BLANK = pytest.StashKey[ClaimRecord]()
 
@@ -169,20 +164,11 @@ class ResultMaker:
         )
         on_record = recorded.verdict if recorded else None
         judged = judge(
-            claim,
-            ending,
-            expectations,
-            on_record=on_record,
-            corrections=self._corrections(claim, in_use),
-            strict=self._settings.strict,
+            claim, ending, expectations, on_record=on_record, strict=self._settings.strict
         )
-        has_old_intervals = bool(in_use and in_use.corrections([Method.INTERVALS]))
-        return compared(judged, recorded, has_old_intervals) if recorded else judged
-
-    def _corrections(self, claim: ClaimRecord, in_use: BaselineInUse | None) -> list[str]:
-        """By all that its model has run so far, since fixtures measure for later claims too."""
-        used = self._settings.methods_used.get(claim.model or "", ())
-        return in_use.corrections(used) if in_use else []
+        if recorded is None:
+            return judged
+        return judged.model_copy(update={"change": change_from(recorded, judged)})
 
     def _published_as(self, model: str | None, in_use: BaselineInUse | None) -> set[str]:
         """The names whose published misses apply.
@@ -220,11 +206,9 @@ class ResultMaker:
         notes = [*in_use.notes, *(f"{fact}, and is listed in known_misses.toml" for fact in stale)]
         if in_use.mislaid and claim.reason != in_use.mislaid:
             notes.append(in_use.mislaid)
-        if in_use.is_of_newer_methods:
-            notes.append(_NEWER_METHODS)
         differences = {
             "baseline_origin": stored.origin,
-            "corrections": self._corrections(claim, in_use),
+            "baseline_methods": stored.other_methods,
             "notes": notes,
             "circuits": in_use.circuits,
             "orphans": stored.apart_from(suite) if self._gaps.is_unfiltered else [],

@@ -3,28 +3,11 @@
 from gps_metrics.data.results.matching import moved
 from gps_metrics.data.results.measurement import Measurement, paired_interval
 from gps_metrics.data.results.sample import Sample
-from gps_metrics.verdicts.baselines.advice import BY_ITS_OWN_MODEL
 from gps_metrics.verdicts.baselines.files import RecordedClaim
 from gps_metrics.verdicts.record import Change, ClaimRecord, Subject
 
 _ROUNDING = {"share": 0.01, "logits": 0.1, "bits": 0.1}
 _ROUNDING_RATIO = 0.02
-BY_METHOD = (
-    "The baseline is from before the library widened its intervals, and its own values now get this"
-    f" verdict too. So the change is not the model's. Record it {BY_ITS_OWN_MODEL}."
-)
-
-
-def compared(claim: ClaimRecord, recorded: RecordedClaim, has_old_intervals: bool) -> ClaimRecord:
-    """The judged claim, with its `change` from its entry in the baseline."""
-    change, bound = change_from(recorded, claim), claim.bound
-    is_reversed = {recorded.verdict, claim.verdict} == {"holds", "fails"}
-    if change and is_reversed and has_old_intervals and bound and bound.of in ("low", "high"):
-        was, now = subject_on_record(recorded, claim, bound.of), claim.subject(bound.of)
-        if was is not None and now is not None and abs(now - was) <= rounding_of(was, claim.unit):
-            change.by_method = bound.is_met_by(was) == (claim.verdict == "holds")
-    details = [BY_METHOD, *claim.details] if change and change.by_method else claim.details
-    return claim.model_copy(update={"change": change, "details": details})
 
 
 def rounding_of(value: float, unit: str) -> float:

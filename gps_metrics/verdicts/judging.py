@@ -52,7 +52,6 @@ def judge(
     expectations: Sequence[Expectation] = (),
     *,
     on_record: Verdict | None = None,
-    corrections: Sequence[str] = (),
     strict: bool = False,
 ) -> ClaimRecord:
     """The claim with its verdict, and with `expected` false if it turns the run red.
@@ -62,15 +61,12 @@ def judge(
         ending: How its test ended.
         expectations: The ways in which it is known not to hold.
         on_record: Its verdict in the baseline.
-        corrections: The methods that it may have used, and that are newer than the baseline.
         strict: Count what is known as red too, and a snapshot that has no baseline.
     """
     judged = claim.model_copy(update=_verdict(claim, ending, on_record))
     is_an_asserted_miss = ending.how == "assertion" and meets_bound(claim) is False
     if is_an_asserted_miss or (ending.how == "inconclusive" and judged.verdict == "inconclusive"):
         judged = judged.model_copy(update=_excuse(judged, expectations))
-    if corrections and is_an_asserted_miss and not judged.expected:
-        judged = judged.model_copy(update=_after_corrections(judged, corrections, on_record))
     if strict and (judged.known or (ending.how, judged.verdict) == ("incomparable", "not run")):
         judged = judged.model_copy(update={"expected": False, "strict": True})
     return judged
@@ -158,25 +154,6 @@ def _excuse(claim: ClaimRecord, expectations: Sequence[Expectation]) -> dict[str
     if claim.verdict == "inconclusive":
         return {"reason": " ".join([claim.reason or "", *objections])}
     return {"details": [*claim.details, *objections]}
-
-
-def predates(corrections: Sequence[str]) -> str:
-    """What to tell the user of a baseline that is older than those corrections."""
-    return (
-        f"The baseline is from before the library corrected {' and '.join(corrections)}, which "
-        "this run used. So a difference from it need not come from the model. "
-        "To tell, record it anew with --snapshot-update on the very weights that it is of, check "
-        "any known_misses.toml, and compare again."
-    )
-
-
-def _after_corrections(
-    claim: ClaimRecord, corrections: Sequence[str], on_record: Verdict | None
-) -> dict[str, Any]:
-    """A missed bound is missed all the same. A snapshot has nothing left to be compared with."""
-    if claim.is_snapshot:
-        return {"verdict": "inconclusive", "reason": predates(corrections)}
-    return {"details": [*claim.details, predates(corrections)]} if on_record else {}
 
 
 def is_a_result(claim: ClaimRecord, how: How) -> bool:

@@ -62,8 +62,6 @@ class Change(BaseModel):
     interval: tuple[float, float] | None = None
     # Items that entered or left a count, or changed sign: what each was, and what it is.
     flipped: dict[str, tuple[float, float]] = {}
-    # The verdict changed, and so does that of the values on record under today's intervals.
-    by_method: bool = Field(default=False, exclude_if=operator.not_)
 
 
 class Group(BaseModel):
@@ -215,8 +213,8 @@ class ModelRecord(Origin):
     bos: bool | None = None
     baseline: str | None = None
     baseline_origin: Origin | None = None
-    # The methods that the run used, and that have been corrected since the baseline was recorded.
-    corrections: list[str] = Field(default=[], exclude_if=operator.not_)
+    # The baseline's `METHOD_VERSION`, if the run's is another.
+    baseline_methods: int | None = Field(default=None, exclude_if=operator.not_)
     choices: dict[str, Any] = {}
     # By the name of the choice that each is, or is in.
     circuits: dict[str, KeptCircuit] = Field(default={}, exclude_if=operator.not_)
@@ -225,6 +223,16 @@ class ModelRecord(Origin):
     orphans: list[str] = []
     # Where the worker that ran it differs from the provenance.
     versions: dict[str, str] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, fields: Any) -> Any:
+        """Up to method version 4, a record named the corrections that its baseline predated."""
+        if not (isinstance(fields, dict) and fields.get("corrections")):
+            return fields
+        corrected = " and ".join(fields["corrections"])
+        note = f"the baseline is from before the library corrected {corrected}"
+        return fields | {"notes": [*fields.get("notes", []), note]}
 
 
 class StimulusSet(BaseModel):

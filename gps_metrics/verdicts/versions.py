@@ -3,6 +3,9 @@
 import platform
 from importlib.metadata import distributions
 
+# Raise it when a change of the library changes a value, and say which in CHANGELOG.md.
+METHOD_VERSION = 5
+
 _PACKAGES = (
     "gps-metrics",
     "torch",

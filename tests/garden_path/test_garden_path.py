@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 
 from gps_metrics import Head, Inconclusive, Measurement
-from gps_metrics.data.results.measurement import Scores
+from gps_metrics.data.results.item_mean import Scores
 from gps_metrics.garden_path import curves, screening, strategies
 from gps_metrics.garden_path.prompts import Prompts
 from gps_metrics.garden_path.properties import Trial, draw_distinct

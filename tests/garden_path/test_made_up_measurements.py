@@ -11,7 +11,8 @@ from support.suite import ROOT
 
 from fixtures.sweeps import AgainstRandom
 from gps_metrics import Head, Inconclusive, Measurement
-from gps_metrics.data.results.measurement import Count, Scores
+from gps_metrics.data.results.item_mean import Scores
+from gps_metrics.data.results.measurement import Count
 from gps_metrics.garden_path.stimuli import Control
 from gps_metrics.plugin.claims import Claim, ClaimState
 from gps_metrics.verdicts.judging import meets_bound

@@ -15,10 +15,12 @@ from gps_metrics.data.results.circuit_files import (
     read_circuit,
     write_circuit,
 )
-from gps_metrics.data.results.circuit_parts import EMBED as EMBED  # released under this path
-from gps_metrics.data.results.circuit_parts import OUTPUT as OUTPUT  # released under this path
-from gps_metrics.data.results.circuit_parts import Edge, Part, as_parts, in_order
-from gps_metrics.data.results.circuit_parts import depth_of as depth_of  # released under this path
+from gps_metrics.data.results.circuit_parts import (
+    Edge,
+    Part,
+    as_parts,
+    in_order,
+)
 from gps_metrics.data.results.eap_graphs import from_eap_graph, is_eap_graph
 from gps_metrics.data.results.matching import digest
 from gps_metrics.data.results.measurement import Measurement

@@ -11,7 +11,6 @@ from typing import Any
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning, Inconclusive
 from gps_metrics.data.results.comparable import EqualToItsValue
-from gps_metrics.data.results.intervals import SEED as SEED  # released under this path
 from gps_metrics.data.results.intervals import (
     Interval,
     bootstrap_interval,
@@ -19,7 +18,6 @@ from gps_metrics.data.results.intervals import (
     t_interval,
 )
 from gps_metrics.data.results.item_mean import BY_HAND, ItemMean
-from gps_metrics.data.results.item_mean import Scores as Scores  # released under this path
 from gps_metrics.data.results.marked_number import with_marks
 from gps_metrics.data.results.sample import Sample
 from gps_metrics.data.results.sums import contrasted, have_one_gap, joined_sample, paired, summed

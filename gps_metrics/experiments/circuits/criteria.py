@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from gps_metrics.data.errors import Inconclusive
 from gps_metrics.data.inputs.pairs import Pair
-from gps_metrics.data.methods import Method
 from gps_metrics.data.results.circuit_parts import Part
 from gps_metrics.data.results.circuits import Circuit
-from gps_metrics.data.results.measurement import SEED, Measurement
+from gps_metrics.data.results.intervals import SEED
+from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.engine.model import Model
 from gps_metrics.experiments.circuits.random_circuits import random_circuits
@@ -212,8 +212,6 @@ def against_random(
         f"error of the best of {draws} random circuits, less that of {circuit}{ablations.how};"
         f" beating them all has p = {_QUANTILE**draws:.2g}"
     )
-    if draws == _DRAWS:
-        model.methods_used.add(Method.RANDOM_CIRCUITS)
     margin = _share(min(of_others, key=float) - of_circuit, _positive(intact - empty), method)
     return replace(margin, _negligible=_NEGLIGIBLE)
 

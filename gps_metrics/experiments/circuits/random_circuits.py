@@ -7,7 +7,7 @@ from typing import Any
 from gps_metrics.data.errors import CircuitError, Inconclusive
 from gps_metrics.data.results.circuit_parts import Edge
 from gps_metrics.data.results.circuits import Circuit
-from gps_metrics.data.results.measurement import SEED
+from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.sites import OfHead, Site
 from gps_metrics.engine.model import Model
 from gps_metrics.experiments.circuits.remainders import require_circuit, shape_of

@@ -11,7 +11,7 @@ from gps_metrics.data.errors import CircuitError, CircuitWarning
 from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.circuit_files import SearchRecord
 from gps_metrics.data.results.circuits import Circuit
-from gps_metrics.data.results.measurement import SEED
+from gps_metrics.data.results.intervals import SEED
 from gps_metrics.engine.model import Model
 from gps_metrics.experiments.circuits.descent import Search
 from gps_metrics.experiments.circuits.objective import Objective

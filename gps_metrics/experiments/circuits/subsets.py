@@ -8,7 +8,7 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.circuit_parts import Part, as_parts
 from gps_metrics.data.results.circuits import Circuit
-from gps_metrics.data.results.measurement import SEED
+from gps_metrics.data.results.intervals import SEED
 from gps_metrics.engine.model import Model
 from gps_metrics.experiments.circuits.remainders import CircuitAblations, Remainder
 from gps_metrics.experiments.harness.arguments import is_a_count

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from gps_metrics.data.inputs.pairs import Pair, Side
-from gps_metrics.data.results.measurement import Measurement, Scores
+from gps_metrics.data.results.item_mean import Scores
+from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, Needs, Runs

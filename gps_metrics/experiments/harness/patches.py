@@ -7,7 +7,8 @@ from typing import Literal
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, Side, name_of_side
-from gps_metrics.data.results.measurement import Measurement, Scores
+from gps_metrics.data.results.item_mean import Scores
+from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Needs, Progress, Runs

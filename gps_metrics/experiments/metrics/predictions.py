@@ -13,7 +13,6 @@ from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning
 from gps_metrics.data.inputs.pairs import Pair, Side
-from gps_metrics.data.methods import Method
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import take, to_host
 from gps_metrics.engine.numerics.unembedding import require_finite
@@ -90,10 +89,7 @@ class Prediction:
 
     def _probability_of_any(self, field: str) -> Tensor:
         """Of the answers or the foils. One that repeats or continues another adds nothing."""
-        continuations = self._item.continuations(field)
-        distinct = distinct_events(continuations)
-        if len(distinct) < len(continuations):
-            self._run.model.methods_used.add(Method.OVERLAPPING_ANSWERS)
+        distinct = distinct_events(self._item.continuations(field))
         return take(self._whole(field), distinct).exp().sum()
 
     @cached_property

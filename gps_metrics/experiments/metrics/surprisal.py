@@ -9,7 +9,6 @@ from torch import Tensor
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.inputs.writing_systems import WORD
-from gps_metrics.data.methods import Method
 from gps_metrics.data.sites import Position
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import EditedToken
@@ -57,7 +56,6 @@ class Stretch:
         self.divided: list[Outcome] = []
         if not (whole_word and indices):
             return
-        model.methods_used.add(Method.WHOLE_WORDS)
 
         def ends_a_word(index: int) -> bool:
             return tokens[index] not in model.markers and encoded.ends_a_word(index)

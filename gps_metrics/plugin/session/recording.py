@@ -136,7 +136,6 @@ class Recorder:
                 "choices": old.choices | model.choices,
                 "circuits": old.circuits | model.circuits,
                 "executors": old.executors | model.executors,
-                "corrections": list(dict.fromkeys(old.corrections + model.corrections)),
                 "notes": list(dict.fromkeys(old.notes + model.notes)),
             }
             merged[model.name] = (model if model.dtype else old).model_copy(update=both)

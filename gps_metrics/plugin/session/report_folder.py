@@ -11,13 +11,12 @@ from pathlib import Path
 import pytest
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.methods import METHOD_VERSION
-from gps_metrics.data.results.measurement import SEED
+from gps_metrics.data.results.intervals import SEED
 from gps_metrics.plugin.options import option_path
 from gps_metrics.plugin.session.problems import only_looks
 from gps_metrics.report.writing import RECORD, require_own_files, write_run
 from gps_metrics.verdicts.record import Provenance, Run, StimulusSet
-from gps_metrics.verdicts.versions import installed_versions
+from gps_metrics.verdicts.versions import METHOD_VERSION, installed_versions
 
 # Set once the folder is as it should stay.
 IS_CURRENT = pytest.StashKey[bool]()

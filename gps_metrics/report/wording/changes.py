@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 
 from gps_metrics.report.wording import drift, labels, leaders, numbers
 from gps_metrics.verdicts.figures import Blamed, Snapshot
-from gps_metrics.verdicts.judging import predates
 from gps_metrics.verdicts.record import ClaimRecord, ModelRecord
 
 VALUE_HEADER = ("", "on record", "now", "change", "95% CI, paired")
 # Smaller changes are not listed, being about what another dtype or machine does to a value.
 _NOTICEABLE = {"share": 0.01, "logits": 0.1, "bits": 0.1, "count": 1}
 _NOTICEABLE_RATIO = 0.02
+_OTHER_METHODS = (
+    "The baseline is of version {} of the library's methods, and this run of another, so a"
+    " difference need not come from the model: see the CHANGELOG.md of gps-metrics."
+)
 
 
 @dataclass
@@ -21,7 +24,6 @@ class Changes:
     causes: list[str] = field(default_factory=list)
     stayed: list[str] = field(default_factory=list)
     verdicts: list[str] = field(default_factory=list)
-    by_method: list[str] = field(default_factory=list)
     values: list[tuple[str, ...]] = field(default_factory=list)
     curves: list[str] = field(default_factory=list)
     heads: list[str] = field(default_factory=list)
@@ -41,7 +43,6 @@ class Changes:
             "which weights did it": self.causes,
             "what stayed": self.stayed,
             "verdicts that changed": self.verdicts,
-            "verdicts that today's wider intervals change, in the baseline too": self.by_method,
             "heads outside their tolerance": self.heads,
             "curves outside their tolerance": self.curves,
             "items that flipped": self.flips,
@@ -64,14 +65,9 @@ def changes_of(model: ModelRecord | None, claims: list[ClaimRecord]) -> Changes 
     changes = Changes(
         f"Against {'its baseline' if model.baseline == model.name else 'the baseline'}{source}"
     )
-    rejudged = [claim for claim in compared if claim.change and claim.change.by_method]
-    judged_alike = [claim for claim in compared if claim not in rejudged]
-    changes.caveat, changes.verdicts = _caveat(model), _verdicts(judged_alike)
-    changes.by_method = [
-        f"{line}. Record that {labels.how_to_renew_baseline(model)}" for line in _verdicts(rejudged)
-    ]
+    changes.caveat, changes.verdicts = _caveat(model), _verdicts(compared)
     changes.causes = [f"{name}: {blamed.summary}" for name, blamed in blamed_in(claims).items()]
-    changes.stayed = _stayed(model, judged_alike, snapshots)
+    changes.stayed = _stayed(model, compared, snapshots)
     moved = [claim for claim in compared if has_moved(claim)]
     changes.values = [_value_row(claim) for claim in moved]
     changes.flips = _flips(
@@ -84,13 +80,14 @@ def changes_of(model: ModelRecord | None, claims: list[ClaimRecord]) -> Changes 
         )
     same = {
         "verdicts": [
-            claim.change.verdict_was == claim.verdict for claim in judged_alike if claim.change
+            claim.change.verdict_was == claim.verdict for claim in compared if claim.change
         ],
         "values": [not has_moved(claim) for claim in compared if _has_values(claim)],
         "snapshots": [not drift.departures(snapshot) for _, snapshot in snapshots],
     }
-    if model.corrections and not all(map(all, same.values())):
-        changes.caveat = " ".join(filter(None, [changes.caveat, predates(model.corrections)]))
+    if model.baseline_methods and not all(map(all, same.values())):
+        other_methods = _OTHER_METHODS.format(model.baseline_methods)
+        changes.caveat = " ".join(filter(None, [changes.caveat, other_methods]))
     counts = [f"{sum(each)} of {len(each)} {what}" for what, each in same.items() if each]
     changes.rest = f"As on record: {', '.join(counts)}." if counts else ""
     return changes
@@ -161,7 +158,7 @@ def has_moved(claim: ClaimRecord) -> bool:
         return False
     was = claim.change.value_was
     far = abs(claim.value - was) >= noticeable(was, claim.unit)
-    changed_verdict = claim.change.verdict_was != claim.verdict and not claim.change.by_method
+    changed_verdict = claim.change.verdict_was != claim.verdict
     return claim.value != was and (far or changed_verdict)
 
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from gps_metrics.data.methods import Method, corrected_since
 from gps_metrics.verdicts.record import Run
 
 _ON_EVERY_PAGE = {
@@ -37,6 +36,7 @@ _ON_EVERY_PAGE = {
     ),
     "bfloat16, float32": "How finely the model's numbers are stored. float32 is the finer.",
 }
+_FIRST_WITH_STUDENTS_INTERVALS = 3  # a method version
 _OLD_INTERVALS = " This run's are from a percentile bootstrap, which is too narrow for few items."
 # Each is given if the pattern occurs in the run's texts.
 _WHERE_USED = [
@@ -140,7 +140,7 @@ _NULL_RUN = (
 def terms_of(run: Run) -> dict[str, str]:
     """The suite's terms, and then those of ours that it has not defined."""
     ours = ({"null run": _NULL_RUN} if run.provenance.null else {}) | _ON_EVERY_PAGE
-    if corrected_since(run.provenance.methods, [Method.INTERVALS]):
+    if run.provenance.methods < _FIRST_WITH_STUDENTS_INTERVALS:
         ours["95% CI"] += _OLD_INTERVALS
     said = run.model_dump(include={"claims", "introduction", "warnings"})
     texts = "\n".join(set(_texts_in(said)))

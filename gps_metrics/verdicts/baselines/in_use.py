@@ -2,13 +2,12 @@
 there.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from gps_metrics.data.directions import Direction
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.methods import METHOD_VERSION, Method, corrected_since
 from gps_metrics.data.results.circuit_changes import CircuitChange
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.verdicts.baselines.files import RecordedClaim, from_plain, snapshot_name, to_plain
@@ -45,16 +44,6 @@ class BaselineInUse:
                 " model was loaded, and the model is of another shape. Have the fixture that keeps"
                 " it ask for circuit_model."
             )
-
-    def corrections(self, used: Collection[Method]) -> list[str]:
-        """Which of the methods that were `used` have been corrected since it was recorded."""
-        recorded = self.stored.recorded
-        return corrected_since(recorded.methods, used) if recorded else []
-
-    @property
-    def is_of_newer_methods(self) -> bool:
-        """Whether a later version of the library recorded it, with corrections that this lacks."""
-        return bool(self.stored.recorded and self.stored.recorded.methods > METHOD_VERSION)
 
     def recorded_choices(self, any_shape: bool) -> dict[str, Any]:
         recorded = self.stored.recorded

@@ -20,6 +20,7 @@ from gps_metrics.verdicts.baselines.files import (
 )
 from gps_metrics.verdicts.figures import Series
 from gps_metrics.verdicts.record import Origin, StimulusSet
+from gps_metrics.verdicts.versions import METHOD_VERSION
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,12 @@ class StoredBaseline:
         return self.recorded and Origin.model_validate(
             self.recorded.model_dump(include=set(Origin.model_fields))
         )
+
+    @property
+    def other_methods(self) -> int | None:
+        """The method version that measured it, unless that is today's."""
+        version = self.recorded.methods if self.recorded else METHOD_VERSION
+        return None if version == METHOD_VERSION else version
 
     def is_of_a_namesake(self, folder: Path) -> bool:
         """Whether it was recorded from another folder that has the same name, such as another run's

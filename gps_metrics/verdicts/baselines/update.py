@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.methods import METHOD_VERSION
 from gps_metrics.verdicts.baselines.files import RECORD, Recorded, RecordedClaim, snapshot_name
 from gps_metrics.verdicts.baselines.folders import change_together, locked
 from gps_metrics.verdicts.baselines.stored import StoredBaseline, read_baseline, snapshot_files
 from gps_metrics.verdicts.record import ClaimRecord, ModelRecord, Origin, StimulusSet
+from gps_metrics.verdicts.versions import METHOD_VERSION
 
 
 def update_baseline(

@@ -11,7 +11,7 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.mean_by import MeanBy
 from gps_metrics.data.noise import Noise
-from gps_metrics.data.results.measurement import SEED
+from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.sites import Position, Site
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.text.items import EncodedPair

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError, raise_all
-from gps_metrics.data.methods import Method
 from gps_metrics.data.noise import Noise
 from gps_metrics.data.sites import Head, Site, as_sites
 from gps_metrics.engine.model import Model
@@ -32,7 +31,6 @@ class Given(Values):
     ) -> None:
         super().__init__(items)
         self._model, self.description = model, _description_of(to)
-        model.methods_used.add(Method.GIVEN_VALUES)
         self._parts = {site: _parts_of(model, site) for site in sites}
         self._given: dict[Site, _ByItem | Transform | Noise] = {}
         is_by_site = isinstance(to, Mapping)

@@ -9,7 +9,6 @@ from torch import Tensor
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.inputs.tables.table import label_of
-from gps_metrics.data.methods import Method
 from gps_metrics.data.results.by_site import BySite
 from gps_metrics.data.results.sample import no_column
 from gps_metrics.data.sites import Position, Site, Sites, as_sites
@@ -107,7 +106,6 @@ class Mean(Activations):
         }
         if any(each.is_aligned for each in self._matching.values()):
             self.alignment = ALIGNED
-            model.methods_used.add(Method.ALIGNED_MEANS)
 
         self._wholes = list(dict.fromkeys(map(Whole.around, sites)))
         # For each whole, [row of its position's matching, feature], on the CPU.
