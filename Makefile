@@ -8,7 +8,7 @@ QUICK := tests/laws tests/data tests/test_layers.py \
 	tests/verdicts/test_judging.py tests/engine/test_alignment.py tests/engine/test_requests.py \
 	$(addprefix tests/experiments/test_,experiments.py values.py edited_models.py attribution.py circuits.py)
 
-.PHONY: verify test quick lint ioi examples benchmark benchmark-circuits estimate survey
+.PHONY: verify test quick lint ioi examples benchmark benchmark-circuits gpu-check estimate survey
 
 # The study, on a real model.
 verify: $(READY)
@@ -50,6 +50,10 @@ benchmark-circuits: $(READY)
 	$(PEER)/bin/pip install --quiet $$(grep ^torch== constraints.txt) auto-circuit==1.0.1 "transformer-lens<3" "transformers<5" "pyarrow<22"
 	$(BIN)/python -m benchmarks.circuits --auto-circuit=$(PEER)/bin/python
 	$(BIN)/python -m benchmarks.study_circuit
+
+# The tests, the study and timings on a GPU. It takes the Python at hand, and installs nothing.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu
 
 # What gemma-3-27b would cost on an H100, counted without a GPU.
 estimate: $(READY)

@@ -17,7 +17,9 @@ _FIELDS = (
     "query_pre_attn_scalar",
     "vocab_size",
 )
+TINY = "tiny"  # no Gemma's: it is for rehearsals
 SHAPES = {
+    TINY: (8, 8, 4, 8, 32, 8, 64, 8, 1024),
     "1b": (26, 4, 1, 256, 1152, 6912, 512, 256, 262144),
     "4b": (34, 8, 4, 256, 2560, 10240, 1024, 256, 262208),
     "12b": (48, 16, 8, 256, 3840, 15360, 1024, 256, 262208),
@@ -33,6 +35,8 @@ def gemma_config(shape: str, **changes: Any) -> Gemma3TextConfig:
     fields: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=True))
     if shape != "1b":
         fields["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+    if shape == TINY:
+        fields["initializer_range"] = 0.1  # so that its logits are of some size
     return Gemma3TextConfig(**fields | changes)
 
 

@@ -1,12 +1,5 @@
-"""Time the study's sweeps on a Gemma-3 of a published shape, with random weights. Needs no network.
+"""The study's sweeps on a Gemma-3 of a published shape, with random weights."""
 
-    python -m benchmarks.study_sweeps 27b --device=cuda
-
-Random weights have no circuit: this measures cost and exactness, and is no result about gemma-3.
-"""
-
-import argparse
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,18 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.meters import ROUNDING, peak_resident
-from benchmarks.plain_passes import plain_shift
-from benchmarks.random_gemma import SHAPES, gemma_config, word_tokenizer
+from benchmarks.random_gemma import word_tokenizer
 from gps_metrics import (
-    CircuitError,
     Head,
     Inconclusive,
     Measurement,
     Model,
     Pair,
     ResidPost,
-    ablate,
     load_model,
     site_means,
     sweep,
@@ -42,9 +31,9 @@ from gps_metrics.garden_path.curves import DIRECTIONS, choose_top_heads
 from gps_metrics.garden_path.positions import POSITIONS
 from gps_metrics.garden_path.prompts import Prompts, Sentence
 from gps_metrics.garden_path.screening import Screening, score_controls
-from gps_metrics.garden_path.stimuli import SPLITS, Stimuli, load_stimuli
+from gps_metrics.garden_path.stimuli import SPLITS, Stimuli
 from gps_metrics.loading.hardware import choose_device, choose_dtype
-from gps_metrics.loading.placement import place, skeleton_of, weight_bytes
+from gps_metrics.loading.placement import place, skeleton_of
 
 STIMULI = Path(__file__).parents[1] / "fixtures" / "english"
 SENTENCES: tuple[Sentence, ...] = ("garden_path", "clear", "twin")
@@ -69,7 +58,10 @@ def random_model(config: Any, stimuli: Stimuli, device: str | None, dtype: str |
     place("This shape", skeleton_of(config, precision), [target])
     torch.manual_seed(0)
     with target:
-        module = AutoModelForCausalLM.from_config(config, dtype=precision)
+        # With the kernel that `load_model` gives a checkpoint.
+        module = AutoModelForCausalLM.from_config(
+            config, dtype=precision, attn_implementation="eager"
+        )
     return load_model(module, tokenizer_for(stimuli))
 
 
@@ -165,78 +157,3 @@ def run_sweeps(model: Model, stimuli: Stimuli) -> list[Cell]:
 
 def at_quoted(heads: list[Head]) -> list[Site]:
     return [head.at("quoted") for head in heads]
-
-
-def loud_cell(model: Model, pairs: list[Pair]) -> Cell:
-    """With random weights, all of the study's effects may be below bfloat16's rounding.
-
-    This one is not.
-    """
-    site = model.layers[model.n_layers // 2].at("last")
-    return Cell(ablate(model, pairs, site), pairs, [site], None, "clean")
-
-
-def compare(model: Model, cells: list[Cell]) -> tuple[float, float]:
-    """The largest effect in plain passes, and the largest error.
-
-    Each cell is redone on its strongest pair.
-    """
-    effects, errors = [], []
-    for cell in cells:
-        measured, pair = max(
-            zip(cell.measured.by_item.values(), cell.pairs, strict=True), key=lambda x: abs(x[0])
-        )
-        expected = plain_shift(model, pair, cell.sites, cell.donor, cell.into)
-        effects.append(abs(expected))
-        errors.append(abs(measured - expected))
-    return max(effects), float(
-        torch.tensor(errors).max()
-    )  # unlike the built-in, this passes a NaN on
-
-
-def benchmark(model: Model, stimuli: Stimuli) -> bool:
-    """Print time, peak memory and agreement.
-
-    False if the answers disagree, or are too small to tell.
-    """
-    on_gpu = model.device.startswith("cuda")
-    hardware = (
-        torch.cuda.get_device_name(model.device) if on_gpu else f"{torch.get_num_threads()} threads"
-    )
-    weights = weight_bytes(model.module) / 1e9
-    print(f"{weights:.1f} GB of random weights in {model.dtype}, on {model.device} ({hardware})")
-    with timed("all the sweeps"):
-        cells = run_sweeps(model, stimuli)
-    peak = torch.cuda.max_memory_allocated(model.device) if on_gpu else peak_resident()
-    print(f"peak memory: {peak / 1e9:.1f} GB {'allocated on the GPU' if on_gpu else 'resident'}")
-    cells.append(loud_cell(model, cells[0].pairs))
-    (effect, error), bound = compare(model, cells), ROUNDING[model.dtype]
-    agrees = error <= bound < effect
-    print(
-        f"{'agrees' if agrees else 'IS NOT SEEN TO AGREE'} with plain forward passes at"
-        f" {len(cells)} cells: largest error {error:.2g} logits (bound {bound}), largest effect"
-        f" {effect:.2g}"
-    )
-    return agrees
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("--device", help="one device (default: the best available)")
-    parser.add_argument(
-        "--dtype", help="bfloat16 or float32 (default: bfloat16 where the hardware has it)"
-    )
-    options = parser.parse_args()
-    try:
-        stimuli = load_stimuli(STIMULI)
-        model = random_model(gemma_config(options.shape), stimuli, options.device, options.dtype)
-        sys.exit(0 if benchmark(model, stimuli) else 1)
-    except CircuitError as error:
-        sys.exit(str(error).replace("--circuit-", "--"))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,11 +1,13 @@
 """Do the post's own figures come out, layer for layer and head for head? For gemma-3 alone."""
 
+import math
+
 import pytest
 from pytest import approx
 
-from fixtures.gemma import GEMMA_27B, SMALL_SIZES
+from fixtures.gemma import GEMMA_12B, GEMMA_27B, SMALL_SIZES
 from fixtures.introduction import PUBLISHED_FIGURES
-from gps_metrics import Count, Head, Inconclusive, attention, patch
+from gps_metrics import Count, Head, Inconclusive, Pair, attention, patch, surprisal
 from gps_metrics.garden_path.curves import (
     choose_top_heads,
     first_reaching,
@@ -20,6 +22,12 @@ about_27b = pytest.mark.circuit_model(GEMMA_27B)
 
 BAND = [Head(layer, head) for layer in range(20, 33) for head in range(32)]
 THE_FOUR = [Head(23, 18), Head(29, 25), Head(29, 18), Head(29, 30)]
+# From gps_title/README.md in the author's repository, lucamattiazzi/garden_path_sentences.
+NATS_AT_HUMAN = {
+    "The diffusion of language models human migrations.": 14.220,
+    "The diffusion of language actually models human migrations.": 4.832,
+}
+NATS_IN_A_BIT = math.log(2)
 
 
 @pytest.fixture(scope="session")
@@ -168,3 +176,14 @@ def test_l23h18_attends_to_the_disambiguating_word(gemma, dev, claim):
     """L23H18 attends from the quoted word to the disambiguating word (dev)."""
     weight = attention(gemma, dev, Head(23, 18), query="quoted", key="disambiguating")
     assert claim(weight, published=0.90) >= 0.80
+
+
+@pytest.mark.circuit_model(GEMMA_12B)
+@pytest.mark.published("P10")
+@pytest.mark.parametrize("sentence", NATS_AT_HUMAN, ids=["title", "disambiguated"])
+def test_the_titles_surprisal_is_the_authors(circuit_model, sentence, claim):
+    """12b's surprisal at "human" in the post's title is what its author measured."""
+    measured = surprisal(circuit_model, [Pair(sentence, positions={"word": "human"})], of="word")
+    published = NATS_AT_HUMAN[sentence] / NATS_IN_A_BIT
+    # His figures are from float32. This allows bfloat16 what I4 allows it: 0.3 nats.
+    assert claim(measured, published=published) == approx(published, abs=0.3 / NATS_IN_A_BIT)

@@ -41,6 +41,8 @@ from gps_metrics import (
     top_tokens,
 )
 from gps_metrics.engine.memory import GPU_TOKENS
+from gps_metrics.engine.weights.random_weights import randomise
+from gps_metrics.engine.weights.versions import Differences
 from gps_metrics.experiments.controls import random_vectors
 from gps_metrics.garden_path.instrument import footprint, log_odds
 from gps_metrics.loading.load import size_of
@@ -247,6 +249,34 @@ def test_a_search_that_runs_short_of_memory_goes_on(fake, small_gemma):
         assert search(model) == with_room
     # CUDA's allocator holds megabytes in reserve, which may be all that so small a model lacks.
     assert model._runner.memory.tokens_at_once < GPU_TOKENS or not fake
+
+
+def test_a_seed_gives_the_same_random_weights_as_on_the_cpu(fake, small_gemma):
+    on_gpu, on_cpu = (
+        load_model(small_gemma, device=device).with_random_weights(3).module.state_dict()
+        for device in ("cuda:0", "cpu")
+    )
+    assert [name for name in on_cpu if not on_gpu[name].cpu().equal(on_cpu[name])] == []
+
+
+def test_without_room_for_a_second_model_a_null_run_still_has_its_weights(fake, tmp_path):
+    tiny_module("llama", hidden_size=512, intermediate_size=8192).save_pretrained(tmp_path)
+    model = load_model(tmp_path, word_tokenizer(), device="cuda:0")
+    before, size = logit_diff(model, PAIRS).value, size_of(str(tmp_path), torch.float32)
+    with memory_limited(fake, spare=size / 2):
+        with pytest.raises(CircuitError, match="Use --circuit-null"):
+            model.with_random_weights()
+        randomise(model.module, "tiny", seed=1)
+    assert logit_diff(model, PAIRS).value != pytest.approx(before, abs=0.1)
+
+
+def test_blame_compares_a_large_matrix_in_little_memory(fake, monkeypatch):
+    monkeypatch.setattr("gps_metrics.engine.weights.versions._COUNTED_AT_ONCE", 1 << 16)
+    new, old = (tiny_module("llama", vocab_size=400_000) for _ in range(2))
+    old.lm_head.weight.data[-5:, :3] += 1
+    differences = Differences(new.to("cuda:0"), old)
+    with memory_limited(fake, spare=new.lm_head.weight.nbytes / 2):
+        assert differences.count({"lm_head.weight": None}) == 15
 
 
 def test_by_default_it_is_bfloat16_on_the_gpu_and_a_shared_start_is_bit_equal(fake, gemma):

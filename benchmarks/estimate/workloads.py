@@ -18,7 +18,7 @@ Workload = Callable[[Model, Counter, Stimuli], Costs]
 
 
 def study(model: Model, counter: Counter, stimuli: Stimuli) -> Costs:
-    """What `benchmarks.study_sweeps` times."""
+    """The "sweeps" of `benchmarks.gpu`."""
     with counter.counting() as costs, redirect_stdout(io.StringIO()):
         run_sweeps(model, stimuli)
     return costs

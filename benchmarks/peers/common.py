@@ -20,15 +20,16 @@ class Prompts(NamedTuple):
 
     items: list[EncodedPair]
     n_heads: int
+    device: str
 
     @classmethod
     def of(cls, model: Model, pairs: Sequence[Pair]) -> "Prompts":
-        return cls(model.encode(pairs), model.n_heads)
+        return cls(model.encode(pairs), model.n_heads, model.device)
 
     def tokens(self, side: Side) -> Tensor:
         """Padded on the right, where no real token can see it."""
         rows = [torch.tensor(item.prompt(side)) for item in self.items]
-        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(self.device)
 
     def at(self, site: Site, side: Side) -> tuple[list[int], list[int]]:
         """Indexes the site's token in each row of `tokens`."""

@@ -1,6 +1,7 @@
 """A language model, ready for experiments."""
 
 import copy
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
@@ -121,9 +122,9 @@ class Model:
 
     @property
     def executors(self) -> Mapping[str, str | None]:
-        """Which of "packed", "general", "piecewise", "edges" and "reference" have run it so far.
+        """Which of "packed", "general", "piecewise", "edges", "reference" and "generation" ran it.
 
-        Where "general" stood in for "packed", its value is the reason.
+        Where one took a slower way than usual, its value is the reason.
         """
         return MappingProxyType(self._runner.ran)
 
@@ -182,12 +183,13 @@ class Model:
     def with_random_weights(self, seed: int = SEED) -> "Model":
         """This architecture with the weights that its training would start from, as a control.
 
-        They take as much memory again. The same `seed` gives the same ones, and edits stay.
+        They take as much memory again. The same `seed` gives the same ones on any device, and edits
+        stay.
         """
-        with self._runner.refusing(WEIGHTS):
-            return self._with_module(
-                random_copy(self.module, self.source, seed), "random weights", seed
-            )
+        seed = operator.index(seed)
+        return self._with_module(
+            random_copy(self.module, self.source, seed), "random weights", seed
+        )
 
     def _with_module(self, module: Any, in_words: str, details: object) -> "Model":
         other = copy.copy(self)

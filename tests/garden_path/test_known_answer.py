@@ -25,6 +25,8 @@ from gps_metrics.garden_path.stimuli import load_stimuli
 from gps_metrics.verdicts.baselines.files import from_plain
 
 SNAPSHOTS = {"curves", "head-grid"}
+# No double has the real 12b's surprisal.
+WITHOUT_P10 = "--deselect=circuit_tests/test_6_published_figures.py::test_the_titles_surprisal"
 DEV_SNAPSHOTS = "as_on_record and not break and not holdout"
 
 
@@ -61,7 +63,7 @@ def models(tmp_path_factory):
 def four_sizes(models):
     """27b is not last, so that it has to be freed after the whole study has used it."""
     small = [f"--circuit-model={name}={models / 'random'}" for name in SMALL_SIZES]
-    return [*small[:2], f"--circuit-model={GEMMA_27B}={models / 'planted'}", small[2]]
+    return [*small[:2], f"--circuit-model={GEMMA_27B}={models / 'planted'}", small[2], WITHOUT_P10]
 
 
 @pytest.fixture(scope="module")
@@ -211,7 +213,7 @@ def test_the_snapshots_hold_for_a_copy_and_name_the_missing_heads_even_past_a_fa
 def test_the_gate_coming_out_otherwise_than_published_turns_the_run_red(models, tmp_path):
     swapped = {GEMMA_27B: "random", SMALL_SIZES[0]: "planted"}
     named = [f"--circuit-model={name}={models / folder}" for name, folder in swapped.items()]
-    outcome = toy_study(tmp_path, *named, "-ktest_the_gate or P1 or (P9 and 27b)")
+    outcome = toy_study(tmp_path, *named, "-ktest_the_gate or P1a or P1b or (P9 and 27b)")
     red = {
         (c["model"], c["id"].partition("[")[0], c["verdict"])
         for c in outcome.record["claims"]

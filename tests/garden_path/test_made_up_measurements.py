@@ -31,6 +31,7 @@ CLAIMS = {
     if mark.name in ("instrument", "finding", "published")
 }
 HEADS = [Head(0, 0)]
+DISAMBIGUATED_TITLE = "The diffusion of language actually models human migrations."
 
 
 def measured(*values):
@@ -171,6 +172,11 @@ CASES = {
     "P2b": (lambda x: screening(readings=right(x, 4)), 3, 4),
     "P3b": (lambda x: {"fading": [measured(v) for v in [1] * 29 + [x, 0]]}, 0.09, 0.11, -0.11),
     "P8b": (lambda x: {"from_the_four": measured(0.9, 0.9, x)}, 0.01, 0),
+    # In bits. 4.832 nats are 6.971.
+    "P10": (
+        lambda x: {"surprisal": giving(measured(x)), "sentence": DISAMBIGUATED_TITLE},
+        *(7.39, 7.42, 6.52, 4.832),
+    ),
     # Mutants miss these two on one side only.
     "P4": (lambda x: curves(quoted=[0.79] * x + [0.81, 1]), 31, 32, 26),
     "P5": (lambda x: {"from_the_band": measured(x)}, 0.67, 0.69, 0.47),

@@ -1,6 +1,13 @@
 """The study's own suite, run as a user runs it, on real weights that fail the gate."""
 
+import math
+
+import pytest
+import torch
 from support.suite import study
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from fixtures.gemma import GEMMA_12B
 
 
 def test_on_gpt2_the_instrument_holds_and_the_gate_stops_the_rest(tmp_path):
@@ -18,7 +25,7 @@ def test_on_gpt2_the_instrument_holds_and_the_gate_stops_the_rest(tmp_path):
     ]
     assert {claim["verdict"] for claim in rest} == {"inconclusive"}
     assert outcome.output.count("The gate (F1) fails") == 1
-    assert "Claims about other models, deselected: 14" in outcome.output
+    assert "Claims about other models, deselected: 16" in outcome.output
     assert "\nNo finding past the gate was tested" in outcome.output
     labels = {claim["id"].partition("[")[0].rstrip("abc") for claim in claims}
     assert labels >= {f"I{n}" for n in range(1, 5)} | {f"F{n}" for n in range(1, 19)}
@@ -31,3 +38,13 @@ def test_the_instrument_holds_for_answers_of_several_tokens(tmp_path, stimulus_f
     outcome = study(tmp_path, *options, "-k", "I1 or I3")
     assert outcome.exit == 0
     assert set(outcome.verdicts.values()) == {"holds"}
+
+
+def test_the_titles_surprisal_needs_no_gate_and_fails_on_other_weights(tmp_path):
+    outcome = study(tmp_path, f"--circuit-model={GEMMA_12B}=openai-community/gpt2", "-kP10")
+    assert outcome.verdicts == {"P10[title]": "fails", "P10[disambiguated]": "fails"}
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    *before, human = tokenizer.encode("The diffusion of language models human")
+    logits = AutoModelForCausalLM.from_pretrained("openai-community/gpt2")(torch.tensor([before]))
+    nats = -logits.logits[0, -1].log_softmax(0)[human].item()
+    assert outcome.claims["P10[title]"]["value"] == pytest.approx(nats / math.log(2), abs=1e-3)

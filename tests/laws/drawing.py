@@ -287,7 +287,7 @@ def _vary(variation, module, reference, undo):
     if variation == "hook":
         undo.enter_context(projection.register_forward_hook(lambda _, __, x: x.cumsum(1) / 2))
     elif variation == "spread":
-        add_hook_to_module(attention, AlignDevicesHook("cpu"))
+        add_hook_to_module(attention, AlignDevicesHook(module.device))
         undo.callback(vars(attention).pop, "forward")
         undo.callback(remove_hook_from_module, attention)
         forward = attention.forward

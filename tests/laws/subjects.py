@@ -1,6 +1,7 @@
 """The models, sites and prompts that the laws are tried on."""
 
 import copy
+import os
 from functools import cache
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -16,6 +17,8 @@ from gps_metrics.engine.saes.activation_functions import relu
 from gps_metrics.engine.saes.autoencoders import Encoding, StoredSae
 
 HYBRID = "hybrid"
+# Where the library's models are. The reference is always on the CPU.
+DEVICE = os.environ.get("LAWS_DEVICE", "cpu")
 
 
 def tokens_of(text):
@@ -32,7 +35,8 @@ def models(family, dtype, version):
     for weight in module.parameters():
         weight.data += 0.03 * version * torch.randn_like(weight)
         weight.data = weight.data.to(getattr(torch, dtype))
-    return gps.load_model(module, suffix_tokenizer()), Reference(copy.deepcopy(module).float())
+    reference = Reference(copy.deepcopy(module).float())
+    return gps.load_model(module.to(DEVICE), suffix_tokenizer()), reference
 
 
 def _hybrids(family, dtype):

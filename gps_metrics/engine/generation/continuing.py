@@ -23,6 +23,7 @@ from gps_metrics.engine.memory import is_out_of_memory
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import EditedToken, Needs, Progress, Unsupported
 
+GENERATION = "generation"
 # A step computes one token of each row, so a batch may have this many passes' worth of tokens.
 _PASSES_IN_A_BATCH = 8
 
@@ -32,6 +33,13 @@ class _Way(IntEnum):
     EQUAL_LENGTHS = auto()
     ALONE = auto()
     ALONE_WITHOUT_CACHE = auto()
+
+
+_WHY_SLOWER = {
+    _Way.EQUAL_LENGTHS: "only prompts of one length ran together, since it misreads padding",
+    _Way.ALONE: "one prompt ran at a time, since it has hooks or misreads a batch",
+    _Way.ALONE_WITHOUT_CACHE: "each token took a whole pass, since it misreads its own cache",
+}
 
 
 class Continuer:
@@ -57,6 +65,8 @@ class Continuer:
 
         prompts = [start.prompt for start in starts]
         self._model._runner.run_module(prompts, Needs(self._edited), work)
+        ran = self._model._runner.ran
+        ran[GENERATION] = _WHY_SLOWER.get(self._way, ran.get(GENERATION))
         return [done[start] for start in starts]
 
     def _next_batch(self, left: Sequence[Start]) -> list[Start]:
@@ -103,7 +113,7 @@ class Continuer:
         (expected,) = run_pass(self._model.module, [whole], visits)
         # The prompt's own states give the spread by which an error is judged.
         found = torch.cat([expected[: len(start.prompt) - 1], written.states.to(expected)])
-        return executors.trials.are_close(found, expected)
+        return executors.trials.are_close(found, expected, whole)
 
 
 def _ends_of(model: Model) -> list[int]:

@@ -1,6 +1,7 @@
 """Taking from a model all that it has learned."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
 from gps_metrics.engine.anatomy.user_hooks import first_hooked_part
 from gps_metrics.engine.weights.hybrids import sharing_weights
+from gps_metrics.engine.weights.seeded_draws import SeededDraws
 
 _USUAL_SPREAD = 0.02
 
@@ -35,9 +37,7 @@ def randomise(module: Any, name: str, seed: int) -> None:
         vars(part).pop("_is_hf_initialized", None)
 
     spread = getattr(module.config.get_text_config(), "initializer_range", _USUAL_SPREAD)
-    gpus = {weight.device.index for weight in module.parameters() if weight.is_cuda}
-    with torch.random.fork_rng(devices=gpus):
-        torch.manual_seed(seed)
+    with SeededDraws(seed):
         module.initialize_weights()
         for weight in module.parameters():
             if weight.isnan().any():
@@ -57,5 +57,11 @@ def random_copy(module: Any, name: str, seed: int) -> Any:
         part._parameters = dict(part._parameters.items())  # without any that a hybrid borrows
         for buffer_name, buffer in part.named_buffers(recurse=False):
             part._buffers[buffer_name] = buffer.clone()
-    randomise(copied, name, seed)
-    return copied
+    with suppress(torch.OutOfMemoryError):
+        randomise(copied, name, seed)
+        return copied
+    del copied  # or else the error's traceback would hold on to it
+    raise CircuitError(
+        f"{name}: its GPU has no room for random weights beside its own. Use --circuit-null, which"
+        " puts them in place of its own, or give it more GPUs."
+    )

@@ -17,6 +17,8 @@ _IDLE_SETTINGS = re.compile(
     r"|initializer_range|task_specific_params|.*_token_id|.*(drop|dropout)"
 )
 _OF_ONE_MODEL = "Use two versions of one model"
+# Counting takes 8 bytes for each number, which for all of 27b's embedding would be 11 GB.
+_COUNTED_AT_ONCE = 1 << 24
 
 
 class Version(Protocol):
@@ -84,11 +86,19 @@ class Differences:
     def _counts_along_axes(self, name: str) -> list[Tensor]:
         """For each row of that weight, and for each column."""
         if name not in self._counts:
-            ours = getattr(*self._ours[name])
-            differs = torch.atleast_1d(ours != getattr(*self._theirs[name]).to(ours))
-            matrix = differs.reshape(len(differs), -1)
-            self._counts[name] = [matrix.count_nonzero(dim=axis).cpu() for axis in (1, 0)]
+            ours, theirs = (_as_matrix(getattr(*each[name])) for each in (self._ours, self._theirs))
+            n_rows = max(1, _COUNTED_AT_ONCE // max(1, ours.shape[1]))
+            by_row, by_column = [], ours.new_zeros(ours.shape[1], dtype=torch.long)
+            for own, other in zip(ours.split(n_rows), theirs.split(n_rows), strict=True):
+                differs = own != other.to(own)
+                by_row.append(differs.sum(dim=1))
+                by_column += differs.sum(dim=0)
+            self._counts[name] = [torch.cat(by_row).cpu(), by_column.cpu()]
         return self._counts[name]
+
+
+def _as_matrix(weight: Tensor) -> Tensor:
+    return torch.atleast_1d(weight)[..., None].flatten(1)
 
 
 def _shapes(version: Version) -> dict[str, object]:

@@ -103,7 +103,8 @@ class EdgeExecutor(GeneralExecutor):
             return visits.answers()[0][0]
 
         passes = map(partial(Pass, self.module, [prompt]), (prefixes, None))
-        return self._trials.are_close(*map(final_states, passes))
+        continued, whole = map(final_states, passes)
+        return self._trials.are_close(continued, whole, prompt)
 
     def _place(self, layer: int, kind: type[Site]) -> Place:
         return self.layout.tap(Whole(layer, kind)).place

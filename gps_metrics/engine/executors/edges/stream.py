@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from gps_metrics.engine.executors.edges.table import SumTable
 from gps_metrics.engine.executors.edges.wiring import Wiring
@@ -79,7 +80,8 @@ class Stream:
         self._table = SumTable(kept.shape[2], like.flatten(0, 1))
         self._writers: list[_Writer] = []
         writer_of_row = torch.repeat_interleave(torch.tensor(wiring.columns_by_writer))
-        self._writer_of_row = to_device(writer_of_row, kept.device)
+        # [writer, row]. It serves as an index would, whose gradient CUDA sums in no fixed order.
+        self._has_row = to_device(one_hot(writer_of_row).T.float(), kept.device)
 
     def write(
         self,
@@ -139,5 +141,5 @@ class Stream:
             ones = weights.new_ones(*self._shape, self._wiring.rows_by_reader[reader])
             scales = [each.scales[reader].to(ones) if each.scales else ones for each in writers]
             by_writer = torch.stack(scales, dim=3)[:, :, targets]
-            weights = weights * by_writer.index_select(3, self._writer_of_row[:n_rows])
+            weights = weights * (by_writer @ self._has_row[:n_writers, :n_rows])
         return weights.expand(*self._shape, -1, -1).flatten(0, 1)

@@ -26,6 +26,7 @@ from gps_metrics.engine.executors.general.forward_pass import (
 )
 from gps_metrics.engine.executors.general.skipping import Layers
 from gps_metrics.engine.executors.passes import Visits
+from gps_metrics.engine.executors.rounding import Rounding
 from gps_metrics.engine.memory import is_out_of_memory
 from gps_metrics.engine.numerics.settings import quiet_transformers
 from gps_metrics.engine.request import Prompt
@@ -33,7 +34,7 @@ from gps_metrics.engine.request import Prompt
 # Trials are this long, or twice that, and so on. From the second length on, they grow by it.
 _SHORTEST_TRIAL, _LONG_TRIAL = 32, 256
 _LAST_TOKENS = 5
-# The error that any one token may have, as a share of the spread.
+# The error that any one token may have in any model, as a share of the spread.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.08}
 
 
@@ -58,7 +59,7 @@ class Trials:
 
     def __init__(self, module: Any, layout: Layout, probe: Probe, sample: Prompt) -> None:
         self.module, self.final_state = module, layout.final_state
-        self.layers = Layers(layout, probe)
+        self.layers, self.rounding = Layers(layout, probe), Rounding(module, layout)
         self._sample = sample
         self._shortcuts: dict[tuple[str, int], Shortcuts] = {}
         self._has_passed: dict[Hashable, bool] = {}
@@ -89,13 +90,14 @@ class Trials:
                 self._has_passed[key] = False
         return self._has_passed[key]
 
-    def are_close(self, states: Tensor, expected: Tensor) -> bool:
-        """Whether no token's error is large for the `expected`. Both are [..., token, feature]."""
-        states, expected = states.float().flatten(0, -2), expected.float().flatten(0, -2)
-        # Feature by feature, since a few may be hundreds of times the size of the others.
-        spread = expected.std(dim=0)
-        errors = ((states - expected) / (spread + spread.median())).square().mean(dim=1).sqrt()
-        return bool(2 * errors.max() <= _TOLERANCE[self.module.dtype])
+    def are_close(self, states: Tensor, expected: Tensor, prompt: Prompt) -> bool:
+        """Whether no token's error is more than rounding. Both are [..., token, feature].
+
+        They are of that `prompt`, or of others like it.
+        """
+        error = _largest_error(states, expected)
+        is_small = error <= _TOLERANCE[self.module.dtype]
+        return is_small or self.rounding.explains(error, prompt, _largest_error)
 
     def _prompt(self, length: int) -> Prompt:
         """It has the tokens that pad and end a text, at which some models count or start anew."""
@@ -143,7 +145,8 @@ class _TriedShortcuts(Shortcuts):
         (whole,) = self._final_states(self._pass([self._prompt]))
         ends = _LAST_TOKENS, len(whole) - _LAST_TOKENS
         alone = [self._final_states(self._pass([self._prompt[:end]]))[0] for end in ends]
-        return self._trials.are_close(torch.cat(alone), torch.cat([whole[:end] for end in ends]))
+        expected = torch.cat([whole[:end] for end in ends])
+        return self._trials.are_close(torch.cat(alone), expected, self._prompt)
 
     def _try_cache(self) -> bool:
         """A cache serves rows in any order, and more than once."""
@@ -165,12 +168,13 @@ class _TriedShortcuts(Shortcuts):
             state.fill_(math.nan)
         if prefixes.recurrent_states and self._final_states(passes[-1]).isfinite().all():
             return False
-        return self._trials.are_close(continued, expected)
+        return self._trials.are_close(continued, expected, self._prompt)
 
     def _try_gradients(self) -> bool:
         """A cache that is written in place may spoil them."""
         passes = self._pass([self._prompt], self._prefixes()), self._pass([self._prompt])
-        return self._trials.are_close(*map(self._gradient, passes))
+        continued, whole = map(self._gradient, passes)
+        return self._trials.are_close(continued, whole, self._prompt)
 
     def _try_skipping(self, n_layers: int, run: Pass, seen: dict[Place, Tensor]) -> bool:
         """With equal shapes, not a bit may change."""
@@ -208,6 +212,15 @@ class _TriedShortcuts(Shortcuts):
         last = self._final_states(run, {self._layers.outputs[0]: as_leaf})[0, -_LAST_TOKENS:]
         direction = torch.randn(last.shape, generator=torch.Generator().manual_seed(0))
         return torch.autograd.grad(last, leaves, direction.to(last))[0][0, -_LAST_TOKENS:]
+
+
+def _largest_error(states: Tensor, expected: Tensor) -> float:
+    """Of any token, as a share of the spread of the `expected`."""
+    states, expected = states.float().flatten(0, -2), expected.float().flatten(0, -2)
+    # Feature by feature, since a few may be hundreds of times the size of the others.
+    spread = expected.std(dim=0)
+    errors = ((states - expected) / (spread + spread.median())).square().mean(dim=1).sqrt()
+    return 2 * float(errors.max())
 
 
 def _seen_in(run: Pass, places: Sequence[Place], visits: Visits) -> dict[Place, Tensor]:

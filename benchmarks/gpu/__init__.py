@@ -1,0 +1,1 @@
+"""Everything that we ask of a GPU, in one command. docs/gpu.md has the method."""
