@@ -36,7 +36,7 @@ def gemma_config(shape: str, **changes: Any) -> Gemma3TextConfig:
     if shape != "1b":
         fields["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
     if shape == TINY:
-        fields["initializer_range"] = 0.1  # so that its logits are of some size
+        fields["initializer_range"] = 0.3  # so that its logits are of some size
     return Gemma3TextConfig(**fields | changes)
 
 
