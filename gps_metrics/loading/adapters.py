@@ -2,20 +2,25 @@
 
 import re
 import warnings
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from pydantic import BaseModel
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+from transformers.modeling_utils import load_state_dict
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file, find_adapter_config_file
 
-from gps_metrics.data.errors import CircuitError, CircuitWarning
+from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.files import read_json
 from gps_metrics.data.model_names import is_path
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
+from gps_metrics.engine.numerics.settings import measuring
 from gps_metrics.loading.precision import rounded_without_bias, warn_of_rounding
 
 _CONFIG = "adapter_config.json"
@@ -24,12 +29,21 @@ _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # transformers adds any adapter that it finds beside a model's weights, and has no switch for that.
 # With these `adapter_kwargs` it looks where there is none.
 NO_ADAPTER = {"subfolder": "no-adapter"}
+# What a merge's rounding may do to the logits, as a share of their spread. On three real models
+# it did 0.00002 in float32, and 0.05 in bfloat16.
+_ROUNDING = {torch.float32: 1e-3, torch.bfloat16: 0.15}
+_SAMPLE_TOKENS = 16
+# Weights show whether they have an update if nine in ten of its matrices agree to within this.
+_AGREEMENT, _FEWEST_MATRICES = 0.25, 4
 
 
 class _AdapterConfig(BaseModel):
     peft_type: str
     base_model_name_or_path: str | None = None
     revision: str | None = None
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    init_lora_weights: bool | str | None = True
 
 
 def base_of(folder: str) -> tuple[str, str | None] | None:
@@ -53,70 +67,110 @@ def base_of(folder: str) -> tuple[str, str | None] | None:
     return base, config.revision
 
 
-class Beside(NamedTuple):
-    """An adapter that was saved beside a model's weights."""
-
-    folder: str
-    # Whether it names those very weights as its base. If not, they have it merged in already.
-    is_for_these_weights: bool
-
-
-def beside_weights(location: str, commit: str | None) -> Beside | None:
-    """The adapter in a model's folder or repository, if there is one."""
+def unmerged_beside(module: Any, location: str, commit: str | None, name: str) -> str | None:
+    """The folder of an adapter that lies beside `module`'s weights, and is still to be applied."""
     if not (found := find_adapter_config_file(location, revision=commit)):
         return None
     path = Path(found)
+    optional: Any = {"revision": commit, "_raise_exceptions_for_missing_entries": False}
+    # A download lands beside the adapter's config.
+    files = (cached_file(location, file, **optional) for file in _ADAPTER_FILES)
+    if not (file := next(filter(None, files), None)):
+        return None  # a config that was left behind, with nothing to apply
     config = read_json(path, _AdapterConfig)
-    base = config.base_model_name_or_path or ""
-    if Path(location).is_dir():
-        readings = Path(base).expanduser(), Path(location, base)
-        is_own = bool(base) and any(each.is_dir() and each.samefile(location) for each in readings)
-    else:
-        is_own = base.lower() == location.lower() and config.revision in (None, "main", commit)
-    if is_own:
-        _require_lora(config, path)
-    return Beside(str(path.parent), is_own)
+    if _has_merged(module, config, load_state_dict(file), location, name):
+        return None
+    _require_lora(config, path)
+    return str(path.parent)
 
 
-def with_adapter_beside(
-    module: Any, adapter: Beside, location: str, commit: str | None, name: str
-) -> Any:
-    """`module`, which was loaded from `location`, with the adapter there applied exactly once."""
-    if not adapter.is_for_these_weights:
-        warnings.warn(
-            f"{name}: it has both a model's weights and an adapter for another model. The weights"
-            " are taken to have the adapter merged in, and are loaded alone. If they do not, move"
-            " the adapter's files to a folder of their own, and load that.",
-            CircuitWarning,
-            stacklevel=2,
-        )
-        return module
-    warnings.warn(
-        f"{name}: its adapter names the weights beside it as its base, and is applied to them. If"
-        " they have it merged in already, remove the adapter's files; if not, move them to a folder"
-        " of their own, and load that.",
-        CircuitWarning,
-        stacklevel=2,
-    )
-    for file in _ADAPTER_FILES:  # a download lands beside the adapter's config
-        if cached_file(
-            location, file, revision=commit, _raise_exceptions_for_missing_entries=False
-        ):
-            break
-    return merged(module, adapter.folder, name)
-
-
-def warn_if_applied_twice(module: Any, name: str) -> None:
+def require_applied_once(module: Any, name: str) -> None:
     """transformers, unasked, adds the adapter that lies beside the weights which it loads."""
-    folder = Path(name)
-    if getattr(module, "_hf_peft_config_loaded", False) and _has_both(folder):
-        warnings.warn(
-            f"{name}: transformers has added the adapter in that folder to the weights beside it."
-            " If they have it merged in, it now counts twice. Pass the folder itself to load_model,"
-            " or remove the adapter's files.",
-            CircuitWarning,
-            stacklevel=2,
+    is_adapted = getattr(module, "_hf_peft_config_loaded", False) and any(
+        getattr(part, "disable_adapters", None) is False for part in module.modules()
+    )
+    if is_adapted and _has_both(Path(name)) and not unmerged_beside(module, name, None, name):
+        raise CircuitError(
+            f"{name}: transformers has added the adapter in that folder to weights that have it"
+            " merged in, so it counts twice. Pass the folder itself to load_model."
         )
+
+
+def _has_merged(
+    module: Any, config: _AdapterConfig, saved: dict[str, Tensor], location: str, name: str
+) -> bool:
+    """Whether `module` has the adapter in its weights. Names and dates would not show that."""
+    shares = dict(_shares_of_updates(module, config, saved))
+    # PiSSA and its like take their update out of the weights, which so have it from the start.
+    is_telling = config.init_lora_weights in (True, False, "gaussian")
+    has_all, has_none = (is_telling and _agree_on(share, shares.values()) for share in (1, 0))
+    if has_all:
+        return True
+    is_copy = _is_copy_of_base(module, config, location, list(shares))
+    if is_copy or (is_copy is None and has_none):
+        return False
+    if is_copy is False and not has_none:
+        return True
+    fact = (
+        "which are neither its base model's nor merged with it"
+        if has_none
+        else "and with no base model to compare, they do not show whether they have it merged in"
+    )
+    first = "" if Path(location).is_dir() else "Download the repository to a folder. "
+    raise CircuitError(
+        f"{name}: it has an adapter beside a model's weights, {fact}. {first}For the weights alone,"
+        " move the adapter_* files out of the folder. To apply the adapter, load the folder that"
+        f" you moved them to, with base_model_name_or_path in {_CONFIG} set to the weights' folder."
+    )
+
+
+@torch.no_grad()
+def _shares_of_updates(
+    module: Any, config: _AdapterConfig, saved: dict[str, Tensor]
+) -> Iterator[tuple[str, float]]:
+    """By layer, its weight's projection on the adapter's update. A merge raises that by 1."""
+    for path, part in module.named_modules():
+        down, up = (saved.get(f"base_model.model.{path}.lora_{each}.weight") for each in "AB")
+        if down is None or up is None or down.ndim != 2:
+            continue
+        layer, rank = getattr(part, "base_layer", part), len(down)
+        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+        scale = config.lora_alpha / (rank**0.5 if config.use_rslora else rank)
+        update = scale * up.to(weight.device).float() @ down.to(weight.device).float()
+        if weight.shape == update.shape and type(layer) in (nn.Linear, Conv1D):
+            yield path, float((weight.float() * update).sum() / update.square().sum())
+
+
+def _agree_on(expected: float, shares: Iterable[float]) -> bool:
+    """A base's own share is near 0 if the update is large, and else scatters widely."""
+    are_near = [abs(share - expected) < _AGREEMENT for share in shares]
+    return len(are_near) >= _FEWEST_MATRICES and sum(are_near) >= 0.9 * len(are_near)
+
+
+def _is_copy_of_base(
+    module: Any, config: _AdapterConfig, location: str, adapted: list[str]
+) -> bool | None:
+    """Whether those layers, or else all, are as in the adapter's base. None without that base."""
+    source = config.base_model_name_or_path or location
+    if Path(source).resolve() == Path(location).resolve() or source.lower() == location.lower():
+        return None  # a merged model may have been saved over it
+    try:
+        base = AutoModelForCausalLM.from_pretrained(
+            source, revision=config.revision, dtype="auto", adapter_kwargs=NO_ADAPTER
+        )
+    except (OSError, ImportError, ValueError):
+        return None
+    if first_quantised_part(base) or first_quantised_part(module):
+        return None
+    ours = {key.replace(".base_layer", ""): each for key, each in module.state_dict().items()}
+    theirs = base.state_dict()
+    keys = [f"{path}.weight" for path in adapted] or list(theirs)
+
+    def is_copied(key: str) -> bool:
+        weight, dtypes = ours[key].cpu(), (torch.float32, torch.float16, torch.bfloat16)
+        return any(weight.equal(theirs[key].to(stored).to(weight.dtype)) for stored in dtypes)
+
+    return all(key in ours and key in theirs and is_copied(key) for key in keys)
 
 
 def _has_both(folder: Path) -> bool:
@@ -146,7 +200,8 @@ def require_peft(name: str) -> Any:
 def merged(module: Any, folder: str, name: str) -> Any:
     """`module` with the adapter added to its weights, so that both engines see a plain model.
 
-    Quantised weights would round the adapter away, so there it stays beside them.
+    Quantised weights would round the adapter away, so there it stays beside them. Either way it
+    must give the logits of peft's own pass, in which nothing is merged.
     """
     peft = require_peft(name)
     # Or else peft would look for them on the Hub, under the folder's name.
@@ -164,22 +219,61 @@ def merged(module: Any, folder: str, name: str) -> Any:
         warnings.filterwarnings(
             "ignore", message="(?s).*(tie_word_embeddings|no longer tied|already merged)"
         )
-        adapted = peft.PeftModel(module, peft.PeftConfig.from_pretrained(folder))
+        config = peft.PeftConfig.from_pretrained(folder)
+        wrapper = peft.PeftModelForCausalLM if config.task_type == "CAUSAL_LM" else peft.PeftModel
+        adapted = wrapper(module, config)
         loaded = adapted.load_adapter(
             folder, "default", torch_device="cpu", strict_adapter_check="ignore"
         )
         _require_applied_in_full(loaded.missing_keys, loaded.unexpected_keys, name)
-        if is_quantised:
-            return module.eval()
-        ends = module.get_input_embeddings(), module.get_output_embeddings()
-        for layer in (end.base_layer for end in ends if hasattr(end, "base_layer")):
-            # A tied weight would pass one end's change on to the other.
-            layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
-        if is_narrow:
-            _merge_into_bfloat16(
-                each for each in adapted.modules() if isinstance(each, peft.tuners.lora.LoraLayer)
-            )
-        return adapted.merge_and_unload(safe_merge=True).eval()
+        tokens = _sample_for(adapted.eval())
+        expected = _logits(adapted, tokens)
+        try:
+            plain = module if is_quantised else _merged_into_weights(adapted, peft, is_narrow)
+        except NotImplementedError as error:
+            raise _unmergeable(name, str(error).rstrip(".")) from error
+    # Each token's spread, since a shift of all its logits changes nothing.
+    error_share = float(((_logits(plain, tokens) - expected).std(1) / expected.std(1)).mean())
+    if not error_share <= _ROUNDING[plain.dtype]:
+        raise _unmergeable(name, f"the logits would be off by {error_share:.1%} of their spread")
+    return plain.eval()
+
+
+def _sample_for(adapted: Any) -> Tensor:
+    """[1, token]. It starts with any tokens that switch the adapter on."""
+    switching_on = getattr(adapted.active_peft_config, "alora_invocation_tokens", None) or []
+    embedding, generator = (
+        adapted.get_input_embeddings().weight,
+        torch.Generator().manual_seed(SEED),
+    )
+    # A vocabulary's last tokens are often untrained, or stand for images.
+    drawn = torch.randint(len(embedding) // 2, [_SAMPLE_TOKENS], generator=generator).tolist()
+    return torch.tensor([[*switching_on, *drawn]], device=embedding.device)
+
+
+def _logits(module: Any, tokens: Tensor) -> Tensor:
+    with measuring(module):
+        return module(input_ids=tokens, use_cache=False).logits[0].float()
+
+
+def _merged_into_weights(adapted: Any, peft: Any, is_narrow: bool) -> Any:
+    layers = [each for each in adapted.modules() if isinstance(each, peft.tuners.lora.LoraLayer)]
+    # Tied embeddings and repeated layers share a weight, and would each get the other's change.
+    n_uses = Counter(id(weight) for _, weight in adapted.named_parameters(remove_duplicate=False))
+    for base in (layer.get_base_layer() for layer in layers):
+        for key, weight in list(base.named_parameters(recurse=False)):
+            if n_uses[id(weight)] > 1:
+                setattr(base, key, nn.Parameter(weight.detach().clone()))
+    if is_narrow:
+        _merge_into_bfloat16(layers)
+    return adapted.merge_and_unload(safe_merge=True)
+
+
+def _unmergeable(name: str, cause: str) -> CircuitError:
+    return CircuitError(
+        f"{name}: its adapter cannot be made part of the model ({cause}). Use one that only adds to"
+        " the weights, such as a plain LoRA or a DoRA."
+    )
 
 
 def _require_applied_in_full(missing: list[str], unexpected: list[str], name: str) -> None:

@@ -27,7 +27,7 @@ from gps_metrics.loading.checkpoint_checks import (
 from gps_metrics.loading.device_check import require_like_the_cpu
 from gps_metrics.loading.hardware import allowed_devices, choose_device, choose_dtype
 from gps_metrics.loading.load_errors import one_message
-from gps_metrics.loading.placement import place, skeleton_of, weight_bytes
+from gps_metrics.loading.placement import is_rearranged_on_loading, place, skeleton_of, weight_bytes
 from gps_metrics.loading.precision import finish_cast, stored_dtype, warn_of_rounding
 
 # An adapter's changes are often smaller than bfloat16's steps.
@@ -63,35 +63,53 @@ def load_model(
         name = _check_loaded(source, tokenizer, dtype, device)
         require_like_the_cpu((each.device for each in source.parameters()), cast(Any, source).dtype)
         return Model(source, tokenizer, source=name, revision=None, bos=bos, engine=engine)
+    return load_checkpoint(str(source), tokenizer, dtype, device, engine, bos)
 
-    name, revision = split_revision(str(source))
+
+@torch.inference_mode(False)
+def load_checkpoint(
+    source: str,
+    tokenizer: Any = None,
+    dtype: str | torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    engine: str = "fast",
+    bos: bool | None = None,
+    *,
+    as_stored: bool = False,
+) -> Model:
+    """`load_model`, of an id or a folder.
+
+    With `as_stored`, weights keep their dtype if they can. Their files are then only mapped, so
+    they need not fit in memory.
+    """
+    name, revision = split_revision(source)
     location = _location(name)
     choose_dtype(dtype, choose_device(device))  # a bad one is refused before anything is fetched
-    base = adapters.base_of(location)
+    adapter, base = location, adapters.base_of(location)
     if base is None:
-        module, tokenizer, revision, adapter = _load(name, revision, tokenizer, dtype, device)
-        model = Model(module, tokenizer, source=name, revision=revision, bos=bos, engine=engine)
-        if adapter and adapter.is_for_these_weights:
-            model.base = _with_revision(name, revision)
-        return model
+        module, tokenizer, revision = _load(name, revision, tokenizer, dtype, device, as_stored)
+        with one_message(name):
+            beside = adapters.unmerged_beside(module, location, revision, name)
+        if beside is None:
+            return Model(module, tokenizer, source=name, revision=revision, bos=bos, engine=engine)
+        del module  # it is loaded again as a base model, which may take another dtype
+        adapter, base = beside, (name, revision)
+    else:
+        revision = None
 
     adapters.require_peft(name)  # before the base model is downloaded
     if tokenizer is None and Path(location, "tokenizer_config.json").is_file():
         with one_message(name):
             tokenizer = AutoTokenizer.from_pretrained(location)
     try:
-        module, tokenizer, revision, _ = _load(*base, tokenizer, dtype, device, is_base=True)
+        module, tokenizer, of_base = _load(*base, tokenizer, dtype, device, is_base=True)
     except CircuitError as error:
         raise CircuitError(f"{name}: its base model cannot be loaded. {error}") from error
     with one_message(name):
-        module = adapters.merged(module, location, name)
-    model = Model(module, tokenizer, source=name, revision=None, bos=bos, engine=engine)
-    model.base = _with_revision(base[0], revision)
+        module = adapters.merged(module, adapter, name)
+    model = Model(module, tokenizer, source=name, revision=revision, bos=bos, engine=engine)
+    model.base = f"{base[0]}@{of_base}" if of_base else base[0]
     return model
-
-
-def _with_revision(name: str, revision: str | None) -> str:
-    return f"{name}@{revision}" if revision else name
 
 
 def _load(
@@ -100,20 +118,23 @@ def _load(
     tokenizer: Any,
     dtype: str | torch.dtype | None,
     device: str | torch.device | None,
+    as_stored: bool = False,
     is_base: bool = False,
-) -> tuple[Any, Any, str | None, adapters.Beside | None]:
-    """The module, its tokenizer, their commit, and any adapter that lies beside them."""
+) -> tuple[Any, Any, str | None]:
+    """The module without any adapter that lies beside it, its tokenizer, and their commit."""
     location = _location(name)
     with one_message(name), Temporary() as reading:
         config = _causal_config(name, revision)
         revision = _commit(location, revision)
-        adapter = adapters.beside_weights(location, revision)
-        is_adapted = bool(adapter and adapter.is_for_these_weights)
         stored = stored_dtype(config)
-        precision = _precision(config, dtype, choose_device(device), is_base or is_adapted)
+        if as_stored:
+            dtype = stored if stored == torch.bfloat16 else torch.float32
+        precision = _precision(config, dtype, choose_device(device), is_base)
         if precision == torch.bfloat16 and stored != torch.bfloat16:
             warn_of_rounding(name, f"it is stored in {str(stored).removeprefix('torch.')}")
-        device_map = place(name, skeleton_of(config, precision), allowed_devices(device))
+        skeleton, devices = skeleton_of(config, precision), allowed_devices(device)
+        is_mapped = as_stored and precision == stored and not is_rearranged_on_loading(skeleton)
+        device_map = devices[0] if is_mapped else place(name, skeleton, devices)
         places = device_map.values() if isinstance(device_map, dict) else [device_map]
         require_like_the_cpu(places, precision)
         tokenizer = tokenizer or AutoTokenizer.from_pretrained(location, revision=revision)
@@ -135,10 +156,7 @@ def _load(
     if quantisation_of(config):
         finish_cast(module, precision, name)
         warn_if_dequantised(module, name)
-    if adapter:
-        with one_message(name):
-            module = adapters.with_adapter_beside(module, adapter, location, revision, name)
-    return module, tokenizer, revision, adapter
+    return module, tokenizer, revision
 
 
 def _commit(location: str, revision: str | None) -> str | None:
@@ -171,7 +189,6 @@ class Plan(NamedTuple):
     weights_from: str
     stored: torch.dtype
     skeleton: Any
-    is_adapted: bool = False
 
 
 def plan(source: str, dtype: str | torch.dtype | None, device: torch.device) -> Plan:
@@ -181,10 +198,8 @@ def plan(source: str, dtype: str | torch.dtype | None, device: torch.device) -> 
         name, revision = base
     with one_message(name):
         config = _causal_config(name, revision)
-        adapter = adapters.beside_weights(_location(name), revision)
-        is_adapted = bool(base or (adapter and adapter.is_for_these_weights))
-        precision = _precision(config, dtype, device, is_adapted)
-        return Plan(name, stored_dtype(config), skeleton_of(config, precision), is_adapted)
+        precision = _precision(config, dtype, device, is_adapted=bool(base))
+        return Plan(name, stored_dtype(config), skeleton_of(config, precision))
 
 
 def _causal_config(name: str, revision: str | None) -> Any:
@@ -225,7 +240,8 @@ def _check_loaded(module: Any, tokenizer: Any, dtype: Any, device: Any) -> str:
         )
     _require_causal(module.config, name, type(module).__name__)
     require_quantisation_applied(module, name)
-    adapters.warn_if_applied_twice(module, name)
+    with one_message(name):
+        adapters.require_applied_once(module, name)
     if tokenizer is None:
         raise CircuitError(
             f"{name}: a loaded model needs its tokenizer. Call load_model(model, tokenizer)."

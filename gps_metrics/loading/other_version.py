@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-import torch
-
 from gps_metrics.engine.model import Model
-from gps_metrics.loading.load import load_model, plan
+from gps_metrics.loading.load import load_checkpoint
 
 
 def from_disk(source: str | Path) -> Model:
@@ -13,6 +11,4 @@ def from_disk(source: str | Path) -> Model:
 
     transformers then maps the files, and a weight is read only when it is used.
     """
-    planned = plan(str(source), None, torch.device("cpu"))
-    in_bfloat16 = planned.stored == torch.bfloat16 and not planned.is_adapted
-    return load_model(source, device="cpu", dtype="bfloat16" if in_bfloat16 else "float32")
+    return load_checkpoint(str(source), device="cpu", as_stored=True)

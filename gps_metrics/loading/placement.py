@@ -10,6 +10,8 @@ import torch
 from accelerate import infer_auto_device_map
 from accelerate.utils import get_balanced_memory
 from transformers import AutoModelForCausalLM
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.engine.memory import free_bytes
@@ -36,6 +38,12 @@ def skeleton_of(config: Any, dtype: torch.dtype) -> Any:
 def weight_bytes(skeleton: Any) -> int:
     """The size of a model's weights; 0 for None."""
     return sum(weight.nbytes for weight in skeleton.parameters()) if skeleton else 0
+
+
+def is_rearranged_on_loading(skeleton: Any) -> bool:
+    """Whether transformers copies stored weights into another shape, as it stacks experts."""
+    steps = get_model_conversion_mapping(skeleton) if skeleton else []
+    return any(isinstance(step, WeightConverter) for step in steps)
 
 
 def gpus_hold(gpus: list[torch.device], size: float) -> bool:

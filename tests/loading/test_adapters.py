@@ -11,9 +11,18 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 from support.quantised import save_quantised
 from support.suite import run
-from support.tiny import hooked, tiny_module, word_tokenizer
+from support.tiny import ENGINES, hooked, tiny_module, word_tokenizer
 
-from gps_metrics import CircuitError, CircuitWarning, Head, Pair, ablate, load_model, logit_diff
+from gps_metrics import (
+    CircuitError,
+    CircuitWarning,
+    Head,
+    MlpOut,
+    Pair,
+    ablate,
+    load_model,
+    logit_diff,
+)
 from gps_metrics.loading.fingerprint import fingerprint_of
 from gps_metrics.loading.load import size_of
 
@@ -21,19 +30,22 @@ PAIR = Pair("w3 w4 w5", None, " w1", " w2")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 
-def save_adapter(folder, family="llama", targets="all-linear", **more):
+def own_logit_diff(module):
+    with torch.no_grad():
+        logits = module(**word_tokenizer()(PAIR.clean, return_tensors="pt")).logits[0, -1]
+    return float(logits[4] - logits[5])
+
+
+def save_adapter(folder, family="llama", targets="all-linear", lora=(), **more):
     """Gives the adapted model, and its logit difference."""
     module = tiny_module(family, **more)
     module.save_pretrained(folder / "base")
     word_tokenizer().save_pretrained(folder / "base")
     module.name_or_path = str(folder / "base")
-    adapted = peft.get_peft_model(
-        module, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
-    ).eval()
+    options = {"r": 2, "target_modules": targets, "init_lora_weights": False} | dict(lora)
+    adapted = peft.get_peft_model(module, peft.LoraConfig(**options)).eval()
     adapted.save_pretrained(folder / "lora", save_embedding_layers=False)
-    with torch.no_grad():
-        logits = adapted(word_tokenizer()(PAIR.clean, return_tensors="pt").input_ids).logits[0, -1]
-    return adapted, float(logits[4] - logits[5])
+    return adapted, own_logit_diff(adapted)
 
 
 @pytest.mark.parametrize(
@@ -208,36 +220,131 @@ def publish(request, tmp_path, monkeypatch):
     return as_repository if request.param == "repository" else lambda folder: (str(folder), None)
 
 
-def test_merged_weights_do_not_get_their_adapter_again(tmp_path, publish):
-    adapted, expected = save_adapter(tmp_path)
-    merged = adapted.merge_and_unload()
-    merged.save_pretrained(tmp_path / "lora")
-    word_tokenizer().save_pretrained(tmp_path / "lora")
+def save_both(folder, is_merged, family="llama", **options):
+    """An adapter beside weights, in "lora". It gives the adapted model's logit difference."""
+    adapted, expected = save_adapter(folder, family, lora=options)
+    if is_merged:
+        adapted.merge_and_unload().save_pretrained(folder / "lora")
+        word_tokenizer().save_pretrained(folder / "lora")
+    else:
+        shutil.copytree(folder / "base", folder / "lora", dirs_exist_ok=True)
+    return expected
+
+
+FAINT = {"lora_alpha": 0.05}  # its update is lost among the weights, so only its base can tell
+
+
+@pytest.mark.filterwarnings("error::gps_metrics.CircuitWarning")
+@pytest.mark.parametrize("is_merged", [False, True])
+@pytest.mark.parametrize(
+    ("base", "options"),
+    [
+        ("at hand", {}),
+        ("at hand", FAINT),
+        ("at hand", {"use_dora": True}),
+        ("gone", {}),
+        ("gone", {"family": "gpt2", "use_rslora": True}),
+        ("itself", {}),
+    ],
+)
+def test_an_adapter_beside_weights_counts_once(tmp_path, publish, is_merged, base, options):
+    expected = save_both(tmp_path, is_merged, **options)
+    if base == "itself":
+        configured(base_model_name_or_path=publish(tmp_path / "lora")[0])(tmp_path)
+    if base != "at hand":
+        shutil.rmtree(tmp_path / "base")
     source, commit = publish(tmp_path / "lora")
-    with pytest.warns(CircuitWarning, match="are loaded alone"):
-        model = load_model(source, device="cpu")
+    model = load_model(source, device="cpu")
     assert logit_diff(model, [PAIR]).value == pytest.approx(expected, abs=1e-4)
-    assert (model.base, model.revision) == (None, commit)
-    assert fingerprint_of(model.module) == fingerprint_of(merged)
+    assert (model.base is None, model.revision) == (is_merged, commit)
 
 
-def test_a_model_to_which_transformers_has_added_such_an_adapter_is_warned_of(tmp_path):
-    save_adapter(tmp_path)[0].merge_and_unload().save_pretrained(tmp_path / "lora")
+def test_an_update_that_was_taken_from_the_weights_is_not_mistaken_for_a_merged_one(tmp_path):
+    save_both(tmp_path, is_merged=False, init_lora_weights="pissa")
+    assert load_model(tmp_path / "lora", device="cpu").base == str(tmp_path / "lora")
+
+
+@pytest.mark.parametrize("is_merged", [False, True])
+def test_weights_that_do_not_show_it_are_refused_and_the_advice_works(tmp_path, is_merged):
+    expected, folder = save_both(tmp_path, is_merged, **FAINT), tmp_path / "weights"
+    shutil.rmtree(tmp_path / "base")
+    (tmp_path / "lora").rename(folder)
+    with pytest.raises(CircuitError, match=r"do not show whether .* move the adapter_\* files"):
+        load_model(folder)
+    (tmp_path / "lora").mkdir()
+    for file in folder.glob("adapter_*"):
+        file.rename(tmp_path / "lora" / file.name)
+    configured(base_model_name_or_path=str(folder))(tmp_path)
+    model = load_model(folder if is_merged else tmp_path / "lora", device="cpu")
+    assert logit_diff(model, [PAIR]).value == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_adapter_that_was_left_beside_other_weights_is_not_applied_to_them(tmp_path):
+    save_both(tmp_path, is_merged=False)
+    other = tiny_module("llama", initializer_range=0.1)
+    other.save_pretrained(tmp_path / "lora")
+    with pytest.raises(CircuitError, match="neither its base model's nor merged"):
+        load_model(tmp_path / "lora")
+    (tmp_path / "lora" / "adapter_model.safetensors").unlink()
+    assert fingerprint_of(load_model(tmp_path / "lora", device="cpu").module) == fingerprint_of(
+        other
+    )
+
+
+@pytest.mark.parametrize("options", [{}, FAINT])
+def test_an_adapter_that_transformers_has_added_must_not_count_twice(tmp_path, options):
+    expected = save_both(tmp_path / "apart", is_merged=False, **options)
+    module = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "apart" / "lora")
+    measured = logit_diff(load_model(module, word_tokenizer()), [PAIR])
+    assert measured.value == pytest.approx(expected, abs=1e-4)
+
+    save_both(tmp_path, is_merged=True, **options)
     module = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "lora")
-    with pytest.warns(CircuitWarning, match="it now counts twice"):
+    with pytest.raises(CircuitError, match=r"counts twice\. Pass the folder itself"):
         load_model(module, word_tokenizer())
+    module.disable_adapters()
+    measured = logit_diff(load_model(module, word_tokenizer()), [PAIR])
+    assert measured.value == pytest.approx(expected, abs=1e-4)
 
 
-def test_an_adapter_beside_its_own_base_is_applied_once(tmp_path, publish):
-    adapted, expected = save_adapter(tmp_path)
-    shutil.copytree(tmp_path / "base", tmp_path / "lora", dirs_exist_ok=True)
-    configured(base_model_name_or_path=publish(tmp_path / "lora")[0])(tmp_path)
-    source, commit = publish(tmp_path / "lora")
-    with pytest.warns(CircuitWarning, match="is applied to them"):
-        model = load_model(source, device="cpu")
-    assert logit_diff(model, [PAIR]).value == pytest.approx(expected, abs=1e-4)
-    assert (model.base.partition("@")[0], model.revision) == (source, commit)
-    assert fingerprint_of(model.module) == fingerprint_of(adapted.merge_and_unload())
+REPEATED = {"layer_replication": [(0, 3), (1, 4)]}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [REPEATED, REPEATED | {"use_dora": True}, {"use_rslora": True, "rank_pattern": {"q_proj": 4}}],
+)
+def test_a_merge_gives_pefts_own_model_in_every_engine(tmp_path, options):
+    adapted, expected = save_adapter(tmp_path, lora=options)
+    model = load_model(tmp_path / "lora", device="cpu")
+    layers = adapted.get_decoder().layers
+    assert model.n_layers == len(layers)
+    layers[-2].mlp.register_forward_hook(
+        lambda _, __, output: output.index_fill(1, torch.tensor(3), 0)
+    )
+    for each in map(model.with_engine, ENGINES):
+        assert logit_diff(each, [PAIR]).value == pytest.approx(expected, abs=1e-4)
+        ablated = ablate(each, [PAIR], MlpOut(len(layers) - 2), at="last").scores["0"].patched
+        assert ablated == pytest.approx(own_logit_diff(adapted), abs=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.filterwarnings("ignore:.*bfloat16 can change")
+def test_a_merge_that_gives_another_model_is_refused(tmp_path, monkeypatch, dtype):
+    save_adapter(tmp_path)
+    delta_of = peft.tuners.lora.Linear.get_delta_weight
+    monkeypatch.setattr(peft.tuners.lora.Linear, "get_delta_weight", lambda *x: delta_of(*x) / 2)
+    with pytest.raises(CircuitError, match=r"logits would be off by \d+"):
+        load_model(tmp_path / "lora", device="cpu", dtype=dtype)
+
+
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_an_adapter_that_acts_only_after_some_tokens_is_refused(tmp_path, is_quantised):
+    save_adapter(tmp_path, lora={"alora_invocation_tokens": [7, 8], "task_type": "CAUSAL_LM"})
+    if is_quantised:
+        save_quantised(tmp_path / "base", "int4 weights")
+    with pytest.raises(CircuitError, match="cannot be made part of the model"):
+        load_model(tmp_path / "lora", device="cpu")
 
 
 def test_an_adapter_is_not_rounded_into_a_quantised_base(tmp_path):
