@@ -113,6 +113,18 @@ class MlpOut(Site):
     suffix, step = "mlp", 4
 
 
+class RawAttnOut(Site):
+    """The attention module's own output: `AttnOut` before any norm. Prints as `L5attn_raw`."""
+
+    suffix = "attn_raw"
+
+
+class RawMlpOut(Site):
+    """The MLP module's own output: `MlpOut` before any norm. Prints as `L5mlp_raw`."""
+
+    suffix, step = "mlp_raw", 4
+
+
 @dataclass(frozen=True, repr=False)
 class Neuron(Site):
     """One of an MLP's hidden units, as its last projection gets it. Prints as `L10N1234`."""

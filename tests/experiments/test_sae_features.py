@@ -1,7 +1,6 @@
 """Features as sites. tests/laws holds single ones to the reference, in every experiment."""
 
 import warnings
-from collections import namedtuple
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -127,32 +126,6 @@ def test_one_of_all_heads_together_takes_their_outputs():
     assert (patch(model, PAIRS, Feature(sae), at="last", unit="raw") - expected).largest < 1e-4
 
 
-class Normalising(Exact):
-    """As SAELens's are: it keeps its input's scale for one decoding."""
-
-    def encode(self, rows):
-        self.scale = rows.norm(dim=-1, keepdim=True)
-        return super().encode(rows / self.scale)
-
-    def decode(self, features):
-        return super().decode(features) * vars(self).pop("scale")
-
-
-class LikeSparsifys(Exact):
-    def encode(self, rows):
-        features = super().encode(rows)
-        return namedtuple("Output", "top_acts top_indices pre_acts")(*features.topk(32), features)
-
-    def decode(self, values, numbers):
-        return super().decode(torch.zeros(len(values), 64).scatter(1, numbers, values))
-
-
-@pytest.mark.parametrize("kind", [Normalising, LikeSparsifys])
-def test_other_libraries_objects_are_taken_as_they_are(model, kind):
-    found = ablate(model, PAIRS, [Feature(load_sae(kind(), SITE))], at="last")
-    assert (found - ablate(model, PAIRS, SITE, at="last")).largest < 1e-3
-
-
 @pytest.mark.parametrize("edited", [False, True])
 def test_a_poor_reconstruction_gets_one_warning_and_a_good_one_none(model, edited):
     def use(sae):
@@ -194,7 +167,7 @@ class OfTheBatch(Exact):
         (lambda sae: [Feature(sae, 1), Direction(SITE, torch.ones(32))], "overlap"),
         (lambda sae: Feature(load_sae(OfTheBatch(), SITE), 1), "other features alone"),
         (lambda sae: Feature(load_sae(Exact(), "L1mlp_hidden"), 1), "fails on L1mlp_hidden"),
-        (lambda sae: load_sae(Exact()), "needs site="),
+        (lambda sae: load_sae(Exact()), "Pass site="),
         (lambda sae: load_sae(Exact(), SITE).features, "no W_dec"),
         (lambda sae: to_plain(Feature(sae, 1)), "keep their numbers"),
     ],
@@ -207,13 +180,6 @@ def test_a_misuse_is_refused(model, sae, sites, message):
 def test_another_width_is_refused(sae):
     with pytest.raises(CircuitError, match="encodes 32 numbers, and L1resid has 16"):
         ablate(tiny_model("llama", hidden_size=16), PAIRS, Feature(sae, 1), at="last")
-
-
-def test_an_object_that_names_another_site_gets_a_warning():
-    sae = Exact()
-    sae.cfg = SimpleNamespace(metadata=SimpleNamespace(hook_name="blocks.1.hook_resid_pre"))
-    with pytest.warns(CircuitWarning, match="is L0resid here, and is used on L1resid"):
-        load_sae(sae, SITE)
 
 
 def test_one_feature_is_kept_among_listed_ones(model, sae):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 from safetensors.torch import load_file, save_file
 
 from gps_metrics import CircuitError, CircuitWarning, Embed, Head, MlpOut, ResidPost, load_sae
-from gps_metrics.loading.saes import load
 
 SAES = Path(__file__).parents[1] / "support" / "saes"
 EXPECTED = load_file(SAES / "expected.safetensors")
@@ -126,6 +126,9 @@ def test_a_site_chooses_among_folders_and_another_than_its_own_gets_a_warning(tm
         ("sae_lens/topk", {}, {"W_dec": torch.ones(32, 12)}, r"w_dec .* not \[12, 32\]"),
         ("sae_lens/standard", {"architecture": "jumprelu"}, {}, "calls for .*threshold"),
         ("sparsify/layers.1", {"transcode": True}, {}, "is a transcoder"),
+        ("sparsify/layers.1", {"rotate_input": True}, {}, "rotate_input is not known here"),
+        ("sae_lens/topk", {"input_cap": 3.0}, {}, "input_cap is not known here"),
+        ("sae_lens/topk", {"normalize_activations": "new"}, {}, "not known here"),
         ("sparsify/layers.1", {"k": "many"}, {}, "cfg.json, k"),
     ],
 )
@@ -145,22 +148,51 @@ def test_a_missing_or_damaged_file_is_named(tmp_path):
         load_sae(folder)
 
 
-def test_of_a_repository_only_the_one_sae_is_fetched(monkeypatch, tmp_path):
-    """The Hub's two calls are stood in for, by the folder of SAEs."""
+def test_a_transcoder_is_known_by_its_runs_config(tmp_path):
+    def as_before_2025(config):
+        return {"k": 4, "d_in": 32, "expansion_factor": 32, "signed": False}
 
-    def download(repository, revision, allow_patterns):
-        if (repository, revision) != ("owner/saes", "v1"):
-            raise OSError("404: not found")
-        for file in (name for name in allow_patterns if (SAES / name).is_file()):
-            (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(SAES / file, tmp_path / file)
-        return tmp_path
+    folder = edited_copy(tmp_path, "sparsify/layers.1", as_before_2025)
+    (tmp_path / "config.json").write_text('{"transcode": false, "batch_size": 8}')
+    assert_computes_as(load_sae(folder), "sparsify/layers.1")
+    (tmp_path / "config.json").write_text('{"transcode": true, "batch_size": 8}')
+    with pytest.raises(CircuitError, match="is a transcoder"):
+        load_sae(folder)
 
-    files = [path.relative_to(SAES).as_posix() for path in SAES.rglob("*.*")]
-    monkeypatch.setattr(load, "snapshot_download", download)
-    monkeypatch.setattr(load, "list_repo_files", lambda *_, **__: files)
+
+def test_an_unknown_setting_that_is_off_changes_nothing(tmp_path):
+    folder = edited_copy(tmp_path, "sae_lens/topk", lambda x: x | {"whiten": False, "cap": None})
+    assert_computes_as(load_sae(folder), "sae_lens/topk")
+
+
+def test_a_site_does_not_choose_the_only_folder_of_another_layer(tmp_path):
+    edited_copy(tmp_path, "sparsify/layers.1")
+    assert load_sae(tmp_path).site == load_sae(tmp_path, ResidPost(1)).site == ResidPost(1)
+    with pytest.raises(CircuitError, match=r"no SAE of L2resid, but others, such as layers\.1"):
+        load_sae(tmp_path, ResidPost(2))
+
+
+@pytest.fixture
+def offline_cache(monkeypatch, tmp_path):
+    """The Hub's cache, where "owner/saes" is the folder of SAEs. It adds some of those."""
+    commit, cached = "c0ffee" + "0" * 34, tmp_path / "models--owner--saes"
+    files = (path.relative_to(SAES).as_posix() for path in SAES.glob("*/*/*.*"))
+    entries = {file: TreeCacheEntry(size=1, blob_id=commit) for file in files}
+    write_tree_cache(str(cached), commit, entries)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "v1").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    return lambda name: shutil.copytree(SAES / name, cached / "snapshots" / commit / name)
+
+
+def test_offline_a_cached_sae_is_found_and_no_other_is_needed(offline_cache):
+    offline_cache("sae_lens/gated")
+    offline_cache("sparsify/layers.1")
     assert_computes_as(load_sae("owner/saes/sae_lens/gated@v1"), "sae_lens/gated")
     assert_computes_as(load_sae("owner/saes/sparsify@v1", "L1resid"), "sparsify/layers.1")
-    assert len(list(tmp_path.rglob("*.safetensors"))) == 2
-    with pytest.raises(CircuitError, match=r"could not be fetched from the Hub \(404"):
-        load_sae("owner/other")
+    with pytest.raises(CircuitError, match="it has 2 SAEs"):
+        load_sae("owner/saes/sparsify@v1")
+    for name, site in [("owner/saes/sparsify@v1", "L2resid"), ("owner/other", None)]:
+        with pytest.raises(CircuitError, match="could not be fetched from the Hub"):
+            load_sae(name, site)

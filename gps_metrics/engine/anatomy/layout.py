@@ -13,9 +13,10 @@ from torch import Tensor
 
 from gps_metrics.data import sites
 from gps_metrics.data.directions import Direction
+from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.features import Feature
 from gps_metrics.data.sites import Site
-from gps_metrics.engine.anatomy.architecture import Block
+from gps_metrics.engine.anatomy.architecture import Block, is_norm
 from gps_metrics.engine.anatomy.coordinates import Coordinates, SaeFeatures, Subspace, orthonormal
 from gps_metrics.engine.anatomy.points import (
     AttentionArgument,
@@ -27,6 +28,7 @@ from gps_metrics.engine.anatomy.points import (
 from gps_metrics.engine.anatomy.probe import Probe
 from gps_metrics.engine.numerics.transfers import Rows, slice_or_index, to_device
 from gps_metrics.engine.request import FINAL_STATE, Pattern, Transform, Unsupported, Whole
+from gps_metrics.engine.saes.autoencoders import Sae
 
 Part = TypeVar("Part")
 _SOME_HEADS = "attention heads that feed one projection"
@@ -54,6 +56,8 @@ class Entry(NamedTuple):
     lens_hook: str
     # For a kind that is one of a point's equal parts: what they are called, and how many there are.
     parts: tuple[str, Callable[[Block, Probe], int]] | None = None
+    # For a module's own output: the kind that a norm makes of it. Without a norm the two are one.
+    normed: type[Site] | None = None
 
 
 def _required(part: Part | None, description: str) -> Part:
@@ -73,6 +77,13 @@ def _count_heads(block: Block, _: Probe) -> int:
 
 def _down_projection(block: Block) -> Any:
     return _required(block.down_projection, "dense MLP with one projection from its neurons")
+
+
+def _own_output(module: Any, end: Any) -> Point:
+    """`end` is the part whose output is added to the residual stream."""
+    if module is None or end is None or not (end is module or is_norm(end)):
+        raise Unsupported("that layer has no such module whose output is added to the stream")
+    return Output(module)
 
 
 def _head_input(argument: int, lens_hook: str) -> Entry:
@@ -127,6 +138,18 @@ ENTRIES: dict[type[Site], Entry] = {
             _required(block.mlp_end, "one MLP that adds to the residual stream")
         ),
         "hook_mlp_out",
+    ),
+    sites.RawAttnOut: Entry(
+        Stage.AFTER_HEADS,
+        lambda block, _: _own_output(block.attention, block.attention_end),
+        "attn.hook_out",
+        normed=sites.AttnOut,
+    ),
+    sites.RawMlpOut: Entry(
+        Stage.AFTER_HEADS,
+        lambda block, _: _own_output(block.mlp, block.mlp_end),
+        "mlp.hook_out",
+        normed=sites.MlpOut,
     ),
     sites.MlpHidden: _MLP_HIDDEN,
     sites.Neuron: _MLP_HIDDEN._replace(parts=_NEURONS),
@@ -233,6 +256,7 @@ class Layout:
         if isinstance(site, Direction):
             return self.tap(site.host)._replace(coordinates=Subspace(orthonormal(site.vectors)))
         if isinstance(site, Feature):
+            self._require_one_reading(site.sae)
             return self.tap(site.host)._replace(coordinates=SaeFeatures(site.sae, site.columns))
         entry = _entry_of(type(site))
         _require_among(site.layer, len(self.blocks), "it has layers")
@@ -244,6 +268,16 @@ class Layout:
         _require_among(site.part, n_parts, f"that layer has {noun}")
         return Tap(place, site.part, n_parts)
 
+    def _require_one_reading(self, sae: Sae) -> None:
+        """Its site must be one place, whether or not a norm that follows was meant to be in it."""
+        if (raw := sae.inputs.other_reading) and self.tap(sae.site) != self.tap(raw):
+            after = self.tap(sae.site).place.lens_hook
+            raise CircuitError(
+                f"{sae.source}: sparsify trains on a module's own output, and in this model"
+                f' {sae.site} comes after a norm of that. Load it with site="{raw}" for the'
+                f" module's output, or with site=\"{after}\" for the norm's."
+            )
+
     def _place(self, kind: type[Site], layer: int) -> Place:
         entry, block = _entry_of(kind), self.blocks[layer]
         lens_hook = f"blocks.{layer}.{entry.lens_hook}"
@@ -251,7 +285,10 @@ class Layout:
             if not self._probe.has_run(block.layer):
                 raise Unsupported("that layer does not run on text")
             point, description = entry.point(block, self._probe), f"layer {layer}'s {kind.__name__}"
-            self._places[lens_hook] = Place(layer, entry.stage, point, lens_hook, description)
+            place = Place(layer, entry.stage, point, lens_hook, description)
+            if entry.normed and (normed := self._place(entry.normed, layer)).point == point:
+                place = normed
+            self._places[lens_hook] = place
         return self._places[lens_hook]
 
 

@@ -22,11 +22,24 @@ Normalisation = Literal["none", "constant_norm_rescale", "layer_norm"]
 _LAYER_NORM_EPSILON = 1e-5
 
 
+@dataclass(frozen=True)
+class Inputs:
+    """How the activations that an SAE was trained on were made, as far as it says."""
+
+    # Each token's own mean was subtracted, as TransformerLens does to a model with layer norms.
+    centred: bool = False
+    # Whether the texts started with a BOS.
+    bos: bool | None = None
+    # A site that may be meant by its own, and that is another place in some models.
+    other_reading: Site | None = None
+
+
 class Sae(ABC):
     """What `load_sae` gives. `site` is what it encodes, and `source` where it is from."""
 
     site: Site
     source: str
+    inputs: Inputs
     # It tells two SAEs apart, and is the same in every process.
     digest: str
     # None for an object that does not say, until it has met a model.
@@ -58,6 +71,25 @@ class Sae(ABC):
     def require_fit(self, sample: Tensor, model: str) -> None:
         """Raise unless it can encode the `sample` of that model's activations."""
 
+    def require_bos(self, adds_bos: bool, has_bos_token: bool, model: str) -> None:
+        """Raise unless the model starts prompts as its texts started. For when no user chose."""
+        if self.inputs.bos in (None, adds_bos):
+            return
+        if adds_bos:
+            fact = f"without a BOS, and {model} adds one"
+            step = "Load the model with bos=False (--circuit-bos=no), or with bos=True to keep it"
+        elif has_bos_token:
+            fact = f"after a BOS, and {model} adds none"
+            step = "Load the model with bos=True (--circuit-bos=yes), or with bos=False for none"
+        else:
+            fact = f"after a BOS, and {model} has none, so its end of text usually stood in"
+            step = "Start your prompts with that, and load it with bos=False (--circuit-bos=no)"
+        raise CircuitError(f"{self.source}: it was trained {fact}. {step}.")
+
+    def _centred_as_trained(self, activations: Tensor) -> Tensor:
+        rows = activations.float()
+        return rows - rows.mean(dim=-1, keepdim=True) if self.inputs.centred else rows
+
     def __repr__(self) -> str:
         return f"<Sae {self.source}: {self.n_features or 'some'} features of {self.site}>"
 
@@ -73,7 +105,6 @@ class Encoding:
     """What is done to an activation before the encoder's matrix, in this order, and after it."""
 
     activation: Activation
-    centred: bool = False
     normalisation: Normalisation = "none"
     subtracts_decoder_bias: bool = True
 
@@ -81,11 +112,19 @@ class Encoding:
 class StoredSae(Sae):
     """One from a file. Its `weights` have `w_enc` [width, feature], `w_dec` and `b_dec`."""
 
-    def __init__(self, source: str, site: Site, weights: Weights, encoding: Encoding) -> None:
+    def __init__(
+        self,
+        source: str,
+        site: Site,
+        weights: Weights,
+        encoding: Encoding,
+        inputs: Inputs | None = None,
+    ) -> None:
         self.source, self.site, self._encoding = source, site, encoding
+        self.inputs = inputs or Inputs()
         self._by_device = {torch.device("cpu"): weights}
         self._width, self.n_features = weights["w_enc"].shape
-        self.digest = digest_of((weights[name] for name in sorted(weights)), encoding.centred)
+        self.digest = digest_of((weights[name] for name in sorted(weights)), self.inputs.centred)
 
     def encode(self, activations: Tensor) -> Tensor:
         weights, (inputs, _) = self._weights_for(activations), self._normalised(activations)
@@ -110,10 +149,9 @@ class StoredSae(Sae):
 
     def _normalised(self, activations: Tensor) -> tuple[Tensor, Tensor | float]:
         """As it was trained on them, and the factor that takes its output back to their scale."""
-        inputs, normalisation = activations.float(), self._encoding.normalisation
-        if self._encoding.centred or normalisation == "layer_norm":
-            inputs = inputs - inputs.mean(dim=-1, keepdim=True)
+        inputs, normalisation = self._centred_as_trained(activations), self._encoding.normalisation
         if normalisation == "layer_norm":
+            inputs = inputs - inputs.mean(dim=-1, keepdim=True)
             spread = inputs.std(dim=-1, keepdim=True)
             return inputs / (spread + _LAYER_NORM_EPSILON), spread
         if normalisation == "constant_norm_rescale":

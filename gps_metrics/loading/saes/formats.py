@@ -1,11 +1,12 @@
 """The files of SAELens, sparsify and Gemma Scope 2. What they do not determine is refused."""
 
+import re
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveInt
+from pydantic import BaseModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -14,62 +15,32 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.files import parse_json, read_text, validated
 from gps_metrics.engine.saes import activation_functions as functions
 from gps_metrics.engine.saes.autoencoders import Activation, Encoding
+from gps_metrics.loading.saes.configs import TRANSCODER, SaeLensConfig, SparsifyConfig, Training
 
+# sparsify's settings for a whole run, beside the folders of its SAEs.
+RUN_CONFIG = "config.json"
 _PASS_THE_OBJECT = "Load it with its own library, and pass that object to load_sae."
-_TRANSCODER = "it is a transcoder, which does not reconstruct the site that it reads. Use an SAE."
+# Settings that change no feature: of sizes, which the tensors show; of storage; and of training.
+_IDLE_SETTINGS = re.compile(
+    r"d_in|d_sae|num_latents|expansion_factor|dtype|device|reshape_activations"
+    r"|use_sparse_activations|normalize_decoder|multi_topk|decoder_init_norm|lp_norm|target_l0"
+    r"|\w+_(coefficient|warm_up_steps)|sae_lens_version"
+    r"|jumprelu_(init_threshold|bandwidth|sparsity_loss_mode|tanh_scale|ste_to_input)"
+)
+# What SAELens's list of releases corrects in the configs of a repository.
+_CORRECTIONS = {
+    "Mistral-7B-Residual-Stream-SAEs": {"normalize_activations": "constant_norm_rescale"}
+}
 
 
 class Contents(NamedTuple):
-    """`hook` is the name that its makers give its site, and `head` narrows that to one head."""
-
     weights: dict[str, Tensor]
     encoding: Encoding
-    hook: str
-    head: int | None = None
+    training: Training
 
 
-class _TrainedOn(BaseModel):
-    """SAELens has these under "metadata" from version 6 on, and before that beside the rest."""
-
-    hook_name: str | None = Field(None, validation_alias=AliasChoices("hook_name", "hook_point"))
-    hook_head_index: int | None = Field(
-        None, validation_alias=AliasChoices("hook_head_index", "hook_point_head_index")
-    )
-    model_name: str | None = None
-    model_from_pretrained_kwargs: dict[str, Any] | None = None
-
-
-class _ActivationOptions(BaseModel):
-    k: PositiveInt | None = None
-    signed: bool = False
-
-
-class _SaeLensConfig(_TrainedOn):
-    d_in: PositiveInt
-    metadata: _TrainedOn | None = None
-    hook_point: str | None = None
-    architecture: str = "standard"
-    apply_b_dec_to_input: bool = True
-    normalize_activations: str | bool | None = None
-    rescale_acts_by_decoder_norm: bool = False
-    k: PositiveInt | None = None
-    activation_fn: str = Field(
-        "relu", validation_alias=AliasChoices("activation_fn_str", "activation_fn")
-    )
-    activation_fn_kwargs: _ActivationOptions | None = None
-
-    @property
-    def n_active(self) -> int | None:
-        """For a top-k SAE."""
-        return self.k or (self.activation_fn_kwargs or _ActivationOptions()).k
-
-
-class _SparsifyConfig(BaseModel):
-    k: PositiveInt
-    activation: str = "topk"
-    signed: bool = False
+class _SparsifyRun(BaseModel):
     transcode: bool = False
-    skip_connection: bool = False
 
 
 class _GemmaScopeConfig(BaseModel):
@@ -79,43 +50,39 @@ class _GemmaScopeConfig(BaseModel):
 
 
 def _from_sae_lens(config_file: Path, weights_file: Path) -> Contents:
-    config = validated(config_file, _json_in(config_file), _SaeLensConfig)
-    trained_on = config.metadata or config
+    config = validated(config_file, _json_in(config_file), SaeLensConfig)
+    for repository, corrected in _CORRECTIONS.items():
+        if repository in str(config_file):
+            config = config.model_copy(update=corrected)
+    training = config.training(config_file)
     activation, of_activation = _sae_lens_activation(config, config_file)
+    if config.metadata:  # older files have all of their run's settings, and can gain no new ones
+        _require_known(config, config_file)
     normalisation: Any = config.normalize_activations or "none"
     if normalisation not in ("none", "constant_norm_rescale", "layer_norm"):
         raise CircuitError(
-            f"{config_file}: normalize_activations is {normalisation!r}, whose scale is not in the"
-            f" file. {_PASS_THE_OBJECT}"
+            f"{config_file}: normalize_activations is {normalisation!r}, which is not known here."
+            f" {_PASS_THE_OBJECT}"
         )
     tensors = _tensors_in(weights_file)
     if "scaling_factor" in tensors and (tensors["scaling_factor"] == 1).all():
         del tensors["scaling_factor"]
-    weights = _checked(weights_file, tensors, of_activation, config.n_active)
+    weights = _checked(weights_file, tensors, of_activation, config.options.k)
     if config.rescale_acts_by_decoder_norm:
         lengths = weights["w_dec"].norm(dim=1)
         weights["w_enc"], weights["b_enc"] = weights["w_enc"] * lengths, weights["b_enc"] * lengths
         weights["w_dec"] = weights["w_dec"] / lengths[:, None]
-
-    # TransformerLens centred GPT-2's stream by default, and the oldest files do not record that.
-    is_of_old_gpt2 = bool(config.hook_point) and (trained_on.model_name or "").startswith("gpt2")
-    loaded_with = trained_on.model_from_pretrained_kwargs or {}
-    hook = trained_on.hook_name or ""
-    is_in_stream = "hook_resid" in hook or hook.endswith("_out")
-    centred = is_in_stream and bool(loaded_with.get("center_writing_weights", is_of_old_gpt2))
-    encoding = Encoding(activation, centred, normalisation, config.apply_b_dec_to_input)
-    return Contents(weights, encoding, hook, trained_on.hook_head_index)
+    encoding = Encoding(activation, normalisation, config.apply_b_dec_to_input)
+    return Contents(weights, encoding, training)
 
 
-def _sae_lens_activation(config: _SaeLensConfig, file: Path) -> tuple[Activation, list[str]]:
+def _sae_lens_activation(config: SaeLensConfig, file: Path) -> tuple[Activation, list[str]]:
     """Its function, and the tensors that that takes."""
-    kind, options = config.architecture, config.activation_fn_kwargs or _ActivationOptions()
-    if "transcoder" in kind:
-        raise CircuitError(f"{file}: {_TRANSCODER}")
+    kind, options = config.architecture, config.options
     if config.activation_fn != "relu":  # as it was said before version 6
         kind = config.activation_fn
-    if kind == "topk" and config.n_active and not options.signed:
-        return partial(functions.top_k, config.n_active), ["b_enc"]
+    if kind == "topk" and options.k and not options.signed:
+        return partial(functions.top_k, options.k), ["b_enc"]
     others: dict[str, tuple[Activation, list[str]]] = {
         "standard": (functions.relu, ["b_enc"]),
         "jumprelu": (functions.jump_relu, ["b_enc", "threshold"]),
@@ -130,9 +97,13 @@ def _sae_lens_activation(config: _SaeLensConfig, file: Path) -> tuple[Activation
 
 
 def _from_sparsify(config_file: Path, weights_file: Path) -> Contents:
-    config = validated(config_file, _json_in(config_file), _SparsifyConfig)
-    if config.transcode or config.skip_connection:
-        raise CircuitError(f"{config_file}: {_TRANSCODER}")
+    config = validated(config_file, _json_in(config_file), SparsifyConfig)
+    run_file = config_file.parent.parent / RUN_CONFIG
+    # Until February 2025, only the run's config said that it trained transcoders.
+    if "transcode" not in config.model_fields_set and run_file.is_file():
+        config.transcode = validated(run_file, _json_in(run_file), _SparsifyRun).transcode
+    training = config.training(config_file, hook=config_file.parent.name)
+    _require_known(config, config_file)
     function = {"topk": functions.top_k, "groupmax": functions.group_max}.get(config.activation)
     if function is None or config.signed:
         raise CircuitError(
@@ -143,18 +114,18 @@ def _from_sparsify(config_file: Path, weights_file: Path) -> Contents:
         tensors["w_enc"] = tensors.pop("encoder.weight").t()
         tensors["b_enc"] = tensors.pop("encoder.bias")
     weights = _checked(weights_file, tensors, ["b_enc"], config.k)
-    return Contents(weights, Encoding(partial(function, config.k)), weights_file.parent.name)
+    return Contents(weights, Encoding(partial(function, config.k)), training)
 
 
 def _from_gemma_scope(config_file: Path, weights_file: Path) -> Contents:
     config = validated(config_file, _json_in(config_file), _GemmaScopeConfig)
     if config.hf_hook_point_out not in (None, config.hf_hook_point_in):
-        raise CircuitError(f"{config_file}: {_TRANSCODER}")
+        raise CircuitError(f"{config_file}: {TRANSCODER}")
     if config.architecture != "jump_relu":
         raise CircuitError(f'{config_file}: it is no "jump_relu" SAE. {_PASS_THE_OBJECT}')
     weights = _checked(weights_file, _tensors_in(weights_file), ["b_enc", "threshold"])
     encoding = Encoding(functions.jump_relu, subtracts_decoder_bias=False)
-    return Contents(weights, encoding, config.hf_hook_point_in)
+    return Contents(weights, encoding, Training(config.hf_hook_point_in, bos=True))
 
 
 # By the name of its weights' file: that of its config, and what reads the two.
@@ -163,6 +134,16 @@ FORMATS: dict[str, tuple[str, Callable[[Path, Path], Contents]]] = {
     "sae.safetensors": ("cfg.json", _from_sparsify),
     "params.safetensors": ("config.json", _from_gemma_scope),
 }
+
+
+def _require_known(config: BaseModel, file: Path) -> None:
+    """A setting of a newer version or a fork may change the features, unless it is switched off."""
+    for name, value in (config.model_extra or {}).items():
+        if value and value != "none" and not _IDLE_SETTINGS.fullmatch(name):
+            raise CircuitError(
+                f"{file}: its setting {name} is not known here, and may change its features."
+                f" {_PASS_THE_OBJECT}"
+            )
 
 
 def _json_in(file: Path) -> Any:

@@ -1,7 +1,7 @@
 """Has SAELens and sparsify write the small SAEs in this folder, and say what they compute.
 
-Run it where `pip install sae-lens eai-sparsify` has been run. The committed files are from sae-lens
-6.61.5 and eai-sparsify 1.3.3. Their weights are random.
+Both are in the `dev` extra. The committed files are from sae-lens 6.61.5 and eai-sparsify 1.3.3,
+and so go on testing those versions' formats. Their weights are random.
 """
 
 import os
