@@ -5,7 +5,9 @@ from scipy import stats
 from support import interval_coverage as designs
 from support.interval_coverage import coverage, measured
 
-from gps_metrics import CircuitError, Count
+from gps_metrics import CircuitError, Count, Measurement, Pair
+from gps_metrics.data.results.item_mean import Scores
+from gps_metrics.data.results.sample import Sample
 
 # A coverage of 95% is then found within 0.7 points, 19 times in 20.
 REPEATS = 4000
@@ -73,6 +75,57 @@ def test_two_counts_that_agree_on_few_items_may_still_differ():
     right = Count(dict.fromkeys("abcde", True)).share
     low, high = (right - right).interval
     assert low < -0.3 < 0.3 < high
+
+
+@pytest.mark.parametrize("n_items", [5, 30])
+@pytest.mark.parametrize("design", designs.OF_PROPORTIONS)
+def test_those_of_proportions_cover_90_percent_or_more(design, n_items):
+    assert coverage(design, n_items, 300) >= 0.89
+
+
+def share_of_eight(hits):
+    return Count({str(item): item < hits for item in range(8)}).share
+
+
+def test_a_ratio_of_counts_is_uncertain_where_all_items_agree():
+    none, most, every = map(share_of_eight, [0, 7, 8])
+    assert none.share_of(most).interval == pytest.approx((0, none.interval[1] / most.value))
+    low, high = every.share_of(every).interval
+    assert 0 < low < 0.7 < 1.3 < high
+    assert (1 - none.share_of(most)).interval == pytest.approx((1 - 0.3708, 1), abs=1e-4)
+    low, high = (none.share_of(most) - none.share_of(every)).interval
+    assert low < -0.2 < 0.2 < high
+    assert share_of_eight(1).share_of(most).interval[0] == 0  # and not below
+
+
+@pytest.mark.parametrize("hits", [0, 3, 8])
+def test_a_metric_of_zeros_and_ones_has_a_counts_interval(hits):
+    accuracy = measured([item < hits for item in range(8)], "number")
+    assert accuracy.interval == share_of_eight(hits).interval
+
+
+def test_a_shift_of_nothing_is_uncertain_only_if_it_is_an_accuracys():
+    def no_shift(score):
+        raw = dict.fromkeys("abcde", Scores(score, score, score))
+        return Measurement(dict.fromkeys("abcde", 0.0), "number", scores=raw)
+
+    low, high = no_shift(1.0).interval
+    assert low < -0.3 < 0.3 < high
+    continuous = measured([0.3, 0.4], "number")
+    for exact in (no_shift(0.7), continuous - continuous, measured([0, 0])):
+        assert exact.interval == (0, 0)
+
+
+def test_a_pair_and_its_reverse_are_one_group_where_both_prompts_are_read():
+    pairs = [Pair(f"{word}s", word, " are", " is") for word in ("key", "dog", "cat")]
+    pairs += [Pair(pair.corrupted, pair.clean, pair.foil, pair.answer) for pair in pairs]
+    by_name = {str(index): pair for index, pair in enumerate(pairs)}
+
+    def groups(*sides):
+        return Sample.of(by_name, sides, answers=True).groups(list(by_name))
+
+    assert groups("clean", "corrupted") == [0, 1, 2, 0, 1, 2]
+    assert groups("clean") == [0, 1, 2, 3, 4, 5]
 
 
 def test_a_number_moves_and_scales_a_shares_interval_and_does_no_more():

@@ -119,9 +119,9 @@ def test_an_estimate_stays_one_through_arithmetic():
     assert type(exact.largest) is float
 
 
-def test_a_nan_does_not_hide_the_top_of_a_sweep_or_count_as_no():
+def test_a_nan_is_neither_ranked_nor_counted():
     swept = Sweep({Head(0, n): measured(x) for n, x in enumerate([0.1, math.nan, 0.5])})
-    with pytest.warns(CircuitWarning, match="L0H1 is NaN"):
-        assert list(swept.top(1)) == [Head(0, 2)]
+    with pytest.raises(CircuitError, match="L0H1 is NaN"):
+        swept.top(1)
     with pytest.raises(CircuitError, match='"b" is NaN'):
         measured(1, math.nan).count(lambda x: x > 0)

@@ -47,12 +47,13 @@ def t_interval(
 def counted_interval(
     values: Sequence[float], limits: Interval, groups: Sequence[int]
 ) -> Interval | None:
-    """For the mean of a count's yes and no, or of a sum of counts, which lies within `limits`."""
+    """For a mean of yes and no, or a sum or ratio of such, whose `values` lie within `limits`."""
     least, most = limits
     if max(groups) == 0:
         return None
-    if least < most and set(values) <= {least, most}:
-        low, high = _wilson(values.count(most), groups)
+    n_least, n_most = (sum(math.isclose(x, end, abs_tol=1e-12) for x in values) for end in limits)
+    if least < most and n_least + n_most == len(values):
+        low, high = _wilson(n_most, groups)
         return least + low * (most - least), least + high * (most - least)
     # One more item at each limit (Bonett and Price 2012), so that agreement is not certainty.
     padded = [*values, least, most]

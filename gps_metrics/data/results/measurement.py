@@ -17,10 +17,17 @@ from gps_metrics.data.results.intervals import (
     counted_interval,
     t_interval,
 )
-from gps_metrics.data.results.item_mean import BY_HAND, ItemMean
+from gps_metrics.data.results.item_mean import BY_HAND, UNBOUNDED, ItemMean
 from gps_metrics.data.results.marked_number import with_marks
 from gps_metrics.data.results.sample import Sample
-from gps_metrics.data.results.sums import contrasted, have_one_gap, joined_sample, paired, summed
+from gps_metrics.data.results.sums import (
+    contrasted,
+    have_one_gap,
+    joined_sample,
+    paired,
+    summed,
+    summed_limits,
+)
 from gps_metrics.data.results.views import frame_of_items, notebook_views
 
 SMALLEST_GAP = 0.1
@@ -39,14 +46,16 @@ class Measurement(ItemMean):
     def interval(self) -> Interval | None:
         """The 95% interval of the value; None under two independent items.
 
-        It is Student's, or Wilson's for a count's share. Repeats of a pair count as one item.
+        It is Student's, or Wilson's for a proportion. Repeats of a pair count as one item.
         """
         if len(self.by_item) < 2:
             return None
         groups = self._sample.groups(list(self.by_item))
-        if self._limits:
-            return counted_interval(list(self.by_item.values()), self._limits, groups)
-        return t_interval(self.value, list(self._deviations.values()), groups, self._weights)
+        if not self._counted_limits:
+            return t_interval(self.value, list(self._deviations.values()), groups, self._weights)
+        ends = counted_interval(list(self._contributions.values()), self._counted_limits, groups)
+        least, most = self._range
+        return ends and (max(ends[0], least), min(ends[1], most))
 
     @property
     def largest(self) -> float:
@@ -98,6 +107,9 @@ class Measurement(ItemMean):
         if doubt := divisor._doubt_as_a_divisor:
             warnings.warn(doubt, CircuitWarning, stacklevel=2)
         total = whole.value
+        ratio = part.value / total
+        to_first_order = [(1 / total, part), (-ratio / total, whole)]
+        are_never_negative = part._range[0] >= 0 and whole._range[0] >= 0
         share = replace(
             part,
             by_item={item: value / total for item, value in part.by_item.items()},
@@ -106,12 +118,14 @@ class Measurement(ItemMean):
             _divisor="total",
             _sample=sample,
             _from_gaps=None,
-            _limits=None,
+            _range=(0.0, math.inf) if are_never_negative else UNBOUNDED,
+            _limits=summed_limits(to_first_order, ratio),
+            _is_derived=True,
             estimated=part.estimated or whole.estimated,
         )
         if have_one_gap([part, whole]):  # which cancels
             return share
-        return share._deviating_as([(1 / total, part), (-share.value / total, whole)])
+        return share._deviating_as(to_first_order)
 
     def plot(self, *factors: str) -> Any:
         """A dot for each item, with the mean and its interval; for a design, its interaction plot.
@@ -228,6 +242,7 @@ class Count(EqualToItsValue):
             "share",
             f"{self.value} of {len(self.by_item)} items",
             _sample=self._sample,
+            _range=(0.0, 1.0),
             _limits=(0.0, 1.0),
             estimated=self.estimated,
         )

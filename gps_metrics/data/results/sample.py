@@ -1,11 +1,11 @@
 """What a result knows of its items besides their values: which are alike, and their columns."""
 
-import warnings
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from gps_metrics.data.errors import CircuitError, CircuitWarning
+from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.designs import agreed
 from gps_metrics.data.inputs.pairs import Cell, Pair, Side
 from gps_metrics.data.inputs.tables.table import label_of
@@ -13,6 +13,7 @@ from gps_metrics.data.results.matching import Contents, contents_of, digest, mov
 
 # For each item, a label that it shares with those that it belongs with.
 Labels = Mapping[str, str]
+_ITEM_COLUMN = re.compile(r"item[\W_]*(id|no|nr|num|number|idx|index)?", re.IGNORECASE)
 
 
 class CountedTexts(NamedTuple):
@@ -28,7 +29,7 @@ class Sample:
     """Each mapping goes by item, and is empty for a result that was made by hand."""
 
     contents: Contents = field(default_factory=dict)
-    # Items with the same label gave the model the same input: they are one pair, repeated.
+    # Items with the same label gave the model the same input: one pair, repeated or reversed.
     inputs: Labels = field(default_factory=dict)
     # The pairs' `extra` fields, and the other columns of their file.
     columns: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -48,7 +49,8 @@ class Sample:
     @classmethod
     def of(cls, pairs: Mapping[str, Pair], sides: Sequence[Side], answers: bool) -> "Sample":
         """Of an experiment that reads those `sides` of the pairs, and perhaps their `answers`."""
-        inputs = {item: _input_of(pair, sides, answers) for item, pair in pairs.items()}
+        read = {item: prompts_read(pair, sides, answers) for item, pair in pairs.items()}
+        inputs = {item: " ".join(sorted(its)) for item, its in read.items()}
         columns = {item: {**pair._row, **pair.extra} for item, pair in pairs.items()}
         prompts = {item: digest(pair.clean) for item, pair in pairs.items()}
         cells = {item: pair._cell for item, pair in pairs.items() if pair._cell}
@@ -60,7 +62,7 @@ class Sample:
         return {name: cell for name, cell in columns.items() if name not in self.differing}
 
     def of_rows(self, rows: Mapping[str, str], constant: Collection[str]) -> "Sample":
-        """Of some rows of a design, given as `{new name: row}`, without the `constant` factors."""
+        """Of some rows, given as `{new name: row}`, without a design's `constant` factors."""
 
         def renamed(by_row: Mapping[str, Any]) -> dict[str, Any]:
             return {name: by_row[row] for name, row in rows.items() if row in by_row}
@@ -97,8 +99,6 @@ class Sample:
                 f" {others}), so it is not clear which belong together. Give the pairs ids, or take"
                 " both in the same order."
             )
-        differing = self._differing_from(other)
-        self._warn_of_other_order(other, differing)
         inputs = self.inputs or other.inputs
         if other.inputs and other.inputs != inputs:
             inputs = {item: digest(own, other.inputs.get(item)) for item, own in inputs.items()}
@@ -111,7 +111,7 @@ class Sample:
             self.prompts or other.prompts,
             self.chosen_on | other.chosen_on,
             self.cells or other.cells,
-            self.differing | other.differing | differing,
+            self.differing | other.differing | self._differing_from(other),
             (*self.texts, *(each for each in other.texts if each not in self.texts)),
         )
 
@@ -121,20 +121,31 @@ class Sample:
         both = [(own, other.columns[i]) for i, own in self.columns.items() if i in other.columns]
         return set[str]().union(*(own.keys() - agreed(own, its).keys() for own, its in both))
 
-    def _warn_of_other_order(self, other: "Sample", differing: Iterable[str]) -> None:
-        """Rows that have the same items in two orders were surely meant to be paired by item."""
-        for column in (name for name in differing if "item" in str(name).lower()):
-            own, its = (
-                sorted(label_of(row.get(column)) for row in each.columns.values())
-                for each in (self, other)
+    def rows_of_same_items(self, other: "Sample") -> dict[str, str]:
+        """For each row, the other's row of its item, if a column has the same items in two orders.
+
+        Otherwise it is empty, and rows meet by their names.
+        """
+        if self.cells or other.columns is self.columns:
+            return {}
+        names = map(str, next(iter(self.columns.values()), ()))
+        column = next(filter(_ITEM_COLUMN.fullmatch, names), "")
+        own, its = (
+            {row: label_of(cells.get(column)) for row, cells in each.columns.items()}
+            for each in (self, other)
+        )
+        if own == its or sorted(own.values()) != sorted(its.values()):
+            return {}
+        row_of_item = {item: row for row, item in its.items()}
+        have_ids = len(self.contents) < len(own)
+        if have_ids or len(row_of_item) < len(its):
+            obstacle = "their ids pair other rows" if have_ids else "an item has several rows"
+            raise CircuitError(
+                f'The two measurements have the values of "{column}" in different orders, and'
+                f" {obstacle}, so it is not clear which belong together. Load the rows with"
+                f' item="{column}" and factors=, and use .contrast.'
             )
-            if own == its and not self.cells:
-                message = (
-                    f'The two measurements have the values of "{column}" in different orders, so'
-                    " different items are paired, and the interval is wrong. Load the rows with"
-                    f' item="{column}" and factors=, and use .contrast.'
-                )
-                warnings.warn(message, CircuitWarning, stacklevel=2)
+        return {row: row_of_item[item] for row, item in own.items()}
 
     def grouped(self, items: Iterable[str], by: str | Mapping[Any, Any]) -> "Sample":
         """With the items grouped by a column, or by `{item: group}`, in place of other groups."""
@@ -184,8 +195,15 @@ def no_column(subject: str, name: Any, columns: Mapping[str, Any]) -> str:
     )
 
 
-def _input_of(pair: Pair, sides: Sequence[Side], answers: bool) -> str:
-    read = sorted(set(sides))
-    places = [(name, pair.place(name, side)) for name in sorted(pair.positions) for side in read]
-    scored = [pair.answer, pair.foil] if answers else []
-    return digest([getattr(pair, side) for side in read], *scored, places)
+def prompts_read(pair: Pair, sides: Sequence[Side], answers: bool) -> list[str]:
+    """For each of those prompts, a digest of it, its positions and perhaps its `answers`.
+
+    Those of a pair's reverse are the same, in the other order.
+    """
+
+    def of_side(side: Side) -> str:
+        places = [(name, pair.place(name, side)) for name in sorted(pair.positions)]
+        scored = [pair.answer, pair.foil] if side == "clean" else [pair.foil, pair.answer]
+        return digest(getattr(pair, side), places, scored if answers else None)
+
+    return [of_side(side) for side in sorted(set(sides))]

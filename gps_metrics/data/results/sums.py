@@ -35,7 +35,9 @@ def summed(terms: Terms[Measured], method: str, constant: float = 0.0) -> Measur
         _weights=first._weights if _have_one_divisor(measurements) else None,
         _sample=joined_sample(measurements),
         _from_gaps=None,
-        _limits=_summed_limits(terms, constant),
+        _range=_summed_ends([(factor, each._range) for factor, each in terms], constant),
+        _limits=summed_limits(terms, constant),
+        _is_derived=True,
         _negligible=0.0 if constant else max(abs(f) * each._negligible for f, each in terms),
         estimated=any(each.estimated for each in measurements),
     )
@@ -75,7 +77,7 @@ def _gap_by_item(share: ItemMean, items: Collection[str]) -> dict[str, float]:
 
 
 def of_rows(measured: Measured, rows: Mapping[str, str], constant: Collection[str]) -> Measured:
-    """Some rows of a design, given as `{new name: row}`, without the `constant` factors."""
+    """Some of its rows, given as `{new name: row}`, without a design's `constant` factors."""
     gaps, from_gaps = measured._weight_by_item, measured._from_gaps
     return replace(
         measured,
@@ -84,11 +86,13 @@ def of_rows(measured: Measured, rows: Mapping[str, str], constant: Collection[st
         _weights=tuple(gaps[row] for row in rows.values()) if measured._weights else None,
         _sample=measured._sample.of_rows(rows, constant),
         _from_gaps=from_gaps and {name: from_gaps[row] for name, row in rows.items()},
+        _limits=measured._counted_limits,
+        _is_derived=True,
     )
 
 
 def paired(measurements: Sequence[Measured]) -> Sequence[Measured]:
-    """With the same names for their items. Those of a design's conditions meet by item."""
+    """With the same names for their items. Rows that name their items meet by those."""
     all_cells = [each._sample.cells for each in measurements]
     if any(cells != all_cells[0] for cells in all_cells) and all(
         map(_is_of_a_design, measurements)
@@ -104,7 +108,10 @@ def paired(measurements: Sequence[Measured]) -> Sequence[Measured]:
             f'The two measurements cover different items: only one has "{odd}". Take both on the'
             " same pairs."
         )
-    return measurements
+    first, *others = measurements
+    orders = [first._sample.rows_of_same_items(each._sample) for each in others]
+    reordered = zip(others, orders, strict=True)
+    return [first, *(of_rows(each, rows, ()) if rows else each for each, rows in reordered)]
 
 
 def joined_sample(measurements: Sequence[ItemMean]) -> Sample:
@@ -135,8 +142,13 @@ def _is_of_a_design(measured: ItemMean) -> bool:
     return measured._sample.cells.keys() == measured.by_item.keys()
 
 
-def _summed_limits(terms: Terms[ItemMean], constant: float) -> Interval | None:
-    ends = [sorted(factor * end for end in each._limits or ()) for factor, each in terms]
-    if not all(ends):
-        return None
+def summed_limits(terms: Terms[ItemMean], constant: float) -> Interval | None:
+    """The `_limits` of the constant plus the terms, if all of those are made of counts."""
+    counted = [(factor, each._counted_limits) for factor, each in terms if each._counted_limits]
+    return _summed_ends(counted, constant) if len(counted) == len(terms) else None
+
+
+def _summed_ends(terms: Sequence[tuple[float, Interval]], constant: float) -> Interval:
+    # A factor of 0 is left out, since an end may be infinite.
+    ends = [sorted(factor * end for end in both) for factor, both in terms if factor]
     return sum(low for low, _ in ends) + constant, sum(high for _, high in ends) + constant

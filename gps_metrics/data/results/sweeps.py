@@ -1,13 +1,12 @@
 """What a sweep gives: a measurement for each site."""
 
 import math
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gps_metrics.data.errors import CircuitError, CircuitWarning
+from gps_metrics.data.errors import CircuitError, raise_all
 from gps_metrics.data.results.by_site import BySite, name_of
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.views import data_frame, notebook_views
@@ -34,12 +33,9 @@ class Sweep(BySite[Measurement]):
         if count is not None and count < 1:
             raise CircuitError(f"top({count}) would leave nothing. Ask for 1 or more.")
         sizes = {key: abs(measured.value) for key, measured in self.items()}
-        undefined = [key for key, size in sizes.items() if math.isnan(size)]
-        if undefined:
-            problem = f"{name_of(undefined[0])} is NaN, and so ranks last. Mend its value."
-            warnings.warn(problem, CircuitWarning, stacklevel=2)
-        defined = (key for key, size in sizes.items() if not math.isnan(size))
-        ranked = [*sorted(defined, key=lambda key: -sizes[key]), *undefined]
+        undefined = [name_of(key) for key, size in sizes.items() if math.isnan(size)]
+        raise_all([f"{name} is NaN, so it has no rank. Mend its value." for name in undefined])
+        ranked = sorted(sizes, key=lambda key: -sizes[key])
         largest = Sweep((key, self[key]) for key in ranked[:count])
         largest._labels = self._labels
         return largest
