@@ -61,6 +61,8 @@ class Direction(InSite):
     @property
     def probe_accuracy(self) -> Measurement:
         """On the `holdout=` of `find_direction`: the share of pairs that it classifies right."""
+        if self._search:
+            self._search.require_classes(self)
         return self._on_holdout("probe_accuracy")
 
     def angle_to(self, other: "Direction") -> float:

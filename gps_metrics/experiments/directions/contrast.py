@@ -1,13 +1,14 @@
 """The two classes of prompts that a direction is to tell apart, and their activations."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from gps_metrics.data.errors import Inconclusive
-from gps_metrics.data.inputs.pairs import Answers, Pair, Side, each_of
+from gps_metrics.data.inputs.pairs import Answers, Pair, Side, by_item, each_of
+from gps_metrics.data.results.sample import prompts_read
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import to_host
@@ -21,6 +22,20 @@ from gps_metrics.experiments.harness.values.kinds import OTHER, OtherPrompt
 SIDES: tuple[Side, Side] = ("clean", "corrupted")
 # Activations that differ by less than this share of their size differ only by rounding.
 _ROUNDING = 1e-5
+
+
+def without_reverses(pairs: Iterable[Pair], *, answers: bool) -> list[Pair]:
+    """The pairs, less each that is an earlier one with its prompts, and any `answers`, swapped.
+
+    To what uses both prompts alike, the two are one item.
+    """
+    kept, seen = [], set()
+    for pair in by_item(pairs).values():
+        clean, corrupted = prompts_read(pair, SIDES, answers)
+        if clean == corrupted or (corrupted, clean) not in seen:
+            kept.append(pair)
+            seen.add((clean, corrupted))
+    return kept
 
 
 @dataclass(frozen=True)

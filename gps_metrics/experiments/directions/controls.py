@@ -1,6 +1,7 @@
 """What a direction is compared with: a task that means nothing, and directions drawn at random."""
 
 import math
+import operator
 import random
 from collections.abc import Sequence
 
@@ -30,7 +31,8 @@ def random_directions(like: Direction, *, draws: int = DRAWS, seed: int = SEED) 
             " and 1 draw or more."
         )
     # Not the seed itself, from which a search starts.
-    generator = torch.Generator().manual_seed(random.Random(f"control {seed}").getrandbits(63))
+    own_seed = random.Random(f"control {operator.index(seed)}").getrandbits(63)
+    generator = torch.Generator().manual_seed(own_seed)
     shape = orthonormal(like.vectors).shape
     lengths = torch.tensor([math.hypot(*vector) for vector in like.vectors[: shape[0]]])
 

@@ -8,7 +8,7 @@ from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.measurement import Count, Measurement
 from gps_metrics.data.sites import Position
 from gps_metrics.engine.model import Model
-from gps_metrics.experiments.directions.contrast import SIDES, Classes, Contrast
+from gps_metrics.experiments.directions.contrast import SIDES, Classes, Contrast, without_reverses
 from gps_metrics.experiments.harness.arguments import located
 from gps_metrics.experiments.harness.loop import sample_of
 
@@ -19,7 +19,7 @@ def probe_accuracy(
     """The share of the pairs, from 0 to 1, in which a direction classifies both prompts right.
 
     A prompt's class is the side of dev's threshold on which its component along the first vector
-    lies. Guessing gets 25% at best.
+    lies. Guessing gets 25% at best. A pair that is given both ways counts once, as it first stands.
 
     Args:
         model: what `load_model` gives.
@@ -33,7 +33,9 @@ def probe_accuracy(
             f"{direction!r:.60} is not from find_direction, and so has no threshold between its"
             " classes. Find it there, or read its components with activations."
         )
-    (site,), items = located(model, direction, at), model.encode(pairs)
+    search.require_classes(direction)
+    (site,) = located(model, direction, at)
+    items = model.encode(without_reverses(pairs, answers=False))
     classes = Classes(search.upper_answer, search.counterbalanced)
     upper, lower = Contrast(model, items, site).by_class(classes)
     are_right = (upper[:, 0] > search.threshold) & (lower[:, 0] < search.threshold)

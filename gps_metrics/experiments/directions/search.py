@@ -1,9 +1,10 @@
 """Finding the direction in a site that tells a pair's prompts apart."""
 
+import operator
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import get_args
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from gps_metrics.data.direction_files import Control, DirectionMethod, DirectionSearch
 from gps_metrics.data.directions import Direction
 from gps_metrics.data.errors import CircuitError, CircuitWarning, Inconclusive
-from gps_metrics.data.inputs.pairs import Pair, by_item
+from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.results.matching import digest
 from gps_metrics.data.results.measurement import Measurement
@@ -21,15 +22,21 @@ from gps_metrics.data.sites import InSite, Position, Site, as_sites
 from gps_metrics.engine.anatomy.coordinates import orthonormal
 from gps_metrics.engine.model import Model
 from gps_metrics.experiments.directions import controls, linear
-from gps_metrics.experiments.directions.contrast import SIDES, Classes, Contrast
+from gps_metrics.experiments.directions.contrast import SIDES, Classes, Contrast, without_reverses
 from gps_metrics.experiments.directions.das import AlignmentSearch
 from gps_metrics.experiments.directions.probing import probe_accuracy
 from gps_metrics.experiments.harness.arguments import is_a_count, located, position_of
-from gps_metrics.experiments.metrics.interchange import interchanged, warn_of_free_interchanges
+from gps_metrics.experiments.metrics.interchange import (
+    interchanged,
+    warn_of_free_interchanges,
+    without_the_patch,
+)
 from gps_metrics.experiments.patching import patch
 
 # A mean difference counts as noise unless its square is this many times what noise alone gives.
 _LEAST_SIGNAL = 2
+# Pairs seem to come in both orders if turning some round puts the classes this much further apart.
+_GAIN_BY_TURNING = 2
 
 
 @torch.inference_mode(False)  # so that what it reads can be used with gradients
@@ -52,13 +59,15 @@ def find_direction(
 
     Args:
         model: what `load_model` gives.
-        pairs: dev. For "das", each corrupted prompt should call for the foil.
+        pairs: dev. For "das", each corrupted prompt should call for the foil. Here and in
+            `holdout`, a pair that is given both ways counts once.
         site: where to look, such as `ResidPost(3)`.
         at: the position to look at. The direction has none, unless `site` has its own.
         rank: how many dimensions it has.
         method: "das" trains it so that patching it swaps the answers. "mean" is the difference of
             the two classes' means, and "probe" is from a logistic regression. The classes are the
             clean and the corrupted prompts or, if all pairs have the same two answers, those.
+            For "das", any pair may come in either order.
         holdout: other pairs, on which its `.interchange_accuracy` and `.probe_accuracy` are taken.
         control: run the same search and measure on random "weights", or on a "task" with arbitrary
             answers. It needs `holdout`.
@@ -71,12 +80,12 @@ def find_direction(
     """
     _require_arguments(method, control, holdout, rank, steps)
     asked, placed = _one_site(site), located(model, site, at)[0]
-    dev = list(by_item(pairs).values())
-    tests = [] if holdout is None else list(by_item(holdout).values())
+    seed, is_das = operator.index(seed), method == "das"
+    dev = without_reverses(pairs, answers=is_das)
+    tests = [] if holdout is None else without_reverses(holdout, answers=True)
     if control == "weights":
         model = model.with_random_weights(seed)
     elif control == "task":
-        is_das = method == "das"
         relabel = controls.with_arbitrary_answers if is_das else controls.with_arbitrary_classes
         relabelled = relabel(model, dev + tests, seed)
         dev, tests = relabelled[: len(dev)], relabelled[len(dev) :]
@@ -84,15 +93,13 @@ def find_direction(
     # A control is meant to be a task that the model cannot do, which is what warnings would say.
     quietly = warnings.catch_warnings(action="ignore", category=CircuitWarning)
     with quietly if control else nullcontext():
-        classes = Classes.of(dev)
-        vectors, threshold = _vectors(model, dev, placed, classes, method, rank, steps, seed)
-        search = DirectionSearch(
-            method=method, control=control, threshold=threshold, **asdict(classes)
-        )
+        vectors, search = _search(model, dev, placed, method, bool(control), rank, steps, seed)
         prompts = frozenset(digest(getattr(pair, side)) for pair in dev for side in SIDES)
         name = f"{method} (control {control})" if control else method
         found = Direction(asked, _rounded(vectors), name)._noting(search=search, chosen_on=prompts)
-        return found._noting(measured=_measured(model, tests, found, position_of(placed)))
+        measured = _measured(model, tests, found, search, position_of(placed))
+    # Only now is it marked as a control, which no experiment takes.
+    return found._noting(search=search.model_copy(update={"control": control}), measured=measured)
 
 
 def _require_arguments(
@@ -122,28 +129,35 @@ def _one_site(given: Site | str) -> Site:
     return site
 
 
-def _vectors(
+def _search(
     model: Model,
     dev: Sequence[Pair],
     site: Site,
-    classes: Classes,
     method: DirectionMethod,
+    is_a_control: bool,
     rank: int,
     steps: int,
     seed: int,
-) -> tuple[Tensor, float]:
-    """[rank, feature], and the component along the first that parts the classes."""
+) -> tuple[Tensor, DirectionSearch]:
+    """The vectors, as [rank, feature], and how the first parts the classes."""
     if rank > (width := model.sample_of(site).shape[1]):
         raise CircuitError(f"rank={rank}, and {site.name} has {width} dimensions. Ask for fewer.")
     contrast = Contrast(model, model.encode(dev), site)
     contrast.require_difference()
+    classes = Classes.of(dev)
     upper, lower = contrast.by_class(classes)
-    apart, threshold = (upper - lower).mean(dim=0), None
+    differences, threshold = upper - lower, None
+    goes_by_order = classes.upper_answer is None
     if method == "das":
         spanning = AlignmentSearch(model, contrast, site).basis(rank, steps, seed)
-        rows = torch.cat([(apart @ spanning.T @ spanning)[None], spanning])  # the same subspace
+        differences = differences @ spanning.T @ spanning
+        if goes_by_order:  # of which DAS takes no notice, so that its result must not either
+            is_mixed = _come_in_both_orders(differences) and not is_a_control
+            classes, differences = replace(classes, counterbalanced=is_mixed), _turned(differences)
+        rows = torch.cat([differences.mean(dim=0, keepdim=True), spanning])  # the same subspace
     else:
-        _warn_if_cancelling(upper - lower, site)
+        if not is_a_control:
+            _check_cancelling(differences, site, goes_by_order)
         if method == "mean":
             rows = linear.by_means(upper, lower, rank)
         else:
@@ -156,18 +170,41 @@ def _vectors(
             " Lower it, or give more pairs that differ in the same way."
         )
     midway = float((upper + lower).mean(dim=0) @ basis[0]) / 2
-    basis[0] *= abs(float(apart @ basis[0])) or 1
-    return basis, midway if threshold is None else threshold
+    basis[0] *= abs(float(differences.mean(dim=0) @ basis[0])) or 1
+    threshold = midway if threshold is None else threshold
+    return basis, DirectionSearch(method=method, threshold=threshold, **asdict(classes))
 
 
-def _warn_if_cancelling(differences: Tensor, site: Site) -> None:
-    """`differences` has a row for each pair."""
+def _turned(differences: Tensor) -> Tensor:
+    """Each pair's row, negated if it points against most others along their main axis.
+
+    In a tie, the first pair keeps its order.
+    """
+    main_axis = torch.linalg.svd(differences, full_matrices=False).Vh[0]
+    signs = torch.where(differences @ main_axis < 0, -1.0, 1.0)
+    of_most = signs.sum().sign() or signs[0]
+    return differences * (signs * of_most)[:, None]
+
+
+def _come_in_both_orders(differences: Tensor) -> bool:
+    as_given, turned = (rows.mean(dim=0).norm() for rows in (differences, _turned(differences)))
+    return bool(turned > _GAIN_BY_TURNING * as_given)
+
+
+def _check_cancelling(differences: Tensor, site: Site, goes_by_order: bool) -> None:
+    """A mean of `differences` that is like noise comes of the pairs' order, or of the model."""
     of_noise = differences.square().sum() / len(differences) ** 2
-    is_noise = differences.mean(dim=0).square().sum() < _LEAST_SIGNAL * of_noise
-    if is_noise and len(differences) > 2 * _LEAST_SIGNAL:
+    if differences.mean(dim=0).square().sum() >= _LEAST_SIGNAL * of_noise:
+        return
+    if goes_by_order and _come_in_both_orders(differences):
+        raise Inconclusive(
+            f"At {site}, the pairs' differences cancel out, as if some pairs were reversed. Put the"
+            ' same class first in every pair, give all the same two answers, or use method="das".'
+        )
+    if len(differences) > 2 * _LEAST_SIGNAL:  # fewer cannot stand out from noise
         message = (
-            f"At {site}, the pairs' differences cancel out, so their direction is mostly noise. Put"
-            ' the same class first in every pair, or use method="das".'
+            f"At {site}, the classes differ about as little as chance makes them, so their"
+            " direction is mostly noise. Give more pairs, or look at another site."
         )
         warnings.warn(message, CircuitWarning, stacklevel=4)
 
@@ -178,11 +215,13 @@ def _rounded(vectors: Tensor) -> list[list[float]]:
 
 
 def _measured(
-    model: Model, holdout: Sequence[Pair], found: Direction, at: Position
+    model: Model, holdout: Sequence[Pair], found: Direction, search: DirectionSearch, at: Position
 ) -> dict[str, Measurement]:
     if not holdout:
         return {}
-    measured = {"probe_accuracy": probe_accuracy(model, holdout, found, at=at)}
+    measured = {}
+    if search.has_classes:
+        measured["probe_accuracy"] = probe_accuracy(model, holdout, found, at=at)
     if any(pair.foil != () for pair in holdout):
         patched = partial(patch, model, holdout, found, at=at, unit="logits")
         shifts = {into: patched(into=into) for into in SIDES}
@@ -190,5 +229,5 @@ def _measured(
         one_way, other_way = (interchanged(shift, into) for into, shift in shifts.items())
         both_ways = (one_way + other_way) / 2
         name = f"interchange accuracy of {found.at(at)} in {model.label}, both ways"
-        measured["interchange_accuracy"] = both_ways.named(name)
+        measured["interchange_accuracy"] = both_ways.named(f"{name}; {without_the_patch(shifts)}")
     return measured

@@ -26,11 +26,14 @@ def interchange_accuracy(prediction: Prediction) -> float:
 def interchanged(shift: Measurement, into: Side) -> Measurement:
     """The interchange accuracy of a patch whose `shift` of the logit difference was measured."""
     patched = {item: _is_the_sources(raw.patched, into) for item, raw in shift.scores.items()}
-    method = (
-        f"interchange accuracy of {shift.method}; without the patch it is"
-        f" {_n_without_a_patch(shift, into)} of {len(patched)}"
-    )
+    method = f"interchange accuracy of {shift.method}; {without_the_patch({into: shift})}"
     return replace(Count(patched, shift._sample).share, method=method, scores=shift.scores)
+
+
+def without_the_patch(shifts: Mapping[Side, Measurement]) -> str:
+    """How a method ends. `shifts` are those of a patch into each of those prompts."""
+    n_free, n_prompts = _count_free(shifts)
+    return f"without the patch it is {n_free} of {n_prompts}"
 
 
 def require_a_task(shift: Measurement, into: Side) -> None:
@@ -42,15 +45,14 @@ def require_a_task(shift: Measurement, into: Side) -> None:
 
 
 def warn_of_free_interchanges(shifts: Mapping[Side, Measurement]) -> None:
-    """Warn if many would. `shifts` are those of a patch into each of those prompts."""
+    """Warn if many would. The accuracy is as the field defines it, but says little."""
     share, problem = _free_interchanges(shifts)
     if share > _MOST_FREE_UNSAID:
         warnings.warn(problem, CircuitWarning, stacklevel=2)
 
 
 def _free_interchanges(shifts: Mapping[Side, Measurement]) -> tuple[float, str]:
-    n_free = sum(_n_without_a_patch(shift, into) for into, shift in shifts.items())
-    n_prompts = sum(len(shift.scores) for shift in shifts.values())
+    n_free, n_prompts = _count_free(shifts)
     return n_free / n_prompts, (
         f"{n_free} of {n_prompts} {' and '.join(shifts)} prompts give the other prompt's answer"
         " without any patch, and interchange accuracy would count them. Use pairs that the model"
@@ -58,8 +60,14 @@ def _free_interchanges(shifts: Mapping[Side, Measurement]) -> tuple[float, str]:
     )
 
 
-def _n_without_a_patch(shift: Measurement, into: Side) -> int:
-    return sum(_is_the_sources(getattr(raw, into), into) for raw in shift.scores.values())
+def _count_free(shifts: Mapping[Side, Measurement]) -> tuple[int, int]:
+    """How many prompts count without a patch, and of how many."""
+    are_free = [
+        _is_the_sources(getattr(raw, into), into)
+        for into, shift in shifts.items()
+        for raw in shift.scores.values()
+    ]
+    return sum(are_free), len(are_free)
 
 
 def _is_the_sources(logit_difference: float, into: Side) -> bool:
