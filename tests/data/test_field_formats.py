@@ -204,12 +204,31 @@ def test_token_ids_are_declared(tmp_path):
     [
         (IDS.removesuffix(".0"), {"answer": "correct_idx", "foil": "incorrect_idx"}),
         ("clean,answer,foil\ngave it to,5335,1757", {}),
+        ("clean,token,foil\nAnswer:,5335,1757", {"answer": "token"}),
     ],
 )
 def test_ids_are_never_taken_for_digits_without_a_word(tmp_path, content, columns):
-    with pytest.warns(CircuitWarning, match="token_ids=True"):
+    with pytest.raises(CircuitError, match="token_ids=True or token_ids=False"):
         loaded(tmp_path, "a.csv", content, columns=columns)
     assert loaded(tmp_path, "a.csv", content, columns=columns, token_ids=False)[0].answer == "5335"
+
+
+@pytest.mark.filterwarnings("error::gps_metrics.CircuitWarning")
+@pytest.mark.parametrize(
+    "row", ["from 1732 to 17,45,07", "123*45=,5535,5545", "The war ended in, 1945, 1939"]
+)
+def test_digits_that_fit_their_prompt_are_text(tmp_path, row):
+    (pair,) = loaded(tmp_path, "a.csv", f"clean,token,foil\n{row}", columns={"answer": "token"})
+    assert [pair.answer, pair.foil] == row.split(",")[1:]
+
+
+@pytest.mark.parametrize(
+    "row", ["Two and two is,4,5", "The war ended in,1945,1939", "123 times 45 is,5535,5545"]
+)
+def test_years_and_sums_after_a_word_are_read_as_written_with_advice(tmp_path, row):
+    with pytest.warns(CircuitWarning, match="with no space"):
+        (pair,) = loaded(tmp_path, "a.csv", f"clean,answer,foil\n{row}")
+    assert [pair.answer, pair.foil] == row.split(",")[1:]
 
 
 def test_chinese_has_no_spaces_before_answers_or_around_positions(tmp_path):

@@ -53,13 +53,51 @@ def test_a_header_under_rows_that_are_as_wide_is_warned_of(tmp_path, above):
         assert [pair.clean for pair in loaded(tmp_path, f"{above}\nhot,cold")] == ["hot"]
 
 
-def test_a_word_list_keeps_every_word_or_says_which_it_leaves_out(tmp_path):
+def test_a_word_list_keeps_every_word(tmp_path):
     words = loaded(tmp_path, "word\nhouse\nclean\nboat", columns={"clean": "word"})
     assert [pair.clean for pair in words] == ["house", "clean", "boat"]
     counted = loaded(tmp_path, "clean,count\nhouse,1\nclean,2\nboat,3")
     assert [pair.clean for pair in counted] == ["house", "clean", "boat"]
-    with pytest.warns(CircuitWarning, match="row 3: it is taken for a repeat of the header"):
-        loaded(tmp_path, "clean\nhouse\nclean\nboat")
+    like_its_header = loaded(tmp_path, "clean\nhouse\nclean\nboat")
+    assert [pair.clean for pair in like_its_header] == ["house", "clean", "boat"]
+
+
+@pytest.mark.parametrize(
+    ("content", "prompts"),
+    [
+        ("clean\nthe house\nclean\na boat", ["the house", "a boat"]),
+        ("clean\n小猫睡觉\nclean\n大狗跑", ["小猫睡觉", "大狗跑"]),
+        ("clean\nhouse\n\ufeffclean\nboat", ["house", "boat"]),
+    ],
+)
+def test_joined_files_of_one_column_lose_their_second_header(tmp_path, content, prompts):
+    assert [pair.clean for pair in loaded(tmp_path, content)] == prompts
+
+
+def with_splits(*splits):
+    return "clean,split\n" + "".join(f"w{n},{split}\n" for n, split in enumerate(splits))
+
+
+def test_a_row_without_a_split_is_refused_when_one_is_asked_for(tmp_path):
+    content = with_splits("dev", "", "holdout", " ")
+    with pytest.raises(CircuitError, match=r"row 3: its split is empty.*\n.*row 5: its split is"):
+        loaded(tmp_path, content, split="dev")
+    assert len(loaded(tmp_path, content)) == 4
+
+
+def test_a_split_that_is_nearly_the_one_asked_for_gets_advice(tmp_path):
+    with pytest.warns(CircuitWarning, match='row 4: its split is "deb"'):
+        assert len(loaded(tmp_path, with_splits("dev", "\uff24ev", "deb"), split="dev")) == 2
+
+
+@pytest.mark.filterwarnings("error::gps_metrics.CircuitWarning")
+@pytest.mark.parametrize(
+    "splits", ["fold1 fold2", "test test_ood", "set_a set_b set_a set_b", "train test", "1.0 2.0"]
+)
+def test_splits_may_have_any_names(tmp_path, splits):
+    names = splits.split()
+    kept = loaded(tmp_path, with_splits(*names), split=names[0].removesuffix(".0"))
+    assert len(kept) == names.count(names[0])
 
 
 def test_numbers_that_pandas_saved_with_a_point_are_the_same_items_and_levels(tmp_path):

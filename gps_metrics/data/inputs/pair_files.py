@@ -1,8 +1,11 @@
 """Pairs from a user's file. docs/files.md describes the formats."""
 
 import re
+import unicodedata
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +15,13 @@ from gps_metrics.data.inputs.pair_columns import Columns, WordNumbers
 from gps_metrics.data.inputs.pair_rows import RowReader
 from gps_metrics.data.inputs.pairs import Pair, each_of
 from gps_metrics.data.inputs.tables.reading import read_table, subject_of
-from gps_metrics.data.inputs.tables.table import Row, Table, plain, to_add, with_nested
+from gps_metrics.data.inputs.tables.table import Row, Table, label_of, plain, to_add, with_nested
 
-_NAME_OF_IDS = re.compile(r"(^|[^a-z])(idx|idxs|ids?|index|indices|tokens?)$")
+_NAME_OF_IDS = re.compile(r"(^|[^a-z]|token)(idxs?|ids?)$")
+_NAME_OF_IDS_OR_TEXT = re.compile(r"(^|[^a-z])(index|indices|tokens?)$")
+# A vocabulary starts with bytes and markers, so the ids of words are above these.
+_BYTES = range(256)
+_YEARS = range(1000, 2100)
 _OR_MAP_IT = ', or say which of the file\'s it is: columns={"clean": "sentence"}'
 Subject = Path | str  # how messages name the file or the data frame
 
@@ -41,13 +48,13 @@ def load_pairs(
         columns: maps those names, or id, split or label, to the file's own, which in JSON may be
             nested ("rewrite.target.str"). A subject fills the "{}" in each prompt.
         positions: columns that hold words of the prompt, besides any headed `position:NAME`.
-        split: keep only the rows whose split column has this value.
+        split: keep only the rows whose split column has this value. Every row must have one.
         leading_space: spreadsheets lose leading spaces, so an answer that starts with a letter
             gets one, unless this is false or no space would follow the prompt.
         word_numbers: maps a position's name to the column with its word's number, counted from 1,
             or to two such columns, for the clean and the corrupted prompt.
-        token_ids: whether answers and foils are token ids. By default they are text, with a
-            warning if they look like ids.
+        token_ids: whether answers and foils are token ids. By default they are text, and digits
+            that may as well be ids are refused.
         prefix: text to put before every prompt, such as a space. Positions stay on their words.
         item: for a file with a row for each item and condition, the column that names the item.
             Measurements then have a `contrast`, and the list's `pairs` pairs two conditions.
@@ -65,7 +72,7 @@ def load_pairs(
     distinct = _distinct(subject, pairs)
     if token_ids is None:
         first_row = with_nested(next(iter(table.rows.values())))
-        _warn_of_ids(subject, distinct, layout.of_fields(first_row).get("answer", ""))
+        _check_digits(subject, distinct, layout.of_fields(first_row).get("answer", ""))
     _warn_of_blanks(subject, distinct)
     _warn_of_escapes(distinct)
     return Design(distinct if split is None else _in_split(subject, distinct, str(split)))
@@ -101,18 +108,36 @@ def _require_alike(subject: Subject, table: Table, layout: Columns) -> None:
     raise_all(problems)
 
 
-def _warn_of_ids(subject: Subject, pairs: list[Pair], answer_column: str) -> None:
-    """Digits may be ids if their column's name says so, or if they would run on from a word."""
-    answers = [each for pair in pairs for each in (*each_of(pair.answer), *each_of(pair.foil))]
-    are_digits = bool(answers) and all(str(answer).isdecimal() for answer in answers)
+def _check_digits(subject: Subject, pairs: list[Pair], answer_column: str) -> None:
+    """Refuse answers that may be token ids, by their column's name or by their values."""
+    answers = [str(each) for pair in pairs for each in (*each_of(pair.answer), *each_of(pair.foil))]
+    numbers = [answer.removesuffix(".0") for answer in answers]  # as pandas may have saved them
+    if not (numbers and all(map(str.isdecimal, numbers))):
+        return
+    name = plain(answer_column)
     run_on = any(re.search(r"[A-Za-z]\Z", pair.clean) for pair in pairs)
-    if are_digits and (run_on or _NAME_OF_IDS.search(plain(answer_column))):
+    are_out_of_place = run_on or _NAME_OF_IDS_OR_TEXT.search(name)
+    these = f'{subject}: the answers in "{answer_column}", such as {answers[0]},'
+    if _NAME_OF_IDS.search(name) or (are_out_of_place and not _are_plain_numbers(numbers, pairs)):
+        raise CircuitError(
+            f"{these} may be token ids or text. Say which: pass token_ids=True or token_ids=False."
+        )
+    if run_on:
         message = (
-            f'{subject}: the answers in "{answer_column}", such as {answers[0]}, are read as '
-            "digits that follow the prompt with no space. If they are token ids, pass "
-            "token_ids=True; if they are meant as text, token_ids=False."
+            f"{these} are read as written, and so follow the prompt's last word with no space. If"
+            " one is meant, write it before the digits; if not, pass token_ids=False."
         )
         warnings.warn(message, CircuitWarning, stacklevel=3)
+
+
+def _are_plain_numbers(numbers: list[str], pairs: list[Pair]) -> bool:
+    """Whether they are small, years or padded with zeros, or most prompts have numbers too."""
+    are_too_long = any(len(number) > 6 for number in numbers)  # for any vocabulary
+    if are_too_long or any(re.match(r"0\d", number) for number in numbers):
+        return True
+    n_with_numbers = sum(bool(re.search(r"\d", pair.clean)) for pair in pairs)
+    are_familiar = all(int(number) in _BYTES or int(number) in _YEARS for number in numbers)
+    return are_familiar or n_with_numbers > len(pairs) / 2
 
 
 def _warn_of_blanks(subject: Subject, pairs: list[Pair]) -> None:
@@ -174,21 +199,49 @@ def _distinct(subject: Subject, pairs: dict[int, Pair]) -> list[Pair]:
 
 
 def _in_split(subject: Subject, pairs: list[Pair], split: str) -> list[Pair]:
-    written = [pair.extra.get("split") for pair in pairs]
-    splits = ["" if cell is None else plain(str(cell)) for cell in written]
-    if plain(split) not in splits:
+    splits = [_split_name(pair.extra.get("split")) for pair in pairs]
+    wanted = _split_name(split)
+    if not wanted or wanted not in splits:
         known = ", ".join(sorted(set(splits) - {""})) or "none"
         raise CircuitError(
             f'{subject}: no row is in the split "{split}". Name one that it has ({known}).'
         )
-    kept = [pair for pair, cell in zip(pairs, splits, strict=True) if cell == plain(split)]
+    raise_all(
+        [
+            f"{pair._origin}: its split is empty, so it would be in none. Fill it in, with any name"
+            " for a row that is not to be used."
+            for pair, cell in zip(pairs, splits, strict=True)
+            if not cell
+        ]
+    )
+    _warn_of_near_misses(pairs, splits, wanted)
+    kept = [pair for pair, cell in zip(pairs, splits, strict=True) if cell == wanted]
     items = {pair._cell.item for pair in kept if pair._cell}
     raise_all(
         [
             f'{subject}: item "{pair._cell.item}" is only partly in the split "{split}". Put all'
             " its rows in one."
             for pair, cell in zip(pairs, splits, strict=True)
-            if pair._cell and pair._cell.item in items and cell != plain(split)
+            if pair._cell and pair._cell.item in items and cell != wanted
         ]
     )
     return kept
+
+
+def _split_name(cell: Any) -> str:
+    """Without its case and spacing, and with full-width letters as plain ones."""
+    return plain(unicodedata.normalize("NFKC", label_of(cell)))
+
+
+def _warn_of_near_misses(pairs: list[Pair], splits: list[str], wanted: str) -> None:
+    """Of a rare split whose name is spelt almost like the `wanted` one, digits apart."""
+    n_rows = Counter(splits)
+    for name in get_close_matches(wanted, n_rows, n=len(n_rows), cutoff=0.65):
+        is_rare = n_rows[name] <= max(1, n_rows[wanted] / 3)
+        differs_in_letters = re.sub(r"\d", "", name) != re.sub(r"\d", "", wanted)
+        if is_rare and differs_in_letters and abs(len(name) - len(wanted)) <= 1:
+            message = (
+                f'{pairs[splits.index(name)]._origin}: its split is "{name}", as {n_rows[name]} in'
+                f' all have, so it is left out of "{wanted}". If that is a slip, mend it.'
+            )
+            warnings.warn(message, CircuitWarning, stacklevel=4)

@@ -9,6 +9,7 @@ from typing import Any
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning, raise_all
 from gps_metrics.data.inputs.tables.table import Row, Wanted, plain
+from gps_metrics.data.inputs.writing_systems import WORD
 
 # Rows of cells. Users count them from 1, and so an index here is one less than its row's number.
 Grid = Sequence[Sequence[Any]]
@@ -16,6 +17,7 @@ Grid = Sequence[Sequence[Any]]
 # A row with one name may be a title, and so it is the header only if no longer row can be.
 FEWEST_NAMES = (2, 1)
 _NUMBER = re.compile(r"-?[\d.,]+")
+_BOM = "\ufeff"
 _MOST_LEVELS = 10  # of a factor, as against the words of a text
 
 
@@ -74,19 +76,14 @@ def rows_under(subject: object, grid: Grid, index: int) -> dict[int, Row]:
     """The filled rows under the header at that index, by their numbers."""
     header = _names(grid[index])
     _warn_of_rows_above(subject, grid[:index], header)
-    filled, repeats = {}, []
-    for number, row in enumerate(grid[index + 1 :], start=index + 2):
-        names = _names(row)
-        if names == header:  # files that were joined
-            repeats.append(number)
-        elif any(names):
-            filled[number] = row
-    if repeats and sum(map(bool, header)) == 1:
-        message = (
-            f"{subject}, row {repeats[0]}: it is taken for a repeat of the header, and left out."
-            " If it is a word of the list, give the column another name."
-        )
-        warnings.warn(message, CircuitWarning, stacklevel=2)
+    numbered = enumerate(grid[index + 1 :], start=index + 2)
+    filled = {number: row for number, row in numbered if any(_names(row))}
+    # Files that were joined repeat their header. But a list of words may have that word in it.
+    others = {number: row for number, row in filled.items() if _names(row) != header}
+    if _is_a_list_of_words(header, others.values()):
+        filled = {number: row for number, row in filled.items() if not _starts_a_file(row, header)}
+    else:
+        filled = others
     too_long = [
         f"{subject}, row {number}: it has more cells than the header. Quote text that contains the"
         " delimiter."
@@ -99,6 +96,16 @@ def rows_under(subject: object, grid: Grid, index: int) -> dict[int, Row]:
         number: {name: cell for name, cell in zip(header, [*row, *blanks], strict=False) if name}
         for number, row in filled.items()
     }
+
+
+def _is_a_list_of_words(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bool:
+    """Whether there is one column, and half of its cells or more are a single word."""
+    are_words = [len(WORD.findall(" ".join(_names(row)))) <= 1 for row in rows]
+    return sum(map(bool, header)) == 1 and sum(are_words) >= len(are_words) / 2
+
+
+def _starts_a_file(row: Sequence[Any], header: Sequence[str]) -> bool:
+    return str(row[0]).startswith(_BOM) and _names(row) == header
 
 
 def _warn_of_rows_above(subject: object, above: Grid, header: Sequence[str]) -> None:
@@ -119,4 +126,4 @@ def repeated_columns(subject: object, header: Iterable[str]) -> list[str]:
 
 
 def _names(row: Sequence[Any]) -> list[str]:
-    return [str(cell).replace("\ufeff", "").strip() for cell in row]
+    return [str(cell).replace(_BOM, "").strip() for cell in row]
