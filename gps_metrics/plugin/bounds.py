@@ -1,13 +1,13 @@
-"""Comparisons that would not mean what they seem to: each is refused, or gets a warning."""
+"""Comparisons that would not mean what they seem to: each is an error, or inconclusive."""
 
 import math
-import warnings
-from collections.abc import Iterator
+from numbers import Integral
 from typing import Any
 
-from gps_metrics.data.errors import CircuitError, CircuitWarning, Inconclusive
+from gps_metrics.data.errors import CircuitError, Inconclusive
+from gps_metrics.data.results.item_mean import UNBOUNDED
 from gps_metrics.data.results.measurement import Count, Measurement
-from gps_metrics.verdicts.record import Bound, ClaimRecord
+from gps_metrics.verdicts.record import Bound
 
 # About what float32 does to a score, in logits, bits or a share of a gap.
 _ROUNDING = 1e-5
@@ -21,58 +21,89 @@ def require_items(result: object) -> None:
         raise Inconclusive(f"The {kind} is of no items, so a claim about it would say nothing.")
 
 
+def require_holdout(result: object) -> None:
+    """Raise if it was measured on pairs that its circuit or direction was chosen on."""
+    sample = getattr(result, "_sample", None)
+    if sample and sample.chosen_on:
+        raise CircuitError(
+            f"The claim's circuit or direction was chosen on {len(sample.chosen_on)} of the pairs"
+            " that test it here, and fits those better than others. Claim it on holdout pairs, or"
+            " write claim(x, in_sample=True)."
+        )
+
+
 def require_like_with_like(measured: Any, limit: Any) -> None:
-    """Raise if a count is compared with what can only be a proportion."""
+    """Raise if a count is compared with what is a proportion, or may be one."""
     for count, other in [(measured, limit), (limit, measured)]:
         if not isinstance(count, Count) or isinstance(other, Count):
             continue
+        compared = f"A count, {count.value} of {len(count.by_item)} items, is compared with"
         if getattr(other, "unit", None) == "share" or 0 < float(other) < 1:
             raise CircuitError(
-                f"A count, {count.value} of {len(count.by_item)} items, is compared with"
-                f" {float(other):g}, which is no number of items. {_USE_SHARE}"
+                f"{compared} {float(other):g}, which is no number of items. {_USE_SHARE}"
+            )
+        if other == 1 and not isinstance(other, Integral | Measurement) and len(count.by_item) > 1:
+            raise CircuitError(
+                f"{compared} 1.0, which may be one item or all of them. For one item, write 1."
+                f" {_USE_SHARE}"
             )
 
 
-def warn_of_bound(claim: ClaimRecord, measured: object, limit: object) -> None:
-    """Warn of each reason why the claim, which has its bound, would say less than it seems to."""
-    for problem in _problems(claim, measured, limit):
-        warnings.warn(f"{claim.id}: {problem}", CircuitWarning, stacklevel=4)
-
-
-def _problems(claim: ClaimRecord, measured: Any, limit: Any) -> Iterator[str]:
-    samples = [each._sample for each in (measured, limit) if hasattr(each, "_sample")]
-    if n_seen := max((len(sample.chosen_on) for sample in samples), default=0):
-        yield (
-            f"its circuit or direction was chosen on {n_seen} of the pairs that test it here, and"
-            " fits those better than others. Claim it on holdout pairs."
-        )
-    bound = claim.bound
-    if bound is None or bound.value is None or not bound.is_met_by(claim.subject(bound.of)):
-        return
-    if _cannot_fail(claim, bound):
-        yield f"any value is {bound.op} {bound.value:g}, so it cannot fail. Choose another bound."
-    if isinstance(measured, Count) and isinstance(limit, float) and (bound.op, limit) == (">=", 1):
-        yield f"its count needs 1.0, which is one item and not all of them. {_USE_SHARE}"
-    if isinstance(measured, Measurement) and _holds_on_noise(measured, bound):
-        yield (
-            f"it holds by {abs(measured.value):.1g}, which rounding or an arbitrary choice of parts"
-            f" can give. Use a bound of {_negligible(measured):g} or more."
-        )
-
-
-def _cannot_fail(claim: ClaimRecord, bound: Bound) -> bool:
-    least, most = claim.limits or (-math.inf, math.inf)
-    if claim.unit == "count":
-        most = len(claim.by_item)
+def require_a_way_to_fail(measured: object, bound: Bound) -> None:
+    """Raise if every value that the measure can give meets the bound, which is a fixed number."""
+    least, most = _range_of(measured)
     if bound.of == "abs":
-        least, most = 0, max(-least, most)
-    return bound.op != "!=" and bound.is_met_by(least) and bound.is_met_by(most)
+        least, most = max(least, -most, 0), max(-least, most)
+    if bound.value is None or (bound.op == "!=" and _overlaps(bound, least, most)):
+        return
+    if bound.is_met_by(least) and bound.is_met_by(most):
+        raise CircuitError(
+            f"Any value that this measure can give is {bound.op} {bound.value:g}, so the claim"
+            " cannot fail. Choose a bound that it could miss."
+        )
 
 
-def _holds_on_noise(measured: Measurement, bound: Bound) -> bool:
-    only_excludes_zero = abs(bound.value or 0) < _ROUNDING and not bound.is_met_by(0)
-    return only_excludes_zero and abs(measured.value) < _negligible(measured)
+def require_more_than_rounding(
+    measured: object, subject: float | None, bound: Bound, is_fixed: bool
+) -> None:
+    """Raise `Inconclusive` if the claim's `subject` meets the bound, but only as noise could.
+
+    The bound `is_fixed` unless it is a measurement too.
+    """
+    if not isinstance(measured, Measurement) or measured._counted_limits:  # counts are exact
+        return
+    if subject is None or bound.value is None or not bound.is_met_by(subject):
+        return
+    rounding = _ROUNDING if measured.unit in ("logits", "bits", "share") else 0
+    negligible = max(measured._negligible, rounding)
+    only_excludes_zero = abs(bound.value) < _ROUNDING and not bound.is_met_by(0)
+    if only_excludes_zero and abs(measured.value) < negligible:
+        raise Inconclusive(
+            "The claim holds only by what rounding or an arbitrary choice of parts can give. Use a"
+            f" bound of {negligible:g} or more in size."
+        )
+    # A fixed bound may itself be as small as rounding, to say that there is no effect.
+    nearness = rounding * min(abs(bound.value), 1) if is_fixed else rounding
+    if bound.op in ("<", ">", "!=") and abs(subject - bound.value) < nearness:
+        raise Inconclusive(
+            "The value and its bound differ only by what rounding can give. Claim a larger"
+            " difference."
+        )
 
 
-def _negligible(measured: Measurement) -> float:
-    return max(measured._negligible, _ROUNDING * (measured.unit in ("logits", "bits", "share")))
+def _range_of(measured: object) -> tuple[float, float]:
+    if isinstance(measured, Count):
+        return 0, len(measured.by_item)
+    if not isinstance(measured, Measurement):
+        return UNBOUNDED
+    least, most = (round(end, 12) for end in measured._range)  # seven sevenths are not quite 1
+    if measured._limits:
+        return least, most
+    # Only a count can reach its ends: a surprisal is never 0, and an attention weight never 1.
+    return math.nextafter(least, most), math.nextafter(most, least)
+
+
+def _overlaps(bound: Bound, least: float, most: float) -> bool:
+    """Whether some value in that range counts as equal to the bound's."""
+    reach = bound.tolerance or 0
+    return least - reach <= (bound.value or 0) <= most + reach

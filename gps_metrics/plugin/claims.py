@@ -9,8 +9,7 @@ import pytest
 from gps_metrics.data.errors import CircuitError, Inconclusive
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.measurement import Count, Measurement
-from gps_metrics.plugin import plots
-from gps_metrics.plugin.bounds import require_items, require_like_with_like, warn_of_bound
+from gps_metrics.plugin import bounds, plots
 from gps_metrics.verdicts.figures import finite, weights_of
 from gps_metrics.verdicts.judging import meets_bound
 from gps_metrics.verdicts.record import Bound, ClaimRecord, Subject
@@ -58,10 +57,13 @@ class Claim:
         *,
         published: float | None = None,
         unit: str | None = None,
+        in_sample: bool = False,
     ) -> "Claimed":
         """`published` is shown beside the value.
 
         `unit` is a plain number's, such as "logits" or "layers"; "share" prints it as a percentage.
+        `in_sample` allows a circuit or a direction to be tested on pairs that it was chosen on, and
+        every view of the claim then says so.
         """
         if self._state.is_stated:
             raise CircuitError(
@@ -73,12 +75,15 @@ class Claim:
             )
         if isinstance(measured, Count) and unit == "share":
             raise CircuitError('unit="share" does not turn a count into one. Claim count.share.')
-        require_items(measured)
+        bounds.require_items(measured)
+        if not in_sample:
+            bounds.require_holdout(measured)
         if self._state.is_rerun:
             self._state.measured = measured
         self._state.is_stated, record = True, self._record
         record.value = finite(measured.value if isinstance(measured, Count) else measured)
         record.estimated |= _is_estimated(measured)
+        record.in_sample = bool(in_sample)
         if isinstance(measured, Measurement | Count):
             _record_items(record, measured)
             _record_texts(record, measured)
@@ -171,7 +176,8 @@ def _record_items(record: ClaimRecord, measured: Measurement | Count) -> None:
         return
     mean = measured.share if isinstance(measured, Count) else measured
     groups = mean._sample.groups(list(mean.by_item))
-    record.interval, record.limits = measured.interval, mean._limits
+    record.interval, record.limits = measured.interval, mean._counted_limits
+    record.never_negative = bool(record.limits and record.limits[0] < 0 <= mean._range[0])
     if from_gaps := mean._from_gaps:
         record.from_gaps = [float(from_gaps.get(item, 0)) for item in mean.by_item]
     record.groups = groups if len(set(groups)) < len(groups) else []
@@ -240,21 +246,28 @@ class Claimed:
             raise CircuitError(
                 f"A claim is compared with {limit!r}. Use a number or a measurement."
             )
-        require_items(limit)
-        require_like_with_like(self._measured, limit)
+        bounds.require_items(limit)
+        if not record.in_sample:
+            bounds.require_holdout(limit)
+        bounds.require_like_with_like(self._measured, limit)
         if record.value is not None and record.subject(self._of) is None:
-            are_alike = " Its items are all repeats, or of one group." * bool(record.groups)
+            are_alike = " Its items are all repeats, or of one group." if record.groups else ""
             raise Inconclusive(
                 f"The claim is about an interval, which needs two items or more.{are_alike}"
             )
-        record.bound = Bound(
+        bound = Bound(
             op=op,
             value=finite(limit.value if isinstance(limit, Count) else limit),
             of=self._of,
             tolerance=tolerance,
             estimated=_is_estimated(limit) and not record.estimated,
         )
-        record.estimated |= record.bound.estimated
+        # Another measurement could have come out otherwise, wherever it lies in this run.
+        is_fixed = not isinstance(limit, Measurement | Count)
+        if is_fixed:
+            bounds.require_a_way_to_fail(self._measured, bound)
+        bounds.require_more_than_rounding(self._measured, record.subject(self._of), bound, is_fixed)
+        record.bound = bound
+        record.estimated |= bound.estimated
         _record_texts(record, limit)
-        warn_of_bound(record, self._measured, limit)
         return bool(meets_bound(record))

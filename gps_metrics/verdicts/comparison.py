@@ -1,5 +1,7 @@
 """How a claim's result differs from the one on record."""
 
+import math
+
 from gps_metrics.data.results.matching import moved
 from gps_metrics.data.results.measurement import Measurement, paired_interval
 from gps_metrics.data.results.sample import Sample
@@ -98,5 +100,6 @@ def measurement_of(entry: ClaimRecord | RecordedClaim, claim: ClaimRecord) -> Me
         _weights=weights,
         _sample=Sample(groupings=(groups,)),
         _from_gaps=from_gaps,
+        _range=(0 if claim.never_negative else -math.inf, math.inf),
         _limits=claim.limits,
     )

@@ -104,6 +104,8 @@ class ClaimRecord(BaseModel):
     method: str = ""
     # The value or the bound comes from gradients, and not from running the intervention.
     estimated: bool = Field(default=False, exclude_if=operator.not_)
+    # It is tested on pairs that its circuit or direction was chosen on.
+    in_sample: bool = Field(default=False, exclude_if=operator.not_)
     by_item: dict[str, float | None] = {}
     # For the items that have no id, and are named by their index: a digest of each one's prompts
     # and answers.
@@ -117,6 +119,7 @@ class ClaimRecord(BaseModel):
     # and is empty if all are independent.
     from_gaps: list[float] | None = Field(default=None, exclude_if=operator.not_)
     limits: tuple[float, float] | None = Field(default=None, exclude_if=operator.not_)
+    never_negative: bool = Field(default=False, exclude_if=operator.not_)
     groups: list[int] = Field(default=[], exclude_if=operator.not_)
     # What a reader must know before any result, such as how much of the sample was left out.
     disclosures: list[str] = Field(default=[], exclude_if=operator.not_)

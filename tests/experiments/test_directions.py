@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from support.suite import run
@@ -108,10 +109,61 @@ def test_two_directions_of_one_name_are_both_shown(model):
     assert names[1] in swept.plot().svg and names[1] in swept._repr_html_()
 
 
-def test_differences_that_cancel_get_a_warning(model):
+@pytest.mark.parametrize("n_pairs", [2, 4, 10])
+@pytest.mark.parametrize("method", ["mean", "probe"])
+def test_differences_that_cancel_are_inconclusive(model, method, n_pairs):
     without_answers = [Pair(*[p.clean, p.corrupted][:: (-1) ** n]) for n, p in enumerate(DEV)]
-    with pytest.warns(CircuitWarning, match="cancel out"):
-        find(model, without_answers, method="mean", holdout=None)
+    with pytest.raises(Inconclusive, match="cancel out"):
+        find(model, without_answers[:n_pairs], method=method, holdout=None)
+
+
+def test_known_classes_that_hardly_differ_give_their_mean_with_advice(model):
+    mislabelled = [
+        Pair(*[p.clean, p.corrupted][:: (-1) ** n], "w1", "w2") for n, p in enumerate(DEV)
+    ]
+    with pytest.warns(CircuitWarning, match="mostly noise"):
+        assert find(model, mislabelled, method="mean", holdout=None).length < 1
+
+
+# With a second foil in some, so that the classes do not go by the answers.
+VARIED = [Pair(p.clean, p.corrupted, " w1", [" w2", " w0"][: 1 + n % 2]) for n, p in enumerate(DEV)]
+
+
+@pytest.mark.parametrize("method", ["das", "mean", "probe"])
+@pytest.mark.parametrize("dev", [DEV, VARIED], ids=["two answers", "more"])
+def test_a_pair_and_its_reverse_are_one_item(model, method, dev):
+    once = find(model, dev, method=method, steps=10)
+    holdout = [*HOLDOUT, *map(reverse, HOLDOUT[:3])]
+    twice = find(model, [*dev, *map(reverse, dev)], method=method, steps=10, holdout=holdout)
+    assert twice.vectors == once.vectors
+    assert twice.interchange_accuracy.interval == once.interchange_accuracy.interval
+    for accuracy in (twice.probe_accuracy, probe_accuracy(model, holdout, once, at="last")):
+        assert accuracy.by_item == once.probe_accuracy.by_item
+        assert accuracy.interval == once.probe_accuracy.interval
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_das_takes_pairs_in_either_order_and_then_knows_no_classes(model, rank):
+    mixed = [reverse(pair) if n < 5 else pair for n, pair in enumerate(VARIED)]
+    in_order, found = (find(model, pairs, rank=rank, steps=10) for pairs in (VARIED, mixed))
+    assert found.length == pytest.approx(in_order.length, rel=1e-3)
+    assert found.interchange_accuracy.by_item == in_order.interchange_accuracy.by_item
+    for ask in (lambda: found.probe_accuracy, lambda: probe_accuracy(model, DEV, found, at=-1)):
+        with pytest.raises(CircuitError, match="came in both orders"):
+            ask()
+
+
+@pytest.mark.parametrize("control", [None, "task", "weights"])
+@pytest.mark.parametrize("method", ["das", "mean"])
+def test_a_numpy_integer_is_the_same_seed(model, method, control):
+    plain, of_numpy = (
+        find(model, method=method, control=control, steps=kind(3), rank=kind(1), seed=kind(7))
+        for kind in (int, np.int64)
+    )
+    assert of_numpy.vectors == plain.vectors
+    assert random_directions(plain, draws=np.int64(2), seed=np.uint8(7)) == random_directions(
+        plain, draws=2, seed=7
+    )
 
 
 def test_interchange_accuracy_is_the_share_itself_in_either_direction(model):
@@ -144,8 +196,12 @@ def test_each_control_is_measured_as_it_was_trained(model):
     assert find(model, method="probe", control="task").probe_accuracy < 0.8
     assert find(model, control="task").angle_to(find(model)) > 20
     assert logit_diff(model, PAIRS) == before
-    with pytest.warns(CircuitWarning, match="in another experiment is no control"):
+    with pytest.raises(CircuitError, match="in another experiment is no control"):
         patch(model, HOLDOUT, on_random, at="last")
+    plain = Direction(on_random.host, on_random.vectors)
+    assert (
+        patch(model, HOLDOUT, plain, at="last") == patch(model, HOLDOUT, by_hand, at="last").value
+    )
 
 
 def test_random_weights_leave_the_originals_weights_and_buffers_alone():
@@ -212,7 +268,7 @@ def test_a_file_gives_the_same_direction_and_threshold(model, tmp_path):
             Direction.load(file)
 
 
-def test_a_baseline_keeps_it_and_any_use_on_its_own_pairs_gets_a_warning(pytester, checkpoint):
+def test_a_baseline_keeps_it_and_any_use_on_its_own_pairs_must_be_declared(pytester, checkpoint):
     source = """
         OTHERS = [Pair("w7 w8", "w7 w9", " w1", " w2")]
         USES = {
@@ -226,7 +282,7 @@ def test_a_baseline_keeps_it_and_any_use_on_its_own_pairs_gets_a_warning(pyteste
         }
 
         @pytest.mark.parametrize("use", USES)
-        @pytest.mark.parametrize("split", ["dev", "holdout"])
+        @pytest.mark.parametrize("split", ["dev", "declared", "holdout"])
         def test_it(circuit_model, baseline, claim, use, split):
             def find(pairs=PAIRS):
                 assert not baseline.exists or pairs is OTHERS
@@ -234,12 +290,15 @@ def test_a_baseline_keeps_it_and_any_use_on_its_own_pairs_gets_a_warning(pyteste
 
             direction = baseline.keep("direction", find)
             baseline.compare("direction", find(OTHERS))
-            pairs = PAIRS if split == "dev" else OTHERS
-            assert claim(USES[use](circuit_model, pairs, direction)) != 77
+            measured = USES[use](circuit_model, OTHERS if split == "holdout" else PAIRS, direction)
+            assert claim(measured, in_sample=split == "declared") != 0.77
     """
-    run(pytester, f"--circuit-model={checkpoint}", "--snapshot-update", source=source)
-    outcome = run(pytester, f"--circuit-model={checkpoint}")
-    warned = [each for each in outcome.record["warnings"] if "was chosen on 1 of" in each]
-    assert (outcome.exit, len(warned)) == (0, 7)
-    assert all("dev" in each for each in warned)
+    model = f"--circuit-model={checkpoint}"
+    run(pytester, model, "--snapshot-update", "-kholdout", source=source)
+    outcome = run(pytester, model)
+    assert len(outcome.claims) == 21
+    for name, claim in outcome.claims.items():
+        assert ("was chosen on 1 of" in (claim["reason"] or "")) == ("dev" in name)
+        assert (claim["verdict"] == "holds") == ("dev" not in name)
+        assert claim.get("in_sample", False) == ("declared" in name)
     assert "degrees from the recorded direction" in outcome.output

@@ -1,13 +1,16 @@
 """Claims that are false or say nothing, though each would pass as a plain assertion."""
 
-import json
-
 import pytest
 from support.suite import run
+
+from gps_metrics.verdicts.comparison import measurement_of
+from gps_metrics.verdicts.record import ClaimRecord
 
 RESULTS = """
     ONE_OF_TEN = Count({str(n): n == 0 for n in range(10)})
     ZERO = Measurement({"a": 1.0, "b": -1.0})
+    SURPRISAL = Measurement({"a": 3.0, "b": 5.0}, "bits", _range=(0, float("inf")))
+    ATTENTION = Measurement({"a": 0.3, "b": 0.5}, "share", _range=(0, 1))
     ESTIMATE = Measurement({"a": 0.1, "b": 0.2}, estimated=True)
 """
 
@@ -59,20 +62,89 @@ def test_to_assert_a_result_itself_is_no_check(pytester, statement, holds):
 
 
 @pytest.mark.parametrize(
-    ("statement", "warning"),
+    ("statement", "reason"),
     [
-        ("assert claim(ONE_OF_TEN) >= 0", "cannot fail"),
-        ("assert claim(ONE_OF_TEN) <= 10", "cannot fail"),
-        ("assert claim(ONE_OF_TEN.share) <= 1", "cannot fail"),
-        ("assert abs(claim(ZERO)) >= 0", "cannot fail"),
-        ("assert claim(ONE_OF_TEN) >= 1.0", "one item and not all"),
-        ("assert claim(ZERO + 1e-7) > 0", "rounding"),
+        ("claim(ONE_OF_TEN) >= 0", "cannot fail"),
+        ("claim(ONE_OF_TEN) <= 10", "cannot fail"),
+        ("claim(ONE_OF_TEN) != 11", "cannot fail"),
+        ("claim(ONE_OF_TEN.share) <= 1", "cannot fail"),
+        ("claim(ONE_OF_TEN.share) == pytest.approx(0.5, abs=0.5)", "cannot fail"),
+        ("claim(ONE_OF_TEN.share.share_of(ONE_OF_TEN.share)).low >= 0", "cannot fail"),
+        ("abs(claim(ZERO)) >= 0", "cannot fail"),
+        ("claim(SURPRISAL) >= 0", "cannot fail"),
+        ("claim(SURPRISAL) > 0", "cannot fail"),
+        ("claim(-SURPRISAL / 2) < 1", "cannot fail"),
+        ("claim(ATTENTION) <= 5", "cannot fail"),
+        ("abs(claim(ATTENTION - ATTENTION)) <= 1", "cannot fail"),
+        ("claim(ONE_OF_TEN) >= 1.0", "one item or all"),
+        ("claim(ONE_OF_TEN) == 1.0", "one item or all"),
+        ("claim(ZERO + 1e-7) > 0", "rounding"),
+        ("claim(ZERO + 1e-7) != 0", "rounding"),
+        ("claim(SURPRISAL + 1e-7) > SURPRISAL", "rounding"),
+        ("claim(SURPRISAL + 1e-7) > 4", "rounding"),
     ],
 )
-def test_a_bound_that_says_less_than_it_seems_to_gets_a_warning(pytester, statement, warning):
-    outcome, _ = one_claim(pytester, statement)
-    assert (outcome.exit, warning in json.dumps(outcome.record)) == (0, True)
-    assert one_claim(pytester, statement, "-Werror::gps_metrics.CircuitWarning")[0].exit == 1
+def test_a_bound_that_says_nothing_is_not_verified(pytester, statement, reason):
+    outcome, claim = one_claim(pytester, f"assert {statement}")
+    assert (outcome.exit, claim["verdict"]) == (1, "inconclusive")
+    assert reason in claim["reason"]
+
+
+def test_bounds_beside_those_are_verified(pytester):
+    statements = [
+        "claim(ONE_OF_TEN) >= 1",
+        "claim(ONE_OF_TEN) > 0",
+        "claim(ONE_OF_TEN) != 10",
+        "claim(ONE_OF_TEN) >= ZERO.count(lambda x: x > 5)",
+        "claim(ONE_OF_TEN.share) < 1",
+        "claim(mean_of([ONE_OF_TEN.share] * 7)) < 1",
+        "claim(SURPRISAL - SURPRISAL / 2) > 0",
+        "claim(ATTENTION.share_of(ATTENTION)) <= 5",
+        "abs(claim(ZERO + 1e-7)) < 1e-6",
+        "claim(ZERO) >= 0",
+    ]
+    tests = [f"    def test_{n}(claim): assert {each}\n" for n, each in enumerate(statements)]
+    outcome = run(pytester, source=RESULTS + "".join(tests))
+    assert list(outcome.verdicts.values()) == ["holds"] * len(statements)
+
+
+IN_SAMPLE = """
+    DEV = [Pair(f"w{{n}} w4 w5", "w39 w4 w5", " w1", " w2") for n in range(6, 9)]
+
+    def test_it(circuit_model, claim):
+        lost = ablate(circuit_model, DEV, keep=Circuit(["L0H1"], chosen_on=DEV[:2]))
+        assert {}
+"""
+
+
+@pytest.mark.parametrize(
+    "statement", ["claim(lost{}) < 99", "claim(lost.largest{}) < 99", "claim(99{}) > lost"]
+)
+def test_a_claim_in_sample_must_say_so_and_every_view_shows_it(pytester, checkpoint, statement):
+    def run_with(option):
+        source = IN_SAMPLE.format(statement.format(option))
+        return run(pytester, f"--circuit-model={checkpoint}", source=source)
+
+    refused = run_with("")
+    assert (refused.exit, "chosen on 2 of the pairs" in refused.output) == (1, True)
+    declared = run_with(", in_sample=True")
+    assert (declared.exit, declared.claims["test_it"]["in_sample"]) == (0, True)
+    files = [(pytester.path / "out" / name).read_text() for name in ("summary.md", "report.html")]
+    for view in (declared.output, *files):
+        assert "1 claim holds (1 in sample)" in view
+        assert "(in sample)" in view
+
+
+def test_a_ratio_of_counts_keeps_its_interval_on_record(pytester):
+    source = """
+        def test_it(claim):
+            few, most = (Count({str(n): n < hits for n in range(8)}).share for hits in (1, 7))
+            assert claim(few.share_of(most)).low > 0.5
+    """
+    outcome = run(pytester, source=source)
+    record = ClaimRecord.model_validate(outcome.claims["test_it"])
+    assert measurement_of(record, record).interval == pytest.approx(record.interval)
+    assert record.interval[0] == 0
 
 
 @pytest.mark.parametrize(

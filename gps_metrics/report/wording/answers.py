@@ -41,7 +41,8 @@ def _sentence(statement: str, labels: Sequence[str], claims: Sequence[ClaimRecor
         values = f", {numbers.against_bound(first, with_interval=False)}" if first.bound else ""
         return f'Not confirmed: "{statement.rstrip(".")}" ({first.id}{values}).'
     if labels and all(_all_hold(label, claims) for label in labels):
-        return statement + " (estimate)" * any(claim.estimated for claim in evidence)
+        estimated = any(claim.estimated for claim in evidence)
+        return statement + numbers.marks(estimated, any(claim.in_sample for claim in evidence))
     return f'Not tested: "{statement.rstrip(".")}".'
 
 

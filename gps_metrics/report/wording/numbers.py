@@ -53,7 +53,12 @@ def measured(claim: ClaimRecord) -> str:
         return ""
     text = with_unit(claim.value, _unit_beside_bound(claim))
     text = f"{text}/{len(claim.by_item)}" if claim.unit == "count" else text
-    return f"{text} (estimate)" if _has_estimated_value(claim) else text
+    return text + marks(_has_estimated_value(claim), claim.in_sample)
+
+
+def marks(estimated: bool, in_sample: bool) -> str:
+    """What follows a value or a statement that is less than it seems."""
+    return (" (estimate)" if estimated else "") + (" (in sample)" if in_sample else "")
 
 
 def _has_estimated_value(claim: ClaimRecord) -> bool:

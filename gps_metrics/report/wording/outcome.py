@@ -106,6 +106,8 @@ def _verified(claims: Sequence[ClaimRecord]) -> Part:
     if not held:
         return Part("Verified: none.", "known")
     count = labels.count_claims(held, "claim holds", "claims hold")
+    if n_in_sample := len({claim.id for claim in held if claim.in_sample}):
+        count += f" ({n_in_sample} in sample)"
     if any(claim.is_finding for claim in held):
         return Part(f"Verified: {count}.", "good")
     subjects = dict.fromkeys("the gate" if claim.gate else "the instrument" for claim in held)

@@ -131,6 +131,10 @@ _WHERE_USED = [
     ("L6H7->L9H9q", r"\w->(L\d|output)", "An edge: what one part writes, as a later one reads it."),
 ]
 _ESTIMATE = "Found from gradients, and not by running the intervention. It can be off by half."
+_IN_SAMPLE = (
+    "Measured on pairs that the circuit or direction was chosen on. It fits those better than new"
+    " ones."
+)
 _NULL_RUN = (
     "The suite was run on the model's architecture with random weights. A finding that holds there"
     " does not depend on anything that the model learned."
@@ -149,6 +153,8 @@ def terms_of(run: Run) -> dict[str, str]:
             ours[term] = meaning
     if any(claim.estimated for claim in run.claims) or "(estimate)" in texts:
         ours["(estimate)"] = _ESTIMATE
+    if any(claim.in_sample for claim in run.claims):
+        ours["(in sample)"] = _IN_SAMPLE
     suites = run.introduction.terms
     return suites | {term: meaning for term, meaning in ours.items() if term not in suites}
 
