@@ -44,7 +44,7 @@ class Circuit:
     A node may have a position (`"L9H9@last"`), and is then in the circuit only there. `shape` is
     the number of layers and of heads in its model; if given, other models are refused.
     `chosen_on` are the pairs that it was chosen on, as `find_circuit` gives them: a claim that
-    tests it on those gets a warning. Its file, and circuits that are made from it, remember them.
+    tests it on those needs `in_sample=True`. Its file, and circuits made from it, remember them.
 
     It is a collection of those parts: it has a length, and `a - b`, `a | b` and `a & b` are
     circuits. Those have no `weights`, which hold only in the circuit that they were measured in.
