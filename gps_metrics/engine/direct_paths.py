@@ -21,6 +21,8 @@ from gps_metrics.data.sites import (
     MlpHidden,
     MlpOut,
     Neuron,
+    RawAttnOut,
+    RawMlpOut,
     ResidPost,
     Site,
 )
@@ -92,6 +94,9 @@ class DirectPaths:
             for whole in (each for each in self.needed if each.kind in (Head, Neuron, MlpHidden)):
                 readers[whole], of_biases = self._through_projection(whole, seen, of_stream)
                 biases = biases + of_biases * (whole.kind is Head)  # an MLP's are in its output
+            for whole in (each for each in self.needed if each.kind in (RawAttnOut, RawMlpOut)):
+                norm, output, _ = self._norm_after(whole, seen)
+                readers[whole] = norm.reader(of_stream, seen[whole], seen[output])
             parts = (each for each in self.needed if each.kind in (Embed, Head, MlpOut))
             in_all = sum((_dot(readers[each], seen[each]) for each in parts), biases + rest)
             self._require_same_logits(in_all, total, "its parts")
@@ -121,18 +126,24 @@ class DirectPaths:
             entering = output
         return unnamed
 
+    def _norm_after(self, whole: Whole, seen: Seen) -> tuple["_FrozenNorm", Whole, str]:
+        """For a site in attention or an MLP: the norm that ends that, its output, and in words."""
+        block, in_attention = self._layout.blocks[whole.layer], whole.kind in (Head, RawAttnOut)
+        end = block.attention_end if in_attention else block.mlp_end
+        output = Whole(whole.layer, AttnOut if in_attention else MlpOut)
+        if output not in seen:
+            raise Unsupported(f"layer {whole.layer} has no one MLP that adds to the stream")
+        subject = f"what layer {whole.layer}'s {'attention' if in_attention else 'MLP'} writes"
+        norm = _FrozenNorm(end if end and is_norm(end) else None, subject, self._model)
+        return norm, output, subject
+
     def _through_projection(
         self, whole: Whole, seen: Seen, of_stream: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The reader of a layer's heads or neurons, and the effect of the biases after them."""
         block, is_heads = self._layout.blocks[whole.layer], whole.kind is Head
         projection: Any = block.output_projection if is_heads else block.down_projection
-        end = block.attention_end if is_heads else block.mlp_end
-        output = Whole(whole.layer, AttnOut if is_heads else MlpOut)
-        if output not in seen:
-            raise Unsupported(f"layer {whole.layer} has no one MLP that adds to the stream")
-        subject = f"what layer {whole.layer}'s {'attention' if is_heads else 'MLP'} writes"
-        norm = _FrozenNorm(end if end and is_norm(end) else None, subject, self._model)
+        norm, output, subject = self._norm_after(whole, seen)
         weight, bias = weight_of(projection), projection.bias
         projected = float32_linear(seen[whole].to(weight.device), weight, bias).cpu()
         of_projected = norm.reader(of_stream, projected, seen[output])

@@ -93,7 +93,7 @@ class Model:
         self._encoder = Encoder(
             tokenizer, bos, self.context, len(module.get_input_embeddings().weight)
         )
-        self.bos = self._encoder.bos
+        self.bos, self._is_bos_chosen = self._encoder.bos, bos is not None
         self._edits: tuple[ModelEdit, ...] = ()
         # For each change of its weights: what it was in words, and a digest of the details.
         self._other_weights: tuple[tuple[str, str], ...] = ()
@@ -278,6 +278,8 @@ class Model:
         except Unsupported as cause:
             fact = f"{self.source} has no {site.name}, since {cause}"
             raise CircuitError(f"{fact}. Choose among model.heads and model.layers.") from None
+        if isinstance(site, Feature) and not self._is_bos_chosen:
+            site.sae.require_bos(self.bos, self.tokenizer.bos_token_id is not None, self.source)
         if isinstance(site, InSite):
             require_fit(site, self.sample_of(site.host), self.source)
 

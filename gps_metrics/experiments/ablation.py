@@ -119,9 +119,7 @@ def faithfulness(
         intact, left, *empty = of_heads.scores(plans)
         method = _method(model, heads, kept, of_heads)
 
-    least = (
-        empty[0] if floor == "empty" else replace(left, by_item=dict.fromkeys(left.by_item, floor))
-    )
+    least = empty[0] if floor == "empty" else 0 * left + floor
     above = {0: "", "empty": ", above the empty circuit"}.get(floor, f", above {floor}")
     try:
         share = (left - least).share_of(intact - least)

@@ -57,7 +57,7 @@ def score(
     prompts = name_of_side([item.pair for item in items], on)
     method = f"{scorer.name} on the {prompts} prompts"
     sample = sample_of(items, sides, answers=scorer.reads_answers)
-    return Measurement(by_item, scorer.unit, method, _sample=sample)
+    return Measurement(by_item, scorer.unit, method, _sample=sample, _range=scorer.range)
 
 
 def unpatched_scores(model: Model, pairs: Iterable[Pair]) -> dict[str, list[float]]:
@@ -110,7 +110,7 @@ def attention_by_head(
     def measurement(column: int, pattern: Pattern) -> Measurement:
         by_item = {item.name: row[column] for item, row in zip(items, rows, strict=True)}
         method = f"attention of {Head(pattern.layer, pattern.head)} from {query} to {key}"
-        return Measurement(by_item, "share", method, _sample=sample)
+        return Measurement(by_item, "share", method, _sample=sample, _range=(0.0, 1.0))
 
     return {head: measurement(column, patterns[column]) for column, head in enumerate(heads)}
 

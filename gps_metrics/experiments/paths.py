@@ -17,6 +17,7 @@ from gps_metrics.data.sites import (
     MlpOut,
     Neuron,
     Position,
+    RawMlpOut,
     Site,
     Sites,
     as_sites,
@@ -137,7 +138,7 @@ def _sent_by_their_mlps(runs: Runs, requests: list[Request]) -> list[Request]:
     edits: list[list[Edit]] = [[] for _ in requests]
     for number, request in enumerate(requests):
         for edit in request.edits:
-            is_inside = isinstance(edit.site.host, MlpIn | Neuron | MlpHidden)
+            is_inside = isinstance(edit.site.host, MlpIn | Neuron | MlpHidden | RawMlpOut)
             (inside[number, edit.site.layer] if is_inside else edits[number]).append(edit)
     asking = []
     for (number, layer), in_mlp in inside.items():

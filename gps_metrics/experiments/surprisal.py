@@ -62,7 +62,8 @@ def surprisal(
     size = context or model.context
     if size and any(len(item.prompt(on)) > size for item in items):
         method += f", in windows of {size} tokens"
-    return Measurement(by_item, "bits", method, _sample=sample_of(items, [on], answers=False))
+    sample = sample_of(items, [on], answers=False)
+    return Measurement(by_item, "bits", method, _sample=sample, _range=scorer.range)
 
 
 def surprisal_by_word(

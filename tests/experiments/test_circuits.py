@@ -146,7 +146,7 @@ CHOSEN = """
 
 
 @pytest.mark.parametrize(
-    ("measure", "warns"),
+    ("measure", "is_refused"),
     [
         ("ablate(circuit_model, PAIRS, keep=circuit)", False),
         ("ablate(circuit_model, PAIRS + DEV[:2], keep=circuit)", True),
@@ -154,10 +154,10 @@ CHOSEN = """
         ("patch(circuit_model, DEV[:2], circuit, at='all', unit='raw')", True),
     ],
 )
-def test_a_claim_on_those_pairs_gets_a_warning(pytester, checkpoint, measure, warns):
+def test_a_claim_on_those_pairs_is_refused(pytester, checkpoint, measure, is_refused):
     model, source = f"--circuit-model={checkpoint}", CHOSEN.format(measure)
     for outcome in (run(pytester, model, "--snapshot-update", source=source), run(pytester, model)):
-        assert (outcome.exit, "chosen on 2 of the pairs" in outcome.output) == (0, warns)
+        assert (outcome.exit, "chosen on 2 of" in outcome.output) == (is_refused, is_refused)
 
 
 def test_a_part_can_be_tested_after_others_are_taken_out(model, pairs):

@@ -123,15 +123,15 @@ def test_rows_stay_in_their_design_when_they_are_sliced_or_replaced(model, bits)
     assert renamed.interval == pytest.approx(bits.interval, abs=1e-4)
 
 
-def test_without_a_design_items_in_another_order_get_a_warning(model):
+def test_without_a_design_items_in_another_order_are_paired_by_item(model):
     def difference(rows):
         pairs = load_pairs(rows[rows.length == "long"], columns={"clean": "sentence"})
         one, other = ([pair for pair in pairs if pair.ambiguity == level] for level in AMBIGUITY)
         return surprisal(model, one) - surprisal(model, other)
 
-    with pytest.warns(CircuitWarning, match='"item" in different orders.*item="item"'):
-        shuffled = difference(table(seed=1))
-    assert shuffled.interval != pytest.approx(difference(table()).interval, abs=1e-3)
+    assert difference(table(seed=1)).interval == pytest.approx(
+        difference(table()).interval, abs=1e-4
+    )
 
 
 def changed(row, **cells):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Side
+from gps_metrics.data.results.item_mean import UNBOUNDED
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Prompt
 from gps_metrics.engine.text.items import EncodedPair
@@ -47,6 +48,7 @@ class Scorer(ABC):
 
     name: str
     unit: str
+    range = UNBOUNDED  # the least and the most that a score can be
     compares_with_clean = False
     # If not, pairs that differ only in their answers are repeats.
     reads_answers = True

@@ -83,6 +83,7 @@ class Surprisal(Scorer):
     """What `surprisal_of` gives."""
 
     unit, reads_answers = "bits", False
+    range = (0.0, float("inf"))
 
     def __init__(self, position: Position, whole_word: bool, cuts_prompts: bool = False) -> None:
         if not isinstance(position, str | int):

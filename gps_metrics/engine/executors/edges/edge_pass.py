@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from gps_metrics.data.sites import AttnOut, Embed, Head, MlpOut, ResidPost, Site
+from gps_metrics.data.sites import AttnOut, Embed, Head, MlpOut, RawAttnOut, ResidPost, Site
 from gps_metrics.engine.anatomy.layout import Layout, Place
 from gps_metrics.engine.anatomy.points import PassShape, Visit
 from gps_metrics.engine.anatomy.temporary import Temporary
@@ -25,7 +25,7 @@ from gps_metrics.engine.executors.general.forward_pass import Pass
 from gps_metrics.engine.executors.general.request_visits import RequestVisits
 from gps_metrics.engine.numerics.cpu_products import faster_products, float32_linear
 from gps_metrics.engine.numerics.transfers import to_device
-from gps_metrics.engine.request import KeptEdges, Whole
+from gps_metrics.engine.request import KeptEdges, Unsupported, Whole
 
 # A gradient needs every target's stream, several times over. Where those together have more numbers
 # than this, the backward pass computes them again, a layer at a time.
@@ -97,6 +97,8 @@ class EdgePass:
         block = self._blocks[layer]
         present, ablated = self._present_and_ablated(self._place(layer, Head), heads)
         is_normed = block.attention_end not in (block.attention, block.output_projection)
+        if is_normed and self._models_edit(layer, RawAttnOut):
+            raise Unsupported(f"it is edited between layer {layer}'s heads and their norm")
         self._stream.write(
             self._call(self._terms_of_heads, layer, present, ablated),
             norm=block.attention_end if is_normed else None,
