@@ -91,7 +91,7 @@ def contenders(model: Model, task: Task, options: Any) -> Iterator[tuple[str, fl
 
 
 def how_faithful(model: Model, pairs: list[Pair], circuit: Circuit, metric: Any = None) -> str:
-    kept = faithfulness(model, pairs, keep=circuit, floor="empty", metric=metric)
+    kept = faithfulness(model, pairs, keep=circuit, metric=metric)
     error = faithfulness_error(model, pairs, circuit, metric=metric)
     low, high = kept.interval or (0, 0)
     return f"faithfulness {kept:.1%} ({low:.1%} to {high:.1%}), error per item {error:.2f}"

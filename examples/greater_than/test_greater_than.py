@@ -98,5 +98,5 @@ def test_200_edges_do_the_task(circuit_model, holdout, metric, claim):
     """The 200 edges that find_circuit chose on other pairs do the task alone."""
     circuit = Circuit.load(Path(__file__).with_name("circuit.json"))
     claim.plot_circuit("The circuit", circuit)
-    kept = faithfulness(circuit_model, holdout[:32], keep=circuit, floor="empty", metric=metric)
+    kept = faithfulness(circuit_model, holdout[:32], keep=circuit, metric=metric)
     assert claim(kept) == pytest.approx(1, abs=0.1)

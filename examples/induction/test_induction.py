@@ -77,9 +77,7 @@ def lost(circuit_model, holdout, chosen):
 @pytest.mark.finding("O1")
 def test_a_repeated_word_is_expected(circuit_model, holdout, claim):
     """A word is far less surprising when its sequence repeats."""
-    new, seen = (
-        surprisal(circuit_model, holdout, of="last", on=on) for on in ("corrupted", "clean")
-    )
+    new, seen = (surprisal(circuit_model, holdout, of=-1, on=on) for on in ("corrupted", "clean"))
     assert claim(new - seen).low >= 8
 
 

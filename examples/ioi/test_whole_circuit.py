@@ -43,7 +43,8 @@ def with_mlps(circuit_model):
 def test_the_circuit_is_faithful(circuit_model, claim):
     """With only the circuit's 26 heads, about as much is left as in the paper."""
     claim.plot_circuit("The paper's circuit", Circuit(HEADS))
-    left = faithfulness(circuit_model, PAIRS[:96], keep=HEADS, **the_papers_ablation(per_frame=20))
+    as_in_the_paper = the_papers_ablation(per_frame=20) | {"floor": 0}
+    left = faithfulness(circuit_model, PAIRS[:96], keep=HEADS, **as_in_the_paper)
     assert claim(left, published=0.87) == pytest.approx(0.87, abs=0.1)
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import SupportsFloat
@@ -16,8 +15,8 @@ from gps_metrics.data.errors import CircuitError
 class Noise:
     """Adds Gaussian noise to a site, as in causal tracing. Give it as `to=`, or to `with_edits`.
 
-    Each number of each token of each prompt gets a draw of its own, which depends on neither the
-    other prompts nor their order.
+    Each number of each token gets a draw of its own, which depends on the tokens up to there and
+    on no other prompt. Noise that is added to a site twice is drawn twice.
 
     Args:
         std: the standard deviation, in the activation's own unit.
@@ -36,8 +35,7 @@ class Noise:
             )
         vars(self).update(std=float(std), seed=int(seed))
 
-    def _draw(self, site: str, prompt: str, indices: Sequence[int], width: int) -> np.ndarray:
-        """Token by width, for those token indices of the prompt."""
-        digest = hashlib.sha256(ascii((self.seed, site, prompt)).encode()).digest()
-        generators = [np.random.default_rng([index, *digest[:8]]) for index in indices]
-        return self.std * np.stack([each.standard_normal(width, np.float32) for each in generators])
+    def _draw(self, key: object, width: int) -> np.ndarray:
+        """So many numbers, which are the same for the same seed and `key`."""
+        digest = hashlib.sha256(ascii((self.seed, key)).encode()).digest()
+        return self.std * np.random.default_rng(list(digest[:8])).standard_normal(width, np.float32)

@@ -216,6 +216,25 @@ def require_position(position: object) -> None:
         )
 
 
+def is_summed_into(part: Site, total: Site) -> bool:
+    """Whether at one token, all that the first site writes goes through the second, which differs.
+
+    So it is with a head and its layer's attention, or anything and a later residual stream. A
+    direction or a feature counts here as the site that it is in.
+    """
+    part, total = part.host, total.host
+    if part.name == total.name or isinstance(total, ResidPost):
+        return part.depth < total.depth
+    if part.layer != total.layer:
+        return False
+    routes = [Head, RawAttnOut, AttnOut], [MlpIn, Neuron, MlpHidden, RawMlpOut, MlpOut]
+    return any(
+        route.index(type(part)) < route.index(type(total))
+        for route in routes
+        if {type(part), type(total)} <= set(route)
+    )
+
+
 def as_sites(sites: Sites) -> tuple[Site, ...]:
     """One site or several, given as objects or names."""
     given = [sites] if isinstance(sites, str) or not isinstance(sites, Iterable) else list(sites)

@@ -8,6 +8,7 @@ activations themselves.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -28,11 +29,13 @@ from gps_metrics.data.sites import (
 )
 from gps_metrics.engine.anatomy.architecture import final_norm, is_norm
 from gps_metrics.engine.anatomy.stored_weights import require_unquantised
+from gps_metrics.engine.anatomy.temporary import in_one_thread
 from gps_metrics.engine.executors.edges.head_columns import weight_of
+from gps_metrics.engine.executors.token_edits import TokenEdits
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.cpu_products import float32_linear
 from gps_metrics.engine.numerics.unembedding import require_finite, unembedding_rows
-from gps_metrics.engine.request import FINAL_STATE, Unsupported, Whole
+from gps_metrics.engine.request import FINAL_STATE, Transform, Unsupported, Whole
 from gps_metrics.engine.runner import DIRECT
 
 # Activations by `Whole`, and the final state: [item, feature], in float32 on the CPU.
@@ -41,6 +44,8 @@ Seen = Mapping[Site, Tensor]
 _ROUNDING = {"float32": 1e-3, "bfloat16": 0.03}
 # And to a sum of logits. A few features can make up most of the length, so both are checked.
 _ROUNDING_OF_LOGITS = {"float32": 2e-3, "bfloat16": 0.3}
+# And to an edit's slope, which is taken in float32.
+_OF_SLOPE = 1e-5
 _LARGE = 1024.0
 
 
@@ -57,11 +62,12 @@ class Decomposition:
 class DirectPaths:
     """For those `sites`. `needed` are the activations that `decompose` takes."""
 
+    @in_one_thread
     def __init__(self, model: Model, sites: Sequence[Site], edited: Sequence[Site]) -> None:
         self._model, self._sites, self._runner = model, sites, model._runner
         layout, self._probe = self._runner.executors.layout, self._runner.executors.probe
         self._layout, self.logit_cap = layout, self._probe.logit_cap
-        self.edited_layers = {site.layer for site in edited if isinstance(site.host, ResidPost)}
+        self._edited_layers = {site.layer for site in edited if isinstance(site.host, ResidPost)}
         self._with_heads = {place.layer for place in layout.places_of(Head)}
         self._with_mlps = {place.layer for place in layout.places_of(MlpOut)}
         of_stream = [Whole(0, Embed), *(Whole(n, ResidPost) for n in range(model.n_layers))]
@@ -76,10 +82,18 @@ class DirectPaths:
             self._final_norm = _FrozenNorm(final_norm(model.module), "its final state", model)
             # An edit excuses its layer below, so the family is first tried without edits.
             unedited = self._runner.read_sample(model.engine, of_stream)
-            self._unnamed_writes({site: x.float().cpu() for site, x in unedited.items()}, set())
+            on_host = {site: each.float().cpu() for site, each in unedited.items()}
+            for layer in range(model.n_layers):
+                self._sum_of_parts(on_host, layer)
 
-    def decompose(self, seen: Seen, weights: Sequence[Mapping[int, float]]) -> Decomposition:
-        """For each item, of the sum of some tokens' logits, each times its weight."""
+    @in_one_thread
+    def decompose(
+        self, seen: Seen, weights: Sequence[Mapping[int, float]], tokens: Sequence[int]
+    ) -> Decomposition:
+        """For each item, of the sum of some tokens' logits, each times its weight.
+
+        `tokens` are the items' last ones, which carry the model's edits.
+        """
         for activations in seen.values():
             require_finite(activations, self._model.source)
         with self._runner.refusing(DIRECT):
@@ -88,15 +102,13 @@ class DirectPaths:
             stream = seen[Whole(self._model.n_layers - 1, ResidPost)]
             of_stream = self._final_norm.reader(of_state, stream, seen[FINAL_STATE])
             biases = biases + _dot(of_state, self._final_norm.bias)
-            rest = _dot(of_stream, self._unnamed_writes(seen, self.edited_layers))
-
-            readers = dict.fromkeys(self.needed, of_stream)
+            readers, rest = self._back_through_layers(of_stream, seen, tokens)
             for whole in (each for each in self.needed if each.kind in (Head, Neuron, MlpHidden)):
-                readers[whole], of_biases = self._through_projection(whole, seen, of_stream)
+                readers[whole], of_biases = self._through_projection(whole, seen, readers[whole])
                 biases = biases + of_biases * (whole.kind is Head)  # an MLP's are in its output
             for whole in (each for each in self.needed if each.kind in (RawAttnOut, RawMlpOut)):
                 norm, output, _ = self._norm_after(whole, seen)
-                readers[whole] = norm.reader(of_stream, seen[whole], seen[output])
+                readers[whole] = norm.reader(readers[whole], seen[whole], seen[output])
             parts = (each for each in self.needed if each.kind in (Embed, Head, MlpOut))
             in_all = sum((_dot(readers[each], seen[each]) for each in parts), biases + rest)
             self._require_same_logits(in_all, total, "its parts")
@@ -107,24 +119,45 @@ class DirectPaths:
         factors = torch.tensor(list(weights.values()))
         return factors @ rows, factors @ biases
 
-    def _unnamed_writes(self, seen: Seen, edited_layers: set[int]) -> Tensor:
-        """What layers without heads, and edits, add to the stream. Any other layer adds nothing."""
-        entering = seen[Whole(0, Embed)]
-        unnamed = torch.zeros_like(entering)
-        for layer in range(self._model.n_layers):
-            output = seen[Whole(layer, ResidPost)]
-            parts = [entering, *(seen.get(Whole(layer, kind)) for kind in (AttnOut, MlpOut))]
-            written = [part for part in parts if part is not None]
-            fault = f"layer {layer}'s output is not its input plus its attention's and its MLP's"
-            if any(part.shape != output.shape for part in written):
-                raise Unsupported(fault)
-            in_sum = torch.stack(written).sum(dim=0)
-            if layer in self._with_heads - edited_layers:
-                _require_close(in_sum, output, self._model, fault)
-            else:
-                unnamed = unnamed + output - in_sum
-            entering = output
-        return unnamed
+    def _sum_of_parts(self, seen: Seen, layer: int, is_edited: bool = False) -> Tensor:
+        """That layer's input plus its attention's and its MLP's. With heads, that is its output."""
+        entering = seen[Whole(layer - 1, ResidPost) if layer else Whole(0, Embed)]
+        parts = [entering, *(seen.get(Whole(layer, kind)) for kind in (AttnOut, MlpOut))]
+        written = [part for part in parts if part is not None]
+        output = seen[Whole(layer, ResidPost)]
+        fault = f"layer {layer}'s output is not its input plus its attention's and its MLP's"
+        if any(part.shape != output.shape for part in written):
+            raise Unsupported(fault)
+        in_sum = torch.stack(written).sum(dim=0)
+        if layer in self._with_heads and not is_edited:
+            _require_close(in_sum, output, self._model, fault)
+        return in_sum
+
+    def _back_through_layers(
+        self, of_stream: Tensor, seen: Seen, tokens: Sequence[int]
+    ) -> tuple[dict[Whole, Tensor], Tensor]:
+        """For each site, the reader of the stream that it writes to; and the effect of the rest.
+
+        The rest is what layers without heads, and edits, add to the stream.
+        """
+        edits, rest = TokenEdits(self._layout, tokens), torch.zeros(len(tokens))
+        of_output, of_parts = {}, {}
+        for layer in reversed(range(self._model.n_layers)):
+            output, is_edited = Whole(layer, ResidPost), layer in self._edited_layers
+            in_sum, of_output[layer] = self._sum_of_parts(seen, layer, is_edited), of_stream
+            if is_edited and layer not in self._with_heads:
+                raise Unsupported(f"layer {layer} has no heads, and its output is edited")
+            if is_edited:
+                edit = partial(edits.apply, self._layout.tap(output).place)
+                of_stream = _reader_through(edit, in_sum, of_stream, layer)
+            if is_edited or layer not in self._with_heads:
+                rest += _dot(of_output[layer], seen[output]) - _dot(of_stream, in_sum)
+            of_parts[layer] = of_stream
+        readers = {
+            whole: (of_output if whole.kind is ResidPost else of_parts)[whole.layer]
+            for whole in self.needed
+        }
+        return readers, rest
 
     def _norm_after(self, whole: Whole, seen: Seen) -> tuple["_FrozenNorm", Whole, str]:
         """For a site in attention or an MLP: the norm that ends that, its output, and in words."""
@@ -180,6 +213,22 @@ class DirectPaths:
                 by_feature[around] = products(around)
             effects.append(self._model.part_of(site, by_feature[around]).sum(dim=1))
         return effects
+
+
+@torch.enable_grad()
+def _reader_through(edit: Transform, stream: Tensor, of_output: Tensor, layer: int) -> Tensor:
+    """The reader of the stream before an edit, which must be linear near it, but for a shift."""
+
+    def slope_at(scale: float) -> Tensor:
+        leaf = (scale * stream).requires_grad_()
+        return torch.autograd.grad(edit(leaf), leaf, of_output)[0]
+
+    # On either side, since a feature's gate may flip on one.
+    reader, nearby = slope_at(1), torch.stack([slope_at(0.999), slope_at(1.001)])
+    bends = (nearby - reader).norm(dim=2).amin(dim=0)
+    if (bends > _OF_SLOPE * reader.norm(dim=1)).any():
+        raise Unsupported(f"an edit of layer {layer}'s output is not linear")
+    return reader
 
 
 class _FrozenNorm:

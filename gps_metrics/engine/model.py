@@ -31,14 +31,14 @@ from gps_metrics.data.sites import (
 from gps_metrics.engine.anatomy.architecture import blocks_of
 from gps_metrics.engine.anatomy.layout import OutOfRange
 from gps_metrics.engine.anatomy.stored_weights import require_in_memory
-from gps_metrics.engine.anatomy.temporary import Temporary
+from gps_metrics.engine.anatomy.temporary import Temporary, in_one_thread
 from gps_metrics.engine.executors.checked import EDGES
 from gps_metrics.engine.executors.edges.executor import EdgeExecutor
 from gps_metrics.engine.executors.edges.graph import Graph
 from gps_metrics.engine.executors.plain import plain_logits
 from gps_metrics.engine.executors.self_check import SAMPLE_TOKENS
 from gps_metrics.engine.executors.token_edits import TokenEdits
-from gps_metrics.engine.model_edits import ModelEdit
+from gps_metrics.engine.model_edits import ModelEdit, require_features_in_a_row
 from gps_metrics.engine.numerics.settings import eager_attention, measuring
 from gps_metrics.engine.numerics.unembedding import logits_of, require_finite
 from gps_metrics.engine.request import Needs, Prompt, PromptGroup, Unsupported
@@ -68,6 +68,7 @@ class Model:
     Its methods from `encode` on serve the experiments.
     """
 
+    @in_one_thread
     def __init__(
         self,
         module: Any,
@@ -93,7 +94,7 @@ class Model:
         self._encoder = Encoder(
             tokenizer, bos, self.context, len(module.get_input_embeddings().weight)
         )
-        self.bos, self._is_bos_chosen = self._encoder.bos, bos is not None
+        self.bos = self._encoder.bos
         self._edits: tuple[ModelEdit, ...] = ()
         # For each change of its weights: what it was in words, and a digest of the details.
         self._other_weights: tuple[tuple[str, str], ...] = ()
@@ -139,12 +140,13 @@ class Model:
 
         This model stays as it is, and so does `module`, which makes no edits when it is called.
         Edits are made in their order, after any that this model has, and before an experiment's.
+        Features of one SAE that one call edits are set together.
 
         Args:
             edits: for each site, what goes there. That is a vector to put in, "zero", `Noise` to
                 add, or a function from the site's activations to new ones. A function gets a
                 float32 tensor of token by feature on the CPU, and must act on each token alone. A
-                site is edited at its position, or without one at every token but an added BOS, an
+                site is edited at its position, or without one at every token but a BOS, an
                 answer's too.
         """
         if not isinstance(edits, Mapping):
@@ -152,12 +154,15 @@ class Model:
                 f"{edits!r:.60} is not a dict of edits. Pass one such as "
                 "{ResidPost(6): lambda x: x + vector}."
             )
-        other = copy.copy(self)
-        for site, given in zip(as_sites(list(edits)), edits.values(), strict=True):
+        sites, other = as_sites(list(edits)), copy.copy(self)
+        require_features_in_a_row(sites)
+        for site, given in zip(sites, edits.values(), strict=True):
             self.require_editable(site)
-            other._edits += (ModelEdit.checked(site, given, self.sample_of(site)),)
+            edit = ModelEdit.checked(site, given, self.sample_of(site), call=len(self._edits))
+            other._edits += (edit,)
         return other
 
+    @in_one_thread
     def with_weights(
         self, other: "Model | str | Path", parts: WeightPart | Iterable[WeightPart]
     ) -> "Model":
@@ -180,6 +185,7 @@ class Model:
             hybrid = hybrid_of(self.module, other.module, selection)
         return self._with_module(hybrid, f"{parts_in_words(parts)} from {other.source}", parts)
 
+    @in_one_thread
     def with_random_weights(self, seed: int = SEED) -> "Model":
         """This architecture with the weights that its training would start from, as a control.
 
@@ -221,6 +227,22 @@ class Model:
             EncodedPair(name, pair, self._encoder, self._edits, any_length) for name, pair in named
         ]
 
+    def after_document_start(self) -> "Model":
+        """This model with a token before each prompt, for a measure that needs one.
+
+        It is this very model if prompts get a BOS already, or if the user said `bos=False`.
+        """
+        if self.bos or self._encoder.is_bos_chosen:
+            return self
+        other = copy.copy(self)
+        other._encoder, other.bos = self._encoder.after_document_start(), True
+        return other
+
+    @property
+    def document_start(self) -> str | None:
+        """The token that `after_document_start` has put before its prompts, if it has."""
+        return self._encoder.bos_text if self._encoder.is_bos_for_measure else None
+
     @property
     def edit_signatures(self) -> list[str]:
         """What a run's record says of its edits."""
@@ -240,6 +262,7 @@ class Model:
         )
         return f"{self.source} ({'; '.join(changes)})" if changes else self.source
 
+    @in_one_thread
     def other_version(self, other: "Model | str | Path") -> "Model":
         """The model, or the one of that name, if its weights can stand in for this one's."""
         if isinstance(other, str | Path):
@@ -253,6 +276,7 @@ class Model:
         require_two_versions(self, other)
         return other
 
+    @in_one_thread
     def weights_of(self, parts: Sequence[WeightPart]) -> Selection:
         """Which of its weights those parts have."""
         self._runner.drop_outdated_executors()
@@ -262,6 +286,7 @@ class Model:
         with Temporary(), self._runner.refusing(WEIGHTS):
             return self._runner.executors.weight_parts.selection(parts)
 
+    @in_one_thread
     def heads_sharing(self, layer: int) -> list[list[Head]]:
         """That layer's heads, in lists that share keys and values; none if they have no weights."""
         with Temporary(), suppress(Unsupported):
@@ -278,7 +303,7 @@ class Model:
         except Unsupported as cause:
             fact = f"{self.source} has no {site.name}, since {cause}"
             raise CircuitError(f"{fact}. Choose among model.heads and model.layers.") from None
-        if isinstance(site, Feature) and not self._is_bos_chosen:
+        if isinstance(site, Feature) and not self._encoder.is_bos_chosen:
             site.sae.require_bos(self.bos, self.tokenizer.bos_token_id is not None, self.source)
         if isinstance(site, InSite):
             require_fit(site, self.sample_of(site.host), self.source)
@@ -292,6 +317,7 @@ class Model:
                 f"{site.name} can only be the end of a path. Pass it to path_patch as to=."
             )
 
+    @in_one_thread
     def sample_of(self, site: Site) -> Tensor:
         """The site's activations in some short prompt, as [token, feature]."""
         with Temporary(), self._runner.refusing():
@@ -304,6 +330,7 @@ class Model:
         return self._runner.executors.layout.tap(site).read(whole, slice(None))
 
     @property
+    @in_one_thread
     def graph(self) -> Graph:
         """All its edges. It raises a `CircuitError` unless they can be ablated exactly."""
         self._runner.drop_outdated_executors()
@@ -324,6 +351,14 @@ class Model:
     def markers(self) -> frozenset[int]:
         """The tokens that mark a turn, a thought or the end of a text."""
         return self._encoder.markers
+
+    @property
+    def ends(self) -> list[int]:
+        """The tokens that end a text or a turn, by its tokenizer, checkpoint or chat template."""
+        named = getattr(getattr(self.module, "generation_config", None), "eos_token_id", None)
+        listed = [*(named if isinstance(named, list) else [named]), self.tokenizer.eos_token_id]
+        every = dict.fromkeys([*listed, *self._encoder.ends_of_turns])
+        return [token for token in every if token is not None and token < self._encoder.vocabulary]
 
     def text_of(self, tokens: Sequence[int]) -> str:
         """What those tokens spell after other text."""
@@ -346,6 +381,7 @@ class Model:
         """
         return self._runner.one_experiment(n_tokens)
 
+    @in_one_thread
     def logits(
         self, states: Tensor, tokens: list[int] | None = None, *, on_device: bool = False
     ) -> Tensor:
@@ -357,6 +393,7 @@ class Model:
         logits = logits_of(self._runner.executors.probe, states, tokens, on_device)
         return logits if on_device else require_finite(logits, self.source)
 
+    @in_one_thread
     def plain_logits(self, prompt: Prompt, n_last: int) -> Tensor:
         """[token, vocabulary] at the last tokens, from the module's own pass and no executor."""
         edits = TokenEdits(self._runner.executors.layout, prompt).before({})

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,34 +12,37 @@ from torch import Tensor
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.noise import Noise
 from gps_metrics.data.sites import Site
+from gps_metrics.engine.batching import grouped
 from gps_metrics.engine.request import EditedToken, Prompt, TokenEdit, Transform
 from gps_metrics.engine.text.positions import Positions
+from gps_metrics.engine.text.tokens import Encoded
 from gps_metrics.engine.user_values import UserFunction, as_function, as_tensor, shape_of
 
 
 @dataclass(frozen=True)
 class ModelEdit:
-    """Without a position of its own, the site is edited at every token but an added BOS."""
+    """Without a position of its own, the site is edited at every token but a BOS."""
 
     site: Site
     change: Transform | Noise
     width: int
+    call: int  # the same for those of one call of `with_edits`
 
     @classmethod
-    def checked(cls, site: Site, given: Any, sample: Tensor) -> "ModelEdit":
+    def checked(cls, site: Site, given: Any, sample: Tensor, call: int) -> "ModelEdit":
         """From what the user gave. `sample` has some of the site's activations."""
         width = sample.shape[1]
         if isinstance(given, Noise):
-            return cls(site, given, width)
+            return cls(site, given, width, call)
         if (function := as_function(given)) is not None:
-            return cls(site, UserFunction(function, site, sample), width)
+            return cls(site, UserFunction(function, site, sample), width, call)
         vector = as_tensor(given, site)
         if vector.shape not in ((width,), (1, width)):
             raise CircuitError(
                 f"The values for {site} are {shape_of(vector)}, and it has [{width}] at each token."
                 " Give one vector of that length."
             )
-        return cls(site, lambda activations: vector.expand(activations.shape), width)
+        return cls(site, lambda activations: vector.expand(activations.shape), width, call)
 
     @property
     def signature(self) -> str:
@@ -60,16 +64,46 @@ def _on_fixed_inputs(function: Transform, width: int) -> list[float]:
     return torch.cat([results[0], *results.aminmax(dim=1)]).bfloat16().tolist()
 
 
+def require_features_in_a_row(sites: Sequence[Site]) -> None:
+    """An SAE's features are set together, which leaves no moment for an edit between them."""
+    for in_one_place in grouped(sites, key=lambda site: site.host.name):
+        saes = [sae for sae, _ in groupby(in_one_place, lambda site: getattr(site, "sae", None))]
+        if any(sae and saes.count(sae) > 1 for sae in saes):
+            raise CircuitError(
+                f"Another edit of {in_one_place[0].host.name} stands between features of one SAE,"
+                " which are set together. Put those next to each other, or call with_edits twice."
+            )
+
+
 @dataclass(frozen=True)
-class _NoiseAtToken:
+class NoiseAtToken:
+    """A `Transform` for one token. `key` is all that its draw depends on besides the noise."""
+
     noise: Noise
-    site: str
-    prompt: str
-    index: int
+    key: tuple[object, ...]
+
+    @classmethod
+    def at(
+        cls, noise: Noise, site: Site, encoded: Encoded, index: int, earlier: Sequence[TokenEdit]
+    ) -> "NoiseAtToken":
+        """For that token of a prompt, or one after it, which has had those `earlier` edits.
+
+        Prompts that start alike get the same draws there, and noise that is added again new ones.
+        """
+        n_before = sum(
+            edit.site.unique_name == site.unique_name and edit.transform.noise.seed == noise.seed
+            for edit in earlier
+            if isinstance(edit.transform, NoiseAtToken)
+        )
+        start = encoded.starts[min(index, len(encoded.tokens) - 1)]
+        return cls(noise, (site.unique_name, start, index, n_before))
+
+    def drawn(self, width: int) -> Tensor:
+        """One number for each of the site's features."""
+        return torch.from_numpy(self.noise._draw(self.key, width))
 
     def __call__(self, activations: Tensor) -> Tensor:
-        drawn = self.noise._draw(self.site, self.prompt, [self.index], activations.shape[1])
-        return activations + torch.from_numpy(drawn).to(activations.device)
+        return activations + self.drawn(activations.shape[1]).to(activations.device)
 
 
 def with_edits(edits: Sequence[ModelEdit], positions: Positions, forced: Prompt = ()) -> Prompt:
@@ -81,13 +115,13 @@ def with_edits(edits: Sequence[ModelEdit], positions: Positions, forced: Prompt 
     carried: list[list[TokenEdit]] = [[] for _ in tokens]
     for order, edit in enumerate(edits):
         site, change = edit.site, edit.change
-        everywhere = range(encoded.own.start, len(tokens))
+        everywhere = range(encoded.starts_with_bos, len(tokens))
         for index in everywhere if site.position is None else positions.indices(site.position):
             transform = (
-                _NoiseAtToken(change, site.unique_name, encoded.text, index)
+                NoiseAtToken.at(change, site, encoded, index, carried[index])
                 if isinstance(change, Noise)
                 else change
             )
-            carried[index].append(TokenEdit(order, site, transform))
+            carried[index].append(TokenEdit(order, edit.call, site, transform))
     both = zip(tokens, carried, strict=True)
     return tuple(EditedToken(token, tuple(its)) if its else token for token, its in both)

@@ -94,13 +94,15 @@ class KeptEdges:
 class Edit:
     """Replaces a site's activations at the token `indices`, or else `adds` to them.
 
-    `values` has a row for each index, or is a function of the rows that the pass has there.
+    `values` has a row for each index, or is a function of the rows that the pass has there. An edit
+    of an answer's tokens is `only_in` the pass that has them.
     """
 
     site: Site
     indices: Sequence[int]
     values: Tensor | Transform
     adds: bool = False
+    only_in: Prompt | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.site, FinalState | Pattern):
@@ -161,6 +163,7 @@ class TokenEdit:
     """One of the edits of `Model.with_edits`. They are made by `order`, before a request's own."""
 
     order: int
+    call: int  # which call of `with_edits` it is from
     site: Site
     transform: Transform
 

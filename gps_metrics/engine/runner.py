@@ -16,7 +16,8 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.features import Feature
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.anatomy.stored_weights import require_in_memory
-from gps_metrics.engine.anatomy.temporary import Temporary
+from gps_metrics.engine.anatomy.temporary import ONE_THREAD, Temporary, in_one_thread
+from gps_metrics.engine.anatomy.user_hooks import has_hooks
 from gps_metrics.engine.executors.checked import (
     EDGES,
     GENERAL,
@@ -104,6 +105,7 @@ class Runner:
         return Runner(module, name, self._device, self._sample)
 
     @property
+    @in_one_thread
     def executors(self) -> Executors:
         """They are found out on first use, with a forward pass."""
         if self._executors is None:
@@ -112,6 +114,7 @@ class Runner:
                 self._executors = Executors(self._module, self._name, self._sample, self.memory)
         return self._executors
 
+    @in_one_thread
     def run(
         self, engine: str, groups: Sequence[PromptGroup], needs: Needs, work: Work[Result]
     ) -> list[Result]:
@@ -131,6 +134,7 @@ class Runner:
                     job.why_not_faster = str(cause)
             return self._shrinking(partial(self._finish, last, job))
 
+    @in_one_thread
     def run_module(
         self, prompts: Sequence[Prompt], needs: Needs, work: Callable[[Executors], Result]
     ) -> Result:
@@ -150,24 +154,27 @@ class Runner:
     @contextmanager
     def keeping_passes(self, n_tokens: int) -> Iterator[None]:
         """Within this block, the latest unpatched passes are kept, with so many tokens in all."""
-        before = self.memory.tokens_to_keep
-        self.memory.tokens_to_keep = max(before, n_tokens)
+        with ONE_THREAD:
+            before = self.memory.tokens_to_keep
+            self.memory.tokens_to_keep = max(before, n_tokens)
         try:
             yield
         finally:
-            if before:
-                self.memory.tokens_to_keep = min(before, self.memory.tokens_to_keep)
-            else:
-                self.memory.forget()
+            with ONE_THREAD:
+                if before:
+                    self.memory.tokens_to_keep = min(before, self.memory.tokens_to_keep)
+                else:
+                    self.memory.forget()
 
     @contextmanager
     def one_experiment(self, n_tokens: int) -> Iterator[None]:
         """`keeping_passes`, for a block in which nothing changes the model."""
-        self._notice_changes(has_edits=False)
-        with self.keeping_passes(n_tokens), Temporary() as temporary:
+        with ONE_THREAD, self.keeping_passes(n_tokens), Temporary() as temporary:
+            self._notice_changes(has_edits=False)
             temporary.set(self, "_is_unchanged", not is_opaque(self._module))
             yield
 
+    @in_one_thread
     def drop_outdated_executors(self) -> None:
         """The user may have changed the model since they were checked."""
         if self._executors and not self._is_unchanged and self._executors.is_outdated():
@@ -192,6 +199,11 @@ class Runner:
             ) from error
 
     def _notice_changes(self, has_edits: bool) -> None:
+        if has_hooks(self._module):
+            raise CircuitError(
+                f"{self._name}: it has a hook on the model as a whole, and experiments run its"
+                " layers. Hook a layer or lm_head instead, or remove that hook."
+            )
         if self._is_running:  # so the user's metric may be the caller, and have changed the model
             self._is_unchanged = False
         self.drop_outdated_executors()
@@ -247,7 +259,10 @@ class Runner:
             with self.refusing(_GRADIENTS):
                 self.executors.require_gradients()
         # One kernel serves the patched and the unpatched runs, since two would round differently.
-        kernel = eager_attention(module) if executor.needs_eager_attention(needs) else nullcontext()
+        is_eager = executor.needs_eager_attention(needs)
+        if is_eager:
+            self.executors.require_eager_attention()
+        kernel = eager_attention(module) if is_eager else nullcontext()
         with measuring(module, needs.gradients), kernel:
             for batch, runs in executor.batches(job.groups[n_done:], needs):
                 for result in job.work(runs, [n_done + index for index in batch]):

@@ -64,7 +64,10 @@ class UserFunction:
                 "it with torch, outside inference_mode, without .detach(), .numpy() or a "
                 "comparison; or measure with a plain sweep."
             )
-        return self._call(activations).to(activations.device)
+        on_host = activations.to("cpu", torch.float32)
+        result = self._call(on_host)
+        self._require_no_mixing(on_host.detach(), result.detach())
+        return result.to(activations.device)
 
     def _call(self, activations: Tensor) -> Tensor:
         """Its result, with a row for each token. It may give one vector for all."""
@@ -97,13 +100,33 @@ class UserFunction:
             raise CircuitError(
                 f"{subject} gives another value each time. For noise, use Noise(std)."
             )
-        # Row by row, since a prompt's first token may be a thousand times the size of the others.
-        rounding = _OF_LENGTH * sample.norm(dim=1) + _OF_CHANGE * (alone - sample).norm(dim=1)
-        if not ((together - alone).norm(dim=2) <= rounding).all():
+        self._require_same(together, alone, sample)
+
+    @torch.no_grad()
+    def _require_no_mixing(self, rows: Tensor, result: Tensor) -> None:
+        """On the activations that it really gets, since a sparse feature is 0 all over the sample.
+
+        The smaller rows must not depend on the larger, nor the reverse. The shape stays, so that a
+        product rounds as before, and tips no threshold.
+        """
+        if len(rows) < 2:
+            return
+        smaller, larger = rows.norm(dim=1).argsort().tensor_split(2)
+        for kept, others, stand_in in (smaller, larger, smaller[0]), (larger, smaller, larger[-1]):
+            among_their_like = rows.clone()
+            among_their_like[others] = rows[stand_in]
+            self._require_same(result[kept], self._call(among_their_like)[kept], rows[kept])
+
+    def _require_same(self, together: Tensor, alone: Tensor, given: Tensor) -> None:
+        """Row by row, since a prompt's first token may be a thousand times the size of others."""
+        rounding = _OF_LENGTH * given.norm(dim=1) + _OF_CHANGE * (alone - given).norm(dim=1)
+        is_mixed = ~((together - alone).norm(dim=-1) <= rounding)
+        # A NaN in the result gets an error of its own, at the logits.
+        if (is_mixed & together.isfinite().all(dim=-1)).any():
             raise CircuitError(
-                f"{subject} gives a token another value alone than among others. Its rows are "
-                "tokens of any prompts, so treat each by itself, and choose tokens with "
-                'site.at(position), such as site.at("last").'
+                f"The function for {self._site} gives a token another value alone than among"
+                " others. Its rows are tokens of any prompts, so treat each by itself, and choose"
+                ' tokens with site.at(position), such as site.at("last").'
             )
 
     @cached_property

@@ -80,7 +80,7 @@ def faithfulness(
     to: Fill | None = None,
     over: Iterable[Pair] | None = None,
     metric: Metric | None = None,
-    floor: float | Literal["empty"] = 0,
+    floor: float | Literal["empty"] = "empty",
 ) -> Measurement:
     """How much of the behaviour is left with only `keep`: (kept - floor) / (intact - floor).
 
@@ -96,8 +96,8 @@ def faithfulness(
         to: as in `ablate`. It defaults to "resample" for a circuit, and to "mean" for a list.
         over: as in `ablate`.
         metric: what a run is scored by; by default the logit difference.
-        floor: the score that counts as none of the behaviour; or "empty", for the score with
-            nothing kept.
+        floor: the score that counts as none of the behaviour: by default that with nothing kept,
+            or else a number such as 0.
     """
     if floor != "empty" and not isinstance(floor, Real):
         raise CircuitError(f'floor={floor!r} is not a floor. Use "empty", or a number such as 0.')
@@ -124,9 +124,10 @@ def faithfulness(
     try:
         share = (left - least).share_of(intact - least)
     except Inconclusive:
+        of_floor = ", its value with nothing kept," if floor == "empty" else ""
         raise Inconclusive(
-            f"The intact {scorer_for(metric).name} is {intact.value:.2f}, too near "
-            f"{least.value:.2g} to take a share of. ablate(keep=...) gives the change."
+            f"The intact {scorer_for(metric).name} is {intact.value:.2f}, too near"
+            f" {least.value:.2g}{of_floor} to take a share of. ablate(keep=...) gives the change."
         ) from None
     return replace(share, method=f"left with {method}{above}", scores=left.scores)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, permutations
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
-from gps_metrics.data.sites import Site, Sites
+from gps_metrics.data.sites import InSite, Site, Sites, is_summed_into
+from gps_metrics.engine.batching import grouped
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import to_host
 from gps_metrics.engine.numerics.unembedding import require_finite
@@ -21,9 +22,7 @@ from gps_metrics.experiments.harness.arguments import (
     Group,
     describe,
     is_a_count,
-    position_of,
 )
-from gps_metrics.experiments.harness.loop import read
 from gps_metrics.experiments.harness.patches import Patches, Unit
 from gps_metrics.experiments.harness.scores import Intervention, ItemScores, Variant
 from gps_metrics.experiments.harness.swept_sites import SweptPositions, SweptSites
@@ -54,8 +53,9 @@ def attribute(
     """Estimate what `sweep` would measure, for any number of sites, from gradients.
 
     `model`, `pairs`, `sites`, `at`, `into`, `unit`, `metric` and `source`, and the sign, are those
-    of `sweep`. Each result is marked as `estimated`, and a tuple's is the sum of its sites'. The
-    metric must be differentiable, and is refused if it is flat where the gradient is taken.
+    of `sweep`. Each result is marked as `estimated`. A tuple's is the sum of its sites' or, where
+    they overlap, that of their joint patch. The metric must be differentiable, and is refused if it
+    is flat where the gradient is taken.
 
     With one step, a site's estimate is its change between the prompts times the gradient in the
     `into` run: one backward pass for all sites. With more `steps` the gradient is integrated along
@@ -90,7 +90,9 @@ class _Estimator:
             patches.into,
             patches.loop(gradients=True),
         )
+        self._values = patches.values
         self._wholes = list(dict.fromkeys(map(Whole.around, patches.sites)))
+        self._overlapping = set(filter(_has_overlap, groups))
 
     def scores(self) -> dict[str, ItemScores]:
         """Each item's unpatched scores, and its estimated one under each group's patch."""
@@ -102,18 +104,22 @@ class _Estimator:
     ) -> Iterator[ItemScores]:
         for some in self._loop.backward_batches(runs, batch, self._first_edited):
             with torch.no_grad():
-                self._patches.values.prepare(some)
+                self._values.prepare(some)
                 unpatched = self._loop.run_items(runs, some)
                 scores = self._loop.scores_of(unpatched)
             targets = [of_item[0] for of_item in unpatched]
             effects = self._effects(runs, targets)
+            joint = {g: self._joint_effects(runs, targets, g) for g in self._overlapping}
             progress(len(some))
             for number, each in enumerate(scores):
-                shifts = [sum(effects[site][number] for site in set(g)) for g in self._groups]
+                shifts = [
+                    joint[g][number] if g in joint else sum(effects[s][number] for s in set(g))
+                    for g in self._groups
+                ]
                 yield each._replace(patched=[each.unpatched[self._into] + x for x in shifts])
 
     def _first_edited(self, item: EncodedPair) -> int:
-        return min(item.indices(position_of(whole), self._into)[0] for whole in self._wholes)
+        return min(self._values.tokens(item, whole)[0].indices[0] for whole in self._wholes)
 
     def _require_slope(self, targets: Sequence[FinalStates]) -> None:
         """Several steps leave a flat point behind, so they only need a slope somewhere near."""
@@ -162,41 +168,83 @@ class _Estimator:
             effects[site] = by_item.tolist()
         return effects
 
-    def _change(self, runs: Runs, item: EncodedPair, whole: Site) -> Tensor:
-        target = read(runs, item, whole, self._into).float()
-        return self._patches.values.rows(runs, item, whole).to(target) - target
+    def _change(self, runs: Runs, item: EncodedPair, site: Site) -> Tensor:
+        target = self._values.own_rows(runs, item, site).float()
+        return self._values.rows(runs, item, site).to(target) - target
+
+    @property
+    def _fractions(self) -> list[float]:
+        """Of the change, at which gradients are taken: none of it, or else by the midpoint rule."""
+        midpoints = [(step + 0.5) / self._steps for step in range(self._steps)]
+        return midpoints if self._steps > 1 else [0]
 
     def _integrated(
         self, runs: Runs, targets: Sequence[FinalStates], whole: Site, changes: _ByWhole
     ) -> Tensor:
-        """The mean gradient along one whole's change, by the midpoint rule."""
-        midpoints = [(step + 0.5) / self._steps for step in range(self._steps)]
-        along = [self._gradients(runs, targets, {whole: changes[whole]}, x) for x in midpoints]
-        return torch.stack([each[whole] for each in along]).mean(dim=0)
+        """The mean gradient along one whole's change."""
+        of_whole = {whole: changes[whole]}
+        along = [self._gradients(runs, targets, of_whole, x)[whole] for x in self._fractions]
+        return torch.stack(along).mean(dim=0)
 
     def _gradients(
         self, runs: Runs, targets: Sequence[FinalStates], changes: _ByWhole, fraction: float
     ) -> dict[Site, Tensor]:
         """With that fraction of each change added: a row for each token of each item in turn."""
         added = {at: (fraction * torch.cat(rows)).requires_grad_() for at, rows in changes.items()}
-        added_by_item = {at: added[at].split(list(map(len, rows))) for at, rows in changes.items()}
-        variants = []
-        for number, target in enumerate(targets):
-            edits = [
-                Edit(
-                    whole,
-                    target.item.indices(position_of(whole), self._into),
-                    rows[number],
-                    adds=True,
-                )
-                for whole, rows in added_by_item.items()
-            ]
-            variants.append(Variant(target.item, self._into, Intervention(edits), target.clean_run))
+        edits: list[list[Edit]] = [[] for _ in targets]
+        for whole, by_item in changes.items():
+            parts = added[whole].split(list(map(len, by_item)))
+            for its_edits, target, rows in zip(edits, targets, parts, strict=True):
+                its_edits += self._values.placed(target.item, whole, rows, adds=True)
+        gradients = self._slopes(runs, targets, edits, list(added.values()))
+        return dict(zip(added, gradients, strict=True))
 
+    def _joint_effects(
+        self, runs: Runs, targets: Sequence[FinalStates], group: Group
+    ) -> list[float]:
+        """Each site is set, and not added to, so nothing counts again through a later one."""
+
+        def moved(item: EncodedPair, site: Site, fraction: Tensor) -> list[Edit]:
+            own = self._values.own_rows(runs, item, site).float()
+            rows = own + fraction * self._change(runs, item, site)
+            return self._values.placed(item, site, rows)
+
+        slopes = []
+        for fraction in self._fractions:
+            by_item = torch.full((len(targets),), float(fraction), requires_grad=True)
+            edits = [
+                [edit for site in group for edit in moved(target.item, site, its_fraction)]
+                for target, its_fraction in zip(targets, by_item, strict=True)
+            ]
+            slopes += self._slopes(runs, targets, edits, [by_item])
+        return torch.stack(slopes).mean(dim=0).tolist()
+
+    def _slopes(
+        self,
+        runs: Runs,
+        targets: Sequence[FinalStates],
+        edits: Sequence[list[Edit]],
+        leaves: list[Tensor],
+    ) -> list[Tensor]:
+        """Of the sum of the targets' scores, each under its `edits`, by the `leaves` of those."""
+        variants = [
+            Variant(target.item, self._into, Intervention(its_edits), target.clean_run)
+            for target, its_edits in zip(targets, edits, strict=True)
+        ]
         done = self._loop.run_variants(runs, variants)
         if not any(run.states.requires_grad for run in done):  # no site reaches what is scored
-            return {whole: torch.zeros(values.shape) for whole, values in added.items()}
+            return [torch.zeros(leaf.shape) for leaf in leaves]
         total = self._patches.scorer.differentiable_scores(self._model, done).sum()
-        gradients = torch.autograd.grad(total, list(added.values()), materialize_grads=True)
-        checked = [require_finite(each, self._model.source) for each in to_host(gradients)]
-        return dict(zip(added, checked, strict=True))
+        gradients = torch.autograd.grad(total, leaves, materialize_grads=True)
+        return [require_finite(each, self._model.source) for each in to_host(gradients)]
+
+
+def _has_overlap(group: Group) -> bool:
+    """Whether a sum of its sites' effects may count something twice."""
+    by_host = grouped(set(group), key=lambda site: site.host.name)
+    one_of_each_kind = {(site.layer, type(site.host)): site for site in group}.values()
+    is_in_a_sum = any(is_summed_into(*both) for both in permutations(one_of_each_kind, 2))
+    # Directions or features of one site, at one position, are known to be apart.
+    return is_in_a_sum or any(
+        len({(site.position, isinstance(site, InSite)) for site in alike}) > 1 for alike in by_host
+    )

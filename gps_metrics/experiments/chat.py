@@ -1,23 +1,24 @@
 """Prompts as a user's turn in the model's chat template."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
+from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.designs import Design
 from gps_metrics.data.inputs.pairs import (
     Answer,
     Answers,
-    ChatText,
     Location,
     Pair,
     Side,
     Span,
-    each_of,
 )
+from gps_metrics.data.inputs.spaces import ends_in_a_letter
 from gps_metrics.data.inputs.texts import as_pairs
 from gps_metrics.data.inputs.writing_systems import takes_a_space
 from gps_metrics.engine.model import Model
-from gps_metrics.engine.text.items import EncodedPair, warn_about
+from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.chat_template import Template, Turn, conversation_of
 
 
@@ -35,24 +36,27 @@ def in_chat(
     The model reads the tokens of `apply_chat_template`, with no BOS but the template's own. A
     template that prints today's date gets 26 July 2024. Named positions stay on their words. Where
     the new prompt ends in white space, as most templates do, answers lose their leading space.
+    A reasoning model's thinking is turned off, or its thought closed, so that its answer follows.
 
     Args:
         system: a system turn, before all others.
         reply: the start of the model's answer, after the prompt.
         turns: earlier turns, each `{"role": ..., "content": ...}`. If one has "{prompt}" in its
             content, the prompt goes there, and not in a turn of its own at the end.
-        template_options: passed to the template, such as `enable_thinking=False`.
+        template_options: passed to the template, such as `enable_thinking=True`.
     """
-    template = Template(model, conversation_of(system, turns), template_options)
+    as_given = Template(model, conversation_of(system, turns), template_options)
+    as_given.require_known_options()
+    ending_as_given = as_given.around_the_prompt()[1] + reply
+    template, reply = as_given.before_answer(reply)
     before, after = template.around_the_prompt()
-    template.warn_of_unused_options()
-    template.warn_of_thinking(reply)
+    _require_one_bos_rule(model, template.rendered("a"))
 
     def wrapped(item: EncodedPair, side: Side) -> str:
-        text = getattr(item.pair, side)
+        text = getattr(item.meant, side)
         starts_like_it = before.strip() and text.startswith(before)
         ends_like_it = after.strip() and text.endswith(after)
-        if item.pair._is_chat or starts_like_it or ends_like_it:
+        if item.is_chat(side) or starts_like_it or ends_like_it:
             raise item.error(
                 "it is in the chat template already. Call in_chat once, on the plain prompts."
             )
@@ -60,35 +64,45 @@ def in_chat(
             raise item.error(
                 f"the chat template would alter the {side} prompt. Take white space off its ends."
             )
-        return ChatText(before + text + after + reply)
+        return before + text + after + reply
 
     def moved(item: EncodedPair, name: str, side: Side) -> Span:
         return item.span_at(name, side if item.pair.corrupted else "clean").shifted(len(before))
 
     def converted(item: EncodedPair) -> Pair:
-        pair = item.pair
+        pair = item.meant
+        ending = "" if pair.literal else after + reply  # after which the answers are spaced anew
         positions: dict[str, Location | tuple[Location, Location]] = {
             name: (moved(item, name, "clean"), moved(item, name, "corrupted"))
             for name in pair.positions
         }
-        new = pair._changed(
+        new = replace(
+            pair,
             clean=wrapped(item, "clean"),
             corrupted=pair.corrupted and wrapped(item, "corrupted"),
-            answer=_spaced(pair.answer, pair.clean, after + reply),
-            foil=_spaced(pair.foil, pair.clean, after + reply),
+            answer=_spaced(pair.answer, pair.clean, ending),
+            foil=_spaced(pair.foil, pair.clean, ending),
             positions=positions,
         )
         return new._noting(
-            counted_in={}, words=(), before_chat={"clean": pair.clean, "corrupted": pair.corrupted}
+            counted_in={},
+            before_chat={"clean": pair.clean, "corrupted": pair.corrupted},
+            chat_opening=before,
+            skips_thought=len(after + reply) > len(ending_as_given),
         )
 
-    items = model.encode(as_pairs(pairs), any_length=True)
-    chats = Design(map(converted, items))
-    warn_about(
-        [item for item, chat in zip(items, chats, strict=True) if _runs_on(chat)],
-        "its answer would run on from the chat's last word. Start the answer with a space.",
-    )
-    return chats
+    return Design(map(converted, model.encode(as_pairs(pairs), any_length=True)))
+
+
+def _require_one_bos_rule(model: Model, chat: str) -> None:
+    """A prompt that is made from a chat's text must be read as that chat is."""
+    (item,) = model.encode(Pair(chat), any_length=True)
+    if item.encoded("clean").own.start:
+        raise CircuitError(
+            f"{model.source}: it adds a BOS to prompts, and this chat template has none and is not"
+            " known by its start. Put {{ bos_token }} in the template, or load the model with"
+            " bos=False."
+        )
 
 
 def _spaced(answers: Answers, old_ending: str, new_ending: str) -> Answers:
@@ -99,11 +113,6 @@ def _spaced(answers: Answers, old_ending: str, new_ending: str) -> Answers:
         return answers
     if new_ending[-1].isspace():
         return answers.removeprefix(" ") or answers
-    had_one_before_it = old_ending[-1].isspace()
-    lacks_one = had_one_before_it and takes_a_space(new_ending) and answers[:1].isalpha()
+    had_one_before_it = old_ending[-1].isspace() and takes_a_space(new_ending)
+    lacks_one = answers[:1].isalpha() and (had_one_before_it or ends_in_a_letter(new_ending))
     return f" {answers}" if lacks_one else answers
-
-
-def _runs_on(chat: Pair) -> bool:
-    starts = (each[:1] for each in each_of(chat.answer) if isinstance(each, str))
-    return chat.clean[-1].isalpha() and takes_a_space(chat.clean) and any(map(str.isalpha, starts))

@@ -19,6 +19,7 @@ from gps_metrics.engine.request import Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
     Group,
+    as_seed,
     describe,
     groups_by_key,
     located,
@@ -46,7 +47,7 @@ def random_heads(
         raise Inconclusive(
             f"Only {len(others)} other heads are left, too few to draw {len(chosen)} at random."
         )
-    generator = random.Random(seed)
+    generator = random.Random(as_seed(seed))
 
     def draw() -> tuple[Head, ...]:
         drawn = zip(generator.sample(others, len(chosen)), chosen, strict=True)

@@ -4,10 +4,13 @@ import math
 import random
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from numbers import Real
+from typing import Any
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, Side
+from gps_metrics.data.inputs.spaces import ends_in_a_letter, without_last_space
 from gps_metrics.data.inputs.texts import as_pairs
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.results.texts import Continuation, Generations
@@ -16,11 +19,17 @@ from gps_metrics.engine.generation.batch import Start
 from gps_metrics.engine.generation.choosing import Decoding
 from gps_metrics.engine.generation.continuing import Continuer
 from gps_metrics.engine.model import Model
-from gps_metrics.engine.text.items import EncodedPair, warn_about
-from gps_metrics.experiments.harness.arguments import check, is_a_count, require_model, require_side
-from gps_metrics.experiments.harness.input_warnings import warn_of_hooks, warn_of_prompts
-from gps_metrics.experiments.harness.loop import sample_of
+from gps_metrics.engine.text.items import EncodedPair
+from gps_metrics.experiments.harness.arguments import (
+    as_seed,
+    check,
+    is_a_count,
+    require_model,
+    require_side,
+)
+from gps_metrics.experiments.harness.loop import sample_of, warn_of_no_break_spaces
 from gps_metrics.experiments.harness.progress import progress_bar
+from gps_metrics.experiments.metrics.scoring import SPACES_MENDED, how_read
 
 
 def generate(
@@ -35,13 +44,13 @@ def generate(
 ) -> Generations:
     """Continue each prompt, with the model's edits. The checkpoint's own settings play no part.
 
-    An edit without a position reaches every token but an added BOS, the new ones too. One with a
+    An edit without a position reaches every token but a BOS, the new ones too. One with a
     position, even "all", reaches only those tokens of the prompt.
 
     Args:
         model: what `load_model` or `with_edits` gives.
         prompts: pairs, or plain sentences. For a chat model, pass them through `in_chat`.
-        max_tokens: the most to add. A text also ends at the model's end token, which is left out.
+        max_tokens: the most to add. The token that ends a text or a turn stops it, and is left out.
         temperature: 0 takes the likeliest token each time, and above 0 they are drawn.
         top_p: draw only among the likeliest tokens that together have this probability.
         seed: with the prompt it decides the draws, whatever the other prompts are. A prompt that
@@ -55,15 +64,10 @@ def generate(
     require_model(model)
     require_side("on", on)
     _require_decoding(max_tokens, temperature, top_p)
-    items = model.encode(as_pairs(prompts))
-    check(items, [on], [])
-    warn_of_hooks(model)
-    warn_of_prompts(items, [on])
-    warn_about(
-        [item for item in items if item.encoded(on).text.endswith(" ") and not item.pair._is_chat],
-        "its prompt ends in a space, which becomes a token of its own and changes what follows."
-        " End the prompt without it.",
-    )
+    seed, given = as_seed(seed), model.encode(as_pairs(prompts))
+    check(given, [on], [])
+    items = model.encode(_ending_in_a_word(item, on) for item in given)
+    warn_of_no_break_spaces(items, [on])
 
     times_seen: Counter[str] = Counter()
 
@@ -84,14 +88,28 @@ def generate(
         written = continuer.continued(list(map(start_of, items)), bar.update)
 
     texts = []
-    for item, tokens in zip(items, written, strict=True):
+    for item, tokens in zip(given, written, strict=True):
         is_finished = tokens[-1] in continuer.ends
         text = Continuation(model.text_of(tokens[: len(tokens) - is_finished]))
         text.finished = is_finished
         texts.append(text._following(item.name, item.pair, item.pair._plain(on)))
     drawn = f"at temperature {temperature:g}, top_p {top_p:g}, seed {seed}"
     method = f"Up to {max_tokens} tokens from {model.label}, {drawn if temperature else 'greedily'}"
-    return Generations(texts, method + _reach_of(edited), sample_of(items, [on], answers=False))
+    is_mended = any(a.pair != b.pair for a, b in zip(given, items, strict=True))
+    method += f", {SPACES_MENDED}" if is_mended else ""
+    method += how_read(model, items) + _reach_of(edited)
+    return Generations(texts, method, sample_of(items, [on], answers=False))
+
+
+def _ending_in_a_word(item: EncodedPair, side: Side) -> Pair:
+    """Its pair, without a space at that prompt's end: the model writes one with its next word.
+
+    One that ends a chat template stays.
+    """
+    prompt = without_last_space(getattr(item.meant, side))
+    is_meant = item.pair.literal or (item.is_chat(side) and not ends_in_a_letter(prompt))
+    trimmed: dict[str, Any] = {side: prompt}
+    return item.meant if is_meant else replace(item.meant, **trimmed)
 
 
 def _require_decoding(max_tokens: int, temperature: float, top_p: float) -> None:
@@ -110,7 +128,7 @@ def _reach_of(edited: list[Site]) -> str:
     """Which tokens the edits reach, as the end of a method."""
     everywhere = [str(site) for site in edited if site.position is None]
     in_prompt = [str(site) for site in edited if site.position is not None]
-    reaches = {"every token but an added BOS": everywhere, "the prompt alone": in_prompt}
+    reaches = {"every token but a BOS": everywhere, "the prompt alone": in_prompt}
     return "".join(
         f"; {', '.join(sites)} edited in {tokens}" for tokens, sites in reaches.items() if sites
     )

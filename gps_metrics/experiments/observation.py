@@ -18,9 +18,10 @@ from gps_metrics.engine.request import Needs, Pattern, Progress, Readout, Reques
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import check, located, require_model, require_side
 from gps_metrics.experiments.harness.loop import Loop, sample_of
-from gps_metrics.experiments.harness.scores import score_items, sides_for
+from gps_metrics.experiments.harness.scores import score_items, scored_items, sides_for
 from gps_metrics.experiments.metrics.answers import LogOdds
 from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
+from gps_metrics.experiments.metrics.scoring import how_read
 
 
 def logit_diff(
@@ -33,8 +34,8 @@ def logit_diff(
     its mean. `model` is what `load_model` gives, and `pairs` are the items.
 
     With `whole_word`, each probability is that of the text and then white space, punctuation or the
-    end of the text, so that " swim" does not include " swims". `whole_word_logit_diff` is the same
-    as a `metric=`.
+    end of the text or turn. `whole_word_logit_diff` is the same as a `metric=`. A pair is always
+    scored so if one answer's tokens start another's, so that " swim" does not include " swims".
     """
     return score(model, pairs, metric=LogOdds(whole_word), on=on)
 
@@ -49,13 +50,14 @@ def score(
     """
     require_side("on", on)
     require_model(model)
-    items, scorer = model.encode(pairs), scorer_for(metric)
+    scorer = scorer_for(metric)
+    model, items = scored_items(model, pairs, scorer)
     sides = sides_for(on, scorer)
     check(items, sides, [], scorer)
     scores = score_items(model, items, sides, scorer, "scoring")
     by_item = {name: by_side[0] for name, by_side in scores.items()}
     prompts = name_of_side([item.pair for item in items], on)
-    method = f"{scorer.name} on the {prompts} prompts"
+    method = f"{scorer.name} on the {prompts} prompts{how_read(model, items, scorer)}"
     sample = sample_of(items, sides, answers=scorer.reads_answers)
     return Measurement(by_item, scorer.unit, method, _sample=sample, _range=scorer.range)
 

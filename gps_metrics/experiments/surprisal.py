@@ -1,12 +1,14 @@
 """Surprisal of words and sentences, and the test suites that are judged by it."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple
 from typing import Literal
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning
 from gps_metrics.data.inputs.formulas import Region
-from gps_metrics.data.inputs.pairs import Pair, Side, Span, name_of_side
+from gps_metrics.data.inputs.pairs import SIDES, Pair, Side, Span, name_of_side
 from gps_metrics.data.inputs.suites import Suite
 from gps_metrics.data.inputs.texts import Texts, as_pairs
 from gps_metrics.data.results.measurement import Count, Measurement
@@ -14,13 +16,14 @@ from gps_metrics.data.results.word_surprisals import WordSurprisal, WordSurprisa
 from gps_metrics.data.sites import Position
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.text.items import EncodedPair, warn_about
+from gps_metrics.engine.text.overlaps import overlap
 from gps_metrics.engine.text.words import Word, shares_a_token, tokens_of_words, words_of
 from gps_metrics.experiments.harness.arguments import check, require_model, require_side
 from gps_metrics.experiments.harness.loop import sample_of
 from gps_metrics.experiments.harness.scores import score_items
 from gps_metrics.experiments.harness.windows import Windows, surprisals
-from gps_metrics.experiments.metrics.overlaps import overlap
-from gps_metrics.experiments.metrics.surprisal import Surprisal, surprisal_of, warn_of_first_tokens
+from gps_metrics.experiments.metrics.scoring import how_read
+from gps_metrics.experiments.metrics.surprisal import Surprisal
 
 
 def surprisal(
@@ -36,8 +39,9 @@ def surprisal(
     """How unexpected some words of each prompt are: -log2 P, in bits, summed over their tokens.
 
     Args:
-        model: what `load_model` gives. Without a BOS a prompt's first token is left out, with a
-            warning unless it is the same in both prompts of a pair and `of` is "all".
+        model: what `load_model` gives. If the words include a prompt's first token and the model
+            adds no BOS, the pair is read after the token that starts a document. Only under
+            `bos=False` is that first token left out.
         pairs: the items, plain sentences or lists of words; or a dict of those by their ids.
         of: a position of the pairs, which may be several words long, or "all".
         on: which prompt of each pair to measure.
@@ -48,8 +52,8 @@ def surprisal(
         per_token: give each item's mean over those tokens, in place of their sum.
     """
     scorer, items = Surprisal(of, whole_word), _encoded(model, pairs, on)
+    reader, items = _with_starts(model, items, list(map(scorer.lacks_a_start, items)))
     check(items, [on], [], scorer)
-    scorer.warn(model, items, [on])
     indices = {item: [scorer.indices(item, on)] for item in items}
     measured = surprisals(model, indices, on, whole_word, context)
     by_item = {item.name: bits for item, (bits,) in zip(items, measured, strict=True)}
@@ -57,11 +61,12 @@ def surprisal(
         for item, (tokens,) in indices.items():
             by_item[item.name] /= sum(index > 0 for index in tokens)  # the very first has none
 
-    name = f"{scorer.name}{', per token,' * per_token}"
+    name = f"{scorer.name}, per token," if per_token else scorer.name
     method = f"{name} on the {name_of_side([item.pair for item in items], on)} prompts"
     size = context or model.context
     if size and any(len(item.prompt(on)) > size for item in items):
         method += f", in windows of {size} tokens"
+    method += how_read(reader, items, scorer)
     sample = sample_of(items, [on], answers=False)
     return Measurement(by_item, "bits", method, _sample=sample, _range=scorer.range)
 
@@ -85,11 +90,13 @@ def surprisal_by_word(
     items = _encoded(model, pairs, on)
     check(items, [on], [])
     words = {item: _words(model, item, on) for item in items}
-    if len(items) > 2 and all(len(its) == 1 for its in words.values()):
-        warn_about(
-            items,
-            "it is one word, and is scored with nothing before it. If these are the words of one"
-            " text, put their list in a list.",
+    are_lone_words = all(
+        len(its) == 1 and not item.pair._facts.words for item, its in words.items()
+    )
+    if len(items) > 2 and are_lone_words:
+        raise CircuitError(
+            f"Each of the {len(items)} texts is one word. If they are the words of one text, put"
+            " their list in a list. To score each with nothing before it, put each in a list."
         )
     indices = {item: [word.tokens for word in its] for item, its in words.items()}
     measured = surprisals(model, indices, on, whole_word, context)
@@ -110,10 +117,22 @@ def _encoded(model: Model, texts: Texts, side: Side) -> list[EncodedPair]:
     return model.encode(as_pairs(texts), any_length=True)
 
 
+def _with_starts(
+    model: Model, items: Sequence[EncodedPair], lack_one: Sequence[bool]
+) -> tuple[Model, list[EncodedPair]]:
+    """The items, with a document's start before those that `lack_one`; and who reads those."""
+    reader = model.after_document_start() if any(lack_one) else model
+    started = reader.encode([item.pair for item in items], any_length=True)
+    choices = zip(items, started, lack_one, strict=True)
+    return reader, [with_start if lacks else item for item, with_start, lacks in choices]
+
+
 def _words(model: Model, item: EncodedPair, side: Side) -> list[Word]:
     """The user's own, if the text was given so."""
-    encoded, given = item.encoded(side), item.pair._words
-    if not given:
+    encoded, given = item.encoded(side), item.pair._facts.words
+    # `dataclasses.replace` may have given the pair another text.
+    spans_hold = all(encoded.text[slice(*astuple(w.span))] == w.text.strip() for w in given)
+    if not (given and spans_hold and given[-1].span.end == len(encoded.text)):
         return words_of(encoded, model.markers)
     tokens = tokens_of_words(encoded, [word.span for word in given])
     both = list(zip(given, tokens, strict=True))
@@ -175,26 +194,34 @@ def _warn_of_several_predictions(suite: Suite, verdicts: Mapping[str, Sequence[b
 
 
 def _prefers_clean(model: Model, pairs: list[Pair], whole_word: bool) -> Count:
-    items, scorer = model.encode(pairs), surprisal_of("all", whole_word=whole_word)
-    check(items, ["clean", "corrupted"], [], scorer)
-    _warn_of_sentences_that_start_others(model, items, whole_word)
-    scores = score_items(model, items, ["clean", "corrupted"], scorer, "surprisal")
-    right = {name: good < bad for name, (good, bad) in scores.items()}
-    return Count(right, sample_of(items, ["clean", "corrupted"], answers=False))
+    items, scorer = model.encode(pairs), Surprisal("all", whole_word)
+    _, items = _with_starts(model, items, list(map(scorer.lacks_a_start, items)))
+    check(items, SIDES, [], scorer)
+    by_ending: dict[bool, list[EncodedPair]] = defaultdict(list)
+    for item in items:
+        by_ending[_has_overlap(model, item, scorer) or whole_word].append(item)
+    right: dict[str, bool] = {}
+    for to_word_end, some in by_ending.items():
+        scores = score_items(model, some, SIDES, Surprisal("all", to_word_end), "surprisal")
+        right |= {name: good < bad for name, (good, bad) in scores.items()}
+    in_order = {item.name: right[item.name] for item in items}
+    return Count(in_order, sample_of(items, SIDES, answers=False))
 
 
-def _warn_of_sentences_that_start_others(
-    model: Model, items: Sequence[EncodedPair], whole_word: bool
-) -> None:
-    def is_decided(item: EncodedPair) -> bool:
-        one, other = item.encoded("clean").tokens, item.encoded("corrupted").tokens
-        return overlap(one, other, model.word_starts if whole_word else None)
-
-    warn_about(
-        list(filter(is_decided, items)),
-        "one sentence's tokens start the other's, so the shorter is the more probable in any"
-        " model. End both with a stop or, if they differ within a word, pass whole_word=True.",
-    )
+def _has_overlap(model: Model, item: EncodedPair, scorer: Surprisal) -> bool:
+    """Whether one sentence's tokens start the other's, so that each must be scored to its end."""
+    both = [item.encoded(side).tokens[: scorer.indices(item, side)[-1] + 1] for side in SIDES]
+    shorter, longer = sorted(both, key=len)
+    if not overlap(shorter, longer):
+        return False
+    if not item.can_end_words(model.text_of(shorter)) or overlap(
+        shorter, longer, model.word_starts
+    ):
+        raise item.error(
+            "one sentence starts with the other, which is therefore the more probable in any model."
+            " End both with a stop."
+        )
+    return True
 
 
 def _by_region(
@@ -202,28 +229,28 @@ def _by_region(
 ) -> dict[str, dict[Region, float]]:
     """For each item, each region's surprisal. An empty region has 0."""
     conditions = list(dict.fromkeys(region.condition for region in regions))
-    # EncodedPair by item, so that its sentences meet in a batch and share their first words.
+    # Item by item, so that its sentences meet in a batch and share their first words.
     keys = [(name, condition) for name in suite.items for condition in conditions]
     pairs = [
         Pair(suite.items[name][condition].text)._noting(origin=f"{suite.path}, item {name}")
         for name, condition in keys
     ]
-    items = dict(zip(keys, model.encode(pairs), strict=True))
-    check(list(items.values()), ["clean"], [])
+    items = model.encode(pairs)
+    check(items, ["clean"], [])
 
-    asked: dict[EncodedPair, dict[Region, list[int]]] = {}
-    for (name, condition), item in items.items():
-        sentence = suite.items[name][condition]
-        in_it = [region for region in regions if region.condition == condition]
-        asked[item] = {region: _tokens_in(item, sentence.span_of(region)) for region in in_it}
-    warn_of_first_tokens(
-        [
-            item
-            for item, tokens in asked.items()
-            if any(r.number and 0 in tokens[r] for r in tokens)
-        ],
-        "its region",
-    )
+    def tokens_by_region(key: tuple[str, str], item: EncodedPair) -> dict[Region, list[int]]:
+        sentence = suite.items[key[0]][key[1]]
+        in_it = [region for region in regions if region.condition == key[1]]
+        return {region: _tokens_in(item, sentence.span_of(region)) for region in in_it}
+
+    # An item's conditions are compared, and so all get a start if any needs one.
+    lacking = {
+        key[0]
+        for key, item in zip(keys, items, strict=True)
+        if any(0 in tokens for tokens in tokens_by_region(key, item).values())
+    }
+    _, items = _with_starts(model, items, [name in lacking for name, _ in keys])
+    asked = dict(zip(items, map(tokens_by_region, keys, items), strict=True))
 
     indices = {item: list(tokens.values()) for item, tokens in asked.items()}
     measured: dict[str, dict[Region, float]] = {name: {} for name in suite.items}

@@ -22,7 +22,9 @@ from support.tiny import WORDS
 
 import gps_metrics as gps
 from gps_metrics.engine.executors.general import planning
+from gps_metrics.engine.model_edits import NoiseAtToken
 
+END = 1  # of a text, by the models' configs
 FAMILIES = ["llama", "gemma3_text", "gpt2", "olmo2", "gemma2", "gpt_neox", "qwen3", "bloom"]
 POSITIONS = ["all", "last", "name", "all of name"]
 METRICS = ["logit difference", "longer answers", "prob_diff", "KL", "a user's KL", "surprisal"]
@@ -102,8 +104,8 @@ class Case:
             "prob_diff": gps.prob_diff,
             "KL": gps.kl_from_clean,
             "a user's KL": own_kl,
-            "surprisal": gps.surprisal_of("last"),
-            "whole words": gps.whole_word_logit_diff,
+            "surprisal": gps.surprisal_of(-1),
+            "whole words": self.random("ending").choice([None, gps.whole_word_logit_diff]),
         }.get(self.metric_name)
 
     @property
@@ -167,13 +169,13 @@ class Case:
             for site, at, new in self._edits
         ]
 
-    def read(self, text, site, other=False):
+    def read(self, text, site):
         """With a row for each token."""
-        seen = self.reference(other).run(tokens_of(text), [] if other else self.standing(text))[1]
+        seen = self.reference().run(tokens_of(text), self.standing(text))[1]
         return site.spot.read(seen[site.spot[:2]])
 
-    def taken_from(self, source, target, site, position, other=False):
-        return self.read(source, site, other)[matching(target, source, position)]
+    def taken_from(self, source, target, site, position):
+        return self.read(source, site)[matching(target, source, position)]
 
     def score(self, item, side, writes=(), edges=None):
         """Of that prompt of that item, with `writes` made at sites, or else along cut `edges`.
@@ -194,7 +196,7 @@ class Case:
             return log_probs(tokens[:-1])[range(-len(tokens), 0), tokens].sum()
 
         def log_prob_of_word(answer):
-            any_word = tokens_of(" ".join([*WORDS, "a"]))[1:]
+            any_word = [END, *tokens_of(" ".join([*WORDS, "a"]))[1:]]
             next_word = log_probs(tokens_of(answer)[1:])[-1, any_word]
             return log_prob_of(answer) + next_word.logsumexp(0)
 
@@ -266,8 +268,14 @@ class Case:
         # Only the library knows its draws. Noise on a site that is set to 0 shows them.
         noise = gps.Noise(0.3, seed=self.seed)
         if site.spot.decoder:  # a feature does not read as what it was set to
-            rows = (noise._draw(placed.unique_name, str(a), a.indices(position), 1) for a in cleans)
-            return noise, [lambda old, own=own: old + torch.from_numpy(own) for own in rows]
+
+            def drawn_for(item):
+                encoded, indices = item.encoded("clean"), item.indices(position, "clean")
+                noises = [NoiseAtToken.at(noise, placed, encoded, i, ()) for i in indices]
+                return torch.stack([each.drawn(1) for each in noises])
+
+            rows = map(drawn_for, self.model.encode(self.pairs))
+            return noise, [lambda old, own=own: old + own for own in rows]
         zeroed = self.model.with_edits({placed: torch.zeros_like}).with_edits({placed: noise})
         drawn = [gps.activations(zeroed, pair, placed)[placed][0] for pair in self.pairs]
         return noise, [lambda old, own=own: old + own for own in drawn]

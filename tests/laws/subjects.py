@@ -103,8 +103,8 @@ def draw_receivers(layer, draw):
     return [into_a_head, whole("mlp_in", layer)]
 
 
-def draw_site(family, draw):
-    """`draw` is a seeded `random.Random`."""
+def draw_site(family, draw, raw=False):
+    """`draw` is a seeded `random.Random`. With `raw`, it may be an output before its norm."""
     _, activations = models(family, "float32", 0)[1].run([0])
     layer, n_neurons = draw.randrange(LAYERS), activations["hidden", 0].shape[1]
     neuron = draw.randrange(n_neurons)
@@ -117,6 +117,8 @@ def draw_site(family, draw):
         whole("hidden", layer)._replace(width=n_neurons),
         Site(f"L{layer}N{neuron}", Spot("hidden", layer, (neuron, n_neurons)), 1),
     ]
+    if raw and ("attn_raw", layer) in activations:
+        sites += [whole("attn_raw", layer), whole("mlp_raw", layer)]
     site = draw.choice(sites)
     if site.width > 1 and (chance := draw.random()) < 0.3:
         vector, decoder = map(tuple, (seeded(neuron, 2, site.width) / site.width**0.5).tolist())
@@ -125,9 +127,9 @@ def draw_site(family, draw):
     return site
 
 
-def draw_sites(family, draw, most):
+def draw_sites(family, draw, most, raw=False):
     """At different points, so that their order cannot matter."""
-    drawn = [draw_site(family, draw) for _ in range(draw.randint(1, most))]
+    drawn = [draw_site(family, draw, raw) for _ in range(draw.randint(1, most))]
     return list({site.spot[:2]: site for site in drawn}.values())
 
 

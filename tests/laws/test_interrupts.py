@@ -1,5 +1,6 @@
 """Law 8: after an error or an interrupt, the model is as it was."""
 
+import logging
 import random
 import sys
 from contextlib import suppress
@@ -10,6 +11,7 @@ from support.tiny import tiny_module, word_tokenizer
 from transformers.models.llama import modeling_llama
 
 import gps_metrics as gps
+from gps_metrics.engine.anatomy.temporary import ONE_THREAD
 
 PAIRS = [gps.Pair("w3 w4 w5", "w3 w6 w7", " w1", " w2")]
 RAW = {"at": "last", "unit": "raw"}
@@ -36,6 +38,7 @@ def state_of(module):
     attention = module.model.layers[1].self_attn
     return {
         "parts": parts,
+        "lock": ONE_THREAD._is_owned(),
         "weights": [weight.requires_grad for weight in module.parameters()],
         "attention": (attention.config is module.config, attention.num_key_value_groups),
         "kernel": (module.config._attn_implementation, modeling_llama.eager_attention_forward),
@@ -59,6 +62,9 @@ class Interrupter:
                 work()
             finally:
                 sys.setprofile(None)
+        # Python's logging can itself be left locked, which would stop a later test's threads.
+        while logging._lock._is_owned():
+            logging._lock.release()
 
     def _see(self, frame, event, _):
         if event in ("call", "c_return"):

@@ -35,6 +35,8 @@ def lawfully(case):
         causes = ["TransformerLens cannot do this"] * (case.engine == "transformer_lens")
         causes += ["equally many tokens"] * (case.lengths == "unequal")  # for site_means
         causes += ["its gradient cannot be checked"] * (case.variation == "quantised")
+        # Nothing at the last token can change that token's surprisal.
+        causes += ["no site is before", "all come too late"] * (case.metric_name == "surprisal")
         if not any(cause in str(refusal) for cause in causes):
             raise
 
@@ -48,16 +50,24 @@ def assert_agree(case, found, expected, slack=1):
     assert list(found) == pytest.approx(expected, abs=slack * case.tolerance, rel=slack * 1e-3)
 
 
-def from_source(case, item, into, site, position, other_model):
-    """The values that a patch puts in."""
-    target = case.texts[item][into]
-    source = target if other_model else case.texts[item][1 - into]
-    return case.taken_from(source, target, site, position, other_model)
+def patching(case, item, into, site, position):
+    target, source = case.texts[item][into], case.texts[item][1 - into]
+    values = case.taken_from(source, target, site, position)
+    return Write(site.spot, target.indices(position), lambda _: values)
 
 
-def patching(case, item, into, site, position, other_model=False):
-    values = from_source(case, item, into, site, position, other_model)
-    return Write(site.spot, case.texts[item][into].indices(position), lambda _: values)
+def from_source(case, item, into, sites, position, other_model):
+    """A patch's writes, as a function of the tokens. Between models, "all" is every one of them."""
+    if not other_model:
+        return lambda _: [patching(case, item, into, site, position) for site in sites]
+
+    def writes(tokens):
+        _, seen = case.reference(other=True).run(tokens)
+        at = slice(None) if position == "all" else case.texts[item][into].indices(position)
+        values = {site: site.spot.read(seen[site.spot[:2]])[at] for site in sites}
+        return [Write(site.spot, at, lambda _, new=new: new) for site, new in values.items()]
+
+    return writes
 
 
 # Laws 1, 2 and 7. The reference takes each item alone and in float32, whatever the grad mode.
@@ -67,17 +77,15 @@ def patching(case, item, into, site, position, other_model=False):
 @given(cases())
 def test_a_patch_gives_what_the_reference_gives(case):
     draw = case.random("patch")
-    sites, position = draw_sites(case.family, draw, 2), draw.choice(POSITIONS)
+    sites, position = draw_sites(case.family, draw, 2, raw=True), draw.choice(POSITIONS)
     into, other_model = draw.choice([CLEAN, CORRUPTED]), draw.random() < 0.3
     note(f"{[site.name for site in sites]} at {position} into {SIDES[into]}, {other_model=}")
     options = {"at": position, "into": SIDES[into], "unit": "raw", "metric": case.metric}
     options |= {"source": case.other_model} if other_model else {}
     with lawfully(case):
         found = case.call(gps.patch, case.pairs, [site.ours for site in sites], **options)
-        writes = [
-            [patching(case, item, into, site, position, other_model) for site in sites]
-            for item in range(len(case.pairs))
-        ]
+        items = range(len(case.pairs))
+        writes = [from_source(case, item, into, sites, position, other_model) for item in items]
         assert_agree(case, patched(found), [case.score(n, into, w) for n, w in enumerate(writes)])
 
 
@@ -126,7 +134,7 @@ def test_a_path_patch_gives_what_the_reference_gives(case):
 @given(cases())
 def test_an_ablation_gives_what_the_reference_gives(case):
     draw = case.random("ablation")
-    sites, position = draw_sites(case.family, draw, 2), draw.choice(POSITIONS)
+    sites, position = draw_sites(case.family, draw, 2, raw=True), draw.choice(POSITIONS)
     note(f"{[site.name for site in sites]} at {position} to {(kind := draw.choice(VALUES))}")
     with lawfully(case):
         values, writes = case.values(kind, sites, position)
@@ -139,7 +147,7 @@ def test_an_ablation_gives_what_the_reference_gives(case):
 @given(cases(dtype=["float32"]))
 def test_activations_are_the_references(case):
     draw = case.random("activations")
-    sites, position = draw_sites(case.family, draw, 3), draw.choice(POSITIONS)
+    sites, position = draw_sites(case.family, draw, 3, raw=True), draw.choice(POSITIONS)
     side = draw.choice([CLEAN, CORRUPTED])
     with lawfully(case):
         ours = [site.ours for site in sites]
@@ -241,17 +249,22 @@ def test_an_estimate_is_the_references_slope_unless_the_metric_is_flat(case):
     options = {"at": position, "into": SIDES[into], "unit": "raw", "metric": case.metric}
     options |= {"source": case.other_model} if other_model else {}
 
+    def writes_of(item):
+        return from_source(case, item, into, [site], position, other_model)
+
     def slope(item):
         step = torch.zeros((), requires_grad=True)
-        source = from_source(case, item, into, site, position, other_model)
-        tokens = case.texts[item][into].indices(position)
-        toward = Write(site.spot, tokens, lambda old: old + step * (source - old))
-        return torch.autograd.grad(case.score(item, into, [toward]), step)[0]
+
+        def toward(tokens):
+            ((spot, at, new),) = writes_of(item)(tokens)
+            return [Write(spot, at, lambda old: old + step * (new(old) - old))]
+
+        return torch.autograd.grad(case.score(item, into, toward), step)[0]
 
     def differs(item):
         text = case.texts[item][into]
-        source = from_source(case, item, into, site, position, other_model)
-        return not torch.allclose(source, case.read(text, site)[text.indices(position)], atol=1e-5)
+        ((_, at, new),) = writes_of(item)(tokens_of(text))
+        return not torch.allclose(new(None), case.read(text, site)[at], atol=1e-5)
 
     with lawfully(case):
         if "KL" in case.metric_name and into == CLEAN and any(map(differs, range(len(case.pairs)))):

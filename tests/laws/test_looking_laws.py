@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from drawing import GRAD_MODES, POSITIONS, VARIATIONS, cases, examples
+from drawing import END, GRAD_MODES, POSITIONS, VARIATIONS, cases, examples
 from hypothesis import given, note
 from subjects import EMBED, NODES, draw_site, tokens_of, whole
 from support.reference import HEADS, LAYERS, Spot, Write
@@ -13,7 +13,6 @@ from test_laws import CLEAN, CORRUPTED, SIDES, WITH_GRADIENTS, assert_agree, law
 import gps_metrics as gps
 
 LOGIT_DIFFERENCE = {"metric_name": ["logit difference"]}
-END = 1
 
 
 @examples(20)

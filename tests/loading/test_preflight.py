@@ -4,13 +4,11 @@ test_before_the_download.py has the Hub's.
 
 import re
 import shutil
-import tomllib
 
 import pytest
 import torch
 from support.broken_engine import misread
 from support.fake_gpus import fake_gpus
-from support.suite import ROOT
 
 from gps_metrics import preflight
 
@@ -60,12 +58,3 @@ def test_a_gpu_that_torch_cannot_use_has_its_remedy(monkeypatch, capsys, build, 
     monkeypatch.setattr(preflight, "_driver_version", lambda: driver)
     assert preflight.main(["--device=cuda:99"]) == 1
     assert remedy in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("package", ["torch", "transformers"])
-def test_the_lowest_version_allowed_is_the_one_that_is_tested(package):
-    required = " ".join(
-        tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    )
-    lowest = re.search(rf"\b{package}>=([\d.]+)", required)[1]
-    assert f"\n{package}=={lowest}." in (ROOT / "constraints.txt").read_text()

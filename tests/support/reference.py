@@ -83,6 +83,7 @@ _LLAMA = {
     "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
 }
 _NORMS_AFTER = {"attn": "post_attention_layernorm", "mlp": "post_feedforward_layernorm"}
+_NORMS_AFTER |= {"attn_raw": "self_attn", "mlp_raw": "mlp"}
 _GEMMA = _LLAMA | _NORMS_AFTER | {"norm_2": "pre_feedforward_layernorm"}
 _PARTS = {
     "llama": _LLAMA,
@@ -107,6 +108,7 @@ _PARTS = {
     | {"attn": "self_attention.dense", "hidden": "mlp.dense_4h_to_h", "mlp": "mlp.dense_4h_to_h"},
 }
 _INPUTS = ("embed", "heads", "mlp_in", "hidden")
+_POINTS = (*_INPUTS, "attn_raw", "attn", "mlp_raw", "mlp", "resid")
 
 
 def _frozen(norm, whole, part):
@@ -156,7 +158,7 @@ class Reference:
             if "qkv" in self._parts:
                 hooks.enter_context(self._visiting_head_inputs(visit))
             for layer in range(LAYERS):
-                for point in ("embed", "heads", "attn", "mlp_in", "hidden", "mlp", "resid"):
+                for point in _POINTS:
                     if (part := self.part(point, layer)) is None or (point == "embed" and layer):
                         continue
                     if point in _INPUTS:

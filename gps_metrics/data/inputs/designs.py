@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any, TypeVar
 
@@ -48,16 +49,16 @@ class Design(list[Pair]):
 
     @property
     def _cells(self) -> dict[int, Cell]:
-        return {index: pair._cell for index, pair in enumerate(self) if pair._cell}
+        return {index: pair._facts.cell for index, pair in enumerate(self) if pair._facts.cell}
 
 
 def _paired(one: Pair, other: Pair, cell: Cell, names: Sequence[str]) -> Pair:
     if one is other:
-        return one._changed(id=cell.name)._in_cell(cell)
+        return replace(one, id=cell.name)._noting(cell=cell)
     if one.clean == other.clean:
         raise CircuitError(
-            f'{one._origin}: item "{cell.item}" has the same sentence in {" and in ".join(names)}.'
-            " Make them differ, or pair other conditions."
+            f'{one._facts.origin}: item "{cell.item}" has the same sentence in'
+            f" {' and in '.join(names)}. Make them differ, or pair other conditions."
         )
     positions = {
         name: (one.place(name, "clean"), other.place(name, "clean"))
@@ -65,8 +66,8 @@ def _paired(one: Pair, other: Pair, cell: Cell, names: Sequence[str]) -> Pair:
         if name in other.positions
     }
     extra = agreed(one.extra, other.extra)
-    pair = one._changed(corrupted=other.clean, id=cell.name, positions=positions, extra=extra)
-    return pair.with_names(*names)._in_cell(cell)._noting(row=agreed(one._row, other._row))
+    pair = replace(one, corrupted=other.clean, id=cell.name, positions=positions, extra=extra)
+    return pair.with_names(*names)._noting(cell=cell, row=agreed(one._facts.row, other._facts.row))
 
 
 def agreed(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:

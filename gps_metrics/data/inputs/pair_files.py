@@ -50,7 +50,7 @@ def load_pairs(
         positions: columns that hold words of the prompt, besides any headed `position:NAME`.
         split: keep only the rows whose split column has this value. Every row must have one.
         leading_space: spreadsheets lose leading spaces, so an answer that starts with a letter
-            gets one, unless this is false or no space would follow the prompt.
+            gets one, unless no space would follow the prompt. If false, the pairs are `literal`.
         word_numbers: maps a position's name to the column with its word's number, counted from 1,
             or to two such columns, for the clean and the corrupted prompt.
         token_ids: whether answers and foils are token ids. By default they are text, and digits
@@ -68,7 +68,11 @@ def load_pairs(
     reader = RowReader(layout, table.is_json, leading_space, bool(token_ids), prefix)
     pairs = _pairs_by_row(subject, table, reader)
     if item:
-        raise_all(faults_in(subject, {n: pair._cell for n, pair in pairs.items() if pair._cell}))
+        raise_all(
+            faults_in(
+                subject, {n: pair._facts.cell for n, pair in pairs.items() if pair._facts.cell}
+            )
+        )
     distinct = _distinct(subject, pairs)
     if token_ids is None:
         first_row = with_nested(next(iter(table.rows.values())))
@@ -154,8 +158,9 @@ def _warn_of_escapes(pairs: list[Pair]) -> None:
     escaped = [pair for pair in pairs if "\\'" in pair.clean + (pair.corrupted or "")]
     if escaped:
         message = (
-            f"{escaped[0]._origin}: its prompt has \\', as {len(escaped)} in all have, and the"
-            " model reads the backslash. If an apostrophe is meant, as in SAP's files, remove it."
+            f"{escaped[0]._facts.origin}: its prompt has \\', as {len(escaped)} in all have, and"
+            " the model reads the backslash. If an apostrophe is meant, as in SAP's files, remove"
+            " it."
         )
         warnings.warn(message, CircuitWarning, stacklevel=3)
 
@@ -208,21 +213,21 @@ def _in_split(subject: Subject, pairs: list[Pair], split: str) -> list[Pair]:
         )
     raise_all(
         [
-            f"{pair._origin}: its split is empty, so it would be in none. Fill it in, with any name"
-            " for a row that is not to be used."
+            f"{pair._facts.origin}: its split is empty, so it would be in none. Fill it in, with"
+            " any name for a row that is not to be used."
             for pair, cell in zip(pairs, splits, strict=True)
             if not cell
         ]
     )
     _warn_of_near_misses(pairs, splits, wanted)
     kept = [pair for pair, cell in zip(pairs, splits, strict=True) if cell == wanted]
-    items = {pair._cell.item for pair in kept if pair._cell}
+    items = {pair._facts.cell.item for pair in kept if pair._facts.cell}
     raise_all(
         [
-            f'{subject}: item "{pair._cell.item}" is only partly in the split "{split}". Put all'
-            " its rows in one."
+            f'{subject}: item "{pair._facts.cell.item}" is only partly in the split "{split}".'
+            " Put all its rows in one."
             for pair, cell in zip(pairs, splits, strict=True)
-            if pair._cell and pair._cell.item in items and cell != wanted
+            if pair._facts.cell and pair._facts.cell.item in items and cell != wanted
         ]
     )
     return kept

@@ -66,8 +66,9 @@ class RowReader:
             id=default_id if fields.get("id") in _EMPTY else str(fields["id"]),
             positions={name: self._after_prefix(name, both) for name, both in places.items()},
             extra=extra,
+            literal=not self.leading_space,
         )
-        pair = pair._in_cell(cell)._noting(row={self._name(column): row[column] for column in row})
+        pair = pair._noting(cell=cell, row={self._name(column): row[column] for column in row})
         return pair.with_names(*(_PROMPT_NAMES.get(plain(column_of[s]), s) for s in sides))
 
     def _name(self, column: str) -> str:

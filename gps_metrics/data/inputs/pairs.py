@@ -1,19 +1,18 @@
 """Prompts to experiment on, and the named places in their text."""
 
-import copy
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeGuard
 
 from gps_metrics.data.errors import CircuitError, raise_all
 from gps_metrics.data.inputs.writing_systems import spans_in_unspaced_text
 
 Side = Literal["clean", "corrupted"]
+SIDES: tuple[Side, Side] = ("clean", "corrupted")
 RESERVED_POSITIONS = ("last", "first_difference", "all")
 
 
@@ -65,24 +64,31 @@ class Cell(NamedTuple):
         return Cell(self.item, kept)
 
 
-class ChatText(str):
-    """A prompt that is in a chat template, and so gets no BOS, in whichever pair it is put."""
-
-    def __add__(self, more: str) -> "ChatText":
-        return ChatText(super().__add__(more))
-
-
-class _Extra(dict[str, Any]):
-    """A pair's other columns. They carry its cell, so that a pair that is made from it has too."""
-
-    cell: Cell | None = None
-
-
 class GivenWord(NamedTuple):
     """A word as the user gave it, and where it stands in the text that was joined from such."""
 
     text: str
     span: Span
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What is known of a pair besides its text. One that `dataclasses.replace` makes has it too."""
+
+    origin: str = ""  # the file and row, for errors
+    names: tuple[str, str] = ("clean", "corrupted")  # of the prompts, in results
+    cell: Cell | None = None  # its place in a design
+    row: Mapping[str, Any] = field(default_factory=dict)  # all its file's columns, for data frames
+    # For a token index, how many tokens its file says the prompt has.
+    counted_in: Mapping[str, int] = field(default_factory=dict)
+    words: tuple[GivenWord, ...] = ()  # if its prompt was given as a list of words
+    # If `in_chat` has wrapped its prompts: what they were, and what the template put before them.
+    before_chat: Mapping[str, str | None] = field(default_factory=dict)
+    chat_opening: str = ""
+    skips_thought: bool = False  # `in_chat` turned the model's thinking off, or closed its thought
+
+
+_NO_FACTS = Facts()
 
 
 def each_of(answers: Answers) -> tuple[Answer, ...]:
@@ -118,8 +124,9 @@ def find_word(word: str, text: str) -> Span:
 class Pair:
     """A clean prompt, its corrupted counterpart, and the continuations that are compared.
 
-    `answer` and `foil` are literal text of any length or a `TokenId`, or lists of those. Surprisal
-    needs neither, and only patching needs `corrupted`.
+    `answer` and `foil` are text of any length or a `TokenId`, or lists of those. Surprisal needs
+    neither, and only patching needs `corrupted`. A space that strays before or after a word among
+    them is mended, and one that may be missing is refused, unless the pair is `literal`.
     `positions` maps a name to a word, a token index or a `Span`, or to a (clean,
     corrupted) tuple of those. Other keywords are kept in `extra`, and read as attributes.
     """
@@ -131,13 +138,8 @@ class Pair:
     id: str | None
     positions: Mapping[str, Location | tuple[Location, Location]]
     extra: Mapping[str, Any]
-    _origin = ""  # the file and row, for errors
-    _names = ("clean", "corrupted")  # of the prompts, in results
-    # For a token index, how many tokens its file says the prompt has.
-    _counted_in = MappingProxyType[str, int]({})
-    _row = MappingProxyType[str, Any]({})  # all its file's columns, for a result's data frame
-    _words = tuple[GivenWord, ...]()  # if its prompt was given as a list of words
-    _before_chat = MappingProxyType[str, str]({})  # its prompts, if `in_chat` has wrapped them
+    literal: bool
+    _facts: Facts = field(compare=False, repr=False)
 
     def __init__(
         self,
@@ -149,6 +151,8 @@ class Pair:
         id: str | None = None,
         positions: Mapping[str, Location | tuple[Location, Location]] | None = None,
         extra: Mapping[str, Any] | None = None,
+        literal: bool = False,
+        _facts: Facts = _NO_FACTS,
         **more: Any,
     ) -> None:
         if (
@@ -163,8 +167,11 @@ class Pair:
             raise CircuitError(
                 f'Pair({clean!r}): the position name "{name}" is reserved. Choose another.'
             )
-        columns = _Extra({**(extra or {}), **more})
-        columns.cell = extra.cell if isinstance(extra, _Extra) else None
+        if not isinstance(literal, bool):
+            raise CircuitError(
+                f"Pair({clean!r}): literal= is True or False. For a column of that name, write"
+                ' extra={"literal": ...}.'
+            )
         vars(self).update(
             clean=clean,
             corrupted=corrupted,
@@ -172,7 +179,9 @@ class Pair:
             foil=tuple(foil) if _is_a_list(foil) else foil,
             id=id,
             positions=dict(positions or {}),
-            extra=columns,
+            extra={**(extra or {}), **more},
+            literal=literal,
+            _facts=_facts,
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -183,36 +192,14 @@ class Pair:
     def __hash__(self) -> int:
         return hash((self.clean, self.corrupted, self.answer, self.foil, self.id))
 
-    @property
-    def _is_chat(self) -> bool:
-        return isinstance(self.clean, ChatText)
-
-    @property
-    def _cell(self) -> Cell | None:
-        return self.extra.cell if isinstance(self.extra, _Extra) else None
-
     def _plain(self, side: Side) -> str:
         """That prompt as a reader knows it: outside any chat template."""
-        plain, text = self._before_chat.get(side), getattr(self, side)
-        return str(plain if plain and text.count(plain) else text)
-
-    def _in_cell(self, cell: Cell | None) -> "Pair":
-        columns = _Extra(self.extra)
-        columns.cell = cell
-        return self._changed(extra=columns)
+        plain, text = self._facts.before_chat.get(side), getattr(self, side)
+        return plain if plain and plain in text else text
 
     def _noting(self, **facts: Any) -> "Pair":
-        """An equal pair, with these facts about it in its private attributes."""
-        noted = copy.copy(self)
-        vars(noted).update({f"_{name}": fact for name, fact in facts.items()})
-        return noted
-
-    def _changed(self, **changes: Any) -> "Pair":
-        """A pair with other values in those fields, and the same private attributes."""
-        given = {each.name: getattr(self, each.name) for each in fields(self)} | changes
-        changed = Pair(**given)
-        vars(changed).update({name: fact for name, fact in vars(self).items() if name[0] == "_"})
-        return changed
+        """An equal pair, with these `Facts` about it."""
+        return replace(self, _facts=replace(self._facts, **facts))
 
     def with_names(self, clean: str, corrupted: str = "corrupted") -> "Pair":
         """The same pair, whose prompts results and reports call by these names, such as "plural"
@@ -231,7 +218,7 @@ def _is_a_list(answers: object) -> TypeGuard[Iterable[Answer]]:
 
 def name_of_side(pairs: Iterable[Pair], side: Side) -> str:
     """What the pairs call that prompt, if they agree."""
-    names = {pair._names[side == "corrupted"] for pair in pairs}
+    names = {pair._facts.names[side == "corrupted"] for pair in pairs}
     return names.pop() if len(names) == 1 else side
 
 

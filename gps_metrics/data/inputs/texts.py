@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -31,7 +32,7 @@ def as_pairs(given: Texts) -> list[Pair]:
         raise CircuitError("A data frame is not a list of texts. Read it with load_pairs.")
     if isinstance(given, Mapping) or _has_ids_as_its_index(given):
         named = cast(Mapping[Any, Text], given).items()
-        return [_as_pair(text, name)._changed(id=label_of(name)) for name, text in named]
+        return [replace(_as_pair(text, name), id=label_of(name)) for name, text in named]
     listed = [given] if isinstance(given, Pair) else given
     return [_as_pair(text, index) for index, text in enumerate(listed)]
 

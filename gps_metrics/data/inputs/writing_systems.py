@@ -5,6 +5,7 @@ import regex
 _UNSPACED_SCRIPTS = ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
 _UNSPACED = "".join(rf"\p{{Script={script}}}" for script in _UNSPACED_SCRIPTS) + "\u30fc"
 _SPACED_LETTER = rf"[^\W{_UNSPACED}]"
+LETTER = rf"[^\P{{Letter}}{_UNSPACED}]"  # of a script with spaces, and no digit
 
 # Without spaces there is no telling words apart, so each character counts as one.
 WORD = regex.compile(rf"{_SPACED_LETTER}+|[{_UNSPACED}]\p{{Mark}}*")

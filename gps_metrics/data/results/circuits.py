@@ -22,7 +22,7 @@ from gps_metrics.data.results.circuit_parts import (
     in_order,
 )
 from gps_metrics.data.results.eap_graphs import from_eap_graph, is_eap_graph
-from gps_metrics.data.results.matching import digest
+from gps_metrics.data.results.matching import prompt_digest
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.views import notebook_views
 from gps_metrics.data.sites import Site
@@ -62,7 +62,7 @@ class Circuit:
         chosen_on: Iterable[Pair] = (),
     ) -> None:
         prompts = (text for pair in chosen_on for text in (pair.clean, pair.corrupted) if text)
-        self._chosen_on = frozenset(map(digest, prompts)) | _chosen_on(parts)
+        self._chosen_on = frozenset(map(prompt_digest, prompts)) | _chosen_on(parts)
         self._parts = tuple(sorted(set(as_parts(parts)), key=in_order))
         self.shape = GraphShape(*shape) if shape else None
         if len({isinstance(part, Edge) for part in self._parts}) > 1:
@@ -110,7 +110,7 @@ class Circuit:
 
     def was_chosen_on(self, pair: Pair) -> bool:
         """Whether the `pair`'s clean prompt is among those that the circuit was chosen on."""
-        return digest(pair.clean) in self._chosen_on
+        return prompt_digest(pair.clean) in self._chosen_on
 
     def plot(self) -> Any:
         """A drawing of it: its edges with the input at the bottom, or its nodes as a grid."""

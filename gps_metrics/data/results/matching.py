@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from gps_metrics.data.inputs.pairs import Pair
+from gps_metrics.data.inputs.spaces import SPACES
 
 # For each item that is named by its index: a digest of its prompts and answers.
 Contents = Mapping[str, str]
@@ -18,6 +19,11 @@ def contents_of(pairs: Mapping[str, Pair]) -> dict[str, str]:
         for item, pair in pairs.items()
         if pair.id is None
     }
+
+
+def prompt_digest(prompt: str) -> str:
+    """By which a circuit or a direction knows a prompt that it was chosen on, however spaced."""
+    return digest(prompt.rstrip(SPACES))
 
 
 def digest(*content: object) -> str:

@@ -9,7 +9,7 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.designs import agreed
 from gps_metrics.data.inputs.pairs import Cell, Pair, Side
 from gps_metrics.data.inputs.tables.table import label_of
-from gps_metrics.data.results.matching import Contents, contents_of, digest, moved
+from gps_metrics.data.results.matching import Contents, contents_of, digest, moved, prompt_digest
 
 # For each item, a label that it shares with those that it belongs with.
 Labels = Mapping[str, str]
@@ -51,9 +51,9 @@ class Sample:
         """Of an experiment that reads those `sides` of the pairs, and perhaps their `answers`."""
         read = {item: prompts_read(pair, sides, answers) for item, pair in pairs.items()}
         inputs = {item: " ".join(sorted(its)) for item, its in read.items()}
-        columns = {item: {**pair._row, **pair.extra} for item, pair in pairs.items()}
-        prompts = {item: digest(pair.clean) for item, pair in pairs.items()}
-        cells = {item: pair._cell for item, pair in pairs.items() if pair._cell}
+        columns = {item: {**pair._facts.row, **pair.extra} for item, pair in pairs.items()}
+        prompts = {item: prompt_digest(pair.clean) for item, pair in pairs.items()}
+        cells = {item: pair._facts.cell for item, pair in pairs.items() if pair._facts.cell}
         return cls(contents_of(pairs), inputs, columns, prompts=prompts, cells=cells)
 
     def columns_of(self, item: str) -> dict[str, Any]:

@@ -7,8 +7,8 @@ inner one that was cut short. An outer block that changes nothing itself makes t
 
 import threading
 from collections.abc import Callable
-from functools import partial
-from typing import Any, Self
+from functools import partial, wraps
+from typing import Any, ParamSpec, Self, TypeVar
 
 from torch import nn
 
@@ -19,6 +19,24 @@ class _OpenBlocks(threading.local):
 
 
 _OPEN = _OpenBlocks()
+# Hooks are put on a module that several models may share, and torch's switches are the process's.
+# So whatever runs a module, or looks at its hooks, holds this. It is not taken by each block, since
+# on a GPU a backward pass opens blocks in a thread of torch's while its caller waits.
+ONE_THREAD = threading.RLock()
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def in_one_thread(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """A decorator: the function runs under that lock."""
+
+    @wraps(function)
+    def locked(*args: Arguments.args, **options: Arguments.kwargs) -> Result:
+        with ONE_THREAD:
+            return function(*args, **options)
+
+    return locked
 
 
 class Temporary:

@@ -1,5 +1,6 @@
-"""What the user has attached to a model: hooks, and `forward` methods and modules of their own."""
+"""What the user has attached to a model: hooks, and functions and modules of their own."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from gps_metrics.engine.anatomy.temporary import Temporary
 
@@ -61,11 +63,22 @@ def users_modules(module: nn.Module) -> Iterator[nn.Module]:
         yield from users_modules(part) if is_known else [part]
 
 
+def has_own_attention(module: Any) -> bool:
+    """Whether it runs an attention function from outside transformers, under any name."""
+    kernel = module.config.get_text_config()._attn_implementation
+    family = sys.modules[type(module.get_decoder()).__module__]
+    function = ALL_ATTENTION_FUNCTIONS.get(kernel, getattr(family, "eager_attention_forward", None))
+    home = str(getattr(function, "__module__", None))
+    return function is not None and not home.startswith("transformers")
+
+
 def first_hooked_part(module: Any) -> str | None:
     """The name of a hooked part that runs before the unembedding, if there is one."""
     for_all = nn.modules.module._global_forward_pre_hooks | nn.modules.module._global_forward_hooks
     if for_all:
         return "every module"
+    if has_own_attention(module):
+        return "its attention"
     outside = module, module.get_output_embeddings()
     inside = (name for name in hooks_in(module) if module.get_submodule(name) not in outside)
     return next(inside, None)

@@ -10,14 +10,20 @@ from typing import Any
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.sites import Site
+from gps_metrics.data.sites import HeadInput, Site
 from gps_metrics.engine.anatomy.architecture import blocks_of
 from gps_metrics.engine.anatomy.layout import Layout, Place
 from gps_metrics.engine.anatomy.probe import Probe
 from gps_metrics.engine.anatomy.stored_weights import first_quantised_part, require_unquantised
-from gps_metrics.engine.anatomy.user_hooks import hooks_in, hooks_set_aside, users_modules
+from gps_metrics.engine.anatomy.user_hooks import (
+    has_own_attention,
+    hooks_in,
+    hooks_set_aside,
+    users_modules,
+)
 from gps_metrics.engine.executors.edges.executor import EdgeExecutor
 from gps_metrics.engine.executors.general.executor import GeneralExecutor
+from gps_metrics.engine.executors.general.forward_pass import kernel_of
 from gps_metrics.engine.executors.general.shortcuts import Trials
 from gps_metrics.engine.executors.packed.executor import PackedExecutor, require_unhooked
 from gps_metrics.engine.executors.piecewise import PiecewiseExecutor
@@ -43,6 +49,7 @@ class Executors:
     def __init__(self, module: Any, name: str, sample: Prompt, memory: Memory) -> None:
         self._module, self._name, self._sample, self._memory = module, name, sample, memory
         self._samples: dict[Place, Tensor] = {}
+        self._kernels_like_eager = {"eager"}
         with self._trying(with_hooks=False):
             blocks = blocks_of(module)
             self.probe = Probe(module, blocks, sample)
@@ -76,6 +83,10 @@ class Executors:
             require_unquantised(self._module)
         if name in (PACKED, PIECEWISE, EDGES):
             require_unhooked(self._module)
+        # Those would put their own function in its place.
+        steps_in = name == REFERENCE or any(isinstance(site.host, HeadInput) for site in sites)
+        if steps_in and has_own_attention(self._module):
+            raise Unsupported("it has an attention function of your own")
         if name == REFERENCE:
             self._drop_outdated_twin()
         one_of_each_kind = {type(site): site for site in map(_plain, sites)}.values()
@@ -85,6 +96,14 @@ class Executors:
             if fault := self._fault(GENERAL if by_general else name, site):
                 raise Unsupported(fault)
         return self._built[name]
+
+    def require_eager_attention(self) -> None:
+        """Raise `Unsupported` unless eager attention can stand in for the kernel that it has."""
+        kernel = kernel_of(self._module)
+        if kernel not in self._kernels_like_eager:
+            with self._trying(with_hooks=False, is_eager=False):
+                self._self_check.eager_attention()
+            self._kernels_like_eager.add(kernel)
 
     def require_gradients(self) -> None:
         """Raise `Unsupported` unless gradients pass rightly through its quantised layers."""
@@ -142,12 +161,13 @@ class Executors:
                 self._self_check.alone(executor, site)
 
     @contextmanager
-    def _trying(self, with_hooks: bool) -> Iterator[None]:
+    def _trying(self, with_hooks: bool, is_eager: bool = True) -> Iterator[None]:
         """Run code that an unknown model may break in any way, and call that `Unsupported`."""
         module, memory = self._module, self._memory.set_aside()
         hooks = nullcontext() if with_hooks else hooks_set_aside(module)
+        kernel = eager_attention(module) if is_eager else nullcontext()
         try:
-            with measuring(module), eager_attention(module), quiet_transformers(), hooks, memory:
+            with measuring(module), kernel, quiet_transformers(), hooks, memory:
                 yield
         except (Unsupported, CircuitError):
             raise

@@ -55,7 +55,7 @@ class ReferenceExecutor:
         self.stable_length = stable_length(module)
 
     def needs_eager_attention(self, needs: Needs) -> bool:
-        return False  # the twin always has it
+        return True  # the twin always has it
 
     def batches(
         self, groups: Sequence[PromptGroup], needs: Needs

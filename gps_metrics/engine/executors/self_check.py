@@ -28,6 +28,7 @@ from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
 from gps_metrics.engine.executors.edges.executor import EdgeExecutor
 from gps_metrics.engine.executors.plain import plain_logits
 from gps_metrics.engine.executors.rounding import Rounding
+from gps_metrics.engine.numerics.settings import eager_attention
 from gps_metrics.engine.numerics.unembedding import logits_of, require_finite
 from gps_metrics.engine.request import (
     FINAL_STATE,
@@ -77,6 +78,15 @@ class SelfCheck:
         _, runs = next(executor.batches([prompts], Needs()))
         requests = [Request(each, [Readout(FINAL_STATE, range(len(each)))]) for each in prompts]
         self._require_close(torch.cat(self._logits(runs, requests)), expected, "its logits")
+
+    def eager_attention(self) -> None:
+        """It gives what the model's own kernel gives. Gemma-2's sdpa, say, lacks the soft cap."""
+        logits = partial(plain_logits, self._module, self._target, len(self._target))
+        expected = logits()[:, self._compared_tokens]
+        with eager_attention(self._module):
+            found = logits()[:, self._compared_tokens]
+        subject = "this needs eager attention, under which its logits"
+        self._require_close(found, expected, subject)
 
     def alone(self, executor: Executor, site: Site) -> None:
         """Sites like this one, in every layer that has one, do what that kind must."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gps_metrics.engine.anatomy.layout import Layout, Place
 from gps_metrics.engine.anatomy.points import Visit
+from gps_metrics.engine.batching import grouped
 from gps_metrics.engine.executors.passes import Visits
 from gps_metrics.engine.request import Edit, EditedToken, TokenEdit, features_together
 
@@ -47,13 +48,15 @@ class TokenEdits:
         if place not in self._edits:
             return activation
         edited = activation.flatten(0, -2).clone()
-        edits = [
-            Edit(edit.site, rows, edit.transform)
-            for edit, carries_it in self._edits[place]
-            if (rows := carries_it[numbers].nonzero()[:, 0].tolist())
-        ]
-        for edit in features_together(edits):
-            self._layout.tap(edit.site).write(edited, edit.indices, edit.values)
+        # Each call of `with_edits` edits the model that the last one gave.
+        for of_one_call in grouped(self._edits[place], key=lambda entry: entry[0].call):
+            edits = [
+                Edit(edit.site, rows, edit.transform)
+                for edit, carries_it in of_one_call
+                if (rows := carries_it[numbers].nonzero()[:, 0].tolist())
+            ]
+            for edit in features_together(edits):
+                self._layout.tap(edit.site).write(edited, edit.indices, edit.values)
         return edited.view(activation.shape)
 
     def before(

@@ -1,6 +1,5 @@
 """One call of transformers' `generate`, with each token's edits made in whichever pass has it."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from functools import wraps
 from itertools import chain
@@ -71,8 +70,6 @@ class Batch:
         with Temporary() as temporary, quiet_transformers(), product_in_float32(unembedding):
             temporary.set(module, "generation_config", config)
             temporary.set(module, "forward", self._with_edits(module.forward, rows))
-            for hooks in ("_forward_pre_hooks", "_forward_hooks"):  # as in every experiment
-                temporary.set(module, hooks, OrderedDict())
             temporary.pre_hook(unembedding, self._note_state, first=True)
             sequences = module.generate(
                 input_ids=to_device(tokens, device),

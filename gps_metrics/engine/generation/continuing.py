@@ -48,7 +48,7 @@ class Continuer:
     def __init__(self, model: Model, edited: Sequence[Site], decoding: Decoding) -> None:
         self._model, self._edited, self._decoding = model, edited, decoding
         self._way = _Way.ALONE if is_opaque(model.module) else _Way.PADDED
-        self.ends = _ends_of(model)
+        self.ends = model.ends
 
     def continued(self, starts: Sequence[Start], progress: Progress) -> list[list[int]]:
         """Each one's new tokens, of which the last may be one of the `ends`."""
@@ -114,11 +114,3 @@ class Continuer:
         # The prompt's own states give the spread by which an error is judged.
         found = torch.cat([expected[: len(start.prompt) - 1], written.states.to(expected)])
         return executors.trials.are_close(found, expected, whole)
-
-
-def _ends_of(model: Model) -> list[int]:
-    """A chat model's checkpoint may name more of them than its tokenizer does."""
-    named = getattr(getattr(model.module, "generation_config", None), "eos_token_id", None)
-    listed = [*(named if isinstance(named, list) else [named]), model.tokenizer.eos_token_id]
-    vocabulary = range(len(model.module.get_input_embeddings().weight))
-    return [token for token in dict.fromkeys(listed) if token is not None and token in vocabulary]

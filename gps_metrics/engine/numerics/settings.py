@@ -9,6 +9,7 @@ from transformers.utils import logging
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.engine.anatomy.temporary import Temporary
+from gps_metrics.engine.anatomy.user_hooks import has_own_attention
 from gps_metrics.engine.numerics.cpu_products import faster_products
 
 
@@ -38,11 +39,15 @@ def measuring(module: Any, gradients: bool = False) -> Iterator[None]:
 
 @contextmanager
 def eager_attention(module: Any) -> Iterator[None]:
-    """Use the one kernel that has explicit masks and patterns. TransformerLens rounds alike."""
+    """Use the one kernel that has explicit masks and patterns. TransformerLens rounds alike.
+
+    A function of the user's own is no kernel, and stays.
+    """
     config = module.config.get_text_config()
     with Temporary() as temporary:
-        temporary.on_exit(setattr, config, "_attn_implementation", config._attn_implementation)
-        config._attn_implementation = "eager"
+        if not has_own_attention(module):
+            temporary.on_exit(setattr, config, "_attn_implementation", config._attn_implementation)
+            config._attn_implementation = "eager"
         yield
 
 

@@ -160,6 +160,7 @@ class StoredSae(Sae):
             return inputs / size, size
         return inputs, 1.0
 
+    @torch.inference_mode(False)  # or else its copies would bar gradients later
     def _weights_for(self, activations: Tensor) -> Weights:
         device = activations.device
         if device not in self._by_device:

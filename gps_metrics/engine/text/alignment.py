@@ -36,20 +36,22 @@ def _align_prompts(target: Positions, source: Positions) -> list[int]:
     ours, theirs = target.encoded, source.encoded
     names = [name for name in target.named if name in source.named]
     anchors = [(_as_range(target.named[name]), _as_range(source.named[name])) for name in names]
+    wanted, offered = ours.after_bos, theirs.after_bos
+    anchors = [(a, b) for a, b in anchors if a.start in wanted and b.start in offered]
     anchors.append((ours.words[-1], theirs.words[-1]))
 
     # Anchors that have changed places cut nothing, though they still match each other below.
     cuts = {cut for a, b in anchors for cut in [(a.start, b.start), (a.stop, b.stop)]}
     in_order = sorted(cut for cut in cuts if not any(_cross(cut, other) for other in cuts))
-    bounds = [(ours.own.start, theirs.own.start), *in_order, (ours.own.stop, theirs.own.stop)]
+    bounds = [(wanted.start, offered.start), *in_order, (wanted.stop, offered.stop)]
     matches: list[int] = []
     for (our_start, their_start), (our_stop, their_stop) in pairwise(bounds):
         matches += _align(ours, theirs, range(our_start, our_stop), range(their_start, their_stop))
 
     # The narrowest has the last word, and then the last token.
-    match_of = dict(zip(ours.own, matches, strict=True))
-    for wanted, offered in sorted(anchors[:-1], key=lambda anchor: -len(anchor[0])):
-        match_of.update(zip(wanted, _align(ours, theirs, wanted, offered), strict=True))
+    match_of = dict(zip(wanted, matches, strict=True))
+    for word, counterpart in sorted(anchors[:-1], key=lambda anchor: -len(anchor[0])):
+        match_of.update(zip(word, _align(ours, theirs, word, counterpart), strict=True))
     match_of[ours.own[-1]] = theirs.own[-1]
     return list(match_of.values())
 
@@ -76,7 +78,7 @@ def _align(ours: Encoded, theirs: Encoded, wanted: range, offered: range) -> lis
         elif counterparts:
             matches += _from_the_end(sum(map(len, some)), range(their_start, counterparts[-1].stop))
         else:
-            matches += [max(their_start - 1, theirs.own.start)] * sum(map(len, some))
+            matches += [max(their_start - 1, theirs.after_bos.start)] * sum(map(len, some))
     return matches
 
 

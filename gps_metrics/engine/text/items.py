@@ -4,18 +4,25 @@ import copy
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import product
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning
-from gps_metrics.data.inputs.pairs import Answer, ChatText, Pair, Side, Span, TokenId, each_of
+from gps_metrics.data.inputs.pairs import Answer, Pair, Side, Span, TokenId, each_of
+from gps_metrics.data.inputs.spaces import why_spaces_are_unclear, with_spaces_mended
+from gps_metrics.data.inputs.writing_systems import takes_a_space
 from gps_metrics.data.sites import Position, Site
 from gps_metrics.engine.model_edits import ModelEdit, with_edits
 from gps_metrics.engine.request import Prompt
+from gps_metrics.engine.text.overlaps import overlap
 from gps_metrics.engine.text.positions import Positions, count_shared, is_an_index
 from gps_metrics.engine.text.tokens import Encoded, Encoder
 
 
 class EncodedPair:
-    """An item: a pair, under the `name` that measurements give it. Indices count an added BOS."""
+    """An item: a pair, under the `name` that measurements give it. Indices count an added BOS.
+
+    `pair` is as the user gave it, and `meant` as it is read: with its stray spaces mended.
+    """
 
     def __init__(
         self,
@@ -27,6 +34,7 @@ class EncodedPair:
     ) -> None:
         self._any_length = any_length
         self.name, self.pair, self._encoder, self._edits = name, pair, encoder, edits
+        self.meant = with_spaces_mended(pair) if encoder.joins_spaces else pair
         self._encoded: dict[Side, Encoded] = {}
         self._positions: dict[Side, Positions] = {}
         self._prompts: dict[Side, Prompt] = {}
@@ -46,14 +54,10 @@ class EncodedPair:
         item._prompts = {side: prompt}
         return item
 
-    @property
-    def bos_remedy(self) -> str:
-        """What to do about a first token that has no surprisal."""
-        if self.pair._is_chat:
-            return "A chat has its template's tokens, so measure words of a turn."
-        if self._encoder.tokenizer.bos_token_id is None:
-            return "The tokenizer has none, so start every prompt with the same text, or a newline."
-        return "Load the model with bos=True, or --circuit-bos=yes."
+    def is_chat(self, side: Side) -> bool:
+        """Whether that prompt is in a chat template."""
+        text, opening = getattr(self.pair, side), self.pair._facts.chat_opening
+        return bool(opening and text.startswith(opening)) or self._encoder.chat.opens(text)
 
     @property
     def edited_sites(self) -> list[Site]:
@@ -63,7 +67,7 @@ class EncodedPair:
     @property
     def subject(self) -> str:
         """How messages name it."""
-        return self.pair._origin or f'Pair "{self.name}"'
+        return self.pair._facts.origin or f'Pair "{self.name}"'
 
     def error(self, problem: str) -> CircuitError:
         """An error that names the pair, and then the problem."""
@@ -84,13 +88,6 @@ class EncodedPair:
         """How many tokens the two prompts start with in common, and with the same edits."""
         return count_shared(self.prompt("clean"), self.prompt("corrupted"))
 
-    def unknown_text(self, side: Side) -> str | None:
-        """The first part of the prompt that the tokenizer has no token for."""
-        encoded, tokenizer = self.encoded(side), self._encoder.tokenizer
-        unknown = tokenizer.unk_token_id
-        texts = (encoded.text_of(i, i).strip() for i in encoded.own if encoded.tokens[i] == unknown)
-        return next((text for text in texts if text != tokenizer.unk_token), None)
-
     @cached_property
     def answers_and_foils(self) -> tuple[list[Prompt], list[Prompt]]:
         """The tokens of each answer, and of each foil."""
@@ -100,9 +97,31 @@ class EncodedPair:
             raise self.error(f"answer and foil are both the {noun} {text!r}. Make them differ.")
         return answers, foils
 
+    @cached_property
+    def has_overlap(self) -> bool:
+        """Whether an answer's tokens start a foil's, or the reverse, as " swim" does " swims".
+
+        The shorter's probability then includes the longer's, unless each word is scored to its end.
+        """
+        overlapping = [each for each in product(*self.answers_and_foils) if overlap(*each)]
+        for both in overlapping:
+            shorter, longer = (self._encoder.continuing(each) for each in sorted(both, key=len))
+            if not self.can_end_words(shorter) or overlap(*both, self._encoder.word_enders):
+                raise self.error(
+                    f"{longer!r} starts with {shorter!r}, which is therefore the more probable in"
+                    " any model. Add to both what follows them."
+                )
+        return bool(overlapping)
+
+    def can_end_words(self, text: str) -> bool:
+        """Whether the token after that text shows that its last word has ended."""
+        return self._encoder.joins_spaces and takes_a_space(text)
+
     def continuations(self, field: str) -> list[Prompt]:
         """The tokens of each text in the pair's "answer" or "foil"."""
-        answers = getattr(self.pair, field)
+        answers = getattr(self.meant, field)
+        if self._unclear_spaces:
+            raise self.error(self._unclear_spaces)
         if answers == ():
             raise self.error(
                 f"it has no {field}. Give the text that follows as {field}= (a file's token ids "
@@ -112,7 +131,9 @@ class EncodedPair:
 
     def next_token(self, text: str) -> int:
         """The one token that spells `text` after the clean prompt."""
-        tokens = self._continuation(text, "text")
+        # A space that was moved from the prompt to its answers comes before this text too.
+        lacks_space = self.meant.clean != self.pair.clean and not text.startswith(" ")
+        tokens = self._continuation(f" {text}" if lacks_space else text, "text")
         if len(tokens) > 1:
             raise self.error(
                 f"the text {text!r} is not one token for this model, which reads it as "
@@ -135,6 +156,10 @@ class EncodedPair:
             )
         return with_edits(self._edits, self.positions(side), forced=tokens[:-1])
 
+    @cached_property
+    def _unclear_spaces(self) -> str | None:
+        return why_spaces_are_unclear(self.meant)
+
     def _continuation(self, answer: Answer, role: str) -> Prompt:
         """The tokens that spell it after the clean prompt. Errors call it the `role`."""
         if isinstance(answer, TokenId):
@@ -152,7 +177,7 @@ class EncodedPair:
         if not answer:
             raise self.error(f"the {role} is empty. Give the text that follows the prompt.")
         if answer not in self._continuations:
-            self._continuations[answer] = self._encoder.continuation(self.pair.clean, answer)
+            self._continuations[answer] = self._encoder.continuation(self.meant.clean, answer)
         if (tokens := self._continuations[answer]) is None:
             alone = self._encoder.tokenizer.encode(answer, add_special_tokens=False)
             raise self.error(
@@ -211,13 +236,13 @@ class EncodedPair:
 
     def _encode(self, side: Side) -> Encoded:
         if side not in self._encoded:
-            text, context = getattr(self.pair, side), self._encoder.context
+            text, context = getattr(self.meant, side), self._encoder.context
             if text is None:
                 raise self.error(
                     "it has no corrupted prompt, and this experiment needs one. "
                     "Add it, as corrupted=."
                 )
-            encoded = self._encoder.encode(text, adds_bos=not isinstance(text, ChatText))
+            encoded = self._encoder.encode(text, self.is_chat(side))
             if not encoded.own:
                 raise self.error(f"the {side} prompt has no tokens. Give it some words.")
             if context and len(encoded.tokens) > context and not self._any_length:
@@ -228,8 +253,19 @@ class EncodedPair:
                     " in windows."
                 )
             self._require_embedded(encoded.tokens)
+            self._require_known(encoded)
             self._encoded[side] = encoded
         return self._encoded[side]
+
+    def _require_known(self, encoded: Encoded) -> None:
+        tokenizer = self._encoder.tokenizer
+        unknown = tokenizer.unk_token_id
+        texts = (encoded.text_of(i, i).strip() for i in encoded.own if encoded.tokens[i] == unknown)
+        for text in (text for text in texts if text != tokenizer.unk_token):
+            raise self.error(
+                f"the tokenizer has no token for {text!r}, so the model cannot read it. Reword the"
+                f" prompt, or write {tokenizer.unk_token} there."
+            )
 
     def _require_embedded(self, tokens: Prompt) -> None:
         if (token := max(tokens)) >= self._encoder.vocabulary:

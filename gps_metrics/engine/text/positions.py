@@ -73,7 +73,7 @@ class Positions:
         if not isinstance(position, str):
             return self._tokens_of(position)
         if position == "all":
-            return list(self.encoded.own)
+            return list(self.encoded.after_bos)
         if position == "last":
             return [self.encoded.own[-1]]
         if position == "first_difference":
@@ -140,7 +140,7 @@ class Positions:
 
     def _named(self, name: str) -> list[int]:
         n_tokens = len(self.encoded.own)
-        if (counted := self._pair._counted_in.get(name, n_tokens)) != n_tokens:
+        if (counted := self._pair._facts.counted_in.get(name, n_tokens)) != n_tokens:
             raise self._error(
                 f'"{name}" was counted in a prompt of {counted} tokens, by the file\'s '
                 f'"seq_labels", and this model reads {n_tokens}. Use the model that the file was '

@@ -1,5 +1,7 @@
 """From text to tokens."""
 
+import copy
+import hashlib
 import math
 import re
 import unicodedata
@@ -15,8 +17,11 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Span
 from gps_metrics.data.inputs.writing_systems import WORD, takes_a_space
 from gps_metrics.engine.request import Prompt
+from gps_metrics.engine.text.chat_format import ChatFormat
 
 _SAMPLE_TEXT = "The old man saw three boats, and she counted more on a lake."
+# What a chat model's tokenizer still has of its pretraining, where its end token is a turn's.
+_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>")
 _MARKER = re.compile(r"<.+>|\[.+\]")
 
 
@@ -29,11 +34,26 @@ class Encoded:
     # The start and end in `text` of each token but an added BOS. As tuples they would take ten
     # times the memory, which shows with long prompts.
     offsets: np.ndarray
+    starts_with_bos: bool = False  # an added one, or the text's own
 
     @property
     def own(self) -> range:
         """The indices of the tokens that spell the text."""
         return range(len(self.tokens) - len(self.offsets), len(self.tokens))
+
+    @property
+    def after_bos(self) -> range:
+        """The indices of all its tokens but a BOS, unless that is the only one."""
+        return range(int(self.starts_with_bos and len(self.tokens) > 1), len(self.tokens))
+
+    @cached_property
+    def starts(self) -> list[bytes]:
+        """For each token, a digest of the tokens up to and including it."""
+        digest, digests = hashlib.sha256(), []
+        for token in self.tokens:
+            digest.update(token.to_bytes(4))
+            digests.append(digest.digest()[:8])
+        return digests
 
     def span_of(self, first: int, last: int) -> Span:
         """The characters of the tokens from `first` through `last`."""
@@ -107,6 +127,7 @@ class Encoder:
         self.tokenizer, self.context, self.vocabulary = tokenizer, context, vocabulary
         # Each token's number is kept once. Thousands of long prompts would hold millions of copies.
         self._one_int_for: dict[int, int] = {}
+        self._chat: tuple[object, ChatFormat] | None = None
         if not getattr(tokenizer, "is_fast", False):
             raise CircuitError(
                 "The tokenizer gives no character offsets. Use one with a tokenizer.json."
@@ -115,17 +136,45 @@ class Encoder:
         if bos and bos_token is None:
             raise CircuitError("bos=True, but the tokenizer has no BOS token. Leave bos out.")
         self.bos: bool = tokenizer.encode("a")[:1] == [bos_token] if bos is None else bos
+        self.is_bos_chosen = bos is not None
+        # The token that goes before each prompt, if `bos`; and whether only a measure asked for it.
+        self._bos_token, self.is_bos_for_measure = bos_token, False
 
-    def encode(self, text: str, adds_bos: bool = True) -> Encoded:
-        """The text's tokens, after one BOS if prompts get one, unless `adds_bos` is false."""
+    def after_document_start(self) -> "Encoder":
+        """One that puts before each prompt the token that starts a document.
+
+        That is the BOS, or the end of text where there is none or it marks a chat's turns.
+        """
+        tokenizer, in_a_chat = self.tokenizer, self.encode(self.chat.question).tokens[1:]
+        added = tokenizer.get_added_vocab()
+        own = [t for t in (tokenizer.bos_token_id, tokenizer.eos_token_id) if t not in in_a_chat]
+        candidates = [*own, *map(added.get, _ENDS_OF_TEXT)]
+        usable = [token for token in candidates if token is not None and token < self.vocabulary]
+        if not usable:
+            raise CircuitError(
+                "The tokenizer has no token that starts a document, so a text's first token has no"
+                " surprisal. To leave it out, pass bos=False or --circuit-bos=no."
+            )
+        other = copy.copy(self)
+        other.bos, other._bos_token, other.is_bos_for_measure = True, usable[0], True
+        return other
+
+    @property
+    def bos_text(self) -> str:
+        """How its BOS is spelt."""
+        return self.decode((self._bos_token,))
+
+    def encode(self, text: str, is_chat: bool = False) -> Encoded:
+        """The text's tokens, after one BOS if prompts get one. A chat has only its template's."""
         split = self.tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
         tokens = tuple(self._one_int_for.setdefault(token, token) for token in split["input_ids"])
-        bos = (self.tokenizer.bos_token_id,)
-        lacks_bos = self.bos and adds_bos and tokens[:1] != bos
+        bos = (self._bos_token,)
+        if self.bos and tokens[:1] != bos and not (is_chat or self.chat.opens(text)):
+            tokens = bos + tokens
         offsets = np.array(split["offset_mapping"], dtype=np.int32).reshape(-1, 2)
-        return Encoded(text, bos + tokens if lacks_bos else tokens, offsets)
+        return Encoded(text, tokens, offsets, starts_with_bos=tokens[:1] == bos)
 
     def decode(self, tokens: Prompt) -> str:
         """The text that the tokens spell, exactly."""
@@ -160,6 +209,25 @@ class Encoder:
             if candidate and self.decode(prompt_tokens + candidate) == wanted:
                 return candidate
         return None
+
+    @property
+    def chat(self) -> ChatFormat:
+        """That of the tokenizer's template, which a user may set at any time."""
+        template = self.tokenizer.chat_template
+        if self._chat is None or self._chat[0] is not template:
+            self._chat = template, ChatFormat(self.tokenizer)
+        return self._chat[1]
+
+    @property
+    def ends_of_turns(self) -> list[int]:
+        """The markers with which the chat template ends the model's turn."""
+        after = (self.encode(text, is_chat=True).tokens for text in self.chat.after_answers)
+        return [tokens[0] for tokens in after if tokens and tokens[0] in self.markers]
+
+    @cached_property
+    def joins_spaces(self) -> bool:
+        """Whether a space goes into the token of the word after it."""
+        return len(self.encode("a a").tokens) == len(self.encode("a").tokens) + 1
 
     @cached_property
     def word_starts(self) -> frozenset[int]:

@@ -19,6 +19,7 @@ from gps_metrics.engine.model import Model
 from gps_metrics.experiments.circuits.random_circuits import random_circuits
 from gps_metrics.experiments.circuits.remainders import NOTHING, CircuitAblations, Remainder
 from gps_metrics.experiments.circuits.subsets import Parts, parts_to_test, within
+from gps_metrics.experiments.harness.arguments import as_seed
 from gps_metrics.experiments.harness.loop import testing
 from gps_metrics.experiments.harness.values.choosing import Fill
 from gps_metrics.experiments.metrics.predictions import Metric
@@ -108,7 +109,7 @@ def completeness(
     """
     ablations, generator = (
         CircuitAblations(model, pairs, circuit, to, over, metric),
-        random.Random(seed),
+        random.Random(as_seed(seed)),
     )
     pool = circuit if parts is None else within(circuit, parts)
     halves = [[part for part in pool if generator.random() < 0.5] for _ in range(draws)]

@@ -12,7 +12,7 @@ from gps_metrics.data.sites import OfHead, Site
 from gps_metrics.engine.model import Model
 from gps_metrics.experiments.circuits.remainders import require_circuit, shape_of
 from gps_metrics.experiments.controls import DRAWS
-from gps_metrics.experiments.harness.arguments import is_a_count
+from gps_metrics.experiments.harness.arguments import as_seed, is_a_count
 
 _ATTEMPTS_PER_DRAW = 20
 
@@ -30,7 +30,7 @@ def random_circuits(
     require_circuit(model, like)
     if not is_a_count(draws):
         raise CircuitError(f"draws={draws!r} is not a number of draws. Use 1 or more.")
-    generator, circuits = random.Random(seed), []
+    generator, circuits = random.Random(as_seed(seed)), []
     for _ in range(draws * _ATTEMPTS_PER_DRAW):
         if (drawn := _moved(model, like, generator)) != like:
             circuits.append(drawn)

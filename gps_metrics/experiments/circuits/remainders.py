@@ -1,10 +1,9 @@
 """Scoring items with only a circuit left in the model, or with a circuit taken out of it."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gps_metrics.data.errors import CircuitError, CircuitWarning
+from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.circuits import Circuit, GraphShape
 from gps_metrics.data.results.measurement import Measurement
@@ -45,12 +44,6 @@ def require_circuit(model: Model, circuit: Circuit) -> None:
         )
     for node in circuit.nodes:
         model.require_site(node)
-    if circuit._expects_bos and not model.bos and model.tokenizer.bos_token_id is not None:
-        message = (
-            f"The circuit is EAP-IG's, which always adds a BOS, and {model.source} runs without"
-            " one, so it may keep less of the behaviour. Pass bos=True, or --circuit-bos=yes."
-        )
-        warnings.warn(message, CircuitWarning, stacklevel=2)
 
 
 def nodes_by_layer(model: Model) -> list[Site]:
@@ -77,6 +70,8 @@ class CircuitAblations:
         metric: Metric | None,
     ) -> None:
         require_circuit(model, circuit)
+        if circuit._expects_bos:  # as EAP-IG's do, which always adds one
+            model = model.after_document_start()
         self._graph = model.graph if circuit.edges else None
         nodes: list[Site] = [node.at("all") for node in [*model.heads, *model.mlps]]
         self._sites = sources_of_edges(model) if self._graph else nodes

@@ -19,7 +19,7 @@ from gps_metrics.experiments.circuits.remainders import shape_of
 from gps_metrics.experiments.circuits.sizing import Sizing
 from gps_metrics.experiments.circuits.spaces import Edges, Nodes
 from gps_metrics.experiments.harness.ablations import Ablations
-from gps_metrics.experiments.harness.arguments import is_a_count, require_model
+from gps_metrics.experiments.harness.arguments import as_seed, is_a_count, require_model
 from gps_metrics.experiments.harness.values.choosing import Fill
 from gps_metrics.experiments.harness.values.kinds import Zeros
 from gps_metrics.experiments.metrics.predictions import Metric
@@ -82,7 +82,7 @@ def find_circuit(
         )
     ablations = Ablations(model, pairs, space.sites, to, over, metric, edges=nodes is None)
     with model.one_experiment(_TOKENS_KEPT):
-        objective, generator = Objective(ablations, space), random.Random(seed)
+        objective, generator = Objective(ablations, space), random.Random(as_seed(seed))
         items, size = objective.items, size or len(space)
         search = Search(objective, space, items, generator, judges_all=bool(faithfulness))
         sizing = Sizing(search, faithfulness or _LEAST_FAITHFUL, steps)

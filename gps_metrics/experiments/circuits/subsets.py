@@ -11,7 +11,7 @@ from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.engine.model import Model
 from gps_metrics.experiments.circuits.remainders import CircuitAblations, Remainder
-from gps_metrics.experiments.harness.arguments import is_a_count
+from gps_metrics.experiments.harness.arguments import as_seed, is_a_count
 from gps_metrics.experiments.harness.values.choosing import Fill
 from gps_metrics.experiments.metrics.predictions import Metric
 
@@ -46,7 +46,7 @@ def worst_subset(
         if not is_a_count(count):
             raise CircuitError(f"{name}={count!r} is not a number of {name}. Use 1 or more.")
     ablations = CircuitAblations(model, pairs, circuit, to, over, metric)
-    pool, generator = parts_to_test(circuit, parts), random.Random(seed)
+    pool, generator = parts_to_test(circuit, parts), random.Random(as_seed(seed))
     score_with: dict[Remainder, float] = {}
 
     def measure(remainders: Iterable[Remainder]) -> None:

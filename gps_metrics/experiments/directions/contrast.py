@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gps_metrics.data.errors import Inconclusive
-from gps_metrics.data.inputs.pairs import Answers, Pair, Side, by_item, each_of
+from gps_metrics.data.inputs.pairs import SIDES, Answers, Pair, Side, by_item, each_of
 from gps_metrics.data.results.sample import prompts_read
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.model import Model
@@ -19,7 +19,6 @@ from gps_metrics.experiments.harness.arguments import check, position_of
 from gps_metrics.experiments.harness.loop import Loop, read
 from gps_metrics.experiments.harness.values.kinds import OTHER, OtherPrompt
 
-SIDES: tuple[Side, Side] = ("clean", "corrupted")
 # Activations that differ by less than this share of their size differ only by rounding.
 _ROUNDING = 1e-5
 

@@ -1,9 +1,9 @@
 """What a direction is compared with: a task that means nothing, and directions drawn at random."""
 
 import math
-import operator
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -14,7 +14,7 @@ from gps_metrics.data.results.intervals import SEED
 from gps_metrics.engine.anatomy.coordinates import orthonormal
 from gps_metrics.engine.model import Model
 from gps_metrics.experiments.controls import DRAWS
-from gps_metrics.experiments.harness.arguments import is_a_count
+from gps_metrics.experiments.harness.arguments import as_seed, is_a_count
 
 # A tokenizer's first words are its most common, and so ones that the model can predict.
 _COMMON_WORDS = 2000
@@ -31,7 +31,7 @@ def random_directions(like: Direction, *, draws: int = DRAWS, seed: int = SEED) 
             " and 1 draw or more."
         )
     # Not the seed itself, from which a search starts.
-    own_seed = random.Random(f"control {operator.index(seed)}").getrandbits(63)
+    own_seed = random.Random(f"control {as_seed(seed)}").getrandbits(63)
     generator = torch.Generator().manual_seed(own_seed)
     shape = orthonormal(like.vectors).shape
     lengths = torch.tensor([math.hypot(*vector) for vector in like.vectors[: shape[0]]])
@@ -51,9 +51,10 @@ def with_arbitrary_answers(model: Model, pairs: Sequence[Pair], seed: int) -> li
     in_order = sorted(answers, key=repr)
     word_for = dict(zip(in_order, _arbitrary_words(model, len(answers), seed), strict=True))
     return [
-        pair._changed(
-            answer=[word_for[each] for each in each_of(pair.answer)],
-            foil=[word_for[each] for each in each_of(pair.foil)],
+        replace(
+            pair,
+            answer=tuple(word_for[each] for each in each_of(pair.answer)),
+            foil=tuple(word_for[each] for each in each_of(pair.foil)),
         )
         for pair in pairs
     ]
@@ -68,7 +69,7 @@ def with_arbitrary_classes(model: Model, pairs: Sequence[Pair], seed: int) -> li
         texts = sorted([pair.clean, pair.corrupted or ""])
         first, second = random.Random(ascii((seed, texts))).sample(words, 2)
         answer, foil = (first, second) if pair.clean == texts[0] else (second, first)
-        return pair._changed(answer=answer, foil=foil)
+        return replace(pair, answer=answer, foil=foil)
 
     return list(map(relabelled, pairs))
 

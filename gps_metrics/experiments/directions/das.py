@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from gps_metrics.data.inputs.pairs import Side
+from gps_metrics.data.inputs.pairs import SIDES, Side
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.batching import split_evenly
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.unembedding import require_finite
 from gps_metrics.engine.request import Edit, Needs, Progress, Runs
 from gps_metrics.engine.text.items import EncodedPair
-from gps_metrics.experiments.directions.contrast import SIDES, Contrast
+from gps_metrics.experiments.directions.contrast import Contrast
 from gps_metrics.experiments.harness.arguments import check, position_of
 from gps_metrics.experiments.harness.progress import progress_bar
 from gps_metrics.experiments.harness.scores import Intervention, ScoringLoop, Variant
@@ -36,7 +36,6 @@ class AlignmentSearch:
     def __init__(self, model: Model, contrast: Contrast, site: Site) -> None:
         self._model, self._contrast, self._site, self._scorer = model, contrast, site, LogOdds()
         check(contrast.items, SIDES, [], self._scorer)
-        self._scorer.warn(model, contrast.items, SIDES)
 
     @torch.enable_grad()
     def basis(self, rank: int, steps: int, seed: int) -> Tensor:

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from gps_metrics.data.directions import Direction
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.inputs.pairs import Pair
+from gps_metrics.data.inputs.pairs import SIDES, Pair
 from gps_metrics.data.results.measurement import Count, Measurement
 from gps_metrics.data.sites import Position
 from gps_metrics.engine.model import Model
-from gps_metrics.experiments.directions.contrast import SIDES, Classes, Contrast, without_reverses
+from gps_metrics.experiments.directions.contrast import Classes, Contrast, without_reverses
 from gps_metrics.experiments.harness.arguments import located
 from gps_metrics.experiments.harness.loop import sample_of
 

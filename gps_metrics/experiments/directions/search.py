@@ -1,6 +1,5 @@
 """Finding the direction in a site that tells a pair's prompts apart."""
 
-import operator
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -14,18 +13,18 @@ from torch import Tensor
 from gps_metrics.data.direction_files import Control, DirectionMethod, DirectionSearch
 from gps_metrics.data.directions import Direction
 from gps_metrics.data.errors import CircuitError, CircuitWarning, Inconclusive
-from gps_metrics.data.inputs.pairs import Pair
+from gps_metrics.data.inputs.pairs import SIDES, Pair
 from gps_metrics.data.results.intervals import SEED
-from gps_metrics.data.results.matching import digest
+from gps_metrics.data.results.matching import prompt_digest
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import InSite, Position, Site, as_sites
 from gps_metrics.engine.anatomy.coordinates import orthonormal
 from gps_metrics.engine.model import Model
 from gps_metrics.experiments.directions import controls, linear
-from gps_metrics.experiments.directions.contrast import SIDES, Classes, Contrast, without_reverses
+from gps_metrics.experiments.directions.contrast import Classes, Contrast, without_reverses
 from gps_metrics.experiments.directions.das import AlignmentSearch
 from gps_metrics.experiments.directions.probing import probe_accuracy
-from gps_metrics.experiments.harness.arguments import is_a_count, located, position_of
+from gps_metrics.experiments.harness.arguments import as_seed, is_a_count, located, position_of
 from gps_metrics.experiments.metrics.interchange import (
     interchanged,
     warn_of_free_interchanges,
@@ -80,7 +79,7 @@ def find_direction(
     """
     _require_arguments(method, control, holdout, rank, steps)
     asked, placed = _one_site(site), located(model, site, at)[0]
-    seed, is_das = operator.index(seed), method == "das"
+    seed, is_das = as_seed(seed), method == "das"
     dev = without_reverses(pairs, answers=is_das)
     tests = [] if holdout is None else without_reverses(holdout, answers=True)
     if control == "weights":
@@ -94,7 +93,7 @@ def find_direction(
     quietly = warnings.catch_warnings(action="ignore", category=CircuitWarning)
     with quietly if control else nullcontext():
         vectors, search = _search(model, dev, placed, method, bool(control), rank, steps, seed)
-        prompts = frozenset(digest(getattr(pair, side)) for pair in dev for side in SIDES)
+        prompts = frozenset(prompt_digest(getattr(pair, side)) for pair in dev for side in SIDES)
         name = f"{method} (control {control})" if control else method
         found = Direction(asked, _rounded(vectors), name)._noting(search=search, chosen_on=prompts)
         measured = _measured(model, tests, found, search, position_of(placed))

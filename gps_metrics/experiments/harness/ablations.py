@@ -11,13 +11,13 @@ from gps_metrics.data.sites import Site
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, Needs, Runs
 from gps_metrics.engine.text.items import EncodedPair
-from gps_metrics.experiments.harness.arguments import check, position_of
-from gps_metrics.experiments.harness.input_warnings import warn_of_late_sites
+from gps_metrics.experiments.harness.arguments import check, position_of, require_early_sites
 from gps_metrics.experiments.harness.loop import sample_of
-from gps_metrics.experiments.harness.scores import Intervention, Plan, ScoringLoop
+from gps_metrics.experiments.harness.scores import Intervention, Plan, ScoringLoop, scored_items
 from gps_metrics.experiments.harness.values.choosing import Fill, values_for
 from gps_metrics.experiments.harness.values.kinds import from_token
 from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
+from gps_metrics.experiments.metrics.scoring import how_read
 
 
 class Ablations:
@@ -38,9 +38,10 @@ class Ablations:
         named: Iterable[Site] = (),
         edges: bool = False,
     ) -> None:
-        items, scorer = model.encode(pairs), scorer_for(metric)
+        scorer = scorer_for(metric)
+        model, items = scored_items(model, pairs, scorer)
         check(items, ["clean"], map(position_of, [*sites, *named]), scorer)
-        warn_of_late_sites(items, "clean", sites, scorer)
+        require_early_sites(items, "clean", sites, scorer)
         self.values = values = values_for(model, items, sites, to, over)
         needs = Needs(sites, edges=edges)
         self.loop = ScoringLoop(
@@ -50,6 +51,7 @@ class Ablations:
         self.sample = sample_of(values.items, sides, answers=scorer.reads_answers)
         # How a measurement's method ends.
         self.how = f"to {values.description}{values.alignment}{scorer.by_name}"
+        self.how += how_read(model, items, scorer)
 
     def plan(self, sites: Sequence[Site], named: Sequence[Site] = (), only: bool = False) -> Plan:
         """To ablate the sites, except where they are among the `named`; or `only` there.

@@ -129,6 +129,13 @@ def is_a_count(number: object) -> bool:
     return isinstance(number, Integral) and not isinstance(number, bool) and int(number) >= 1
 
 
+def as_seed(seed: object) -> int:
+    """A plain int, so that numpy's gives the same draws."""
+    if not isinstance(seed, Integral):
+        raise CircuitError(f"seed={seed!r:.60} is not a seed. Give a whole number.")
+    return int(seed)
+
+
 def require_side(argument: str, side: str) -> None:
     """Raise unless `side`, which the user passed as `argument`, is one of a pair's prompts."""
     if side not in ("clean", "corrupted"):
@@ -169,3 +176,21 @@ def _check_item(
                 item.require_same_place(position)
         if scorer:
             scorer.passes(item, side)
+
+
+def require_early_sites(
+    items: Sequence[EncodedPair], side: Side, sites: Sequence[Site], scorer: Scorer
+) -> None:
+    """Raise if in some item every site comes after all the states that the scorer reads."""
+    positions = set(map(position_of, sites))
+
+    def are_too_late(item: EncodedPair) -> bool:
+        last_read = max(max(each.indices) for each in scorer.passes(item, side))
+        return all(item.indices(position, side)[0] > last_read for position in positions)
+
+    if positions and (late := list(filter(are_too_late, items))):
+        raise late[0].error(
+            f"no site is before the words that the {scorer.name} is of, so the effect can only be"
+            ' 0. A word is predicted at the token before it: use at="before NAME", or an earlier'
+            f" position.{and_more_pairs(len(late) - 1)}"
+        )

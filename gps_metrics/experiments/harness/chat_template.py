@@ -1,7 +1,6 @@
 """A model's chat template, with a place left for a prompt."""
 
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -10,7 +9,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from gps_metrics.data.errors import CircuitError, CircuitWarning
+from gps_metrics.data.errors import CircuitError
 from gps_metrics.engine.model import Model
 
 Turn = Mapping[str, Any]
@@ -118,36 +117,32 @@ class Template:
             )
         return parts[0], parts[1]
 
-    def warn_of_unused_options(self) -> None:
+    def require_known_options(self) -> None:
         """A template ignores what it does not know, so a misspelt option would do nothing."""
-        words = set(re.findall(r"\w+", self._jinja))
-        for option in sorted(self.options.keys() - words - {"chat_template"}):
-            self._warn(f"its chat template has no option {option}, and ignores it. Check its name.")
-
-    def warn_of_thinking(self, reply: str) -> None:
-        """`reply` follows all that the template gives."""
-        ending, switch = self.around_the_prompt()[1] + reply, self._switch_for_thinking()
-        for opening, closing in _THOUGHTS.items():
-            if ending.rfind(opening) > ending.rfind(closing):
-                remedy = f"Pass {switch}=False, or close" if switch else "Close"
-                self._warn(
-                    f"the prompts end inside an open {opening}, so an answer is scored as the start"
-                    f' of a thought. {remedy} it with reply="{closing}\\n\\n".'
-                )
-                return
-        if switch and not any(closing in ending for closing in _THOUGHTS.values()):
-            self._warn(
-                "its chat template lets it think first, so an answer is scored where a thought"
-                f" would start. Pass {switch}=False, or True if that is meant."
+        known = {*re.findall(r"\w+", self._jinja), "chat_template", *_THINKING_OPTIONS}
+        for option in sorted(self.options.keys() - known):
+            raise CircuitError(
+                f"{self.model.source}: its chat template has no option {option}. Check the name, or"
+                " leave it out."
             )
 
-    def _switch_for_thinking(self) -> str | None:
-        """The option, if the user has not set it, by which the template turns thinking off."""
-        for option in _THINKING_OPTIONS:
-            turned_off = replace(self, options={option: False, **self.options})
-            if turned_off.around_the_prompt() != self.around_the_prompt():
-                return option
-        return None
+    def before_answer(self, reply: str) -> tuple["Template", str]:
+        """A template, and a `reply` to follow it, after which an answer comes and not a thought.
 
-    def _warn(self, problem: str) -> None:
-        warnings.warn(f"{self.model.source}: {problem}", CircuitWarning, stacklevel=4)
+        Unless the user asked for thinking, or wrote a thought in the `reply`.
+        """
+        is_asked_for = any(self.options.get(option) for option in _THINKING_OPTIONS)
+        if is_asked_for:
+            return self._thinking(True), reply
+        if any(mark in reply for marks in _THOUGHTS.items() for mark in marks):
+            return self, reply
+        turned_off = self._thinking(False)
+        _, ending = turned_off.around_the_prompt()
+        for opening, closing in _THOUGHTS.items():
+            if ending.rfind(opening) > ending.rfind(closing):
+                return turned_off, f"{closing}\n\n{reply}"
+        return turned_off, reply
+
+    def _thinking(self, is_on: bool) -> "Template":
+        """Under each name of that option, whichever the template knows."""
+        return replace(self, options={**self.options, **dict.fromkeys(_THINKING_OPTIONS, is_on)})

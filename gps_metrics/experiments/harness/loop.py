@@ -1,5 +1,6 @@
 """The loop under every experiment: warn of odd input, run items in batches, show progress."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -12,10 +13,12 @@ from gps_metrics.data.results.sample import Sample
 from gps_metrics.data.sites import Position, Site
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, Needs, Progress, Prompt, Runs, Transform, no_progress
-from gps_metrics.engine.text.items import EncodedPair
+from gps_metrics.engine.text.items import EncodedPair, warn_about
 from gps_metrics.experiments.harness.arguments import position_of
-from gps_metrics.experiments.harness.input_warnings import warn_of_hooks, warn_of_prompts
 from gps_metrics.experiments.harness.progress import progress_bar
+
+# Before punctuation or digits, as in French, it is meant.
+_NO_BREAK = re.compile(r"[\xa0\u202f][^\W\d]")
 
 Result = TypeVar("Result")
 # Given a batch of items and their runs, it yields a result for each in turn. After running out of
@@ -67,8 +70,17 @@ class Loop:
         return [item.prompt(side) for side in self.sides]
 
     def _warn(self) -> None:
-        warn_of_hooks(self.model)
-        warn_of_prompts(self.items, self.sides)
+        warn_of_no_break_spaces(self.items, self.sides)
+
+
+def warn_of_no_break_spaces(items: Sequence[EncodedPair], sides: Sequence[Side]) -> None:
+    """Warn of prompts that have one before a word."""
+    texts = ((item, item.encoded(side).text) for item in items for side in sides)
+    warn_about(
+        list(dict.fromkeys(item for item, text in texts if _NO_BREAK.search(text))),
+        "its prompt has a no-break space before a word, as pasted text often does, and the model"
+        " reads other tokens than with a plain space. Replace it.",
+    )
 
 
 def read(
@@ -89,7 +101,7 @@ def write(item: EncodedPair, site: Site, side: Side, values: Tensor | Transform)
 
 def sample_of(items: Sequence[EncodedPair], sides: Sequence[Side], *, answers: bool) -> Sample:
     """What a result keeps of its items, if it depends on those prompts, and on their `answers`."""
-    sample = Sample.of({item.name: item.pair for item in items}, sides, answers)
+    sample = Sample.of({item.name: item.meant for item in items}, sides, answers)
     return sample.testing(*items[0].edited_sites)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Literal
 
 from gps_metrics.data.errors import CircuitError
@@ -12,15 +11,15 @@ from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Needs, Progress, Runs
-from gps_metrics.engine.text.items import EncodedPair, warn_about
+from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
     Group,
     check,
     describe,
     position_of,
+    require_early_sites,
     require_side,
 )
-from gps_metrics.experiments.harness.input_warnings import warn_of_late_sites
 from gps_metrics.experiments.harness.loop import sample_of
 from gps_metrics.experiments.harness.scores import (
     Intervention,
@@ -29,6 +28,7 @@ from gps_metrics.experiments.harness.scores import (
     Route,
     ScoringLoop,
     Variant,
+    scored_items,
     sides_for,
 )
 from gps_metrics.experiments.harness.values.kinds import OTHER, Activations, OtherModel, OtherPrompt
@@ -38,7 +38,7 @@ from gps_metrics.experiments.metrics.interchange import (
     require_a_task,
 )
 from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
-from gps_metrics.experiments.metrics.scoring import FinalStates
+from gps_metrics.experiments.metrics.scoring import FinalStates, how_read
 
 Unit = Literal["share", "logits", "raw"]
 
@@ -59,25 +59,20 @@ class Patches:
         require_side("into", into)
         _require_arguments(unit, source, metric)
         self._counts_interchanges = metric is interchange_accuracy
-        metric = None if self._counts_interchanges else metric
-        self.model, self.sites, self.into, self._unit, self._source = (
-            model,
-            sites,
-            into,
-            unit,
-            source,
-        )
-        self.items, self.scorer = model.encode(pairs), scorer_for(metric)
+        self.scorer = scorer_for(None if self._counts_interchanges else metric)
+        model, self.items = scored_items(model, pairs, self.scorer)
+        source = source.after_document_start() if source and model.document_start else source
+        self.model, self._source = model, source
+        self.sites, self.into, self._unit = sites, into, unit
         self._sides = sides_for(into, self.scorer) if source else [into, OTHER[into]]
         check(self.items, [into] if source else self._sides, map(position_of, sites), self.scorer)
         self.values: Activations = (
-            OtherModel(model, source, self.items, sites, into)
+            OtherModel(model, source, self.items, sites, into, self.scorer)
             if source
             else OtherPrompt(self.items, sites, into)
         )
-        warn_of_late_sites(self.items, into, sites, self.scorer)
-        if source:
-            self._warn_of_longer_answers()
+        require_early_sites(self.items, into, sites, self.scorer)
+        self._sources_scores = self._scores_of(source) if source else None
 
     def plan(self, group: Group) -> Plan:
         """To give those sites the source's values."""
@@ -119,6 +114,7 @@ class Patches:
         # Another model's score stands where the other prompt's would.
         clean, corrupted = (targets, sources) if into == "clean" else (sources, targets)
         how = f"{self._direction}{self.values.alignment}{self.scorer.by_name}"
+        how += how_read(self.model, self.items, self.scorer)
 
         def shift(column: int, description: str) -> Measurement:
             patched = {name: each.patched[column] for name, each in scores.items()}
@@ -142,19 +138,13 @@ class Patches:
         pairs = [item.pair for item in self.items]
         target, other = (name_of_side(pairs, side) for side in (self.into, OTHER[self.into]))
         if self._source:
-            # Between two prompts it has the same activations, but not between two models.
-            skips_bos = self.model.bos and "all" in map(position_of, self.sites)
-            tokens = f"the {target} prompts{' but not their BOS' * skips_bos}"
-            return f"from {self._source.label} into {self.model.label}, on {tokens}"
+            return f"from {self._source.label} into {self.model.label}, on the {target} prompts"
         return f"from {other} into {target}"
 
-    @cached_property
-    def _sources_scores(self) -> dict[str, float] | None:
+    def _scores_of(self, source: Model) -> dict[str, float]:
         """Another model's, on the same prompts. A metric's `prediction.clean` is the target's."""
-        if self._source is None:
-            return None
-        twins = self._source.encode(item.pair for item in self.items)
-        loop = ScoringLoop(self._source, twins, [self.into], scorer=self.scorer)
+        twins = source.encode(item.pair for item in self.items)
+        loop = ScoringLoop(source, twins, [self.into], scorer=self.scorer)
         clean_of = dict(zip(twins, self._clean_runs(), strict=True))
 
         def work(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> Iterable[float]:
@@ -173,19 +163,6 @@ class Patches:
         loop = ScoringLoop(self.model, self.items, ["clean"], scorer=self.scorer)
         return loop.run_quietly(
             lambda runs, batch, _: [run for (run,) in loop.run_items(runs, batch)]
-        )
-
-    def _warn_of_longer_answers(self) -> None:
-        """Two models differ at an answer's tokens too, where no position is."""
-
-        def runs_past_prompt(item: EncodedPair) -> bool:
-            passes = self.scorer.passes(item, self.into)
-            return any(len(each.tokens) > len(item.prompt(self.into)) for each in passes)
-
-        warn_about(
-            list(filter(runs_past_prompt, self.items)),
-            "its answer or foil has several tokens, and source= patches only the prompt's. So even "
-            "a patch of every site does not give the source's score. Use answers of one token.",
         )
 
 

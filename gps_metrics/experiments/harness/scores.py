@@ -1,13 +1,13 @@
 """Scoring items: as they are, and under interventions."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple, Protocol
 
 import torch
 
-from gps_metrics.data.inputs.pairs import Side
+from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.batching import split, split_evenly
 from gps_metrics.engine.model import Model
@@ -24,11 +24,10 @@ from gps_metrics.engine.request import (
     no_progress,
 )
 from gps_metrics.engine.text.items import EncodedPair
-from gps_metrics.experiments.harness.input_warnings import warn_of_prompts
-from gps_metrics.experiments.harness.loop import Loop, Result, Work
+from gps_metrics.experiments.harness.loop import Loop, Result, Work, warn_of_no_break_spaces
 from gps_metrics.experiments.harness.values.kinds import Values
 from gps_metrics.experiments.metrics.impossible_answers import warn_of_answers
-from gps_metrics.experiments.metrics.scoring import FinalStates, Scorer
+from gps_metrics.experiments.metrics.scoring import FinalStates, ScoredPass, Scorer
 
 # Edits hold activations, so many plans leave room for fewer items at once.
 _STATES_AT_ONCE = 4096
@@ -39,6 +38,12 @@ class Intervention(NamedTuple):
 
     edits: Sequence[Edit] = ()
     kept_edges: KeptEdges | None = None
+
+    def request(self, scored: ScoredPass) -> Request:
+        """For one of the run's passes."""
+        edits = [edit for edit in self.edits if edit.only_in in (None, scored.tokens)]
+        readouts = [Readout(FINAL_STATE, scored.indices)]
+        return Request(scored.tokens, readouts, edits, kept_edges=self.kept_edges)
 
 
 # One of an experiment's interventions, for any item.
@@ -139,9 +144,9 @@ class ScoringLoop(Loop):
         """Each variant's run. It takes a request for each pass that the scorer asks for."""
         passes_of = cache(self.scorer.passes)
         planned = [
-            (item, Request(tokens, [Readout(FINAL_STATE, indices)], edits, kept_edges=kept_edges))
-            for item, side, (edits, kept_edges), _ in variants
-            for tokens, indices in passes_of(item, side)
+            (item, intervention.request(scored))
+            for item, side, intervention, _ in variants
+            for scored in passes_of(item, side)
         ]
         requests = self.route.confine(runs, planned) if self.route else [r for _, r in planned]
         variants_per_request = len(variants) / len(requests)
@@ -182,9 +187,16 @@ class ScoringLoop(Loop):
         return read + scored if self.needs.sites else scored
 
     def _warn(self) -> None:
-        super()._warn()
-        warn_of_prompts(self.items, self.read_sides)
-        self.scorer.warn(self.model, self.items, self.sides)
+        warn_of_no_break_spaces(self.items, [*self.sides, *self.read_sides])
+
+
+def scored_items(
+    model: Model, pairs: Pair | Iterable[Pair], scorer: Scorer
+) -> tuple[Model, list[EncodedPair]]:
+    """The model as it has to read the pairs for that metric, and the pairs as it reads them."""
+    listed = [item.pair for item in model.encode(pairs)]
+    reader = scorer.reader(model, listed)
+    return reader, reader.encode(listed)
 
 
 def sides_for(side: Side, scorer: Scorer) -> list[Side]:

@@ -14,8 +14,7 @@ from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import FINAL_STATE, Needs, Progress, Prompt, Readout, Request, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import is_a_count
-from gps_metrics.experiments.harness.input_warnings import warn_of_hooks, warn_of_prompts
-from gps_metrics.experiments.harness.loop import Loop
+from gps_metrics.experiments.harness.loop import Loop, warn_of_no_break_spaces
 from gps_metrics.experiments.metrics.log_probs import Outcome, log_probs_of
 from gps_metrics.experiments.metrics.surprisal import Stretch
 
@@ -44,8 +43,7 @@ class Windows:
                 f"context={context!r} is no window for {model.source}, which reads {most} tokens."
                 f" Give a number of tokens from {_SMALLEST_WINDOW} to that."
             )
-        has_bos = item.encoded(side).tokens[0] == model.tokenizer.bos_token_id
-        return cls(context or most, int(has_bos))
+        return cls(context or most, int(item.encoded(side).starts_with_bos))
 
     def skipped_for(self, index: int) -> int:
         """How many of the text's tokens are before the window that gives that token's state."""
@@ -70,8 +68,7 @@ class _WindowLoop(Loop):
     texts: Sequence[EncodedPair]
 
     def _warn(self) -> None:
-        warn_of_hooks(self.model)
-        warn_of_prompts(self.texts, self.sides)
+        warn_of_no_break_spaces(self.texts, self.sides)
 
 
 def surprisals(

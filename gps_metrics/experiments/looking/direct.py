@@ -10,13 +10,14 @@ from gps_metrics.data.errors import CircuitError, CircuitWarning
 from gps_metrics.data.inputs.pairs import Pair, Side, name_of_side
 from gps_metrics.data.results.looks import DirectEffects
 from gps_metrics.data.results.measurement import Measurement
-from gps_metrics.data.sites import Embed, MlpIn, Site, Sites
+from gps_metrics.data.sites import Embed, InSite, MlpIn, Site, Sites, is_summed_into
 from gps_metrics.engine.direct_paths import DirectPaths
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import to_host
 from gps_metrics.engine.request import FINAL_STATE, Needs, Progress, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
+    Group,
     check,
     describe,
     require_model,
@@ -25,6 +26,7 @@ from gps_metrics.experiments.harness.arguments import (
 from gps_metrics.experiments.harness.loop import Loop, read, sample_of
 from gps_metrics.experiments.harness.swept_sites import SweptSites
 from gps_metrics.experiments.metrics.answers import LogOdds
+from gps_metrics.experiments.metrics.scoring import how_read
 from gps_metrics.experiments.observation import logit_diff
 
 # A cap that changes the logit difference by more than this share of it gets a warning.
@@ -41,12 +43,13 @@ def direct_effects(
     """What each site adds to the logit difference at the last token, through no other part.
 
     The final norm keeps the scale that it has in the run, and so does any norm after attention. So
-    the effects add up, and are not what ablating a site would do.
+    the effects add up, and are not what ablating a site would do. What an edit of the residual
+    stream takes out of an earlier site's output is no part of that site's effect.
 
     Args:
         model: what `load_model` gives.
         pairs: the items, with answers and foils of one token.
-        sites: by default the embedding, every head and every MLP. A tuple's effect is its sum.
+        sites: by default the embedding, every head and every MLP. A tuple's is that of its union.
         on: which prompt of each pair is read.
 
     Returns:
@@ -58,6 +61,7 @@ def direct_effects(
     entries = [Embed(), *model.heads, *model.mlps] if sites is None else sites
     swept = SweptSites(model, pairs, entries, "last", on)
     _require_writers(swept.sites)
+    unions = list(map(_apart, swept.groups.values()))
     items = model.encode(swept.pairs)
     check(items, [on], [], LogOdds())
     weights = {item: _weights_of_tokens(item) for item in items}
@@ -67,7 +71,8 @@ def direct_effects(
         asked = [*paths.needed, FINAL_STATE]
         rows = [torch.cat([read(runs, item, site, on, "last") for item in batch]) for site in asked]
         seen = {site: its.float() for site, its in zip(asked, to_host(rows), strict=True)}
-        found = paths.decompose(seen, [weights[item] for item in batch])
+        last_tokens = [item.prompt(on)[-1] for item in batch]
+        found = paths.decompose(seen, [weights[item] for item in batch], last_tokens)
         progress(len(batch))
         yield from torch.stack([found.total, found.biases, found.rest, *found.by_site], 1).tolist()
 
@@ -76,6 +81,7 @@ def direct_effects(
     column_of = dict(zip(swept.sites, by_site, strict=True))
     cap = f", before the cap of {paths.logit_cap:g} on the logits" if paths.logit_cap else ""
     how = f"logit difference on the {name_of_side(swept.pairs, on)} prompts{cap}"
+    how += how_read(model, items)
     names, sample = [item.name for item in items], sample_of(items, [on], answers=True)
 
     def measurement(values: Iterable[float], method: str) -> Measurement:
@@ -85,18 +91,13 @@ def direct_effects(
         return measurement(values, f"direct effect of {writer} on the {how}")
 
     measured = swept.result(
-        effect(map(sum, zip(*map(column_of.__getitem__, set(group)), strict=True)), describe(group))
-        for group in swept.groups.values()
+        effect(map(sum, zip(*map(column_of.__getitem__, union), strict=True)), describe(group))
+        for group, union in zip(swept.groups.values(), unions, strict=True)
     )
     effects = DirectEffects(measured)
     effects._labels = replace(measured._labels, title=f"Each site's direct effect{cap}")
     effects.total, effects.biases = measurement(total, how), effect(biases, "the biases")
     effects.rest = effect(rest, "layers without heads, and of edits of the residual stream,")
-    if paths.edited_layers:
-        _warn(
-            f"{model.label}: an edit of the residual stream counts in .rest, also where it takes"
-            " out what an earlier part wrote. That part's effect is as if it were still there."
-        )
     if paths.logit_cap:
         _warn_of_cap(effects.total, logit_diff(model, swept.pairs, on=on), model)
     return effects
@@ -109,6 +110,27 @@ def _require_writers(sites: Sequence[Site]) -> None:
                 f"{site} does not write to the last token's residual stream, and so has no direct"
                 " effect. Use path_patch for what goes through later parts."
             )
+
+
+def _apart(group: Group) -> list[Site]:
+    """Its sites, less those that are within another of them."""
+    sites = list(dict.fromkeys(group))
+    # One head or neuron stands for its layer's, since there may be thousands.
+    totals = {(site.layer, type(site)): site for site in sites if not isinstance(site, InSite)}
+    whole_sites = {site.name for site in sites if not isinstance(site, InSite)}
+
+    def is_within_another(site: Site) -> bool:
+        is_in_its_host = isinstance(site, InSite) and site.host.name in whole_sites
+        return is_in_its_host or any(is_summed_into(site, total) for total in totals.values())
+
+    apart = [site for site in sites if not is_within_another(site)]
+    for total in (site for site in apart if isinstance(site, InSite)):
+        for site in (site for site in apart if is_summed_into(site, total)):
+            raise CircuitError(
+                f"{total.name} has a part of what {site.name} writes, so the sum of their effects"
+                " would count that twice. Leave out one of them."
+            )
+    return apart
 
 
 def _weights_of_tokens(item: EncodedPair) -> dict[int, float]:
@@ -127,12 +149,9 @@ def _weights_of_tokens(item: EncodedPair) -> dict[int, float]:
 
 def _warn_of_cap(uncapped: Measurement, capped: Measurement, model: Model) -> None:
     if abs(uncapped.value - capped.value) > _NOTABLE_CAP * abs(uncapped.value):
-        _warn(
+        message = (
             f"{model.source} caps its logits. Direct effects add up to the {uncapped:.3g} logits"
             f" before the cap, and not to its logit difference of {capped:.3g}. Take shares of"
             " .total."
         )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, CircuitWarning, stacklevel=3)
+        warnings.warn(message, CircuitWarning, stacklevel=3)

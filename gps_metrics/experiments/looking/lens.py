@@ -26,12 +26,12 @@ from gps_metrics.experiments.harness.arguments import (
     require_side,
 )
 from gps_metrics.experiments.harness.loop import Loop, read, sample_of
-from gps_metrics.experiments.harness.scores import ScoringLoop, sides_for
+from gps_metrics.experiments.harness.scores import ScoringLoop, scored_items, sides_for
 from gps_metrics.experiments.harness.swept_sites import SweptPositions, SweptSites
 from gps_metrics.experiments.looking.lens_route import LoopWithCleanAtEachPosition, StraightToOutput
 from gps_metrics.experiments.metrics.log_probs import ROWS_AT_ONCE
 from gps_metrics.experiments.metrics.predictions import Metric, Prediction, scorer_for
-from gps_metrics.experiments.metrics.scoring import Scorer
+from gps_metrics.experiments.metrics.scoring import Scorer, how_read
 
 
 def top_tokens(
@@ -68,7 +68,7 @@ def top_tokens(
         loop = Loop(model, items, [on], Needs([site]))
         states = loop.observe("reading", partial(read, site=FINAL_STATE, side=on, at=at))
     else:
-        states = _lens_states(model, [item.pair for item in items], [site], on)
+        states = _lens_states(model, items, [site], on)
     found = [
         _likeliest(model, item, state, count)[0]._following(
             item.name, item.pair, item.pair._plain(on)
@@ -76,7 +76,7 @@ def top_tokens(
         for item, state in zip(items, states, strict=True)
     ]
     through = "" if layer is None else f", through the logit lens at layer {layer}"
-    method = f"The likeliest tokens after {at} in {model.label}{through}"
+    method = f"The likeliest tokens after {at} in {model.label}{through}{how_read(model, items)}"
     return TopTokens(found, method, sample_of(items, [on], answers=False))
 
 
@@ -106,7 +106,8 @@ def logit_lens(
     require_side("on", on)
     swept = SweptSites(model, as_pairs(pairs), getattr(model, "layers", ()), at, on)
     _require_single_tokens(swept.sites)
-    items, scorer = model.encode(swept.pairs), _scorer_for(metric, swept.pairs)
+    scorer = _scorer_for(metric, swept.pairs)
+    model, items = scored_items(model, swept.pairs, scorer)
     sides = sides_for(on, scorer)
     check(items, sides, [], scorer)
     route = StraightToOutput(model, items, swept.sites, on, scorer)
@@ -116,18 +117,19 @@ def logit_lens(
 
     sample = sample_of(items, [on], answers=scorer.reads_answers)
     how = f"{scorer.name} on the {name_of_side(swept.pairs, on)} prompts, through the logit lens"
+    notes = how_read(model, items, scorer)
     measured = swept.result(
         Measurement(
             {name: each.patched[column] for name, each in scores.items()},
             scorer.unit,
-            f"{how} at {site}",
+            f"{how} at {site}{notes}",
             _sample=sample,
         )
         for column, site in enumerate(swept.sites)
     )
     lens, cells = Lens(measured), {}
     if len(items) == 1 and len(swept.sites) > model.n_layers:
-        (states,) = _lens_states(model, swept.pairs, swept.sites, on)
+        (states,) = _lens_states(model, items, swept.sites, on)
         likeliest = _likeliest(model, items[0], states, 1)
         cells = {key: top[0] for key, top in zip(lens, likeliest, strict=True)}
     lens._labels = replace(measured._labels, title="Logit lens", measure=scorer.name, cells=cells)
@@ -161,10 +163,10 @@ def _of_the_likeliest(prediction: Prediction) -> Tensor:
 
 
 def _lens_states(
-    model: Model, pairs: Sequence[Pair], sites: Sequence[Site], side: Side
+    model: Model, items: Sequence[EncodedPair], sites: Sequence[Site], side: Side
 ) -> list[Tensor]:
-    """For each pair, [site, feature]: the final state that each site's activations would give."""
-    items = model.encode(pair._changed(answer=(), foil=()) for pair in pairs)
+    """For each item, [site, feature]: the final state that each site's activations would give."""
+    items = model.encode(replace(item.meant, answer=(), foil=()) for item in items)
     scorer = scorer_for(_of_the_likeliest)
     route = StraightToOutput(model, items, sites, side, scorer)
     loop = ScoringLoop(model, items, [side], Needs(route.sites), scorer=scorer, route=route)

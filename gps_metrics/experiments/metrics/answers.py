@@ -14,8 +14,9 @@ from gps_metrics.engine.request import Prompt
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.metrics.impossible_answers import with_impossible_answers
 from gps_metrics.experiments.metrics.log_probs import WORD_END, Outcome, log_probs_of
-from gps_metrics.experiments.metrics.overlaps import warn_of_overlaps
 from gps_metrics.experiments.metrics.scoring import FinalStates, ScoredPass, Scorer
+
+TO_WORD_ENDS = "to the end of the word where one answer starts another"
 
 
 class LogOdds(Scorer):
@@ -24,12 +25,12 @@ class LogOdds(Scorer):
     unit, can_be_flat = "logits", False
 
     def __init__(self, whole_word: bool = False) -> None:
-        self.name = f"{'whole-word ' * whole_word}logit difference"
-        self._ending = (WORD_END,) * whole_word
+        self.name = "whole-word logit difference" if whole_word else "logit difference"
+        self._whole_word = whole_word
 
     @property
     def by_name(self) -> str:
-        return super().by_name if self._ending else ""
+        return super().by_name if self._whole_word else ""
 
     def passes(self, item: EncodedPair, side: Side) -> list[ScoredPass]:
         return forced_passes(item, side, self._candidates(item))
@@ -62,13 +63,13 @@ class LogOdds(Scorer):
     ) -> list[EncodedPair]:
         return with_impossible_answers(model, clean_runs)
 
-    def warn(self, model: Model, items: Sequence[EncodedPair], sides: Sequence[Side]) -> None:
-        candidates = {item: item.answers_and_foils for item in items}
-        warn_of_overlaps(candidates, model.word_enders if self._ending else None)
+    def notes(self, items: Sequence[EncodedPair]) -> list[str]:
+        return [TO_WORD_ENDS] if any(item.has_overlap for item in items) else []
 
     def _candidates(self, item: EncodedPair) -> list[Prompt]:
         answers, foils = item.answers_and_foils
-        return [tokens + self._ending for tokens in answers + foils]
+        ending = (WORD_END,) if item.has_overlap or self._whole_word else ()
+        return [tokens + ending for tokens in answers + foils]
 
 
 # A `metric=`: the logit difference, with each answer and foil scored to the end of its word.

@@ -84,6 +84,5 @@ def _members(model: Model, kind: int, n_logits: int, device: torch.device) -> Te
     is_among_them = torch.zeros(n_logits, dtype=torch.bool)
     is_among_them[[token for token in tokens if token < n_logits]] = True
     members = ~is_among_them if kind == NO_SPACE else is_among_them
-    if (end := model.tokenizer.eos_token_id) is not None:
-        members[end] = True
+    members[[end for end in model.ends if end < n_logits]] = True
     return to_device(members.nonzero()[:, 0], device)

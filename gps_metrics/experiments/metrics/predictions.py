@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
@@ -11,17 +10,22 @@ from typing import Any, SupportsFloat
 import torch
 from torch import Tensor
 
-from gps_metrics.data.errors import CircuitError, CircuitWarning
+from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import take, to_host
 from gps_metrics.engine.numerics.unembedding import require_finite
 from gps_metrics.engine.request import Prompt
 from gps_metrics.engine.text.items import EncodedPair
-from gps_metrics.experiments.metrics.answers import LogOdds, forced_log_probs, forced_passes
+from gps_metrics.engine.text.overlaps import distinct_events
+from gps_metrics.experiments.metrics.answers import (
+    TO_WORD_ENDS,
+    LogOdds,
+    forced_log_probs,
+    forced_passes,
+)
 from gps_metrics.experiments.metrics.impossible_answers import with_impossible_answers
-from gps_metrics.experiments.metrics.log_probs import ROWS_AT_ONCE
-from gps_metrics.experiments.metrics.overlaps import distinct_events, warn_of_overlaps
+from gps_metrics.experiments.metrics.log_probs import ROWS_AT_ONCE, WORD_END
 from gps_metrics.experiments.metrics.scoring import FinalStates, ScoredPass, Scorer
 
 
@@ -53,13 +57,13 @@ class Prediction:
 
     @property
     def answer(self) -> list[int]:
-        """The id of each answer's first token."""
-        return self._first_tokens("answer")
+        """The id of each answer, which must be one token."""
+        return self._single_tokens("answer")
 
     @property
     def foil(self) -> list[int]:
-        """The id of each foil's first token."""
-        return self._first_tokens("foil")
+        """The id of each foil, which must be one token."""
+        return self._single_tokens("foil")
 
     @property
     def answer_log_probs(self) -> Tensor:
@@ -75,10 +79,13 @@ class Prediction:
         """The id of the one token that spells `text` after the prompt."""
         return self._item.next_token(text)
 
-    def _first_tokens(self, field: str) -> list[int]:
+    def _single_tokens(self, field: str) -> list[int]:
         continuations = self._item.continuations(field)
         if max(map(len, continuations)) > 1:
-            _warn_of_first_token(field)
+            raise self._item.error(
+                f"its {field} has several tokens, and prediction.{field} is for single ones. Use"
+                f" prediction.{field}_log_probs, or make the {field} the token that you mean."
+            )
         return [tokens[0] for tokens in continuations]
 
     def _whole(self, field: str) -> Tensor:
@@ -89,7 +96,8 @@ class Prediction:
 
     def _probability_of_any(self, field: str) -> Tensor:
         """Of the answers or the foils. One that repeats or continues another adds nothing."""
-        distinct = distinct_events(self._item.continuations(field))
+        enders = self._run.model.word_enders if _has_overlap(self._item) else None
+        distinct = distinct_events(self._item.continuations(field), enders)
         return take(self._whole(field), distinct).exp().sum()
 
     @cached_property
@@ -101,23 +109,24 @@ class Prediction:
 
 def _usable(item: EncodedPair, side: Side, field: str) -> list[Prompt]:
     """The tokens of each answer or foil, if they can all be run after that prompt."""
-    continuations = item.continuations(field)
+    ending = (WORD_END,) if _has_overlap(item) else ()
+    continuations = [tokens + ending for tokens in item.continuations(field)]
     item.continued(side, max(continuations, key=len))
     return continuations
 
 
-def _usable_by_field(item: EncodedPair, side: Side) -> tuple[list[Prompt], list[Prompt]]:
-    """The answers and foils that a metric might ask about. A fault in one shows only if it does."""
-    usable: dict[str, list[Prompt]] = {"answer": [], "foil": []}
-    for field in usable:
-        with suppress(CircuitError):
-            usable[field] = _usable(item, side, field)
-    return usable["answer"], usable["foil"]
+def _has_overlap(item: EncodedPair) -> bool:
+    """A metric may do without answers, or without foils."""
+    return () not in (item.pair.answer, item.pair.foil) and item.has_overlap
 
 
 def _forcible(item: EncodedPair, side: Side) -> list[Prompt]:
-    answers, foils = _usable_by_field(item, side)
-    return answers + foils
+    """The answers and foils that a metric might ask about. A fault in one shows only if it does."""
+    usable: list[Prompt] = []
+    for field in ("answer", "foil"):
+        with suppress(CircuitError):
+            usable += _usable(item, side, field)
+    return usable
 
 
 Metric = Callable[[Prediction], SupportsFloat] | Scorer
@@ -205,9 +214,10 @@ class _OfPredictions(Scorer):
             return scores
         return list(require_finite(torch.stack(to_host(scores)), model.source).double().unbind())
 
-    def warn(self, model: Model, items: Sequence[EncodedPair], sides: Sequence[Side]) -> None:
-        if self.reads_answers:
-            warn_of_overlaps({item: _usable_by_field(item, sides[0]) for item in items})
+    def notes(self, items: Sequence[EncodedPair]) -> list[str]:
+        candidates = (tokens for item in items for tokens in _forcible(item, "clean"))
+        has_overlaps = self.reads_answers and any(WORD_END in tokens for tokens in candidates)
+        return [TO_WORD_ENDS] if has_overlaps else []
 
     def with_impossible_answers(
         self, model: Model, clean_runs: Sequence[FinalStates]
@@ -227,12 +237,3 @@ class _OfPredictions(Scorer):
                 f"{self.name} gave {returned!r:.80}. Have it return one finite number."
             )
         return score
-
-
-def _warn_of_first_token(field: str) -> None:
-    """Warn that a metric sees only the start of an answer or a foil."""
-    message = (
-        f"A metric reads prediction.{field}, which is only the first of that {field}'s tokens. For "
-        f"all of them, use prediction.{field}_log_probs."
-    )
-    warnings.warn(message, CircuitWarning, stacklevel=4)

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.inputs.pairs import Side
+from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.results.item_mean import UNBOUNDED
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Prompt
 from gps_metrics.engine.text.items import EncodedPair
+
+SPACES_MENDED = "with stray spaces mended"
 
 
 class ScoredPass(NamedTuple):
@@ -63,6 +65,10 @@ class Scorer(ABC):
     def scores(self, model: Model, runs: Sequence[FinalStates]) -> list[Tensor]:
         """Each run's score. It has a gradient if the run's states have one."""
 
+    def reader(self, model: Model, pairs: Sequence[Pair]) -> Model:
+        """The model, as it has to read those pairs for this metric."""
+        return model
+
     def without_edits(self) -> "Scorer":
         """The same, for runs that nothing edits. Its passes may end before their prompts do."""
         return self
@@ -83,9 +89,6 @@ class Scorer(ABC):
             raise no_gradient
         return scores
 
-    def warn(self, model: Model, items: Sequence[EncodedPair], sides: Sequence[Side]) -> None:  # noqa: B027
-        """Warn if the scores of those prompts would not mean what the metric's name says."""
-
     def with_impossible_answers(
         self, model: Model, clean_runs: Sequence[FinalStates]
     ) -> list[EncodedPair]:
@@ -94,5 +97,21 @@ class Scorer(ABC):
 
     @property
     def by_name(self) -> str:
-        """How a measurement's method ends."""
+        """How a measurement's method names it."""
         return f", by {self.name}"
+
+    def notes(self, items: Sequence[EncodedPair]) -> list[str]:
+        """What a measurement's method says of how those items were scored, where it is unusual."""
+        return []
+
+
+def how_read(model: Model, items: Sequence[EncodedPair], scorer: Scorer | None = None) -> str:
+    """The end of a measurement's method: what was decided for the user, if anything was."""
+    notes = scorer.notes(items) if scorer else []
+    if model.document_start:
+        notes.append(f"read after {model.document_start}")
+    if any(item.meant is not item.pair for item in items):
+        notes.append(SPACES_MENDED)
+    if any(item.pair._facts.skips_thought for item in items):
+        notes.append("with no thought before the answer")
+    return "".join(f", {note}" for note in dict.fromkeys(notes))

@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import astuple
+from numbers import Integral
 
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.inputs.pairs import Side
+from gps_metrics.data.inputs.pairs import SIDES, Pair, Side
+from gps_metrics.data.inputs.spaces import SPACES
 from gps_metrics.data.inputs.writing_systems import WORD
 from gps_metrics.data.sites import Position
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import EditedToken
-from gps_metrics.engine.text.items import EncodedPair, warn_about
+from gps_metrics.engine.text.items import EncodedPair
+from gps_metrics.engine.text.positions import has_several_tokens, is_an_index
 from gps_metrics.engine.text.tokens import Encoded
 from gps_metrics.experiments.metrics.log_probs import NO_SPACE, WORD_BOUNDARY, Outcome, log_probs_of
-from gps_metrics.experiments.metrics.scoring import FinalStates, ScoredPass, Scorer
+from gps_metrics.experiments.metrics.scoring import SPACES_MENDED, FinalStates, ScoredPass, Scorer
 
 
 def surprisal_of(position: Position = "all", *, whole_word: bool = False) -> Scorer:
@@ -29,13 +33,6 @@ def surprisal_of(position: Position = "all", *, whole_word: bool = False) -> Sco
         whole_word: as in `surprisal`.
     """
     return Surprisal(position, whole_word)
-
-
-def warn_of_first_tokens(items: Sequence[EncodedPair], measure: str) -> None:
-    """Warn that the `measure` of those items lacks their first token."""
-    if items:
-        fact = f"without a BOS, the first token has no surprisal, and {measure} leaves it out."
-        warn_about(items, f"{fact} {items[0].bos_remedy}")
 
 
 class Stretch:
@@ -63,7 +60,7 @@ class Stretch:
         first, last = indices[0], indices[-1]
         if ends_a_word(last):
             self.multiplied.append((last, WORD_BOUNDARY))
-        if first and first == encoded.own.start:
+        if first == 1 and encoded.starts_with_bos:
             has_a_space = tokens[first] in model.word_starts
             self.divided.append((0, WORD_BOUNDARY if has_a_space else NO_SPACE))
         elif first and ends_a_word(first - 1):
@@ -86,24 +83,58 @@ class Surprisal(Scorer):
     range = (0.0, float("inf"))
 
     def __init__(self, position: Position, whole_word: bool, cuts_prompts: bool = False) -> None:
-        if not isinstance(position, str | int):
+        if not isinstance(position, str | Integral):
             raise CircuitError(
                 f'{position!r:.60} is not a position. Name one of the pairs\' positions, or "all".'
             )
         self._position, self._whole_word, self._cuts_prompts = position, whole_word, cuts_prompts
         of_what = "the whole prompt" if position == "all" else position
-        self.name = f"{'whole-word ' * whole_word}surprisal of {of_what}"
+        self.name = f"{'whole-word ' if whole_word else ''}surprisal of {of_what}"
 
     def passes(self, item: EncodedPair, side: Side) -> list[ScoredPass]:
         indices = self.indices(item, side)
         if indices == [0]:
             raise item.error(
-                f"{self._position!r} is the {side} prompt's first token, which has no surprisal "
-                f"without a BOS before it. {item.bos_remedy}"
+                f"{self._position!r} is the {side} prompt's first token, which has no surprisal"
+                " with nothing before it. Measure later words or, outside a chat, leave out"
+                " bos=False."
+            )
+        self._require_whole_tokens(item, side)
+        if item.edited_sites and self._is_before_edits(item, side):
+            raise item.error(
+                f"the model's edits all come too late to change the {self.name}, since a word is"
+                " predicted at the token before it. To measure their effect, edit the site without"
+                " a position, as site.at(None)."
             )
         # The state at its last token says whether the word ends there.
         read = range(max(indices[0] - 1, 0), indices[-1] + self._whole_word)
         return [ScoredPass(item.prompt(side)[: read.stop if self._cuts_prompts else None], read)]
+
+    def reader(self, model: Model, pairs: Sequence[Pair]) -> Model:
+        lacking = list(map(self.lacks_a_start, model.encode(pairs)))
+        if not any(lacking):
+            return model
+        reader = model.after_document_start()
+        if reader is not model and not all(lacking):
+            raise CircuitError(
+                f"The {self.name} includes the first token of only some of the pairs, which has no"
+                " surprisal without a BOS. Pass bos=True, or measure those pairs apart."
+            )
+        return reader
+
+    def lacks_a_start(self, item: EncodedPair) -> bool:
+        """Whether it includes the first token of either prompt, so that both need one before it."""
+        for side in SIDES:
+            with suppress(CircuitError):  # which comes again if that prompt is scored
+                if self.indices(item, side)[0] == 0 and not item.is_chat(side):
+                    return True
+        return False
+
+    def notes(self, items: Sequence[EncodedPair]) -> list[str]:
+        is_whole = self._position == "all"
+        has_spaces = is_whole and any(_has_a_last_space(item, "clean") for item in items)
+        notes = [SPACES_MENDED] if has_spaces else []
+        return [*notes, "without the first token"] if any(map(self.lacks_a_start, items)) else notes
 
     def without_edits(self) -> Scorer:
         return Surprisal(self._position, self._whole_word, cuts_prompts=True)
@@ -116,36 +147,27 @@ class Surprisal(Scorer):
             asked.append((run.states, stretches[-1].outcomes(first_row=max(indices[0] - 1, 0))))
         return list(map(Stretch.bits, stretches, log_probs_of(model, asked)))
 
-    def warn(self, model: Model, items: Sequence[EncodedPair], sides: Sequence[Side]) -> None:
-        warn_of_first_tokens(
-            [item for item in items if any(self._loses_its_start(item, side) for side in sides)],
-            f"the {self.name}",
-        )
-        warn_about(
-            [item for item in items if any(self._spills_over(item, side) for side in sides)],
-            f"a token reaches beyond {self._position!r}, so the {self.name} includes text beside "
-            "it. Check it with tokens_at, and widen the position to whole tokens.",
-        )
-        warn_about(
-            [item for item in items if any(self._splits_a_word(item, side) for side in sides)],
-            f"{self._position!r} is one token of a longer word, so the {self.name} is not that "
-            "word's. Give the word a position of its own.",
-        )
-        warn_about(
-            [item for item in items if all(self._is_before_edits(item, side) for side in sides)],
-            f"the model's edits all come too late to change the {self.name}, since a word is"
-            " predicted at the token before it. To measure their effect, edit the site without a"
-            " position, as site.at(None).",
-        )
+    def _require_whole_tokens(self, item: EncodedPair, side: Side) -> None:
+        if self._spills_over(item, side):
+            raise item.error(
+                f"a token reaches beyond {self._position!r}, so the {self.name} would include text"
+                " beside it. Check it with tokens_at, and widen the position to whole tokens."
+            )
+        if self._splits_a_word(item, side):
+            raise item.error(
+                f"{self._position!r} is one token of a longer word. Give the word a position of its"
+                " own or, for that token alone, give its index."
+            )
 
     def _is_before_edits(self, item: EncodedPair, side: Side) -> bool:
         read = item.prompt(side)[: self.indices(item, side)[-1] + self._whole_word]
-        return bool(item.edited_sites) and not any(isinstance(x, EditedToken) for x in read)
+        return not any(isinstance(x, EditedToken) for x in read)
 
     def _splits_a_word(self, item: EncodedPair, side: Side) -> bool:
         """Positions such as "critical+1" count tokens, where a reader may have meant words."""
         positions = item.positions(side)
-        if self._position == "all" or positions.span_of(self._position):
+        is_given = self._position in item.pair.positions or is_an_index(self._position)
+        if is_given or has_several_tokens(self._position):
             return False
         token = item.span_at(self._position, side)
         words = WORD.finditer(positions.encoded.text)
@@ -154,16 +176,13 @@ class Surprisal(Scorer):
     def indices(self, item: EncodedPair, side: Side) -> list[int]:
         """The tokens whose surprisal it is."""
         positions, indices = item.positions(side), item.tokens_at(self._position, side)
+        if self._position == "all" and _has_a_last_space(item, side):
+            end = len(positions.encoded.text.rstrip(SPACES))
+            return [
+                index for index in indices if positions.encoded.span_of(index, index).start < end
+            ]
         is_text = positions.span_of(self._position) is not None
         return positions.with_leading_space(indices) if is_text else indices
-
-    def _loses_its_start(self, item: EncodedPair, side: Side) -> bool:
-        """Whole sentences still compare fairly if they start with the same token."""
-        if self.indices(item, side)[0] > 0:
-            return False
-        if self._position != "all" or item.pair.corrupted is None:
-            return self._position != "all"
-        return item.encoded("clean").tokens[0] != item.encoded("corrupted").tokens[0]
 
     def _spills_over(self, item: EncodedPair, side: Side) -> bool:
         positions = item.positions(side)
@@ -171,3 +190,9 @@ class Surprisal(Scorer):
             return False
         covered, text = item.span_at(self._position, side), positions.encoded.text
         return bool((text[covered.start : span.start] + text[span.end : covered.end]).strip())
+
+
+def _has_a_last_space(item: EncodedPair, side: Side) -> bool:
+    """One that strays after a text, as in a spreadsheet's cell, and is no part of it."""
+    text = getattr(item.meant, side)
+    return not item.pair.literal and text.rstrip(SPACES) not in (text, "")

@@ -10,6 +10,7 @@ from typing import Any
 
 from gps_metrics.engine.anatomy.layout import Layout, Place, Stage
 from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
+from gps_metrics.engine.anatomy.temporary import in_one_thread
 from gps_metrics.engine.anatomy.user_hooks import first_hooked_part
 from gps_metrics.engine.batching import split
 from gps_metrics.engine.executors.general.forward_pass import FEWEST_TOKENS, Pass
@@ -27,6 +28,7 @@ from gps_metrics.engine.text.positions import count_shared
 _PASSES_WITHOUT_SITES = 8
 
 
+@in_one_thread
 def is_opaque(module: Any) -> bool:
     """Whether its passes may depend on more than a prompt and the weights that can be read.
 

@@ -10,6 +10,7 @@ from gps_metrics.data.errors import CircuitError, raise_all
 from gps_metrics.data.noise import Noise
 from gps_metrics.data.sites import Head, Site, as_sites
 from gps_metrics.engine.model import Model
+from gps_metrics.engine.model_edits import NoiseAtToken
 from gps_metrics.engine.request import Edit, Runs, Transform, Whole
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.positions import has_several_tokens
@@ -52,8 +53,12 @@ class Given(Values):
         if not isinstance(given, Noise):
             return write(item, site, self.side, given[item] if isinstance(given, dict) else given)
         tokens, width = item.indices(position_of(site), self.side), self._width_of(site)
-        drawn = given._draw(site.unique_name, item.encoded(self.side).text, tokens, width)
-        return Edit(site, tokens, torch.from_numpy(drawn), adds=True)
+        encoded, prompt = item.encoded(self.side), item.prompt(self.side)
+        noises = [
+            NoiseAtToken.at(given, site, encoded, index, getattr(prompt[index], "edits", ()))
+            for index in tokens
+        ]
+        return Edit(site, tokens, torch.stack([each.drawn(width) for each in noises]), adds=True)
 
     def _width_of(self, site: Site) -> int:
         return self._model.sample_of(site).shape[1]
@@ -66,6 +71,11 @@ class Given(Values):
             return given
         if (function := as_function(given)) is not None:
             return UserFunction(function, site, self._model.sample_of(site))
+        if self._model.document_start:
+            raise CircuitError(
+                f"This experiment reads the prompts after {self._model.document_start}, and values"
+                " in to= may be from passes without it. Load the model with bos=True or bos=False."
+            )
         return self._by_item(site, given, is_for_position)
 
     def _by_item(self, site: Site, given: Any, is_for_position: bool) -> _ByItem:

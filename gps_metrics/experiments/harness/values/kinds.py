@@ -1,7 +1,8 @@
 """What every source of values does, and the simplest: zero, the other prompt, another model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,14 +12,22 @@ from gps_metrics.data.features import Feature
 from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.sites import Position, Site
 from gps_metrics.engine.model import Model
-from gps_metrics.engine.request import Edit, Needs, Runs, Whole
+from gps_metrics.engine.request import Edit, Needs, Prompt, Runs, Whole
 from gps_metrics.engine.text.alignment import matching_tokens
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import position_of
-from gps_metrics.experiments.harness.loop import Loop, read, write
+from gps_metrics.experiments.harness.loop import write
+from gps_metrics.experiments.metrics.scoring import Scorer
 
 OTHER: dict[Side, Side] = {"clean": "corrupted", "corrupted": "clean"}
 ALIGNED = ", with prompts of unequal length aligned"
+
+
+class Tokens(NamedTuple):
+    """Token `indices` of an item's prompt or, past its end, `only_in` one pass with an answer."""
+
+    indices: Sequence[int]
+    only_in: Prompt | None = None
 
 
 class Values(ABC):
@@ -66,7 +75,23 @@ class Activations(Values):
 
     @abstractmethod
     def rows(self, runs: Runs, item: EncodedPair, site: Site) -> Tensor:
-        """[token, feature], for the target's tokens at the site's position."""
+        """[token, feature], for each of the target's `tokens` in turn."""
+
+    def tokens(self, item: EncodedPair, site: Site) -> list[Tokens]:
+        """Those that take the values: the tokens at the site's position."""
+        return [Tokens(item.indices(position_of(site), self.side))]
+
+    def own_rows(self, runs: Runs, item: EncodedPair, site: Site) -> Tensor:
+        """What the target has there itself."""
+        prompt, tokens = item.prompt(self.side), self.tokens(item, site)
+        return torch.cat([runs.read(each.only_in or prompt, site, each.indices) for each in tokens])
+
+    def placed(self, item: EncodedPair, site: Site, rows: Tensor, adds: bool = False) -> list[Edit]:
+        """The edits that put those rows at the target's `tokens`, or add them."""
+        tokens = self.tokens(item, site)
+        parts = rows.split([len(each.indices) for each in tokens]) if tokens[1:] else [rows]
+        both = zip(tokens, parts, strict=True)
+        return [Edit(site, indices, part, adds, only_in) for (indices, only_in), part in both]
 
     def transplant(self, runs: Runs, item: EncodedPair, sites: Sequence[Site]) -> list[Edit]:
         """`edits`, or none if all would put in the very activations that they replace."""
@@ -77,7 +102,7 @@ class Activations(Values):
         return False
 
     def _edits(self, runs: Runs, item: EncodedPair, site: Site) -> list[Edit]:
-        return [write(item, site, self.side, self.rows(runs, item, site))]
+        return self.placed(item, site, self.rows(runs, item, site))
 
 
 class OtherPrompt(Activations):
@@ -134,7 +159,11 @@ class OtherPrompt(Activations):
 
 
 class OtherModel(Activations):
-    """From the same prompt, in another model of the same shape and tokenizer."""
+    """From the same prompt, in another model of the same shape and tokenizer.
+
+    Two models differ at a BOS too, and at the tokens of an answer that the `scorer` forces. So
+    "all" is here every token that is run.
+    """
 
     description = "another model's values"
 
@@ -145,22 +174,38 @@ class OtherModel(Activations):
         items: Sequence[EncodedPair],
         sites: Sequence[Site],
         side: Side,
+        scorer: Scorer,
     ) -> None:
         super().__init__(items, side)
-        self._model, self._source = model, source
+        self._model, self._source, self._scorer = model, source, scorer
         self._wholes = list(dict.fromkeys(map(Whole.around, sites)))
         self._twins = dict(zip(items, source.encode(item.pair for item in items), strict=True))
         self._read: dict[EncodedPair, dict[Site, Tensor]] = {}
         self._require_alike(sites)
+        in_both = [*items, *self._twins.values()]
+        self._every_token = {item: self._every_token_of(item) for item in in_both}
+
+    def tokens(self, item: EncodedPair, site: Site) -> list[Tokens]:
+        return self._every_token[item] if site.position == "all" else super().tokens(item, site)
+
+    def _every_token_of(self, item: EncodedPair) -> list[Tokens]:
+        n_tokens, passes = len(item.prompt(self.side)), self._scorer.passes(item, self.side)
+        longer = [each.tokens for each in passes if len(each.tokens) > n_tokens]
+        return [Tokens(range(n_tokens)), *(Tokens(range(n_tokens, len(p)), p) for p in longer)]
 
     def prepare(self, items: Sequence[EncodedPair]) -> None:
-        def work(runs: Runs, twins: Sequence[EncodedPair], _: object) -> list[dict[Site, Tensor]]:
-            return [{at: read(runs, twin, at, self.side) for at in self._wholes} for twin in twins]
+        def work(runs: Runs, numbers: list[int]) -> Iterator[dict[Site, Tensor]]:
+            for twin in map(twins.__getitem__, numbers):
+                yield {whole: self.own_rows(runs, twin, whole) for whole in self._wholes}
 
         super().prepare(items)
         twins = [self._twins[item] for item in items]
-        loop = Loop(self._source, twins, [self.side], Needs(self._wholes))
-        self._read = dict(zip(items, loop.run_quietly(work), strict=True))
+        groups = [
+            [each.only_in or twin.prompt(self.side) for each in self._every_token[twin]]
+            for twin in twins
+        ]
+        by_item = self._source.run(groups, Needs(self._wholes), work)
+        self._read = dict(zip(items, by_item, strict=True))
 
     def rows(self, runs: Runs, item: EncodedPair, site: Site) -> Tensor:
         return self._model.part_of(site, self._read[item][Whole.around(site)])

@@ -17,7 +17,7 @@ from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import to_host
 from gps_metrics.engine.request import Needs, Progress, Runs, Whole
 from gps_metrics.engine.text.alignment import matching_tokens
-from gps_metrics.engine.text.items import EncodedPair, warn_about
+from gps_metrics.engine.text.items import EncodedPair, and_more_pairs
 from gps_metrics.engine.text.positions import Positions
 from gps_metrics.experiments.harness.arguments import check, located, position_of, sites_in
 from gps_metrics.experiments.harness.loop import Loop, read
@@ -73,11 +73,11 @@ def mean_to_ablate_to(
     """Over all of `over`, or over those with each item's value in a `column`."""
     arguments = model, items, sites, over
     mean = Mean(*arguments) if column is None else MeanOfGroup(*arguments, column)
-    warn_about(
-        mean.unchanged,
-        "its mean is over its own prompt alone, so to ablate to that changes nothing. Put other"
-        " prompts in over=.",
-    )
+    if mean.unchanged:
+        raise mean.unchanged[0].error(
+            "its mean is over its own prompt alone, so to ablate to that changes nothing. Put other"
+            f" prompts in over=.{and_more_pairs(len(mean.unchanged) - 1)}"
+        )
     return mean
 
 
@@ -98,8 +98,8 @@ class Mean(Activations):
     ) -> None:
         super().__init__(items)
         self._model, prompts = model, _prompts_of(over, sites)
-        texts = {getattr(item.pair, side) for item in over for side in _sides_of(item)}
-        self.unchanged = [item for item in items if {item.pair.clean} == texts]
+        texts = {getattr(item.meant, side) for item in over for side in _sides_of(item)}
+        self.unchanged = [item for item in items if {item.meant.clean} == texts]
         self._matching = {
             position: _Matching(items, prompts, position)
             for position in set(map(position_of, sites))
