@@ -47,10 +47,10 @@ def in_chat(
     """
     as_given = Template(model, conversation_of(system, turns), template_options)
     as_given.require_known_options()
-    ending_as_given = as_given.around_the_prompt()[1] + reply
+    chat_as_given = as_given.rendered("") + reply
     template, reply = as_given.before_answer(reply)
     before, after = template.around_the_prompt()
-    _require_one_bos_rule(model, template.rendered("a"))
+    is_changed = template.rendered("") + reply != chat_as_given
 
     def wrapped(item: EncodedPair, side: Side) -> str:
         text = getattr(item.meant, side)
@@ -88,10 +88,12 @@ def in_chat(
             counted_in={},
             before_chat={"clean": pair.clean, "corrupted": pair.corrupted},
             chat_opening=before,
-            skips_thought=len(after + reply) > len(ending_as_given),
+            skips_thought=is_changed and not as_given.asks_for_thinking,
         )
 
-    return Design(map(converted, model.encode(as_pairs(pairs), any_length=True)))
+    chats = Design(map(converted, model.encode(as_pairs(pairs), any_length=True)))
+    _require_one_bos_rule(model, chats[0].clean)
+    return chats
 
 
 def _require_one_bos_rule(model: Model, chat: str) -> None:

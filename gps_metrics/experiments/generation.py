@@ -65,8 +65,8 @@ def generate(
     require_side("on", on)
     _require_decoding(max_tokens, temperature, top_p)
     seed, given = as_seed(seed), model.encode(as_pairs(prompts))
-    check(given, [on], [])
     items = model.encode(_ending_in_a_word(item, on) for item in given)
+    check(items, [on], [])
     warn_of_no_break_spaces(items, [on])
 
     times_seen: Counter[str] = Counter()
@@ -106,6 +106,8 @@ def _ending_in_a_word(item: EncodedPair, side: Side) -> Pair:
 
     One that ends a chat template stays.
     """
+    if getattr(item.pair, side) is None:
+        return item.pair
     prompt = without_last_space(getattr(item.meant, side))
     is_meant = item.pair.literal or (item.is_chat(side) and not ends_in_a_letter(prompt))
     trimmed: dict[str, Any] = {side: prompt}

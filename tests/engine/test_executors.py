@@ -112,6 +112,8 @@ def test_the_general_executor_keeps_the_models_own_kernel_unless_a_pattern_is_as
         lambda *args, **options: calls.append(1) or sdpa(*args, **options),
     )
     attention(model, PAIRS, Head(1, 0), query="last", key=0)
+    calls.clear()  # of the trial that eager attention can stand in
+    attention(model, PAIRS, Head(1, 0), query="last", key=0)
     assert not calls
     patch(model, PAIRS[:1], Head(1, 0), at="last")
     calls.clear()  # of the shortcuts' trials

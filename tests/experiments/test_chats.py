@@ -1,6 +1,5 @@
 """Prompts in a chat template, against the template's own tokens."""
 
-import re
 from dataclasses import replace
 
 import pandas as pd
@@ -11,8 +10,9 @@ from transformers import AutoTokenizer
 
 from gps_metrics import (
     CircuitError,
-    CircuitWarning,
     Pair,
+    activations,
+    generate,
     in_chat,
     load_model,
     load_pairs,
@@ -68,21 +68,20 @@ def test_a_pair_that_is_made_from_a_chat_gets_no_bos_either(model):
 def test_an_answer_does_not_run_on_from_the_reply(model):
     model.tokenizer.chat_template = TURNS
     assert in_chat(model, [Pair("Cold?\n", None, "Yes", "No")], reply="I say")[0].answer == " Yes"
-    with pytest.warns(CircuitWarning, match="would run on"):
-        in_chat(model, [Pair("Cold?", None, "Yes", "No")], reply="I say")
+    assert in_chat(model, [Pair("Cold?", None, "Yes", "No")], reply="I say")[0].foil == " No"
 
 
 @pytest.mark.parametrize(
-    ("template", "warning"),
+    ("template", "ending"),
     [
-        ("{% if thinking is not false %}Think.{% endif %}" + TURNS, "Pass thinking=False"),
-        (TURNS + "<|channel>thought", 'Close it with reply="<channel|>'),
+        ("{% if thinking is not false %}Think.{% endif %}" + TURNS, "[assistant]\n"),
+        (TURNS + "<|channel>thought", "<|channel>thought<channel|>\n\n"),
     ],
 )
-def test_other_ways_to_start_a_thought_are_known(model, template, warning):
+def test_other_ways_to_start_a_thought_are_known(model, template, ending):
     model.tokenizer.chat_template = template
-    with pytest.warns(CircuitWarning, match=re.escape(warning)):
-        in_chat(model, [PAIR])
+    (chat,) = in_chat(model, [PAIR])
+    assert (chat.clean.startswith("[user]"), chat.clean.endswith(ending)) == (True, True)
 
 
 def test_today_is_always_the_same_day(model):
@@ -104,22 +103,63 @@ def test_there_may_be_turns_before_the_prompt_and_after_it(model):
     assert tokens_at(model, pair, "noun") == [" ice"]
 
 
-@pytest.mark.parametrize(
-    ("template", "warning"), [(THINKS, "lets it think first"), (OPENS, "inside an open <think>")]
-)
-def test_a_reasoning_model_is_warned_of_until_its_thought_is_closed(model, template, warning):
+@pytest.mark.parametrize("template", [THINKS, OPENS])
+def test_a_reasoning_model_is_scored_after_its_thought(model, template):
     model.tokenizer.chat_template = template
-    with pytest.warns(CircuitWarning, match=f"{warning}.*enable_thinking=False"):
-        in_chat(model, [PAIR])
-    found = logit_diff(model, in_chat(model, [PAIR], enable_thinking=False))
+    found = logit_diff(model, in_chat(model, [PAIR]))
     assert found.value == by_the_template(model, [user(PAIR.clean)], enable_thinking=False)
-    assert in_chat(model, [PAIR], reply="</think>\n\n")[0].clean.endswith("</think>\n\n")
+    assert found.method.endswith("with no thought before the answer")
+    thinking = logit_diff(model, in_chat(model, [PAIR], enable_thinking=True))
+    assert thinking.value == by_the_template(model, [user(PAIR.clean)])
+    assert "no thought" not in thinking.method
+    assert in_chat(model, [PAIR], reply="Hm.</think>")[0].clean.count("</think>") == 1
 
 
-def test_an_option_that_the_template_lacks_is_warned_of(model):
+def test_an_option_that_the_template_lacks_is_refused(model):
+    model.tokenizer.chat_template = THINKS
+    with pytest.raises(CircuitError, match="has no option enable_thinkng"):
+        in_chat(model, [PAIR], enable_thinkng=True)
+
+
+def test_a_template_whose_chats_could_not_be_told_from_plain_prompts_is_refused(model):
     model.tokenizer.chat_template = TURNS
-    with pytest.warns(CircuitWarning, match="has no option enable_thinking"):
-        in_chat(model, [PAIR], enable_thinking=False)
+    with pytest.raises(CircuitError, match="bos_token"):
+        in_chat(model, [PAIR], chat_template="Q: {{ messages[0].content }} A:")
+
+
+@pytest.fixture
+def like_gemma_it():
+    """Its end of text is not its turn's end, which only its template names."""
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    tokenizer.add_tokens(["<end_of_turn>"])
+    tokenizer.chat_template = "{{ bos_token }}" + TURNS.replace("}}\n", "}}<end_of_turn>\n")
+    module = tiny_module("llama", vocab_size=len(tokenizer))
+    module.lm_head = torch.nn.Linear(32, len(tokenizer))
+    module.lm_head.bias.data[-1] = 9
+    return load_model(module, tokenizer)
+
+
+def test_a_turns_end_stops_a_text_and_ends_a_word(like_gemma_it):
+    model = like_gemma_it
+    chats = in_chat(model, [PAIR])
+    (text,) = generate(model, chats)
+    assert (text, text.finished) == ("", True)
+
+    @torch.no_grad()
+    def log_prob_of_word(word):
+        tokens = model.tokenizer.encode(chats[0].clean + word)
+        log_probs = model.module(torch.tensor([tokens])).logits[0].log_softmax(1)
+        enders = [*model.word_enders, 1, *model.tokenizer.encode("<|endoftext|><end_of_turn>")]
+        return float(log_probs[-2, tokens[-1]] + log_probs[-1, enders].logsumexp(0))
+
+    expected = log_prob_of_word("Yes") - log_prob_of_word("No")
+    assert logit_diff(model, chats, whole_word=True).value == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_templates_own_bos_is_not_steered(like_gemma_it):
+    chats, steered = in_chat(like_gemma_it, [PAIR]), like_gemma_it.with_edits({"embed": "zero"})
+    first, second = (activations(steered, chats, "embed", at=n)["embed"].any() for n in (0, 1))
+    assert (first, second) == (True, False)
 
 
 @pytest.mark.parametrize(

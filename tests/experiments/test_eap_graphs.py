@@ -54,13 +54,16 @@ def test_our_own_file_has_no_scores(tmp_path):
 
 
 @pytest.mark.filterwarnings("error::gps_metrics.CircuitWarning")
-def test_scoring_one_without_a_bos_is_warned_of(tmp_path):
+def test_one_is_scored_after_a_bos_unless_the_user_chose(tmp_path):
     with pytest.warns(CircuitWarning, match="always adds a BOS"):
         circuit = Circuit.load(whole_graph(tmp_path, True), edges=2)
-    with_bos, without = tiny_model(), load_model(tiny_module("llama"), word_tokenizer(), bos=False)
-    faithfulness_error(with_bos, PAIRS, circuit)
-    with pytest.warns(CircuitWarning, match="runs without one"):
-        faithfulness_error(without, PAIRS, circuit)
+    module, adding_none = tiny_module("llama"), word_tokenizer(bos=False)
+    by_default, with_bos, without = (
+        faithfulness_error(load_model(module, adding_none, bos=bos), PAIRS, circuit)
+        for bos in (None, True, False)
+    )
+    assert by_default.by_item == with_bos.by_item != without.by_item
+    assert "read after <s>" in by_default.method
 
 
 @pytest.mark.filterwarnings("ignore:find_circuit")

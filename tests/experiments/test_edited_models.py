@@ -1,5 +1,7 @@
 """`with_edits`, against the same change made by a hook of the user's."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support.suite import run
@@ -189,3 +191,25 @@ def test_edits_that_differ_in_a_vector_or_only_on_large_or_negative_values_are_t
 def test_a_bad_edit_is_an_error_that_names_it(edits, message):
     with pytest.raises(gps.CircuitError, match=message):
         gps.logit_diff(tiny_model().with_edits(edits), PAIRS)
+
+
+def sparse_sae():
+    """Its features are 0 on the library's sample prompt, and not at "w30"."""
+    weights = torch.eye(32)[:, :3]
+    own = SimpleNamespace(encode=lambda x: (x @ weights - 5).relu(), decode=lambda x: x @ weights.T)
+    return gps.load_sae(own, "embed")
+
+
+@pytest.mark.filterwarnings("ignore:.*reconstructs")
+def test_a_function_that_mixes_tokens_is_caught_on_the_activations_that_it_really_gets():
+    model, feature = tiny_model(), gps.Feature(sparse_sae(), 0)
+    model.module.model.embed_tokens.weight.data[model.tokenizer.encode("w30")[-1], 0] = 9
+    edited = model.with_edits({feature: lambda x: torch.full_like(x, float(x.max()))})
+    with pytest.raises(gps.CircuitError, match="another value alone than among others"):
+        gps.logit_diff(edited, [gps.Pair("w3 w30 w4", None, " w1", " w2")])
+
+
+def test_an_edit_between_features_that_are_set_together_is_refused():
+    first, second = (gps.Feature(sae, number) for sae in [sparse_sae()] for number in (0, 1))
+    with pytest.raises(gps.CircuitError, match="stands between features"):
+        tiny_model().with_edits({first: "zero", "embed": torch.tanh, second: "zero"})

@@ -11,7 +11,6 @@ from support.tiny import WORDS, tiny_model, tiny_module, word_tokenizer
 from benchmarks.families import tiny_models
 from gps_metrics import (
     CircuitError,
-    CircuitWarning,
     Pair,
     ResidPost,
     generate,
@@ -99,7 +98,7 @@ def test_draws_follow_the_models_probabilities_within_top_p(model):
 def test_the_method_says_which_tokens_an_edit_reaches(model):
     steered = model.with_edits({ResidPost(1): torch.tanh, ResidPost(0).at("all"): torch.sin})
     assert generate(steered, PROMPTS).method.endswith(
-        "L1resid edited in every token but an added BOS; L0resid@all edited in the prompt alone"
+        "L1resid edited in every token but a BOS; L0resid@all edited in the prompt alone"
     )
 
 
@@ -110,11 +109,10 @@ def test_bfloat16_chooses_by_float32_logits():
 
 
 def test_a_chats_texts_are_shown_with_their_plain_prompts(model):
-    template = "w20 {{ messages[0].content }} w21"
+    template = "<s> w20 {{ messages[0].content }} w21"
     (text,) = generate(model, in_chat(model, ["w3 w4"], chat_template=template), max_tokens=3)
     assert text.prompt == "w3 w4"
-    without_bos = load_model(model.module, model.tokenizer, bos=False)
-    assert [text] == generate(without_bos, ["w20 w3 w4 w21"], max_tokens=3)
+    assert [text] == generate(model, ["w20 w3 w4 w21"], max_tokens=3)
 
 
 @pytest.mark.parametrize(
@@ -131,11 +129,14 @@ def test_bad_settings_are_refused(model, options, message):
         generate(model, PROMPTS, **options)
 
 
-def test_a_nan_is_an_error_and_a_last_space_a_warning():
+def test_a_space_at_a_prompts_end_is_left_to_the_model(model):
+    spaced = generate(model, ["w3 w4 "], temperature=1)
+    assert spaced == generate(model, ["w3 w4"], temperature=1)
+    assert spaced.method.endswith("with stray spaces mended")
+
+
+def test_a_nan_is_an_error():
     model = tiny_model("llama")
-    with pytest.warns(CircuitWarning) as caught:
-        generate(model, ["w3 "], max_tokens=1)
-    assert any("ends in a space" in str(each.message) for each in caught)
     model.module.model.embed_tokens.weight.data[model.tokenizer.encode("w39")[-1]] = torch.nan
     with pytest.raises(CircuitError, match="NaN"):
         generate(model, ["w3 w39", "w4"])
@@ -146,14 +147,15 @@ def test_surprisal_per_token_is_the_mean_over_those_that_have_one(model):
     for each, n_tokens in [(model, 3), (without_bos, 2)]:
         total, mean = (surprisal(each, ["w3 w4 w5"], per_token=x).value for x in (False, True))
         assert mean == pytest.approx(total / n_tokens)
-    with pytest.raises(CircuitError, match="no surprisal without a BOS"):
+    with pytest.raises(CircuitError, match="no surprisal with nothing before it"):
         surprisal(without_bos, [Pair("w3")], per_token=True)
 
 
 def test_the_report_shows_every_counted_text_as_text(pytester, checkpoint):
     source = """
         def test_it(circuit_model, claim):
-            prompts = ["w3 <b>&x</b>", "w4 w5", "w6"]
+            circuit_model.tokenizer.add_tokens(["<b>&x</b>"])
+            prompts = ["w3<b>&x</b>", "w4 w5", "w6"]
             steered = circuit_model.with_edits({"L1resid": "zero"})
             with_it = generate(steered, prompts, max_tokens=3)
             without = generate(circuit_model, prompts, max_tokens=3)
@@ -172,7 +174,7 @@ def test_the_report_shows_every_counted_text_as_text(pytester, checkpoint):
     assert "edited at L1resid" in steered["title"] and "edited" not in plain["title"]
     assert [row["counted"] for row in steered["data"]] == [False] * 3
     page = (pytester.path / "out" / "report.html").read_text()
-    assert html.escape("w3 <b>&x</b>") in page and "<b>&x" not in page
+    assert html.escape("w3<b>&x</b>") in page and "<b>&x" not in page
     assert outcome.exit == 1 and "'w4 w5' -> " in outcome.output
 
 
@@ -189,8 +191,8 @@ def test_no_count_of_texts_is_silently_0(model, make):
         found.count(bool)
 
 
-def test_a_side_effect_that_no_edit_can_reach_gets_a_warning(model):
-    with pytest.warns(CircuitWarning, match="edits all come too late"):
+def test_a_side_effect_that_no_edit_can_reach_is_refused(model):
+    with pytest.raises(CircuitError, match="edits all come too late"):
         surprisal(model.with_edits({"L1resid@last": "zero"}), PROMPTS, per_token=True)
 
 

@@ -9,15 +9,13 @@ import pandas as pd
 import pytest
 import torch
 from support.suite import ROOT
-from support.tiny import ENGINES, WORDS, tiny_model, tiny_module, with_gpt2s_tokenizer
-from transformers import AutoTokenizer
+from support.tiny import ENGINES, WORDS, tiny_model, with_gpt2s_tokenizer
 
 from gps_metrics import (
     CircuitError,
     CircuitWarning,
     Pair,
     ResidPost,
-    load_model,
     logit_diff,
     score,
     surprisal,
@@ -79,7 +77,7 @@ def test_special_tokens_and_a_final_newline_have_rows_of_their_own(text, words, 
     model = with_gpt2s_tokenizer(True)
     rows = surprisal_by_word(model, [text], whole_word=whole_word)
     assert [word for _, _, word, _ in rows] == words
-    whole = surprisal(model, [text], whole_word=whole_word).value
+    whole = surprisal(model, [Pair(text, literal=True)], whole_word=whole_word).value
     assert sum(row.bits for row in rows) == pytest.approx(whole, abs=1e-3)
     alone = surprisal(model, [text[: text.index(words[0]) + len(words[0])]], whole_word=whole_word)
     assert rows[0].bits == pytest.approx(alone.value, abs=1e-3)
@@ -107,7 +105,7 @@ def test_a_corpus_that_is_grouped_by_story_keeps_its_stories_ids():
     for stories in (by_story.apply(list), by_story.apply(" ".join)):
         rows = [(row.item, row.word) for row in surprisal_by_word(tiny_model(), stories)]
         assert rows == [("1", "w5"), ("1", "w6"), ("2", "w3"), ("2", "w4")]
-    with pytest.warns(CircuitWarning, match="put their list in a list"):
+    with pytest.raises(CircuitError, match="put their list in a list"):
         surprisal_by_word(tiny_model(), corpus.word)
 
 
@@ -192,11 +190,3 @@ def test_ten_thousand_words_take_little_more_memory_than_a_hundred():
 
 def test_all_is_a_position_for_tokens_at():
     assert tokens_at(with_gpt2s_tokenizer(True), Pair("A boat"), "all") == ["A", " boat"]
-
-
-def test_a_tokenizer_without_a_bos_is_not_told_to_add_one():
-    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2", bos_token=None)
-    model = load_model(tiny_module("llama", vocab_size=len(tokenizer)), tokenizer)
-    with pytest.warns(CircuitWarning, match="The tokenizer has none") as caught:
-        surprisal(model, [Pair("The dog barks", "A dog barks")])
-    assert "bos=True" not in str(caught[0].message)

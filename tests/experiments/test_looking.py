@@ -10,6 +10,7 @@ from benchmarks.families import tiny_models
 from gps_metrics import (
     CircuitError,
     CircuitWarning,
+    Direction,
     Embed,
     Head,
     MlpIn,
@@ -17,6 +18,7 @@ from gps_metrics import (
     Pair,
     ResidPost,
     TokenId,
+    activations,
     attention,
     attention_pattern,
     attribute,
@@ -123,11 +125,31 @@ def test_a_cap_on_the_logits_is_said():
     assert "before the cap" in effects.plot().svg
 
 
+@pytest.mark.parametrize(
+    ("edit", "share_left"), [(torch.ones(32), 0), (lambda x: x / 2, 0.5), (lambda x: x + 1, 1)]
+)
+def test_what_an_edit_of_the_stream_takes_out_is_not_credited(model, edit, share_left):
+    edited = model.with_edits({ResidPost(1).at("last"): edit})
+    written = activations(model, PAIRS[:1], "L0mlp", at="last")["L0mlp"][0]
+    # The same vector, as if the last layer wrote it.
+    along = Direction(model.layers[-1], written)
+    (coordinate,) = activations(edited, PAIRS[:1], along, at="last")[along][0]
+    effects = direct_effects(edited, PAIRS[:1], ["L0mlp", along])
+    expected = share_left * effects[along].value * float(written.norm() / coordinate)
+    assert effects["L0mlp"].value == pytest.approx(expected, abs=1e-4)
+
+
+def test_direct_effects_that_have_no_one_meaning_are_refused(model):
+    with pytest.raises(CircuitError, match="layer 1's output is not linear"):
+        direct_effects(model.with_edits({ResidPost(1): torch.tanh}), PAIRS)
+    with pytest.raises(CircuitError, match="would count that twice"):
+        direct_effects(model, PAIRS, [(Direction("L1attn", torch.ones(32)), "L1H0")])
+
+
 def test_steering_and_layers_without_heads_count_in_the_rest(model):
     steered = model.with_edits({ResidPost(1): lambda x: x + 1})
     hybrid = load_model(tiny_models.tiny_module("qwen3_5_text"), word_tokenizer())
-    with pytest.warns(CircuitWarning, match="counts in .rest"):
-        of_steered = direct_effects(steered, PAIRS)
+    of_steered = direct_effects(steered, PAIRS)
     for each, effects in [(steered, of_steered), (hybrid, direct_effects(hybrid, PAIRS))]:
         total = sum(effects.values()) + effects.biases + effects.rest
         assert effects.rest.largest > 0.01

@@ -121,8 +121,8 @@ def test_a_folder_without_its_tokenizer_is_refused(tmp_path, family):
         load_model(tmp_path)
 
 
-def test_text_that_the_tokenizer_lacks_is_warned_of():
-    with pytest.warns(CircuitWarning, match="no token for 'zebra'"):
+def test_text_that_the_tokenizer_lacks_is_refused():
+    with pytest.raises(CircuitError, match="no token for 'zebra'"):
         logit_diff(tiny_model(), [Pair("w3 zebra w5", None, " w1", " w2")])
 
 
@@ -134,14 +134,6 @@ def test_a_token_past_the_embedding_is_named(pair):
         CircuitError, match="'w30' is number 33, and the model has embeddings for 20"
     ):
         logit_diff(tiny_model(vocab_size=20), [pair])
-
-
-@pytest.mark.parametrize("answers", [(" are", " is"), ("are", "is")])
-@pytest.mark.filterwarnings("ignore:.*all but impossible")
-def test_a_prompt_that_ends_in_a_space_is_warned_of(gpt2, answers):
-    logit_diff(gpt2, [Pair("The keys to the cabinet", None, " are", " is")])
-    with pytest.warns(CircuitWarning, match="ends in a space"):
-        logit_diff(gpt2, [Pair("The keys to the cabinet ", None, *answers)])
 
 
 def test_so_is_a_no_break_space_before_a_word_but_not_before_punctuation(gpt2):
@@ -250,7 +242,7 @@ def test_the_users_change_to_the_unembedding_counts_once(engine, how):
 def test_a_hook_on_the_whole_model_is_not_ignored_in_silence():
     model = tiny_model()
     model.module.register_forward_hook(lambda *_: None)
-    with pytest.warns(CircuitWarning, match="do not call hooks on the model as a whole"):
+    with pytest.raises(CircuitError, match="a hook on the model as a whole"):
         logit_diff(model, [PAIR])
 
 

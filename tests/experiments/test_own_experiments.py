@@ -7,6 +7,7 @@ from support.tiny import ENGINES, WORDS, activation, hooked, overwritten, tiny_m
 from gps_metrics import (
     CircuitError,
     Head,
+    Inconclusive,
     Pair,
     ablate,
     faithfulness,
@@ -71,11 +72,17 @@ def test_faithfulness_ablates_all_but_the_kept_heads_at_their_positions(model):
         for head in model.heads
         if head != HEAD
     ]
-    left = faithfulness(model, [PAIR], keep=[HEAD, Head(3, 0).at("last")], to="zero")
+    left = faithfulness(model, [PAIR], keep=[HEAD, Head(3, 0).at("last")], to="zero", floor=0)
     assert left.value == pytest.approx(
         overwritten(model, PAIR.clean, cells) / hooked(model, PAIR.clean, []), abs=1e-3
     )
     assert faithfulness(model, [PAIR], keep=model.heads).value == 1
+
+
+def test_faithfulness_counts_from_what_is_left_with_nothing_kept(model):
+    assert faithfulness(model, [PAIR], keep=[], to="zero").value == 0
+    with pytest.raises(Inconclusive, match="its value with nothing kept"):
+        faithfulness(model, [PAIR], keep=[HEAD], to=lambda x: x)
 
 
 def test_metrics_see_the_models_own_log_probabilities(model):
@@ -118,7 +125,7 @@ def test_a_chat_template_wraps_the_prompt_and_keeps_its_positions(model, monkeyp
         hooked(model, pair.clean[4:], []), abs=1e-4
     )
     with pytest.raises(CircuitError, match="would alter the clean prompt"):
-        in_chat(model, [Pair("w3 ", None, "w1", "w2")])
+        in_chat(model, [Pair("w3 ", None, "w1", "w2", literal=True)])
 
 
 def test_a_prompt_past_the_context_is_reported_with_its_file_and_row(model, tmp_path):

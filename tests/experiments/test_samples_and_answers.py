@@ -9,7 +9,6 @@ from support.tiny import WORDS, suffix_tokenizer, tiny_module, word_tokenizer
 
 from gps_metrics import (
     CircuitError,
-    CircuitWarning,
     MeanBy,
     Pair,
     ablate,
@@ -65,16 +64,16 @@ def test_nor_do_answers_that_the_measure_never_reads(model, experiment):
 
 
 @pytest.mark.parametrize(("to", "n_pairs"), [(MeanBy("template"), 3), ("mean", 1)])
-def test_a_mean_of_an_items_own_prompt_gets_a_warning(model, to, n_pairs):
+def test_a_mean_of_an_items_own_prompt_is_refused(model, to, n_pairs):
     alone = [Pair(p.clean, None, " w1", " w2", template=p.template) for p in PAIRS[:n_pairs]]
-    with pytest.warns(CircuitWarning, match="over its own prompt alone"):
-        assert ablate(model, alone, model.heads, at="all", to=to).largest < 1e-4
+    with pytest.raises(CircuitError, match="over its own prompt alone"):
+        ablate(model, alone, model.heads, at="all", to=to)
 
 
 def test_punctuation_ends_a_word():
     model = load_model(tiny_module("llama"), word_tokenizer(more_tokens=["▁a", ",", "s"]))
     ids = model.tokenizer.convert_tokens_to_ids
-    enders = ids([",", "▁a", *(f"▁{word}" for word in WORDS)])
+    enders = ids(["</s>", ",", "▁a", *(f"▁{word}" for word in WORDS)])
 
     @torch.no_grad()
     def log_prob(word):
@@ -89,16 +88,6 @@ def test_punctuation_ends_a_word():
 def test_a_mean_by_group_needs_each_group_in_its_pool(model):
     with pytest.raises(CircuitError, match='over= has no pair whose template is "2"'):
         ablate(model, PAIRS, "L0H1", at="last", to=MeanBy("template"), over=PAIRS[:2])
-
-
-def test_an_answer_that_starts_its_foil_gets_a_warning_unless_words_are_scored_whole(model):
-    agreement = Pair("w3 w4", None, " w1", " w1s")
-    with pytest.warns(CircuitWarning, match="whole_word=True"):
-        assert logit_diff(model, [agreement]) > 0
-    with warnings.catch_warnings(action="error"):
-        logit_diff(model, [agreement], whole_word=True)
-    with pytest.warns(CircuitWarning, match="more probable in any model"):
-        logit_diff(model, [Pair("w3 w4", None, " w1", " w1 w2")], whole_word=True)
 
 
 @pytest.mark.parametrize("answers", [[" w1", " w1"], [" w1", " w1s"], [" w1 w7", " w1", " w1 w8"]])

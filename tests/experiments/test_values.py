@@ -9,7 +9,6 @@ from support.tiny import activation, tiny_model, tiny_module, word_tokenizer
 from gps_metrics import (
     Circuit,
     CircuitError,
-    CircuitWarning,
     Direction,
     Embed,
     Head,
@@ -89,6 +88,17 @@ def test_one_prompts_activations_put_into_the_other_are_a_patch(model):
     assert (ablate(model, PAIRS, list(theirs), at="last", to=theirs) - expected).largest < 1e-5
 
 
+def test_noise_that_is_added_twice_is_drawn_twice(model):
+    def embedded(each):
+        return activations(each, PAIRS, "embed", at="all")["embed"]
+
+    once = model.with_edits({Embed(): Noise(1)})
+    twice = once.with_edits({Embed(): Noise(1)})
+    assert float((embedded(twice) - embedded(model)).std()) == pytest.approx(2**0.5, rel=0.1)
+    again = ablate(once, PAIRS, Embed(), at="all", to=Noise(1))
+    assert again.value == pytest.approx((score(twice, PAIRS) - score(once, PAIRS)).value, abs=1e-4)
+
+
 def test_noise_depends_on_the_seed_and_the_prompt_and_not_on_the_order(model):
     def drawn(pairs, noise):
         noisy = model.with_edits({Embed(): noise})
@@ -99,7 +109,9 @@ def test_noise_depends_on_the_seed_and_the_prompt_and_not_on_the_order(model):
     noise = drawn(PAIRS, Noise(0.5))
     assert float(noise.std()) == pytest.approx(0.5, rel=0.1)
     torch.testing.assert_close(drawn(PAIRS[::-1], Noise(0.5)).flip(0), noise)
-    assert not torch.allclose(noise[0, 0], noise[1, 0])
+    # The prompts start alike, and end otherwise.
+    torch.testing.assert_close(noise[0, 0], noise[1, 0])
+    assert not torch.allclose(noise[0, -1], noise[1, -1])
     assert not torch.allclose(noise, drawn(PAIRS, Noise(0.5, seed=1)))
 
 
@@ -118,9 +130,6 @@ def test_a_method_says_when_prompts_were_aligned(model):
 
 
 def test_a_source_model_gives_a_share_of_the_gap_between_the_models(model, tuned):
-    with_bos = patch(model, PAIRS, "L1mlp", at="all", unit="raw", source=tuned)
-    assert with_bos.method.endswith("on the corrupted prompts but not their BOS")
-    model, tuned = (load_model(each.module, each.tokenizer, bos=False) for each in (model, tuned))
     prompts = [Pair(PAIRS[1].clean, None, " w1", " w2")]
     options = {"at": "all", "into": "clean", "source": tuned}
     shares = sweep(model, prompts, ["L0mlp", "L1mlp"], **options)
@@ -138,9 +147,11 @@ def test_a_source_model_is_compared_with_the_targets_clean_run(model, tuned, int
     assert patch(model, PAIRS[:1], "L3resid", **options).value == pytest.approx(1, abs=1e-3)
 
 
-def test_answers_whose_later_tokens_a_source_model_cannot_reach_are_warned_of(model, tuned):
-    with pytest.warns(CircuitWarning, match="source= patches only the prompt's"):
-        patch(model, [Pair("w3", "w4", " w1 w5", " w2")], "L1mlp", source=tuned, **RAW)
+@pytest.mark.parametrize("foil", [" w2", " w2 w7 w8"])
+def test_a_source_model_reaches_an_answers_later_tokens(model, tuned, foil):
+    pairs, options = [Pair("w3", None, " w1 w5", foil)], {"at": "all", "into": "clean"}
+    patched = patch(model, pairs, "L1mlp", source=tuned, unit="raw", **options)
+    assert patched.scores["0"].patched == pytest.approx(score(tuned, pairs).value, abs=1e-4)
 
 
 @pytest.mark.parametrize("to", [lambda x: x + 1, Noise(1)], ids=["function", "noise"])

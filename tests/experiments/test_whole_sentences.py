@@ -8,7 +8,6 @@ from support.tiny import ENGINES, suffix_tokenizer, tiny_model, tiny_module, wit
 
 from gps_metrics import (
     CircuitError,
-    CircuitWarning,
     Head,
     Pair,
     Query,
@@ -110,12 +109,12 @@ def test_a_patch_before_the_prompts_differ_is_exactly_0_for_long_answers_too():
     assert footprint(model, [shared], model.layers, at="start")[1].largest == 0
 
 
-def test_a_metric_that_reads_only_the_first_token_is_warned():
+def test_a_metric_that_reads_only_the_first_token_is_refused():
     def first_tokens(prediction):
         return prediction.logits[prediction.answer] - prediction.logits[prediction.foil]
 
-    with pytest.warns(CircuitWarning, match="only the first of that"):
-        assert score(tiny_model(), [pair()], metric=first_tokens).value == 0
+    with pytest.raises(CircuitError, match="answer_log_probs"):
+        score(tiny_model(), [pair()], metric=first_tokens)
 
 
 def test_token_ids_are_answers():
@@ -123,7 +122,7 @@ def test_token_ids_are_answers():
     answer, foil = map(TokenId, model.tokenizer.encode("w1 w2", add_special_tokens=False))
     expected = logit_diff(model, [pair(" w1", " w2")]).value
     assert logit_diff(model, [pair(answer, foil)]).value == expected
-    model.tokenizer.chat_template = "w9 {{ messages[0].content }} w9 "
+    model.tokenizer.chat_template = "w9 {{ messages[0].content }} w9"
     assert in_chat(model, [pair(answer, foil)])[0].answer == answer
 
 
@@ -163,12 +162,9 @@ def test_surprisal_sums_over_tokens_and_can_be_patched(engine):
     assert shift.value == pytest.approx(float(change[4:6].sum()) / math.log(2), abs=1e-4)
 
 
-def test_a_patch_after_the_words_is_warned_of():
-    with pytest.warns(CircuitWarning, match="the effect can only be 0"):
-        late = ablate(
-            tiny_model(), [pair()], "L0H0", at="critical", metric=surprisal_of("critical")
-        )
-    assert late.largest == 0
+def test_a_patch_after_the_words_is_refused():
+    with pytest.raises(CircuitError, match="the effect can only be 0"):
+        ablate(tiny_model(), [pair()], "L0H0", at="critical", metric=surprisal_of("critical"))
 
 
 def log_probs_after(model, tokens):
@@ -194,12 +190,13 @@ def test_the_whole_word_correction_moves_the_space_to_the_word_before():
     assert sum(row.bits for row in words) == pytest.approx(whole, abs=1e-3)
 
 
-def test_without_a_bos_the_first_token_is_left_out_and_that_is_said():
+def test_under_bos_false_the_first_token_is_left_out_and_that_is_said():
     model = with_gpt2s_tokenizer(False)
-    assert surprisal_by_word(model, ["Dogs bark"])[0].bits is None
-    with pytest.warns(CircuitWarning, match="leaves it out.*bos=True"):
-        surprisal(model, [Pair("The dog barks", "A dog barks")])
-    with pytest.raises(CircuitError, match=r"first token.*bos=True"):
+    first, second = surprisal_by_word(model, ["The dog"])
+    measured = surprisal(model, ["The dog"])
+    assert (first.bits, measured.value) == (None, pytest.approx(second.bits))
+    assert measured.method.endswith("without the first token")
+    with pytest.raises(CircuitError, match=r"first token.*bos=False"):
         surprisal(model, [Pair("The dog", positions={"start": "The"})], of="start")
 
 
@@ -213,9 +210,9 @@ def test_a_space_that_is_a_token_counts_toward_its_word():
 @pytest.mark.parametrize(
     ("of", "message"), [("part", "reaches beyond"), ("noun+1", "one token of a longer word")]
 )
-def test_a_surprisal_that_is_not_of_whole_words_is_warned_of(of, message):
+def test_a_surprisal_that_is_not_of_whole_words_is_refused(of, message):
     pairs = [Pair("The boat capsizes", positions={"part": Span(4, 6), "noun": "boat"})]
-    with pytest.warns(CircuitWarning, match=message):
+    with pytest.raises(CircuitError, match=message):
         surprisal(with_gpt2s_tokenizer(True), pairs, of=of)
 
 

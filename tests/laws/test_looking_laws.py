@@ -85,7 +85,10 @@ def test_a_lens_is_a_layers_output_in_place_of_the_last_layers(case):
 @examples(30)
 @given(cases(**LOGIT_DIFFERENCE, variation=["plain", "with_edits", "new weights", "with_weights"]))
 def test_direct_effects_are_the_references_and_add_up(case):
-    """Law 6. An edit of attention's output parts it from its heads, and is refused."""
+    """Law 6. An edit of attention's output parts it from its heads, and is refused.
+
+    So is one of the stream that is not linear, and the reference does not follow one that is.
+    """
     draw = case.random("direct")
     side, site = draw.choice([CLEAN, CORRUPTED]), draw_site(case.family, draw)
     sites = [EMBED, *draw.sample(NODES, 3), *[site] * (site.spot.point != "mlp_in")]
@@ -97,6 +100,8 @@ def test_direct_effects_are_the_references_and_add_up(case):
             edited = [write.spot.point for write in case.standing(case.texts[0][0])]
             if "attn" in edited and "not a plain norm or projection" in str(refusal):
                 return
+            if "resid" in edited and "output is not linear" in str(refusal):
+                return
             raise
         texts = [both[side] for both in case.texts]
         runs = [case.reference().run(tokens_of(text), case.standing(text)) for text in texts]
@@ -107,6 +112,9 @@ def test_direct_effects_are_the_references_and_add_up(case):
 
         edits_an_mlp = any(write.spot.point == "mlp" for write in case.standing(texts[0]))
         sites = [each for each in sites if not (edits_an_mlp and each.spot.point == "hidden")]
+        edited = [each.spot.layer for each in case.standing(texts[0]) if each.spot.point == "resid"]
+        sites = [each for each in sites if each.spot.layer > max(edited, default=-1)]
+        sites.append(whole("resid", LAYERS - 1))
         found = case.call(gps.direct_effects, case.pairs, [x.ours for x in sites], on=SIDES[side])
         for each in sites:
             written = [case.reference().direct_logits(seen, each.spot) for _, seen in runs]

@@ -103,7 +103,7 @@ def test_bos_is_never_doubled_and_no_token_is_dropped(tokenizer_adds, bos, text,
 
 def test_an_answer_does_not_gain_a_sentencepiece_space(checkpoint):
     with pytest.raises(CircuitError, match="mind its leading space"):
-        logit_diff(load_model(checkpoint), [Pair("w3", None, "w1", " w2")])
+        logit_diff(load_model(checkpoint), [Pair("w3", None, "w1", " w2", literal=True)])
 
 
 def test_digits_do_not_merge_with_the_prompt(gpt2):

@@ -245,8 +245,9 @@ def _warn_of_near_misses(pairs: list[Pair], splits: list[str], wanted: str) -> N
         is_rare = n_rows[name] <= max(1, n_rows[wanted] / 3)
         differs_in_letters = re.sub(r"\d", "", name) != re.sub(r"\d", "", wanted)
         if is_rare and differs_in_letters and abs(len(name) - len(wanted)) <= 1:
+            origin = pairs[splits.index(name)]._facts.origin
             message = (
-                f'{pairs[splits.index(name)]._origin}: its split is "{name}", as {n_rows[name]} in'
+                f'{origin}: its split is "{name}", as {n_rows[name]} in'
                 f' all have, so it is left out of "{wanted}". If that is a slip, mend it.'
             )
             warnings.warn(message, CircuitWarning, stacklevel=4)

@@ -66,7 +66,7 @@ def users_modules(module: nn.Module) -> Iterator[nn.Module]:
 def has_own_attention(module: Any) -> bool:
     """Whether it runs an attention function from outside transformers, under any name."""
     kernel = module.config.get_text_config()._attn_implementation
-    family = sys.modules[type(module.get_decoder()).__module__]
+    family = sys.modules.get(type(module.get_decoder()).__module__)
     function = ALL_ATTENTION_FUNCTIONS.get(kernel, getattr(family, "eager_attention_forward", None))
     home = str(getattr(function, "__module__", None))
     return function is not None and not home.startswith("transformers")

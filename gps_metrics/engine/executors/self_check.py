@@ -80,7 +80,7 @@ class SelfCheck:
         self._require_close(torch.cat(self._logits(runs, requests)), expected, "its logits")
 
     def eager_attention(self) -> None:
-        """It gives what the model's own kernel gives. Gemma-2's sdpa, say, lacks the soft cap."""
+        """It gives what the model's own kernel gives, which may lack a soft cap, say."""
         logits = partial(plain_logits, self._module, self._target, len(self._target))
         expected = logits()[:, self._compared_tokens]
         with eager_attention(self._module):

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -11,14 +10,12 @@ from jinja2 import TemplateError
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.engine.model import Model
+from gps_metrics.engine.text.chat_format import THINKING_OPTIONS, with_a_fixed_date
 
 Turn = Mapping[str, Any]
 
 _PLACEHOLDER = "\ue000"  # for private use, and so in no template
 _PROMPT = "{prompt}"
-# What a template gets for today. Llama 3's has this date where it has no clock.
-_TODAY = datetime(2024, 7, 26)
-_DATE_DIRECTIVE = re.compile(r"%[-_0^]?[aAbBcCdDeFgGhHIjklmMnpPrRStTuUVwWxXyYzZ]")
 _SET_BY_US = ("tokenize", "add_generation_prompt", "continue_final_message", "conversation")
 # How reasoning models open a block of thought, and how they close it.
 _THOUGHTS = {
@@ -31,7 +28,6 @@ _THOUGHTS = {
     "<|START_THINKING|>": "<|END_THINKING|>",
     "<|channel>thought": "<channel|>",
 }
-_THINKING_OPTIONS = ("enable_thinking", "thinking")
 
 
 def conversation_of(system: str | None, turns: Sequence[Turn]) -> list[Turn]:
@@ -57,17 +53,6 @@ def _with_text(content: Any, old: str, new: str) -> Any:
     return content.replace(old, new) if isinstance(content, str) else content
 
 
-def _with_a_fixed_date(jinja: str, options: Mapping[str, Any]) -> str:
-    """A macro hides the clock, since transformers passes a template no functions of ours."""
-    if "strftime_now" not in jinja:
-        return jinja
-    directives = _DATE_DIRECTIVE.findall(f"{jinja} {options}")
-    fills = {"%%": _PLACEHOLDER} | {each: _TODAY.strftime(each) for each in directives}
-    filters = [f"|replace('{old}', '{new}')" for old, new in {**fills, _PLACEHOLDER: "%"}.items()]
-    macro = "{% macro strftime_now(format) %}{{ format" + "".join(filters) + " }}{% endmacro %}"
-    return macro + "{{ '' }}" + jinja  # a newline right after a block would be dropped
-
-
 @dataclass(frozen=True)
 class Template:
     """`options` are the user's, for the template."""
@@ -85,7 +70,7 @@ class Template:
                 " model."
             )
         jinja = tokenizer.get_chat_template(chosen, self.options.get("tools"))
-        return _with_a_fixed_date(jinja, self.options)
+        return with_a_fixed_date(jinja, self.options)
 
     def rendered(self, text: str) -> str:
         """The whole chat, with `text` as the prompt, up to where the model answers."""
@@ -119,20 +104,24 @@ class Template:
 
     def require_known_options(self) -> None:
         """A template ignores what it does not know, so a misspelt option would do nothing."""
-        known = {*re.findall(r"\w+", self._jinja), "chat_template", *_THINKING_OPTIONS}
+        known = {*re.findall(r"\w+", self._jinja), "chat_template", *THINKING_OPTIONS, *_SET_BY_US}
         for option in sorted(self.options.keys() - known):
             raise CircuitError(
                 f"{self.model.source}: its chat template has no option {option}. Check the name, or"
                 " leave it out."
             )
 
+    @property
+    def asks_for_thinking(self) -> bool:
+        """Whether the user's options do."""
+        return any(self.options.get(option) for option in THINKING_OPTIONS)
+
     def before_answer(self, reply: str) -> tuple["Template", str]:
         """A template, and a `reply` to follow it, after which an answer comes and not a thought.
 
         Unless the user asked for thinking, or wrote a thought in the `reply`.
         """
-        is_asked_for = any(self.options.get(option) for option in _THINKING_OPTIONS)
-        if is_asked_for:
+        if self.asks_for_thinking:
             return self._thinking(True), reply
         if any(mark in reply for marks in _THOUGHTS.items() for mark in marks):
             return self, reply
@@ -145,4 +134,4 @@ class Template:
 
     def _thinking(self, is_on: bool) -> "Template":
         """Under each name of that option, whichever the template knows."""
-        return replace(self, options={**self.options, **dict.fromkeys(_THINKING_OPTIONS, is_on)})
+        return replace(self, options={**self.options, **dict.fromkeys(THINKING_OPTIONS, is_on)})
