@@ -1,4 +1,4 @@
-"""The ways in which an experiment stops without a result, or doubts the one that it gives."""
+"""The ways in which an experiment stops without a result, or advises on the one that it gives."""
 
 from collections.abc import Sequence
 
@@ -10,10 +10,7 @@ class CircuitError(ValueError):
 
 
 class CircuitWarning(UserWarning):
-    """A number was measured as asked, but is probably not the one that was meant.
-
-    Reports show these.
-    """
+    """Advice, beside a number that is right for what was asked. Reports show these."""
 
 
 class Inconclusive(ValueError):

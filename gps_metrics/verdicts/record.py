@@ -264,5 +264,5 @@ class Run(BaseModel):
     claims: list[ClaimRecord]
     # What turns the run red apart from a claim's own verdict.
     problems: list[str] = []
-    # Doubts about the numbers, which do not turn the run red.
+    # Advice, which does not turn the run red.
     warnings: list[str] = []
