@@ -130,16 +130,24 @@ VARIED = [Pair(p.clean, p.corrupted, " w1", [" w2", " w0"][: 1 + n % 2]) for n, 
 
 
 @pytest.mark.parametrize("method", ["das", "mean", "probe"])
-@pytest.mark.parametrize("dev", [DEV, VARIED], ids=["two answers", "more"])
-def test_a_pair_and_its_reverse_are_one_item(model, method, dev):
-    once = find(model, dev, method=method, steps=10)
+def test_a_pair_and_its_reverse_are_one_item(model, method):
+    once = find(model, DEV, method=method, steps=10)
     holdout = [*HOLDOUT, *map(reverse, HOLDOUT[:3])]
-    twice = find(model, [*dev, *map(reverse, dev)], method=method, steps=10, holdout=holdout)
+    twice = find(model, [*DEV, *map(reverse, DEV)], method=method, steps=10, holdout=holdout)
     assert twice.vectors == once.vectors
     assert twice.interchange_accuracy.interval == once.interchange_accuracy.interval
     for accuracy in (twice.probe_accuracy, probe_accuracy(model, holdout, once, at="last")):
         assert accuracy.by_item == once.probe_accuracy.by_item
         assert accuracy.interval == once.probe_accuracy.interval
+
+
+def test_where_classes_go_by_order_only_das_takes_a_pair_both_ways(model):
+    both_ways, once = [*VARIED, *map(reverse, VARIED)], find(model, VARIED, steps=10)
+    assert find(model, both_ways, steps=10).vectors == once.vectors
+    with pytest.raises(CircuitError, match="given both ways"):
+        find(model, both_ways, method="mean")
+    with pytest.raises(CircuitError, match="given both ways"):
+        probe_accuracy(model, both_ways, once, at="last")
 
 
 @pytest.mark.parametrize("rank", [1, 2])

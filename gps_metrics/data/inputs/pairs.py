@@ -240,3 +240,8 @@ def by_item(pairs: Pair | Iterable[Pair]) -> dict[str, Pair]:
     repeated = [name for name, count in Counter(names).items() if count > 1]
     raise_all([f'Several pairs have the id "{name}". Give each its own.' for name in repeated])
     return dict(zip(names, given, strict=True))
+
+
+def listed(pairs: Pair | Iterable[Pair]) -> list[Pair]:
+    """The pairs as a list, once `by_item` has checked them."""
+    return list(by_item(pairs).values())

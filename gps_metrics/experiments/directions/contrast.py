@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gps_metrics.data.errors import Inconclusive
-from gps_metrics.data.inputs.pairs import SIDES, Answers, Pair, Side, by_item, each_of
+from gps_metrics.data.errors import CircuitError, Inconclusive
+from gps_metrics.data.inputs.pairs import SIDES, Answers, Pair, Side, each_of, listed
 from gps_metrics.data.results.sample import prompts_read
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.model import Model
@@ -29,7 +29,7 @@ def without_reverses(pairs: Iterable[Pair], *, answers: bool) -> list[Pair]:
     To what uses both prompts alike, the two are one item.
     """
     kept, seen = [], set()
-    for pair in by_item(pairs).values():
+    for pair in listed(pairs):
         clean, corrupted = prompts_read(pair, SIDES, answers)
         if clean == corrupted or (corrupted, clean) not in seen:
             kept.append(pair)
@@ -55,6 +55,19 @@ class Classes:
         if not (upper and lower) or orders - {(upper, lower), (lower, upper)}:
             return cls(None, counterbalanced=False)
         return cls(upper, counterbalanced=len(orders) > 1)
+
+    def are_unclear_in(self, pairs: Sequence[Pair]) -> bool:
+        """Whether they go by order, and some pair is given both ways."""
+        has_reverses = len(without_reverses(pairs, answers=False)) < len(pairs)
+        return has_reverses and self.upper_answer is None
+
+    def require_clear_in(self, pairs: Sequence[Pair]) -> None:
+        """Raise if they `are_unclear_in` those."""
+        if self.are_unclear_in(pairs):
+            raise CircuitError(
+                "A pair is given both ways, and the classes are the clean and the corrupted"
+                " prompts, so each would be in both. Give each pair once, the same class first."
+            )
 
     def upper_sides(self, items: Sequence[EncodedPair]) -> list[Side]:
         """For each item, which of its prompts is in the upper class."""

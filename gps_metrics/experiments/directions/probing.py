@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from gps_metrics.data.directions import Direction
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.inputs.pairs import SIDES, Pair
+from gps_metrics.data.inputs.pairs import SIDES, Pair, listed
 from gps_metrics.data.results.measurement import Count, Measurement
 from gps_metrics.data.sites import Position
 from gps_metrics.engine.model import Model
@@ -19,7 +19,7 @@ def probe_accuracy(
     """The share of the pairs, from 0 to 1, in which a direction classifies both prompts right.
 
     A prompt's class is the side of dev's threshold on which its component along the first vector
-    lies. Guessing gets 25% at best. A pair that is given both ways counts once, as it first stands.
+    lies. Guessing gets 25% at best. A pair that is given both ways counts once.
 
     Args:
         model: what `load_model` gives.
@@ -35,8 +35,9 @@ def probe_accuracy(
         )
     search.require_classes(direction)
     (site,) = located(model, direction, at)
-    items = model.encode(without_reverses(pairs, answers=False))
-    classes = Classes(search.upper_answer, search.counterbalanced)
+    given, classes = listed(pairs), Classes(search.upper_answer, search.counterbalanced)
+    classes.require_clear_in(given)
+    items = model.encode(without_reverses(given, answers=False))
     upper, lower = Contrast(model, items, site).by_class(classes)
     are_right = (upper[:, 0] > search.threshold) & (lower[:, 0] < search.threshold)
     by_item = dict(zip((item.name for item in items), are_right.tolist(), strict=True))

@@ -13,7 +13,7 @@ from torch import Tensor
 from gps_metrics.data.direction_files import Control, DirectionMethod, DirectionSearch
 from gps_metrics.data.directions import Direction
 from gps_metrics.data.errors import CircuitError, CircuitWarning, Inconclusive
-from gps_metrics.data.inputs.pairs import SIDES, Pair
+from gps_metrics.data.inputs.pairs import SIDES, Pair, listed
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.results.matching import prompt_digest
 from gps_metrics.data.results.measurement import Measurement
@@ -80,8 +80,12 @@ def find_direction(
     _require_arguments(method, control, holdout, rank, steps)
     asked, placed = _one_site(site), located(model, site, at)[0]
     seed, is_das = as_seed(seed), method == "das"
-    dev = without_reverses(pairs, answers=is_das)
-    tests = [] if holdout is None else without_reverses(holdout, answers=True)
+    given, given_tests = listed(pairs), [] if holdout is None else listed(holdout)
+    dev, classes = without_reverses(given, answers=is_das), Classes.of(given)
+    if not is_das:
+        classes.require_clear_in(given)
+    tests = without_reverses(given_tests, answers=True) if given_tests else []
+    has_classes = not (given_tests and classes.are_unclear_in(given_tests))
     if control == "weights":
         model = model.with_random_weights(seed)
     elif control == "task":
@@ -96,7 +100,8 @@ def find_direction(
         prompts = frozenset(prompt_digest(getattr(pair, side)) for pair in dev for side in SIDES)
         name = f"{method} (control {control})" if control else method
         found = Direction(asked, _rounded(vectors), name)._noting(search=search, chosen_on=prompts)
-        measured = _measured(model, tests, found, search, position_of(placed))
+        is_probed = has_classes and search.has_classes
+        measured = _measured(model, tests, found, is_probed, position_of(placed))
     # Only now is it marked as a control, which no experiment takes.
     return found._noting(search=search.model_copy(update={"control": control}), measured=measured)
 
@@ -214,12 +219,12 @@ def _rounded(vectors: Tensor) -> list[list[float]]:
 
 
 def _measured(
-    model: Model, holdout: Sequence[Pair], found: Direction, search: DirectionSearch, at: Position
+    model: Model, holdout: Sequence[Pair], found: Direction, is_probed: bool, at: Position
 ) -> dict[str, Measurement]:
     if not holdout:
         return {}
     measured = {}
-    if search.has_classes:
+    if is_probed:
         measured["probe_accuracy"] = probe_accuracy(model, holdout, found, at=at)
     if any(pair.foil != () for pair in holdout):
         patched = partial(patch, model, holdout, found, at=at, unit="logits")

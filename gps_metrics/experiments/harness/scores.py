@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from gps_metrics.data.inputs.pairs import Pair, Side
+from gps_metrics.data.inputs.pairs import Pair, Side, listed
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.batching import split, split_evenly
 from gps_metrics.engine.model import Model
@@ -194,9 +194,9 @@ def scored_items(
     model: Model, pairs: Pair | Iterable[Pair], scorer: Scorer
 ) -> tuple[Model, list[EncodedPair]]:
     """The model as it has to read the pairs for that metric, and the pairs as it reads them."""
-    listed = [item.pair for item in model.encode(pairs)]
-    reader = scorer.reader(model, listed)
-    return reader, reader.encode(listed)
+    given = listed(pairs)
+    reader = scorer.reader(model, given)
+    return reader, reader.encode(given)
 
 
 def sides_for(side: Side, scorer: Scorer) -> list[Side]:
