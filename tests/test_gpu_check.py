@@ -15,6 +15,7 @@ from benchmarks.gpu import measuring, parts
 from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.workloads import WORKLOADS, Agreement
 from benchmarks.random_gemma import TINY, gemma_config
+from gps_metrics import Sweep, sweep
 from gps_metrics.garden_path.stimuli import load_stimuli
 
 pytestmark = pytest.mark.filterwarnings("ignore::gps_metrics.CircuitWarning")
@@ -45,6 +46,15 @@ def test_a_workload_agrees_with_plain_hooks(name):
 def test_it_notices_an_engine_that_is_wrong(monkeypatch, name):
     misread(monkeypatch, lambda values: 1.05 * values)
     assert "not so: it agrees with plain hooks" in measured(name, dtype="float32")["summary"]
+
+
+@pytest.mark.parametrize("name", ["heads", "screened"])
+def test_it_notices_a_sweep_that_finds_no_effect(monkeypatch, name):
+    def idle(*args, **options):
+        return Sweep((site, 0 * each) for site, each in sweep(*args, **options).items())
+
+    monkeypatch.setattr("benchmarks.gpu.workloads.sweep", idle)
+    assert "not so: it agrees with plain hooks" in measured(name)["summary"]
 
 
 @pytest.mark.parametrize(

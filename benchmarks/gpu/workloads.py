@@ -130,7 +130,7 @@ def screened(model: Model, stimuli: Stimuli) -> Workload:
 
     def check(swept: Any, _: float) -> Agreement:
         cells = [Cell(each, pairs, [site]) for site, each in swept.items()]
-        agreement = _of_cells(model, cells, pairs)
+        agreement = _of_cells(model, cells, pairs, top=2)
         agreement.facts["method"] = next(iter(swept.values())).method
         return agreement
 
@@ -158,6 +158,9 @@ def surprisals(model: Model, stimuli: Stimuli) -> Workload:
 def generation(model: Model, stimuli: Stimuli) -> Workload:
     """Greedily, after the dev prompts. Each token must be a plain pass's likeliest, to rounding."""
     texts = [pair.clean for pair in _dev(stimuli)]
+    # With tied random weights it would repeat its last token, whatever its cache held.
+    unembedding = model.module.get_output_embeddings()
+    unembedding.weight = torch.nn.Parameter(unembedding.weight.flip(1))
 
     def run() -> list[list[int]]:
         # The tokenizer has words for few of the tokens, so a text is left as their numbers.
@@ -231,8 +234,15 @@ def search(model: Model, stimuli: Stimuli) -> Workload:
 
 def null_weights(model: Model, stimuli: Stimuli) -> Workload:
     """What --circuit-null does to a model once it is loaded."""
-    run = partial(randomise, model.module, model.source, seed=0)
-    return Workload(run, lambda *_: _of_cells(model, [], _dev(stimuli)))
+    last_weight = model.module.get_decoder().layers[-1].mlp.down_proj.weight
+    before = last_weight.detach().clone()
+
+    def check(*_: object) -> Agreement:
+        agreement = _of_cells(model, [], _dev(stimuli))
+        agreement.required["the weights are new"] = not last_weight.equal(before)
+        return agreement
+
+    return Workload(partial(randomise, model.module, model.source, seed=0), check)
 
 
 def _dev(stimuli: Stimuli) -> list[Pair]:
@@ -243,10 +253,12 @@ def _heads_at_quoted(model: Model) -> list[Site]:
     return [head.at("quoted") for head in model.heads]
 
 
-def _of_cells(model: Model, cells: list[Cell], pairs: list[Pair]) -> Agreement:
+def _of_cells(
+    model: Model, cells: list[Cell], pairs: list[Pair], top: int | None = None
+) -> Agreement:
     """Each cell is redone on its strongest pair, and so are loud ones on those `pairs`."""
     found, expected = [], []
-    for cell in [*cells, *_loud_cells(model, pairs)]:
+    for cell in [*cells, *_loud_cells(model, pairs, top)]:
         by_pair = zip(cell.measured.by_item.values(), cell.pairs, strict=True)
         measured, pair = max(by_pair, key=lambda entry: abs(entry[0]))
         found.append(measured)
@@ -255,12 +267,17 @@ def _of_cells(model: Model, cells: list[Cell], pairs: list[Pair]) -> Agreement:
     return Agreement(found, expected, ROUNDING[model.dtype], facts=facts)
 
 
-def _loud_cells(model: Model, pairs: list[Pair]) -> list[Cell]:
-    """With random weights, one head's effect may be below bfloat16's rounding. These are not."""
+def _loud_cells(model: Model, pairs: list[Pair], top: int | None) -> list[Cell]:
+    """With random weights, one head's effect may be below bfloat16's rounding. These are not.
+
+    They come from the same call as the timed ones, on prompts that differ in their last token.
+    """
+    unlike = [Pair(p.clean, f"{p.corrupted}{p.foil}", p.answer, p.foil) for p in pairs]
     middle = model.layers[model.n_layers // 2]
-    later_heads: list[Site] = [h.at("last") for h in model.heads if h.layer >= middle.layer]
-    groups: list[list[Site]] = [[middle.at("last")], later_heads]
-    return [Cell(ablate(model, pairs, sites), pairs, sites, None, "clean") for sites in groups]
+    later_heads = tuple(head.at("last") for head in model.heads if head.layer >= middle.layer)
+    groups = [(middle.at("last"),), (model.layers[0].at("last"),), later_heads]
+    swept = sweep(model, unlike, groups, unit="logits", top=top)
+    return [Cell(each, unlike, list(group)) for group, each in swept.items()]
 
 
 def _plain_logits(model: Model, tokens: Sequence[int], n_last: int) -> Tensor:

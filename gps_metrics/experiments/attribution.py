@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import compress, permutations
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -11,8 +11,7 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
-from gps_metrics.data.sites import InSite, Site, Sites, is_summed_into
-from gps_metrics.engine.batching import grouped
+from gps_metrics.data.sites import InSite, Site, Sites
 from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import to_host
 from gps_metrics.engine.numerics.unembedding import require_finite
@@ -53,9 +52,9 @@ def attribute(
     """Estimate what `sweep` would measure, for any number of sites, from gradients.
 
     `model`, `pairs`, `sites`, `at`, `into`, `unit`, `metric` and `source`, and the sign, are those
-    of `sweep`. Each result is marked as `estimated`. A tuple's is the sum of its sites' or, where
-    they overlap, that of their joint patch. The metric must be differentiable, and is refused if it
-    is flat where the gradient is taken.
+    of `sweep`. Each result is marked as `estimated`. A tuple's is that of its joint patch, which
+    takes a backward pass of its own unless its sites are of one layer and kind. The metric must be
+    differentiable, and is refused if it is flat where the gradient is taken.
 
     With one step, a site's estimate is its change between the prompts times the gradient in the
     `into` run: one backward pass for all sites. With more `steps` the gradient is integrated along
@@ -92,7 +91,7 @@ class _Estimator:
         )
         self._values = patches.values
         self._wholes = list(dict.fromkeys(map(Whole.around, patches.sites)))
-        self._overlapping = set(filter(_has_overlap, groups))
+        self._joint = {group for group in groups if not _is_a_sum(group)}
 
     def scores(self) -> dict[str, ItemScores]:
         """Each item's unpatched scores, and its estimated one under each group's patch."""
@@ -109,7 +108,7 @@ class _Estimator:
                 scores = self._loop.scores_of(unpatched)
             targets = [of_item[0] for of_item in unpatched]
             effects = self._effects(runs, targets)
-            joint = {g: self._joint_effects(runs, targets, g) for g in self._overlapping}
+            joint = {g: self._joint_effects(runs, targets, g) for g in self._joint}
             progress(len(some))
             for number, each in enumerate(scores):
                 shifts = [
@@ -239,12 +238,7 @@ class _Estimator:
         return [require_finite(each, self._model.source) for each in to_host(gradients)]
 
 
-def _has_overlap(group: Group) -> bool:
-    """Whether a sum of its sites' effects may count something twice."""
-    by_host = grouped(set(group), key=lambda site: site.host.name)
-    one_of_each_kind = {(site.layer, type(site.host)): site for site in group}.values()
-    is_in_a_sum = any(is_summed_into(*both) for both in permutations(one_of_each_kind, 2))
-    # Directions or features of one site, at one position, are known to be apart.
-    return is_in_a_sum or any(
-        len({(site.position, isinstance(site, InSite)) for site in alike}) > 1 for alike in by_host
-    )
+def _is_a_sum(group: Group) -> bool:
+    """Whether its sites lie side by side, so that none is in another or passes on its effect."""
+    kinds = {(Whole.around(site), isinstance(site, InSite)) for site in group}
+    return len(kinds) == 1

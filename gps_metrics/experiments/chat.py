@@ -2,19 +2,25 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.designs import Design
 from gps_metrics.data.inputs.pairs import (
     Answer,
-    Answers,
     Location,
     Pair,
     Side,
     Span,
 )
-from gps_metrics.data.inputs.spaces import ends_in_a_letter
+from gps_metrics.data.inputs.spaces import (
+    calls_for_a_space,
+    ends_in_a_letter,
+    for_each,
+    is_a_word,
+    opens_a_word,
+)
 from gps_metrics.data.inputs.texts import as_pairs
 from gps_metrics.data.inputs.writing_systems import takes_a_space
 from gps_metrics.engine.model import Model
@@ -71,7 +77,7 @@ def in_chat(
 
     def converted(item: EncodedPair) -> Pair:
         pair = item.meant
-        ending = "" if pair.literal else after + reply  # after which the answers are spaced anew
+        spaced = partial(_spaced, pair, after + reply)
         positions: dict[str, Location | tuple[Location, Location]] = {
             name: (moved(item, name, "clean"), moved(item, name, "corrupted"))
             for name in pair.positions
@@ -80,8 +86,8 @@ def in_chat(
             pair,
             clean=wrapped(item, "clean"),
             corrupted=pair.corrupted and wrapped(item, "corrupted"),
-            answer=_spaced(pair.answer, pair.clean, ending),
-            foil=_spaced(pair.foil, pair.clean, ending),
+            answer=for_each(pair.answer, spaced),
+            foil=for_each(pair.foil, spaced),
             positions=positions,
         )
         return new._noting(
@@ -107,14 +113,13 @@ def _require_one_bos_rule(model: Model, chat: str) -> None:
         )
 
 
-def _spaced(answers: Answers, old_ending: str, new_ending: str) -> Answers:
-    """With a leading space as the new ending of their prompt calls for, where the old differed."""
-    if isinstance(answers, tuple):
-        return tuple(cast(Answer, _spaced(each, old_ending, new_ending)) for each in answers)
-    if not (isinstance(answers, str) and new_ending):
-        return answers
-    if new_ending[-1].isspace():
-        return answers.removeprefix(" ") or answers
-    had_one_before_it = old_ending[-1].isspace() and takes_a_space(new_ending)
-    lacks_one = answers[:1].isalpha() and (had_one_before_it or ends_in_a_letter(new_ending))
-    return f" {answers}" if lacks_one else answers
+def _spaced(pair: Pair, ending: str, answer: Answer) -> Answer:
+    """With a leading space as the new `ending` of the pair's prompts calls for."""
+    if pair.literal or not (isinstance(answer, str) and ending):
+        return answer
+    if opens_a_word(ending):
+        return answer.removeprefix(" ") or answer
+    if is_a_word(answer) and answer[0] != " ":
+        had_one = pair.clean[-1].isspace() and takes_a_space(ending)
+        return f" {answer}" if had_one or calls_for_a_space(ending) else answer
+    return f" {answer}" if answer[:1].isdigit() and ends_in_a_letter(ending) else answer

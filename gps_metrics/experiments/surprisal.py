@@ -1,9 +1,9 @@
 """Surprisal of words and sentences, and the test suites that are judged by it."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
+from itertools import combinations
 from typing import Literal
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning
@@ -55,7 +55,7 @@ def surprisal(
     reader, items = _with_starts(model, items, list(map(scorer.lacks_a_start, items)))
     check(items, [on], [], scorer)
     indices = {item: [scorer.indices(item, on)] for item in items}
-    measured = surprisals(model, indices, on, whole_word, context)
+    measured = surprisals(model, indices, on, scorer.reads_word_end, context)
     by_item = {item.name: bits for item, (bits,) in zip(items, measured, strict=True)}
     if per_token:
         for item, (tokens,) in indices.items():
@@ -99,7 +99,7 @@ def surprisal_by_word(
             " their list in a list. To score each with nothing before it, put each in a list."
         )
     indices = {item: [word.tokens for word in its] for item, its in words.items()}
-    measured = surprisals(model, indices, on, whole_word, context)
+    measured = surprisals(model, indices, on, lambda _: whole_word, context)
 
     rows = WordSurprisals(sample=sample_of(items, [on], answers=False))
     for item, by_word in zip(items, measured, strict=True):
@@ -197,31 +197,16 @@ def _prefers_clean(model: Model, pairs: list[Pair], whole_word: bool) -> Count:
     items, scorer = model.encode(pairs), Surprisal("all", whole_word)
     _, items = _with_starts(model, items, list(map(scorer.lacks_a_start, items)))
     check(items, SIDES, [], scorer)
-    by_ending: dict[bool, list[EncodedPair]] = defaultdict(list)
     for item in items:
-        by_ending[_has_overlap(model, item, scorer) or whole_word].append(item)
-    right: dict[str, bool] = {}
-    for to_word_end, some in by_ending.items():
-        scores = score_items(model, some, SIDES, Surprisal("all", to_word_end), "surprisal")
-        right |= {name: good < bad for name, (good, bad) in scores.items()}
-    in_order = {item.name: right[item.name] for item in items}
-    return Count(in_order, sample_of(items, SIDES, answers=False))
-
-
-def _has_overlap(model: Model, item: EncodedPair, scorer: Surprisal) -> bool:
-    """Whether one sentence's tokens start the other's, so that each must be scored to its end."""
-    both = [item.encoded(side).tokens[: scorer.indices(item, side)[-1] + 1] for side in SIDES]
-    shorter, longer = sorted(both, key=len)
-    if not overlap(shorter, longer):
-        return False
-    if not item.can_end_words(model.text_of(shorter)) or overlap(
-        shorter, longer, model.word_starts
-    ):
-        raise item.error(
-            "one sentence starts with the other, which is therefore the more probable in any model."
-            " End both with a stop."
-        )
-    return True
+        clean, corrupted = scorer.tokens_through(item)
+        if overlap(clean, corrupted) and not item.splits_last_word(clean, corrupted):
+            raise item.error(
+                "one sentence starts with the other, which is therefore the more probable in any"
+                " model. End both with a stop."
+            )
+    scores = score_items(model, items, SIDES, scorer, "surprisal")
+    right = {name: good < bad for name, (good, bad) in scores.items()}
+    return Count(right, sample_of(items, SIDES, answers=False))
 
 
 def _by_region(
@@ -254,10 +239,28 @@ def _by_region(
 
     indices = {item: list(tokens.values()) for item, tokens in asked.items()}
     measured: dict[str, dict[Region, float]] = {name: {} for name in suite.items}
-    by_sentence = surprisals(model, indices, "clean", whole_word)
+    to_word_ends: set[EncodedPair] = set()
+    for start in range(0, len(items), len(conditions)):
+        of_item = items[start : start + len(conditions)]
+        if whole_word or _split_a_word({item: indices[item] for item in of_item}):
+            to_word_ends.update(of_item)
+    by_sentence = surprisals(model, indices, "clean", to_word_ends.__contains__)
     for (name, _), its_regions, bits in zip(keys, asked.values(), by_sentence, strict=True):
         measured[name] |= dict(zip(its_regions, bits, strict=True))
     return measured
+
+
+def _split_a_word(regions_of: Mapping[EncodedPair, list[list[int]]]) -> bool:
+    """Whether a region's last word in one of an item's conditions starts that in another."""
+    through = [
+        (item, item.encoded("clean").tokens[: region[-1] + 1])
+        for item, regions in regions_of.items()
+        for region in filter(None, regions)
+    ]
+    return any(
+        item is not other and item.splits_last_word(tokens, others)
+        for (item, tokens), (other, others) in combinations(through, 2)
+    )
 
 
 def _tokens_in(item: EncodedPair, span: Span) -> list[int]:

@@ -236,7 +236,8 @@ def _check_loaded(module: Any, tokenizer: Any, dtype: Any, device: Any) -> str:
     if hasattr(module.get_output_embeddings(), "base_layer"):
         # Logits are taken from that layer's weight, which the adapter is no part of.
         raise CircuitError(
-            f"{name}: it has an adapter on its unembedding. Call merge_and_unload() on it first."
+            f"{name}: it has an adapter on its unembedding. Save it with save_pretrained, and pass"
+            " that folder: peft's own merge would also change an embedding that is tied to it."
         )
     _require_causal(module.config, name, type(module).__name__)
     require_quantisation_applied(module, name)

@@ -1,5 +1,7 @@
 """A module is held to the attention that it was given, whoever wrote that."""
 
+from functools import wraps
+
 import pytest
 import torch
 from support.tiny import hooked, tiny_module, word_tokenizer
@@ -13,6 +15,7 @@ PAIR = Pair(" ".join(["w3", "w4", "w5"] * 5), " ".join(["w3", "w6", "w5"] * 5), 
 EAGER = modeling_llama.eager_attention_forward
 
 
+@wraps(EAGER)  # so that it goes by transformers' name
 def late_knockout(module, queries, keys, values, mask, **options):
     """From token 12 on, none may attend to token 1."""
     mask = torch.full((queries.shape[2],) * 2, -torch.inf).triu(1)

@@ -218,3 +218,11 @@ def test_a_sweep_is_a_dict_that_a_notebook_can_use(tmp_path):
     swept.plot().save(tmp_path / "heads.png")
     assert (tmp_path / "heads.png").read_bytes().startswith(b"\x89PNG")
     assert "<b>" not in Measurement({"a": 1}, method="<b>")._repr_html_()
+
+
+def test_a_tuple_across_layers_counts_nothing_twice():
+    model, both = tiny_model(), ("L0resid", "L2mlp")
+    pairs = [Pair("w3 w4 w5", "w3 w6 w5", " w1", " w2")]
+    estimates = attribute(model, pairs, [both, "L0resid"], at="all", unit="raw", steps=16)
+    exact = patch(model, pairs, both, at="all", unit="raw").value
+    assert [each.value for each in estimates.values()] == pytest.approx([exact] * 2, abs=0.01)

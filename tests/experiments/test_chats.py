@@ -69,6 +69,12 @@ def test_an_answer_does_not_run_on_from_the_reply(model):
     model.tokenizer.chat_template = TURNS
     assert in_chat(model, [Pair("Cold?\n", None, "Yes", "No")], reply="I say")[0].answer == " Yes"
     assert in_chat(model, [Pair("Cold?", None, "Yes", "No")], reply="I say")[0].foil == " No"
+    for reply, answer, expected in [
+        ("A:", "Yes", " Yes"),
+        ('I say "', " Yes", "Yes"),
+        ("It is", "4", " 4"),
+    ]:
+        assert in_chat(model, [Pair("Cold?", None, answer)], reply=reply)[0].answer == expected
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Spaces, answers that overlap and first tokens, on GPT-2's tokens, against plain passes."""
 
+import json
 import math
 from dataclasses import replace
 
@@ -12,10 +13,13 @@ from transformers import AutoTokenizer
 from gps_metrics import (
     CircuitError,
     Pair,
+    Span,
+    TokenId,
     ablate,
     activations,
     load_model,
     load_pairs,
+    load_suite,
     logit_diff,
     patch,
     prob_diff,
@@ -70,9 +74,7 @@ def test_a_stray_space_is_mended_in_a_pair_and_in_a_file(model, spelt, tmp_path)
         assert logit_diff(model, pairs).value == plain_difference(model, PROMPT, " are", " is")
 
 
-@pytest.mark.parametrize(
-    "spelt", [("It is ", "4", "5"), ("It is", " 4", "5"), ('He said "', "yes", "no")]
-)
+@pytest.mark.parametrize("spelt", [("It is ", "4", "5"), ('He said "', "yes", "no")])
 def test_digits_and_a_word_after_a_mark_stay_as_they_are(model, spelt):
     measured = logit_diff(model, [Pair(spelt[0], None, *spelt[1:])])
     assert (measured.value, "mended" in measured.method) == (plain_difference(model, *spelt), False)
@@ -83,13 +85,39 @@ def test_of_an_indentation_one_space_goes_with_the_word(model):
     assert measured.value == plain_difference(model, "def f():\n   ", " return", " pass")
 
 
-@pytest.mark.parametrize("answers", [(" are", "is"), ("s", " is"), ("are", "is")])
-def test_a_space_that_may_be_missing_is_refused_unless_the_pair_is_literal(model, answers):
-    pair = Pair(PROMPT, None, *answers)
+@pytest.mark.parametrize(
+    ("row", "meant"),
+    [
+        (("It has", "four", "5"), ("It has", " four", " 5")),
+        (('He said "', "yes", "no"), ('He said "', "yes", "no")),
+        (("He left ", ".", "and"), ("He left", ".", " and")),
+        (("He left\u202f", "it", "us"), ("He left", " it", " us")),
+    ],
+)
+def test_a_files_answers_are_spaced_as_prose_is(model, row, meant):
+    pairs = load_pairs(pd.DataFrame([row], columns=["clean", "answer", "foil"]))
+    assert logit_diff(model, pairs).value == plain_difference(model, *meant)
+
+
+def test_a_word_beside_a_token_id_is_mended_too(model):
+    pair = Pair(PROMPT + " ", None, " is ", TokenId(*model.tokenizer.encode(" are")))
+    assert logit_diff(model, [pair]).value == plain_difference(model, PROMPT, " is", " are")
+
+
+@pytest.mark.parametrize("answers", [(" is\n", " are"), (". ", ","), (" four", " 5 ")])
+def test_answers_that_end_unlike_are_refused(model, answers):
+    with pytest.raises(CircuitError, match="ends in white space"):
+        logit_diff(model, [Pair(PROMPT, None, *answers)])
+
+
+@pytest.mark.parametrize("prompt", [PROMPT, "Answer:"])
+@pytest.mark.parametrize("answers", [(" are", "is"), ("s", " is"), ("are", "is"), (" four", "5")])
+def test_a_space_that_may_be_missing_is_refused_unless_the_pair_is_literal(model, prompt, answers):
+    pair = Pair(prompt, None, *answers)
     with pytest.raises(CircuitError, match="literal=True"):
         logit_diff(model, [pair])
     measured = logit_diff(model, [replace(pair, literal=True)])
-    assert measured.value == plain_difference(model, PROMPT, *answers)
+    assert measured.value == plain_difference(model, prompt, *answers)
 
 
 def test_a_metrics_own_token_gets_the_space_that_was_moved(model):
@@ -98,6 +126,15 @@ def test_a_metrics_own_token_gets_the_space_that_was_moved(model):
 
     measured = score(model, [Pair(PROMPT + " ", None, "was", "is")], metric=of_are)
     assert measured.value == plain_difference(model, PROMPT, " are", " is")
+    with pytest.raises(CircuitError, match="belongs to the word"):
+        score(model, [Pair(PROMPT + " ")], metric=of_are)
+
+
+def test_a_span_is_not_left_on_other_words():
+    pair = Pair("Is Paris big", positions={"city": Span(3, 8)})
+    assert replace(pair, clean="Is Paris small").positions == pair.positions
+    with pytest.raises(CircuitError, match="was on 'Paris'"):
+        replace(pair, clean="Is old Paris big")
 
 
 def test_a_space_after_a_sentence_is_no_part_of_it_but_may_come_before_digits(model):
@@ -138,6 +175,34 @@ def test_so_it_is_with_sentences():
     assert suite_accuracy(model, pairs).by_item == {"0": True, "1": True}
     with pytest.raises(CircuitError, match="End both with a stop"):
         suite_accuracy(model, [Pair("It rains", "It rains hard")])
+
+
+def test_and_with_words_within_them(model, tmp_path):
+    pair = Pair("He swims daily", "He swim daily", positions={"verb": ("swims", "swim")})
+    for side in ("clean", "corrupted"):
+        found, whole = (surprisal(model, [pair], of="verb", on=side, whole_word=x) for x in (0, 1))
+        assert (found.value, "end of the word" in found.method) == (whole.value, True)
+    with pytest.raises(CircuitError, match="other words in each prompt"):
+        patch(model, [pair], "embed", at="all", metric=surprisal_of("verb"))
+
+    def condition(name, verb):
+        regions = [{"region_number": n, "content": x} for n, x in enumerate(["The boy", verb], 1)]
+        return {"condition_name": name, "regions": regions}
+
+    conditions = [condition("good", "swims"), condition("bad", "swim")]
+    suite = {
+        "meta": {"name": "agreement", "metric": "sum"},
+        "region_meta": {"1": "subject", "2": "verb"},
+        "predictions": [{"type": "formula", "formula": "(2;%good%) < (2;%bad%)"}],
+        "items": [{"item_number": 1, "conditions": conditions}],
+    }
+    (tmp_path / "suite.json").write_text(json.dumps(suite))
+    trained = load_model("distilbert/distilgpt2")
+    assert suite_accuracy(trained, load_suite(tmp_path / "suite.json")) == 1
+
+
+def test_an_apostrophe_does_not_end_a_word(model):
+    assert "end of the word" in logit_diff(model, [Pair("He", None, " can", " can't")]).method
 
 
 def test_a_sum_with_the_first_token_is_read_after_the_start_of_a_document(model):

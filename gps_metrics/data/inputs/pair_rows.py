@@ -6,8 +6,18 @@ from typing import Any
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pair_columns import Columns, is_from_sap
-from gps_metrics.data.inputs.pairs import Answer, Answers, Cell, Location, Pair, Span, TokenId
+from gps_metrics.data.inputs.pairs import (
+    Answer,
+    Answers,
+    Cell,
+    Location,
+    Pair,
+    Span,
+    TokenId,
+    each_of,
+)
 from gps_metrics.data.inputs.position_cells import read_place, read_word_number
+from gps_metrics.data.inputs.spaces import for_each, is_a_word, opens_a_word
 from gps_metrics.data.inputs.tables.table import Row, label_of, plain, with_nested
 from gps_metrics.data.inputs.writing_systems import takes_a_space
 
@@ -94,6 +104,10 @@ class RowReader:
         answer, foil = (self._answers(field, fields[field], clean) for field in ("answer", "foil"))
         if answer == foil:
             raise CircuitError(f"answer and foil are both {answer!r}. Make them differ.")
+        # A number beside a word has lost its space as the word had.
+        texts = map(str, [*each_of(answer), *each_of(foil)])
+        if self.leading_space and any(text[0] == " " and is_a_word(text) for text in texts):
+            return for_each(answer, _spaced_number), for_each(foil, _spaced_number)
         return answer, foil
 
     def _answers(self, field: str, cell: Any, clean: str) -> Answers:
@@ -106,7 +120,7 @@ class RowReader:
             return _token_id(field, cell)
         text = _text(field, cell, " If it is a token id, pass token_ids=True.")
         gets_space = self.leading_space and text[0].isalpha() and takes_a_space(clean)
-        return f" {text}" if gets_space else text
+        return f" {text}" if gets_space and not opens_a_word(clean) else text
 
     def _given_places(self, cells: Row, shared_places: Any, extra: Row) -> Row:
         """Each position's cell. The row's own come after those of the whole file, and win."""
@@ -186,3 +200,7 @@ def _with_subject(prompts: list[str], subject: str) -> tuple[list[str], tuple[Sp
         raise CircuitError(f'a prompt needs one "{_BLANK}" for its subject. Put one in.')
     spans = [Span(0, len(subject)).shifted(prompt.index(_BLANK)) for prompt in prompts]
     return [prompt.replace(_BLANK, subject) for prompt in prompts], (spans[0], spans[-1])
+
+
+def _spaced_number(answer: Answer) -> Answer:
+    return f" {answer}" if isinstance(answer, str) and answer[0].isdigit() else answer

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeGuard
@@ -85,6 +86,8 @@ class Facts:
     # If `in_chat` has wrapped its prompts: what they were, and what the template put before them.
     before_chat: Mapping[str, str | None] = field(default_factory=dict)
     chat_opening: str = ""
+    # For each position and side that is a `Span`: it, and the prompt that it was given for.
+    spans: Mapping[tuple[str, Side], tuple[Span, str]] = field(default_factory=dict)
     skips_thought: bool = False  # `in_chat` turned the model's thinking off, or closed its thought
 
 
@@ -183,6 +186,25 @@ class Pair:
             literal=literal,
             _facts=_facts,
         )
+        if self.positions:
+            vars(self).update(_facts=replace(_facts, spans=self._checked_spans()))
+
+    def _checked_spans(self) -> dict[tuple[str, Side], tuple[Span, str]]:
+        """`dataclasses.replace` may have moved the words under a span that it kept."""
+        spans = {}
+        for name, side in product(self.positions, SIDES):
+            span, text = self.place(name, side), getattr(self, side)
+            if isinstance(span, Span) and text:
+                old_span, old = self._facts.spans.get((name, side), (span, text))
+                was, now = (each[span.start : span.end].strip() for each in (old, text))
+                if span == old_span and len(old) != len(text) and was != now:
+                    raise CircuitError(
+                        f'Pair({text!r:.60}): its position "{name}" was on {was!r}, and in this'
+                        f" text would be on {now!r}. Give positions= anew, or change the text"
+                        " before in_chat or in its file."
+                    )
+                spans[name, side] = span, text
+        return spans
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("extra", ()):

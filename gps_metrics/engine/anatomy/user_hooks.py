@@ -4,6 +4,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -68,8 +69,13 @@ def has_own_attention(module: Any) -> bool:
     kernel = module.config.get_text_config()._attn_implementation
     family = sys.modules.get(type(module.get_decoder()).__module__)
     function = ALL_ATTENTION_FUNCTIONS.get(kernel, getattr(family, "eager_attention_forward", None))
-    home = str(getattr(function, "__module__", None))
-    return function is not None and not home.startswith("transformers")
+    if function is None:
+        return False
+    function = function.func if isinstance(function, partial) else function
+    # `functools.wraps` copies a function's module, but not the globals of the file that it is in.
+    home, file = getattr(function, "__module__", ""), getattr(function, "__globals__", {})
+    is_in_a_library = str(file.get("__name__")).startswith(("transformers", "torch."))
+    return not (str(home).startswith("transformers") and is_in_a_library)
 
 
 def first_hooked_part(module: Any) -> str | None:

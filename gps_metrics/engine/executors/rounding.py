@@ -1,4 +1,4 @@
-"""Telling a fast path's fault from the rounding of the model at hand.
+"""Telling a shortcut's fault from the rounding of the model at hand.
 
 A GPU sums a product in an order that depends on its shape, so two right passes round differently,
 and a deep model makes much of that. No fixed tolerance suits every model. So where one is exceeded,
@@ -6,7 +6,6 @@ we measure how far a plain pass moves when its first layer's output is rounded o
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,19 +30,23 @@ class Rounding:
         self._module, self._layout = module, layout
 
     @torch.no_grad()
-    def explains(
-        self, error: float, prompt: Prompt, error_of: Callable[[Tensor, Tensor], float]
-    ) -> bool:
-        """Whether rounding can give that `error`, a share of the spread, on the `prompt`.
-
-        `error_of(found, expected)` gives the same share for final states, [token, feature].
-        """
+    def explains(self, error: float, prompt: Prompt) -> bool:
+        """Whether rounding can give that `largest_error` on the `prompt`."""
         if not error <= _LARGEST_ERROR:
             return False
         edits, first_output = TokenEdits(self._layout, prompt), self._layout.tap(ResidPost(0)).place
         (plain,) = run_pass(self._module, [prompt], edits.before({}))
         (nudged,) = run_pass(self._module, [prompt], edits.before({first_output: _nudged}))
-        return error <= _ROUNDINGS * error_of(nudged, plain)
+        return error <= _ROUNDINGS * largest_error(nudged, plain)
+
+
+def largest_error(states: Tensor, expected: Tensor) -> float:
+    """Of any token, as a share of the spread of the `expected`."""
+    states, expected = states.float().flatten(0, -2), expected.float().flatten(0, -2)
+    # Feature by feature, since a few may be hundreds of times the size of the others.
+    spread = expected.std(dim=0)
+    errors = ((states - expected) / (spread + spread.median())).square().mean(dim=1).sqrt()
+    return 2 * float(errors.max())
 
 
 def _nudged(activation: Tensor) -> Tensor:

@@ -27,7 +27,6 @@ from gps_metrics.engine.anatomy.probe import Probe
 from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
 from gps_metrics.engine.executors.edges.executor import EdgeExecutor
 from gps_metrics.engine.executors.plain import plain_logits
-from gps_metrics.engine.executors.rounding import Rounding
 from gps_metrics.engine.numerics.settings import eager_attention
 from gps_metrics.engine.numerics.unembedding import logits_of, require_finite
 from gps_metrics.engine.request import (
@@ -47,7 +46,7 @@ from gps_metrics.engine.request import (
 
 SAMPLE_TOKENS = 10
 _LOGITS_COMPARED = 256
-# The rounding error that any model is allowed, as a share of the spread of what is compared.
+# The rounding error that is allowed, as a share of the spread of what is compared.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
 # A cut's rounding may be this many times that of a pass with all edges kept, plus this share of
 # the spread.
@@ -224,20 +223,9 @@ class SelfCheck:
         return [logits_of(self._probe, states, self._compared_tokens) for (states,) in answers]
 
     def _require_close(self, logits: Tensor, expected: Tensor, subject: str) -> None:
-        def of_states(*states: Tensor) -> float:
-            found, plain = (logits_of(self._probe, each, self._compared_tokens) for each in states)
-            return _share_of_spread(found, plain)
-
-        error, rounding = _share_of_spread(logits, expected), Rounding(self._module, self._layout)
-        is_small = error <= _TOLERANCE[self._module.dtype]
-        if not (is_small or rounding.explains(error, self._target, of_states)):
-            raise Unsupported(f"{subject} are off by {_distance(logits, expected):.2g} in a trial")
-
-
-def _share_of_spread(logits: Tensor, expected: Tensor) -> float:
-    """Their distance, over the spread of the `expected`."""
-    distance = _distance(logits, expected)
-    return float(distance / expected.std(dim=1).max()) if distance else 0
+        error, spread = _distance(logits, expected), expected.std(dim=1).max()
+        if not error <= _TOLERANCE[self._module.dtype] * spread:
+            raise Unsupported(f"{subject} are off by {error:.2g} in a trial")
 
 
 def _distance(logits: Tensor, others: Tensor) -> Tensor:

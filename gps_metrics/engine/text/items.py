@@ -8,7 +8,7 @@ from itertools import product
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning
 from gps_metrics.data.inputs.pairs import Answer, Pair, Side, Span, TokenId, each_of
-from gps_metrics.data.inputs.spaces import why_spaces_are_unclear, with_spaces_mended
+from gps_metrics.data.inputs.spaces import is_a_word, why_spaces_are_unclear, with_spaces_mended
 from gps_metrics.data.inputs.writing_systems import takes_a_space
 from gps_metrics.data.sites import Position, Site
 from gps_metrics.engine.model_edits import ModelEdit, with_edits
@@ -34,7 +34,8 @@ class EncodedPair:
     ) -> None:
         self._any_length = any_length
         self.name, self.pair, self._encoder, self._edits = name, pair, encoder, edits
-        self.meant = with_spaces_mended(pair) if encoder.joins_spaces else pair
+        self._may_mend = encoder.joins_spaces and not pair.literal
+        self.meant = with_spaces_mended(pair) if self._may_mend else pair
         self._encoded: dict[Side, Encoded] = {}
         self._positions: dict[Side, Positions] = {}
         self._prompts: dict[Side, Prompt] = {}
@@ -106,14 +107,22 @@ class EncodedPair:
         overlapping = [each for each in product(*self.answers_and_foils) if overlap(*each)]
         for both in overlapping:
             shorter, longer = (self._encoder.continuing(each) for each in sorted(both, key=len))
-            if not self.can_end_words(shorter) or overlap(*both, self._encoder.word_enders):
+            if not self._can_end_words(shorter) or overlap(*both, self._encoder.word_enders):
                 raise self.error(
                     f"{longer!r} starts with {shorter!r}, which is therefore the more probable in"
                     " any model. Add to both what follows them."
                 )
         return bool(overlapping)
 
-    def can_end_words(self, text: str) -> bool:
+    def splits_last_word(self, one: Prompt, other: Prompt) -> bool:
+        """Whether one text's tokens start the other's, which goes on with no space between."""
+        return (
+            overlap(one, other)
+            and self._can_end_words(self._encoder.decode(min(one, other, key=len)))
+            and not overlap(one, other, self._encoder.word_starts)
+        )
+
+    def _can_end_words(self, text: str) -> bool:
         """Whether the token after that text shows that its last word has ended."""
         return self._encoder.joins_spaces and takes_a_space(text)
 
@@ -131,6 +140,11 @@ class EncodedPair:
 
     def next_token(self, text: str) -> int:
         """The one token that spells `text` after the clean prompt."""
+        if self.meant.clean.endswith(" ") and is_a_word(text) and self._may_mend:
+            raise self.error(
+                f"its prompt ends in a space, which belongs to the word {text!r}. End it without,"
+                " and start the word with one; or pass literal=True."
+            )
         # A space that was moved from the prompt to its answers comes before this text too.
         lacks_space = self.meant.clean != self.pair.clean and not text.startswith(" ")
         tokens = self._continuation(f" {text}" if lacks_space else text, "text")

@@ -12,6 +12,7 @@ from itertools import chain, cycle, groupby, islice
 from typing import Any
 
 import numpy as np
+import regex
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Span
@@ -22,6 +23,7 @@ from gps_metrics.engine.text.chat_format import ChatFormat
 _SAMPLE_TEXT = "The old man saw three boats, and she counted more on a lake."
 # What a chat model's tokenizer still has of its pretraining, where its end token is a turn's.
 _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>")
+_ENDER = regex.compile(r"(?!['\u2019]\p{Letter})[\s\p{Punctuation}]")
 _MARKER = re.compile(r"<.+>|\[.+\]")
 
 
@@ -232,16 +234,15 @@ class Encoder:
     @cached_property
     def word_starts(self) -> frozenset[int]:
         """The tokens that start with a space."""
-        return frozenset(token for token, first in self._first_characters.items() if first == " ")
+        return frozenset(token for token, text in self._texts.items() if text[0] == " ")
 
     @cached_property
     def word_enders(self) -> frozenset[int]:
-        """The tokens that start with white space or punctuation, and so continue no word."""
-        return frozenset(
-            token
-            for token, first in self._first_characters.items()
-            if first.isspace() or unicodedata.category(first).startswith("P")
-        )
+        """The tokens that start with white space or punctuation, and so continue no word.
+
+        One such as "'s" does continue it.
+        """
+        return frozenset(token for token, text in self._texts.items() if _ENDER.match(text))
 
     @cached_property
     def markers(self) -> frozenset[int]:
@@ -252,15 +253,15 @@ class Encoder:
         return frozenset(marking - ({self.tokenizer.unk_token_id} - {self.tokenizer.eos_token_id}))
 
     @cached_property
-    def _first_characters(self) -> dict[int, str]:
-        """Of each token that has a text."""
+    def _texts(self) -> dict[int, str]:
+        """Of each token that has one."""
         # After another token, since SentencePiece drops the space at the start of a text.
         before = self.encode("a").tokens[-1]
         tokens = range(int(min(len(self.tokenizer), self.vocabulary)))
         decode = self.tokenizer.backend_tokenizer.decode_batch
         (start,), texts = decode([[before]]), decode([[before, token] for token in tokens])
         added = {t: text[len(start) :] for t, text in enumerate(texts) if text.startswith(start)}
-        return {token: text[0] for token, text in added.items() if text}
+        return {token: text for token, text in added.items() if text}
 
     def sample(self, length: int) -> Prompt:
         """A prompt of tokens that differ, to try a model on: English, if the tokenizer reads it."""

@@ -4,6 +4,7 @@ Each is a share of the gap between the intact model's score and the empty circui
 is ablated.
 """
 
+import math
 import random
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -56,7 +57,8 @@ def faithfulness_error(
     ablations = CircuitAblations(model, pairs, circuit, to, over, metric)
     intact, empty, alone = ablations.scores([NOTHING, Remainder(circuit)])
     method = f"error per item of {circuit}{ablations.how}"
-    return _share(_sizes(alone - intact), _positive(intact - empty), method)
+    error = _share(_sizes(alone - intact), _positive(intact - empty), method)
+    return replace(error, _range=(0.0, math.inf))
 
 
 def necessity(

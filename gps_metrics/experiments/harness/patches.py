@@ -72,6 +72,8 @@ class Patches:
             else OtherPrompt(self.items, sites, into)
         )
         require_early_sites(self.items, into, sites, self.scorer)
+        for item in self.items if unit == "share" and not source else ():
+            self.scorer.require_one_measure(item)
         self._sources_scores = self._scores_of(source) if source else None
 
     def plan(self, group: Group) -> Plan:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -75,12 +75,12 @@ def surprisals(
     model: Model,
     indices_of: Mapping[EncodedPair, Sequence[Sequence[int]]],
     side: Side,
-    whole_word: bool,
+    whole_word: Callable[[EncodedPair], bool],
     context: int | None = None,
 ) -> list[list[float]]:
     """For each item, the surprisal of each of its lists of adjacent tokens. No tokens have 0."""
     stretches = {
-        item: [Stretch(model, item.encoded(side), each, whole_word) for each in lists]
+        item: [Stretch(model, item.encoded(side), each, whole_word(item)) for each in lists]
         for item, lists in indices_of.items()
     }
     outcomes = {

@@ -143,6 +143,9 @@ def kl_from_clean(prediction: Prediction) -> Tensor:
     return (clean.exp() * (clean - prediction.log_probs)).sum()
 
 
+_RANGES = [(prob_diff, (-1.0, 1.0)), (kl_from_clean, (0.0, math.inf))]
+
+
 def scorer_for(metric: Metric | None) -> Scorer:
     """What scores runs by an experiment's `metric=`."""
     if metric is None:
@@ -172,6 +175,7 @@ class _OfPredictions(Scorer):
     def __init__(self, function: Callable[[Prediction], SupportsFloat]) -> None:
         self._function, self.name = function, getattr(function, "__name__", "the metric")
         self.reads_answers = function is not kl_from_clean
+        self.range = next((ends for ours, ends in _RANGES if ours is function), self.range)
 
     def passes(self, item: EncodedPair, side: Side) -> list[ScoredPass]:
         prompt = item.prompt(side)

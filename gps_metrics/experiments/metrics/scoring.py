@@ -69,6 +69,9 @@ class Scorer(ABC):
         """The model, as it has to read those pairs for this metric."""
         return model
 
+    def require_one_measure(self, item: EncodedPair) -> None:  # noqa: B027
+        """Raise unless it measures one thing in both prompts, as a share of their gap needs."""
+
     def without_edits(self) -> "Scorer":
         """The same, for runs that nothing edits. Its passes may end before their prompts do."""
         return self

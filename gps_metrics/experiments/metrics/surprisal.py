@@ -14,7 +14,7 @@ from gps_metrics.data.inputs.spaces import SPACES
 from gps_metrics.data.inputs.writing_systems import WORD
 from gps_metrics.data.sites import Position
 from gps_metrics.engine.model import Model
-from gps_metrics.engine.request import EditedToken
+from gps_metrics.engine.request import EditedToken, Prompt
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.positions import has_several_tokens, is_an_index
 from gps_metrics.engine.text.tokens import Encoded
@@ -100,15 +100,36 @@ class Surprisal(Scorer):
                 " bos=False."
             )
         self._require_whole_tokens(item, side)
-        if item.edited_sites and self._is_before_edits(item, side):
+        if self._is_before_edits(item, side):
             raise item.error(
                 f"the model's edits all come too late to change the {self.name}, since a word is"
                 " predicted at the token before it. To measure their effect, edit the site without"
                 " a position, as site.at(None)."
             )
         # The state at its last token says whether the word ends there.
-        read = range(max(indices[0] - 1, 0), indices[-1] + self._whole_word)
+        read = range(max(indices[0] - 1, 0), indices[-1] + self.reads_word_end(item))
         return [ScoredPass(item.prompt(side)[: read.stop if self._cuts_prompts else None], read)]
+
+    def reads_word_end(self, item: EncodedPair) -> bool:
+        """As was asked, or since its last word in one prompt starts that in the other."""
+        both = self.tokens_through(item)
+        return self._whole_word or (len(both) == 2 and item.splits_last_word(*both))
+
+    def tokens_through(self, item: EncodedPair) -> list[Prompt]:
+        """Of each prompt that has the position, as far as that goes."""
+        both = []
+        for side in SIDES if item.pair.corrupted else SIDES[:1]:
+            with suppress(CircuitError):
+                both.append(item.encoded(side).tokens[: self.indices(item, side)[-1] + 1])
+        return both
+
+    def require_one_measure(self, item: EncodedPair) -> None:
+        scored = {tuple(item.encoded(s).tokens[i] for i in self.indices(item, s)) for s in SIDES}
+        if len(scored) > 1:
+            raise item.error(
+                f"the {self.name} is of other words in each prompt, so no patch can close the gap"
+                ' between them. Use unit="raw", or a position that has the same words in both.'
+            )
 
     def reader(self, model: Model, pairs: Sequence[Pair]) -> Model:
         lacking = list(map(self.lacks_a_start, model.encode(pairs)))
@@ -134,6 +155,8 @@ class Surprisal(Scorer):
         is_whole = self._position == "all"
         has_spaces = is_whole and any(_has_a_last_space(item, "clean") for item in items)
         notes = [SPACES_MENDED] if has_spaces else []
+        if not self._whole_word and any(map(self.reads_word_end, items)):
+            notes.append("to the end of the word where one prompt's starts the other's")
         return [*notes, "without the first token"] if any(map(self.lacks_a_start, items)) else notes
 
     def without_edits(self) -> Scorer:
@@ -143,7 +166,7 @@ class Surprisal(Scorer):
         stretches, asked = [], []
         for run in runs:
             encoded, indices = run.item.encoded(run.side), self.indices(run.item, run.side)
-            stretches.append(Stretch(model, encoded, indices, self._whole_word))
+            stretches.append(Stretch(model, encoded, indices, self.reads_word_end(run.item)))
             asked.append((run.states, stretches[-1].outcomes(first_row=max(indices[0] - 1, 0))))
         return list(map(Stretch.bits, stretches, log_probs_of(model, asked)))
 
@@ -160,8 +183,9 @@ class Surprisal(Scorer):
             )
 
     def _is_before_edits(self, item: EncodedPair, side: Side) -> bool:
-        read = item.prompt(side)[: self.indices(item, side)[-1] + self._whole_word]
-        return not any(isinstance(x, EditedToken) for x in read)
+        read = item.prompt(side)[: self.indices(item, side)[-1] + self.reads_word_end(item)]
+        positions = {site.position for site in item.edited_sites} or {None}
+        return None not in positions and not any(isinstance(x, EditedToken) for x in read)
 
     def _splits_a_word(self, item: EncodedPair, side: Side) -> bool:
         """Positions such as "critical+1" count tokens, where a reader may have meant words."""

@@ -26,7 +26,7 @@ from gps_metrics.engine.executors.general.forward_pass import (
 )
 from gps_metrics.engine.executors.general.skipping import Layers
 from gps_metrics.engine.executors.passes import Visits
-from gps_metrics.engine.executors.rounding import Rounding
+from gps_metrics.engine.executors.rounding import Rounding, largest_error
 from gps_metrics.engine.memory import is_out_of_memory
 from gps_metrics.engine.numerics.settings import quiet_transformers
 from gps_metrics.engine.request import Prompt
@@ -95,9 +95,9 @@ class Trials:
 
         They are of that `prompt`, or of others like it.
         """
-        error = _largest_error(states, expected)
+        error = largest_error(states, expected)
         is_small = error <= _TOLERANCE[self.module.dtype]
-        return is_small or self.rounding.explains(error, prompt, _largest_error)
+        return is_small or self.rounding.explains(error, prompt)
 
     def _prompt(self, length: int) -> Prompt:
         """It has the tokens that pad and end a text, at which some models count or start anew."""
@@ -212,15 +212,6 @@ class _TriedShortcuts(Shortcuts):
         last = self._final_states(run, {self._layers.outputs[0]: as_leaf})[0, -_LAST_TOKENS:]
         direction = torch.randn(last.shape, generator=torch.Generator().manual_seed(0))
         return torch.autograd.grad(last, leaves, direction.to(last))[0][0, -_LAST_TOKENS:]
-
-
-def _largest_error(states: Tensor, expected: Tensor) -> float:
-    """Of any token, as a share of the spread of the `expected`."""
-    states, expected = states.float().flatten(0, -2), expected.float().flatten(0, -2)
-    # Feature by feature, since a few may be hundreds of times the size of the others.
-    spread = expected.std(dim=0)
-    errors = ((states - expected) / (spread + spread.median())).square().mean(dim=1).sqrt()
-    return 2 * float(errors.max())
 
 
 def _seen_in(run: Pass, places: Sequence[Place], visits: Visits) -> dict[Place, Tensor]:
