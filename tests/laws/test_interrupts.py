@@ -1,6 +1,5 @@
 """Law 8: after an error or an interrupt, the model is as it was."""
 
-import logging
 import random
 import sys
 from contextlib import suppress
@@ -27,6 +26,10 @@ EXPERIMENTS = {
         model.with_engine("general").with_weights(model, ["L0H1", "L1mlp"]), PAIRS
     ),
 }
+
+
+# An interrupt can leave their own locks held, which would stop a later test's threads for good.
+WITH_OWN_LOCKS = {"logging", "tqdm", "threading", "multiprocessing", "importlib"}
 
 
 def state_of(module):
@@ -62,12 +65,10 @@ class Interrupter:
                 work()
             finally:
                 sys.setprofile(None)
-        # Python's logging can itself be left locked, which would stop a later test's threads.
-        while logging._lock._is_owned():
-            logging._lock.release()
 
     def _see(self, frame, event, _):
-        if event in ("call", "c_return"):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if event in ("call", "c_return") and package not in WITH_OWN_LOCKS:
             self.places.append((frame.f_code, frame.f_lasti, event))
             if len(self.places) == self.at:
                 raise KeyboardInterrupt
