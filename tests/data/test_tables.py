@@ -111,7 +111,7 @@ def test_json_that_lacks_a_column_lists_those_that_it_has(tmp_path):
 
 
 ROWS = [["ID", "clean", "corrupted", "answer", "foil"], [7, "Ann, to", "Bob, to", "Ann", 12]]
-EXPECTED = [Pair("Ann, to", "Bob, to", " Ann", "12", id="7")]
+EXPECTED = [Pair("Ann, to", "Bob, to", " Ann", " 12", id="7")]
 
 
 def workbook(folder, *sheets, change=lambda book: None):

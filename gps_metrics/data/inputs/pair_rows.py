@@ -17,7 +17,7 @@ from gps_metrics.data.inputs.pairs import (
     each_of,
 )
 from gps_metrics.data.inputs.position_cells import read_place, read_word_number
-from gps_metrics.data.inputs.spaces import for_each, is_a_word, opens_a_word
+from gps_metrics.data.inputs.spaces import ends_in_a_letter, for_each, is_a_word, opens_a_word
 from gps_metrics.data.inputs.tables.table import Row, label_of, plain, with_nested
 from gps_metrics.data.inputs.writing_systems import takes_a_space
 
@@ -106,7 +106,8 @@ class RowReader:
             raise CircuitError(f"answer and foil are both {answer!r}. Make them differ.")
         # A number beside a word has lost its space as the word had.
         texts = map(str, [*each_of(answer), *each_of(foil)])
-        if self.leading_space and any(text[0] == " " and is_a_word(text) for text in texts):
+        has_a_word = any(text[0] == " " and is_a_word(text) for text in texts)
+        if self.leading_space and has_a_word and ends_in_a_letter(clean):
             return for_each(answer, _spaced_number), for_each(foil, _spaced_number)
         return answer, foil
 
