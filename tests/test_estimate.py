@@ -75,9 +75,9 @@ def test_it_counts_the_products_that_a_real_model_does_forward_and_back():
     assert costs.flops == real.get_total_flops() > 0
 
 
-def heads(metric=None):
+def heads(metric=None, at="last"):
     def run(model, pairs):
-        sweep(model, pairs, model.heads[: 2 * len(pairs)], at="last", unit="raw", metric=metric)
+        sweep(model, pairs, model.heads[: 2 * len(pairs)], at=at, unit="raw", metric=metric)
 
     return run
 
@@ -95,7 +95,7 @@ WORK = {
     "sweep": heads(),
     "kl_from_clean": heads(kl_from_clean),
     "prob_diff": heads(prob_diff),
-    "surprisal_of": heads(surprisal_of("all")),
+    "surprisal_of": heads(surprisal_of("all"), at=3),
     "mean": lambda model, pairs: ablate(model, pairs, model.heads[:3], at="all", to="mean"),
     "attention": lambda model, pairs: attention(model, pairs, "L1H1", query="last", key=2),
     "attribute": lambda model, pairs: attribute(model, pairs, model.heads, at="last", unit="raw"),
