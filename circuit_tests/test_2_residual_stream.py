@@ -9,7 +9,7 @@ from fixtures.figures import list_tokens
 from fixtures.introduction import RESIDUAL_STREAM
 from gps_metrics.garden_path.curves import centroid, largest_absolute, last_quarter, peak
 
-pytestmark = [RESIDUAL_STREAM, pytest.mark.usefixtures("model")]  # `model` is the gate
+pytestmark = RESIDUAL_STREAM
 both_splits = pytest.mark.parametrize("split", ["dev", "holdout"])
 every_sweep = pytest.mark.parametrize(
     ("split", "direction"), [("dev", "restore"), ("dev", "break"), ("holdout", "restore")]

@@ -6,7 +6,7 @@ from fixtures.figures import plot_attention, plot_recovery
 from fixtures.introduction import ATTENTION_HEADS
 from gps_metrics import attention, mean_of, patch
 
-pytestmark = [ATTENTION_HEADS, pytest.mark.usefixtures("model")]  # `model` is the gate
+pytestmark = ATTENTION_HEADS
 both_controls = pytest.mark.parametrize("control", ["heads", "vectors"])
 
 

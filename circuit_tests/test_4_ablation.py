@@ -7,7 +7,7 @@ from fixtures.introduction import ABLATION
 from gps_metrics import mean_of
 from gps_metrics.garden_path.curves import toward_zero
 
-pytestmark = [ABLATION, pytest.mark.usefixtures("model")]  # `model` is the gate
+pytestmark = ABLATION
 both_ablations = pytest.mark.parametrize("to", ["zero", "mean"])
 unambiguous = pytest.mark.parametrize("sentence", ["clear", "twin"])
 

@@ -6,7 +6,7 @@ from fixtures.figures import name_by
 from fixtures.introduction import A_GENERIC_CIRCUIT
 from gps_metrics import Count, Inconclusive, ResidPost, mediation, sweep
 
-pytestmark = [A_GENERIC_CIRCUIT, pytest.mark.usefixtures("model")]  # `model` is the gate
+pytestmark = A_GENERIC_CIRCUIT
 
 
 @pytest.mark.finding("F16a")

@@ -1,7 +1,7 @@
 """Are the curves and the heads as the baseline has them?
 
 On a recorded sample these need no gate, so that they can say what moved in a model that now fails
-it.
+it. A model's first run has no baseline yet, and only draws them.
 """
 
 import pytest
@@ -30,7 +30,8 @@ GRID = (
 def test_the_curves_are_as_on_record(curves, split, direction, circuit_snapshot):
     """Every layer's effect is within tolerance of the baseline ({split}, {direction})."""
     title = f"{TITLES[direction]} ({split})"
-    assert curves(split, direction) == circuit_snapshot(tolerance=0.03, title=title, caption=CURVES)
+    on_record = circuit_snapshot(tolerance=0.03, if_recorded=True, title=title, caption=CURVES)
+    assert curves(split, direction) == on_record
 
 
 @ATTENTION_HEADS
@@ -43,4 +44,4 @@ def test_the_head_grid_is_as_on_record(head_sweep, band, circuit_snapshot):
         for layer in band
     }
     title = "Each head alone, restored at the quoted word (dev)"
-    assert grid == circuit_snapshot(tolerance=0.02, title=title, caption=GRID)
+    assert grid == circuit_snapshot(tolerance=0.02, if_recorded=True, title=title, caption=GRID)

@@ -62,8 +62,8 @@ from .experiments.looking.direct import direct_effects as direct_effects
 from .experiments.looking.lens import logit_lens as logit_lens
 from .experiments.looking.lens import top_tokens as top_tokens
 from .experiments.metrics.answers import whole_word_logit_diff as whole_word_logit_diff
-from .experiments.metrics.interchange import interchange_accuracy as interchange_accuracy
 from .experiments.metrics.predictions import Prediction as Prediction
+from .experiments.metrics.predictions import interchange_accuracy as interchange_accuracy
 from .experiments.metrics.predictions import kl_from_clean as kl_from_clean
 from .experiments.metrics.predictions import prob_diff as prob_diff
 from .experiments.metrics.surprisal import surprisal_of as surprisal_of

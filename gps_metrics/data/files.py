@@ -121,8 +121,11 @@ def write_whole(path: Path, text: str) -> None:
     """Write through a temporary file, so that an interruption leaves the old content."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def save_json(path: Path, content: BaseModel) -> None:

@@ -1,6 +1,7 @@
 """Measurements of unpatched runs."""
 
 from collections.abc import Iterable, Sequence
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -108,13 +109,21 @@ def attention_by_head(
 
     rows = Loop(model, items, ["clean"], Needs(patterns)).run("attention", shares)
     sample = sample_of(items, ["clean"], answers=False)
+    least, most = zip(*(_possible_attention(item, query, key) for item in items), strict=True)
+    possible = fmean(least), fmean(most)
 
     def measurement(column: int, pattern: Pattern) -> Measurement:
         by_item = {item.name: row[column] for item, row in zip(items, rows, strict=True)}
         method = f"attention of {Head(pattern.layer, pattern.head)} from {query} to {key}"
-        return Measurement(by_item, "share", method, _sample=sample, _range=(0.0, 1.0))
+        return Measurement(by_item, "share", method, _sample=sample, _range=possible)
 
     return {head: measurement(column, patterns[column]) for column, head in enumerate(heads)}
+
+
+def _possible_attention(item: EncodedPair, query: Position, key: Position) -> tuple[bool, bool]:
+    """Whether the keys must get all of a head's attention, and whether they can get any."""
+    keys, in_sight = set(item.indices(key, "clean")), range(max(item.indices(query, "clean")) + 1)
+    return keys.issuperset(in_sight), not keys.isdisjoint(in_sight)
 
 
 def attention_by_word(

@@ -11,7 +11,9 @@ from gps_metrics.data.inputs.formulas import Region
 from gps_metrics.data.inputs.pairs import SIDES, Pair, Side, Span, name_of_side
 from gps_metrics.data.inputs.suites import Suite
 from gps_metrics.data.inputs.texts import Texts, as_pairs
+from gps_metrics.data.results.matching import digest
 from gps_metrics.data.results.measurement import Count, Measurement
+from gps_metrics.data.results.sample import Sample
 from gps_metrics.data.results.word_surprisals import WordSurprisal, WordSurprisals
 from gps_metrics.data.sites import Position
 from gps_metrics.engine.model import Model
@@ -179,7 +181,8 @@ def suite_accuracy(
     verdicts = {item: [each.holds(bits) for each in formulas] for item, bits in measured.items()}
     if prediction is None and len(formulas) > 1:
         _warn_of_several_predictions(suite, verdicts)
-    return Count({item: all(its) for item, its in verdicts.items()})
+    digests = {item: digest(*suite.items[item].items()) for item in verdicts}
+    return Count({item: all(its) for item, its in verdicts.items()}, Sample(digests=digests))
 
 
 def _warn_of_several_predictions(suite: Suite, verdicts: Mapping[str, Sequence[bool]]) -> None:

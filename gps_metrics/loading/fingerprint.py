@@ -13,11 +13,12 @@ _WEIGHTS_AT_ONCE = 2**24
 
 
 def fingerprint_of(module: Any, dtype: torch.dtype | None = None) -> str:
-    """A hash of each row's sum of bits. Integer sums are exact, and so the same on every device.
+    """A hash of each row's sum of bits, and one of each column's, which tells exchanged columns.
 
-    With another `dtype` than its own, it is the one that the module would have if loaded in that.
+    Integer sums are exact, and so the same on every device. With another `dtype` than its own, it
+    is the one that the module would have if loaded in that.
     """
-    digest = hashlib.sha256()
+    of_rows, of_columns = hashlib.sha256(), hashlib.sha256()
     # A quantiser's scales are saved, but need not be parameters.
     weights = module.state_dict().values() if first_quantised_part(module) else module.parameters()
     for weight in _plain_tensors(weights):
@@ -26,8 +27,11 @@ def fingerprint_of(module: Any, dtype: torch.dtype | None = None) -> str:
             rows = rows.to(dtype)
         integer = {1: torch.int8, 2: torch.int16}.get(rows.element_size(), torch.int32)
         for some in rows.split(max(1, _WEIGHTS_AT_ONCE // max(1, rows.shape[1]))):
-            digest.update(some.contiguous().view(integer).sum(dim=1).cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]
+            bits = some.contiguous().view(integer)
+            of_rows.update(bits.sum(dim=1).cpu().numpy().tobytes())
+            # In the bits' own type, whose sums wrap around: that is as exact, and much faster.
+            of_columns.update(bits.sum(dim=0, dtype=integer).cpu().numpy().tobytes())
+    return f"{of_rows.hexdigest()[:16]}-{of_columns.hexdigest()[:8]}"
 
 
 def _plain_tensors(entries: Iterable[Any]) -> Iterator[Tensor]:

@@ -5,13 +5,12 @@ verdict. The record travels on pytest's report to `recording`, which writes the 
 the exit code.
 """
 
-from functools import partial
-
 import pytest
 
 from gps_metrics.plugin import hookspecs
 from gps_metrics.plugin.blame.reruns import Reruns
 from gps_metrics.plugin.blame.session import Blamer
+from gps_metrics.plugin.census import CensusTaker
 from gps_metrics.plugin.collecting import KINDS, Collector
 from gps_metrics.plugin.fixtures import (
     _circuit_claim,
@@ -23,11 +22,12 @@ from gps_metrics.plugin.fixtures import (
     claim,
 )
 from gps_metrics.plugin.gaps import Gaps
+from gps_metrics.plugin.gates import GATES, Gates
 from gps_metrics.plugin.options import SETTINGS, Settings, pytest_addoption, require_joined_flags
 from gps_metrics.plugin.results import ResultMaker
-from gps_metrics.plugin.session import report_folder
 from gps_metrics.plugin.session.problems import RunProblems
 from gps_metrics.plugin.session.recording import Recorder
+from gps_metrics.plugin.session.report_folder import ReportFolder
 from gps_metrics.plugin.session.workers import Distributor, is_controller
 
 __all__ = [
@@ -47,7 +47,9 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
-    early_config.add_cleanup(partial(report_folder.after_any_exit, early_config))
+    folder = ReportFolder.of(early_config)
+    early_config.add_cleanup(folder.close)
+    folder.set_earlier_run_aside()
     require_joined_flags(early_config, args)
 
 
@@ -66,7 +68,11 @@ def pytest_configure(config: pytest.Config) -> None:
     collector, gaps = Collector(settings), Gaps(settings)
     config.pluginmanager.register(collector, "circuit-collector")
     config.pluginmanager.register(gaps, "circuit-gaps")
-    config.pluginmanager.register(ResultMaker(settings, collector, gaps), "circuit-results")
+    gates = config.stash[GATES] = Gates(settings, collector, gaps)
+    config.pluginmanager.register(gates, "circuit-gates")
+    census = CensusTaker(settings, collector, gaps)
+    config.pluginmanager.register(census, "circuit-census")
+    config.pluginmanager.register(ResultMaker(settings, collector, census), "circuit-results")
     reruns = Reruns(settings)
     blamer = Blamer(settings, reruns)
     if settings.blame:
@@ -74,10 +80,12 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(blamer, "circuit-blamer")
     if settings.worker:
         config.option.loadgroup = settings.worker.grouped
-    if not hasattr(config, "workerinput"):
+    if hasattr(config, "workerinput"):
+        ReportFolder.of(config).give_back()  # only the controller writes one
+    else:
         run_problems = RunProblems(settings, collector)
         config.pluginmanager.register(run_problems, "circuit-problems")
-        recorder = Recorder(settings, run_problems, blamer.findings)
+        recorder = Recorder(settings, run_problems, census, blamer.findings)
         config.pluginmanager.register(recorder, "circuit-recorder")
         if is_controller(config) and settings.models:
             config.pluginmanager.register(Distributor(settings), "circuit-distributor")

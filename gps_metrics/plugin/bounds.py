@@ -1,13 +1,15 @@
 """Comparisons that would not mean what they seem to: each is an error, or inconclusive."""
 
 import math
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
 from gps_metrics.data.results.item_mean import UNBOUNDED
 from gps_metrics.data.results.measurement import Count, Measurement
-from gps_metrics.verdicts.record import Bound
+from gps_metrics.data.results.sums import require_one_unit
+from gps_metrics.verdicts.record import Bound, Subject
 
 # About what float32 does to a score, in logits, bits or a share of a gap.
 _ROUNDING = 1e-5
@@ -32,8 +34,37 @@ def require_holdout(result: object) -> None:
         )
 
 
-def require_like_with_like(measured: Any, limit: Any) -> None:
-    """Raise if a count is compared with what is a proportion, or may be one."""
+def are_of_the_same_items(measured: object, limit: object) -> bool:
+    """Whether both are measurements, or both counts, that can be paired item by item."""
+    if not (isinstance(measured, Measurement | Count) and isinstance(limit, type(measured))):
+        return False
+    results = [measured, limit]
+    in_design = [{cell.item for cell in each._sample.cells.values()} for each in results]
+    have_one_design = bool(in_design[0]) and in_design[0] == in_design[1]
+    return have_one_design or measured.by_item.keys() == limit.by_item.keys()
+
+
+def require_like_with_like(measured: Any, unit: str, limit: Any) -> None:
+    """Raise unless what was `measured`, in `unit`, and its `limit` are two things of one kind."""
+    if limit is measured and isinstance(limit, Measurement | Count):
+        raise CircuitError(
+            "A result is compared with itself, so the model has no say. Choose another bound."
+        )
+    if isinstance(measured, Count) and isinstance(limit, Count):
+        sizes = len(measured.by_item), len(limit.by_item)
+        if sizes[0] != sizes[1]:
+            raise CircuitError(
+                f"A count of {measured.value} in {sizes[0]} items is compared with one of"
+                f" {limit.value} in {sizes[1]}. Compare their .share."
+            )
+    _require_no_proportion_against_a_count(measured, limit)
+    if isinstance(limit, Measurement):
+        require_one_unit(unit, limit.unit)
+    elif isinstance(limit, Count) and isinstance(measured, Measurement):
+        require_one_unit(unit, "count")
+
+
+def _require_no_proportion_against_a_count(measured: Any, limit: Any) -> None:
     for count, other in [(measured, limit), (limit, measured)]:
         if not isinstance(count, Count) or isinstance(other, Count):
             continue
@@ -51,7 +82,7 @@ def require_like_with_like(measured: Any, limit: Any) -> None:
 
 def require_a_way_to_fail(measured: object, bound: Bound) -> None:
     """Raise if every value that the measure can give meets the bound, which is a fixed number."""
-    least, most = _range_of(measured)
+    least, most = _range_of(measured, bound.of)
     if bound.of == "abs":
         least, most = max(least, -most, 0), max(-least, most)
     if bound.value is None or (bound.op == "!=" and _overlaps(bound, least, most)):
@@ -91,13 +122,19 @@ def require_more_than_rounding(
         )
 
 
-def _range_of(measured: object) -> tuple[float, float]:
+def _range_of(measured: object, of: Subject) -> tuple[float, float]:
     if isinstance(measured, Count):
-        return 0, len(measured.by_item)
+        least, most = _range_of(measured.share, of)
+        return least * len(measured.by_item), most * len(measured.by_item)
     if not isinstance(measured, Measurement):
         return UNBOUNDED
     least, most = (round(end, 12) for end in measured._range)  # seven sevenths are not quite 1
-    if measured._limits:
+    if of in ("low", "high") and measured._counted_limits == (least, most) == (0, 1):
+        # Even of no hits at all, the interval reaches above 0.
+        extremes = (dict.fromkeys(measured.by_item, end) for end in (least, most))
+        intervals = [replace(measured, by_item=each).interval or (0, 1) for each in extremes]
+        return intervals[0][of == "high"], intervals[1][of == "high"]
+    if measured._counted_limits:
         return least, most
     # Only a count can reach its ends: a surprisal is never 0, and an attention weight never 1.
     return math.nextafter(least, most), math.nextafter(most, least)

@@ -78,15 +78,9 @@ class Claim:
         bounds.require_items(measured)
         if not in_sample:
             bounds.require_holdout(measured)
-        if self._state.is_rerun:
-            self._state.measured = measured
         self._state.is_stated, record = True, self._record
-        record.value = finite(measured.value if isinstance(measured, Count) else measured)
-        record.estimated |= _is_estimated(measured)
         record.in_sample = bool(in_sample)
-        if isinstance(measured, Measurement | Count):
-            _record_items(record, measured)
-            _record_texts(record, measured)
+        _record_value(self._state, measured)
         record.unit = "count" if isinstance(measured, Count) else unit or record.unit
         record.published = None if published is None else finite(published)
         return Claimed(self._state, "value", measured)
@@ -156,6 +150,17 @@ class Claim:
         self._record.attachments.append(plots.shown(title, result, caption))
 
 
+def _record_value(state: ClaimState, measured: Measurement | Count | SupportsFloat) -> None:
+    record = state.record
+    if state.is_rerun:
+        state.measured = measured
+    record.value = finite(measured.value if isinstance(measured, Count) else measured)
+    record.estimated |= _is_estimated(measured)
+    if isinstance(measured, Measurement | Count):
+        _record_items(record, measured)
+        _record_texts(record, measured)
+
+
 def _record_texts(record: ClaimRecord, result: object) -> None:
     """Those that were counted for it."""
     for texts in result._sample.texts if isinstance(result, Measurement | Count) else ():
@@ -168,7 +173,7 @@ def _record_texts(record: ClaimRecord, result: object) -> None:
 
 def _record_items(record: ClaimRecord, measured: Measurement | Count) -> None:
     record.by_item = {str(item): finite(value) for item, value in measured.by_item.items()}
-    record.contents = dict(measured._sample.contents)
+    record.inputs, record.contents = dict(measured._sample.digests), dict(measured._sample.contents)
     if isinstance(measured, Measurement):
         record.unit, record.method = measured.unit, measured.method
         record.weights, record.divisor = weights_of(measured), measured._divisor
@@ -192,7 +197,7 @@ class Claimed:
     interval.
     """
 
-    def __init__(self, state: ClaimState, of: Subject, measured: object) -> None:
+    def __init__(self, state: ClaimState, of: Subject, measured: Any) -> None:
         self._state, self._of, self._measured = state, of, measured
 
     @property
@@ -235,21 +240,38 @@ class Claimed:
             )
         return Claimed(self._state, of, self._measured)
 
+    def _require_a_bound(self, limit: object) -> None:
+        if not isinstance(limit, Count | SupportsFloat):
+            raise CircuitError(
+                f"A claim is compared with {limit!r}. Use a number or a measurement."
+            )
+        bounds.require_items(limit)
+        if not self._state.record.in_sample:
+            bounds.require_holdout(limit)
+        bounds.require_like_with_like(self._measured, self._state.record.unit, limit)
+
+    def _paired_with(self, other: Measurement | Count) -> "Claimed":
+        """The claim about their difference. One's own interval leaves out how the other varies."""
+        self._state.require_first_comparison()
+        self._require_a_bound(other)
+        own, its = (
+            each.share if isinstance(each, Count) else each for each in (self._measured, other)
+        )
+        difference = own.named(own.method, unit=its.unit) - its
+        _record_value(self._state, difference)
+        self._state.record.published = None  # it is of the measurement, and not of the difference
+        return Claimed(self._state, self._of, difference)
+
     def _compare(self, op: Any, limit: Any) -> bool:
+        if self._of in ("low", "high") and bounds.are_of_the_same_items(self._measured, limit):
+            return self._paired_with(limit)._compare(op, 0)
         if self._state.is_rerun:
             return True
         self._state.require_first_comparison()
         record, tolerance = self._state.record, None
         if isinstance(limit, _APPROX) and op in ("==", "!="):
             limit, tolerance = limit.expected, finite(limit.tolerance)
-        if not isinstance(limit, Count | SupportsFloat):
-            raise CircuitError(
-                f"A claim is compared with {limit!r}. Use a number or a measurement."
-            )
-        bounds.require_items(limit)
-        if not record.in_sample:
-            bounds.require_holdout(limit)
-        bounds.require_like_with_like(self._measured, limit)
+        self._require_a_bound(limit)
         if record.value is not None and record.subject(self._of) is None:
             are_alike = " Its items are all repeats, or of one group." if record.groups else ""
             raise Inconclusive(

@@ -2,8 +2,8 @@
 
 import inspect
 import re
-from collections import defaultdict
-from collections.abc import Generator
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterator
 from itertools import filterfalse
 from typing import Any
 
@@ -25,13 +25,22 @@ CLAIM = pytest.StashKey[ClaimState]()
 
 
 class Collector:
-    """Marks the tests that are claims. `suite` has each model's claims, deselected ones too."""
+    """Marks the tests that are claims.
+
+    `claims` are all those in the files that were collected, selected or not, apart from those
+    `about_other_models`.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self.claims: list[pytest.Item] = []
+        self.about_other_models: list[pytest.Item] = []
         self._deselected: list[pytest.Item] = []
-        self.suite: dict[str | None, set[str]] = {}
-        self._cases: dict[tuple[str | None, str], set[str]] = defaultdict(set)  # by model and label
+        self._made: dict[object, list[pytest.Item | pytest.Collector]] = defaultdict(list)
+
+    def claims_of(self, model: str) -> list[ClaimRecord]:
+        records = (item.stash[CLAIM].record for item in self.claims)
+        return [record for record in records if record.model == model]
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if MODEL_PARAMETER in metafunc.fixturenames and (names := list(self._settings.models)):
@@ -40,41 +49,65 @@ class Collector:
             )
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
-        """This sees all of a function's cases, even if the command names only one."""
+    def pytest_pycollect_makeitem(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        """This sees all of a file's functions and classes, even if the command names only one."""
         made = yield
-        for item in made if isinstance(made, list) else []:
-            if isinstance(item, pytest.Function) and not self._is_about_another_model(item):
-                self._cases[_model_of(item), _label_of(item)].add(item.nodeid)
+        self._made[collector] += made if isinstance(made, list) else filter(None, [made])
         return made
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(
         self, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
-        seen: dict[tuple[str | None, str], str] = {}
-        for item in items:
-            if isinstance(item, pytest.Function) and self._is_claim(item):
-                record = _blank_record(item)
-                record.cases = len(self._cases[record.model, _label_of(item)]) or 1
-                key = (record.model, slug(record.id))
-                if seen.setdefault(key, item.nodeid) != item.nodeid:
-                    raise pytest.UsageError(
-                        f'{seen[key]} and {item.nodeid} are both the claim "{record.id}". '
-                        'Rename one, or label it: @pytest.mark.finding("label").'
-                    )
-                item.stash[CLAIM] = ClaimState(record, order=len(seen))
-                self.suite.setdefault(record.model, set()).add(record.id)
-                item.extra_keyword_matches.add(record.id)
-                self._settings.models_with_claims.update(models_claimed(item))
-                if record.model and self._settings.worker:
-                    item.add_marker(pytest.mark.xdist_group(_test_id(record.model)))
+        self._mark(self._with_neighbours(items))
         yield
         self._deselect_other_models(items)
-        if any(model for model, _ in seen):
+        if any(map(_model_of, self.claims)):
             # Model by model, whatever else is parametrised, so that each is loaded once.
             rank: dict[str | None, int] = {name: n for n, name in enumerate(self._settings.models)}
             items.sort(key=lambda item: rank.get(_model_of(item), -1))
+
+    def _with_neighbours(self, items: list[pytest.Item]) -> list[pytest.Function]:
+        """The claims among the items, and the other claims of their files, in the files' order."""
+        tests = [item for item in items if isinstance(item, pytest.Function)]
+        if not any(map(self._is_claim, tests)):
+            return []
+
+        def made_in(parent: object) -> Iterator[pytest.Function]:
+            for node in self._made.get(parent, ()):
+                if type(node) is pytest.Class and node not in self._made:
+                    node.collect()
+                yield from [node] if isinstance(node, pytest.Function) else made_in(node)
+
+        files = dict.fromkeys(test.getparent(pytest.Module) for test in tests)
+        neighbours = [test for file in files for test in made_in(file)]
+        by_id = {test.nodeid: test for test in [*neighbours, *tests]}
+        return list(filter(self._is_claim, by_id.values()))
+
+    def _mark(self, tests: list[pytest.Function]) -> None:
+        seen: dict[tuple[str | None, str], str] = {}
+        for test in tests:
+            record = _blank_record(test)
+            if (other := seen.setdefault((record.model, record.id), test.nodeid)) != test.nodeid:
+                raise pytest.UsageError(
+                    f'{other} and {test.nodeid} are both the claim "{record.id}". '
+                    'Rename one, or label it: @pytest.mark.finding("label").'
+                )
+            test.stash[CLAIM] = ClaimState(record, order=len(seen))
+            test.extra_keyword_matches.add(record.id)
+            self._settings.models_with_claims.update(models_claimed(test))
+            is_about_another = self._is_about_another_model(test)
+            (self.about_other_models if is_about_another else self.claims).append(test)
+        own = [test for test in tests if not self._is_about_another_model(test)]
+        n_cases = Counter((_model_of(test), _label_of(test)) for test in own)
+        for test in own:
+            test.stash[CLAIM].record.cases = n_cases[_model_of(test), _label_of(test)]
+
+    def group_for_workers(self, *, together: bool) -> None:
+        """Have xdist give each model's claims to one worker, or all of them `together`."""
+        for test in self.claims:
+            if group := "claims" if together else _model_of(test):
+                test.add_marker(pytest.mark.xdist_group(_test_id(group)))
 
     def _is_claim(self, item: pytest.Function) -> bool:
         # Told by our private fixtures: another project may have a `claim` of its own.
@@ -90,7 +123,7 @@ class Collector:
 
     def _is_about_another_model(self, item: pytest.Item) -> bool:
         about, model = models_claimed(item), _model_of(item)
-        return bool(about and model and self._settings.names_of(model).isdisjoint(about))
+        return bool(about and model and not self._settings.is_among(model, about))
 
     def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
         lines = self._settings.header() if any(map(_model_of, [*items, *self._deselected])) else []
@@ -147,6 +180,7 @@ def _blank_record(item: pytest.Function) -> ClaimRecord:
         group=_group_of(item),
         gate=bool(marker and marker.kwargs.get("gate")),
         control=bool(marker and marker.kwargs.get("control")),
+        ordinary=CLAIM_FIXTURE not in item.fixturenames,
     )
 
 

@@ -32,7 +32,4 @@ def quiet_ending(state: ClaimState, checks: Checks) -> Ending:
     """Of a test that raised nothing."""
     if state.new_snapshot:
         return Ending("recorded", "The snapshot was recorded in this run, not compared.")
-    if state.has_compared or checks.any_ran:
-        return Ending("passed")
-    why = "It only asserts a result, which is true whatever its value."
-    return Ending("unchecked", why if checks.asserted_a_result else "")
+    return Ending("passed" if state.has_compared or checks.any_ran else "unchecked")

@@ -1,5 +1,6 @@
 """The plugin's fixtures."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -11,11 +12,10 @@ from syrupy.assertion import SnapshotAssertion
 from gps_metrics.data.errors import CircuitError, Inconclusive
 from gps_metrics.plugin.claims import Claim, ClaimState
 from gps_metrics.plugin.collecting import CLAIM
-from gps_metrics.plugin.options import SETTINGS, Settings
-from gps_metrics.plugin.snapshots import Expected, Incomparable
-from gps_metrics.verdicts.baselines.advice import how_to_record, how_to_renew
-from gps_metrics.verdicts.baselines.files import names_on_record, snapshot_name
-from gps_metrics.verdicts.baselines.in_use import Baseline, BaselineInUse
+from gps_metrics.plugin.gates import GATES
+from gps_metrics.plugin.options import SETTINGS
+from gps_metrics.plugin.snapshots import Expected
+from gps_metrics.verdicts.baselines.in_use import Baseline
 from gps_metrics.verdicts.figures import Snapshot
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def circuit_model(
         # A first download takes minutes, so a person at a terminal sees its progress.
         with uncaptured() if terminal.isatty() else nullcontext():
             model = loading.load(settings, record, device)
-        in_use.meet(record.shape)
+        in_use.meet(record)
         settings.executors[record.name] = model.executors
         progress.stream = terminal
         yield model
@@ -71,15 +71,18 @@ def circuit_model(
 
 @pytest.fixture(scope="session")
 def circuit_gate(pytestconfig: pytest.Config) -> Callable[..., None]:
-    """`circuit_gate(reason, known_on=())` raises `Inconclusive`, except under --circuit-null.
+    """`circuit_gate()` makes a claim inconclusive if one of the suite's gates before it has failed.
 
-    Call it where a model has failed a precondition that random weights would fail too. The mixed
-    models of --circuit-blame pass it as well, since their value is needed in any case.
+    Findings are closed without it; it is for snapshots and published figures.
+    `circuit_gate(reason, known_on=())` raises `Inconclusive`, for a precondition that is no claim.
+    Both let the random weights of --circuit-null pass, and the mixed models of --circuit-blame.
     """
 
-    def close(reason: str, *, known_on: Sequence[str] = ()) -> None:
+    def close(reason: str | None = None, *, known_on: Sequence[str] = ()) -> None:
         settings = pytestconfig.stash[SETTINGS]
-        if not (settings.null or settings.stand_in):
+        if reason is None:
+            pytestconfig.stash[GATES].require_passed()
+        elif not (settings.null or settings.stand_in):
             raise Inconclusive(reason, known_on=known_on)
 
     return close
@@ -110,7 +113,7 @@ def circuit_snapshot(
     _circuit_claim: ClaimState,
 ) -> Callable[..., Expected]:
     """`assert {name: values} == circuit_snapshot(tolerance=0.03)` draws curves and holds them to
-    the baseline.
+    the baseline. Without a baseline that is an error, unless it is given `if_recorded=True`.
     """
     settings, claim_id = pytestconfig.stash[SETTINGS], _circuit_claim.record.id
     in_use = settings.baseline_for(_circuit_model_name)
@@ -122,45 +125,17 @@ def circuit_snapshot(
         title: str | None = None,
         over: str = "layer",
         caption: str = "",
+        if_recorded: bool = False,
     ) -> Expected:
-        template = Snapshot(
-            series={}, baseline=in_use.snapshot(claim_id), tolerance=tolerance, unit=unit, over=over
-        )
-        path, obstacle = in_use.stored.folder / snapshot_name(claim_id), _obstacle(settings, in_use)
+        if not 0 <= tolerance < math.inf:
+            raise CircuitError(
+                f"circuit_snapshot({tolerance}) could not fail, or not hold. Give a finite"
+                " tolerance, of 0 or more."
+            )
+        _circuit_claim.record.if_recorded = bool(if_recorded)
+        template = Snapshot(series={}, baseline=None, tolerance=tolerance, unit=unit, over=over)
         return Expected(
-            _circuit_claim,
-            snapshot,
-            path,
-            title or claim_id,
-            caption,
-            template,
-            settings.updating,
-            obstacle,
-            how_to_record(settings.held_to),
-            in_use.stored.snapshot_items.get(snapshot_name(claim_id), {}),
+            _circuit_claim, snapshot, settings, in_use, template, title or claim_id, caption
         )
 
     return within
-
-
-def _obstacle(settings: Settings, in_use: BaselineInUse) -> Incomparable | CircuitError | None:
-    """Why snapshots cannot be compared.
-
-    A baseline that is only mislaid is an error, since it could hide drift.
-    """
-    if in_use.other_shape:
-        return Incomparable(
-            "The baseline is of another shape, so its layers and heads are not this model's."
-        )
-    if in_use.stored.recorded or settings.updating:
-        return None
-    if in_use.mislaid:
-        return CircuitError(in_use.mislaid)
-    if settings.held_to:
-        return Incomparable(
-            f"There is no snapshot yet. Record one {how_to_renew(settings.held_to)}."
-        )
-    reason = "The model has no baseline to compare with. Record one with --snapshot-update."
-    if others := names_on_record(settings.baseline_dir, settings.stimuli):
-        reason += f" To compare it with another model, pass --circuit-baseline={others[0]}."
-    return Incomparable(reason)

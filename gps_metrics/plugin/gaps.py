@@ -1,9 +1,12 @@
-"""What of a suite was not collected: filtered out by the user, or skipped or broken as a whole
-file.
+"""The files of a suite that pytest did not collect: outside the paths that it was given, ignored,
+skipped or broken.
 """
 
 import glob
-from collections.abc import Generator
+import os
+import re
+from collections.abc import Generator, Iterator
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
@@ -16,14 +19,16 @@ from gps_metrics.plugin.unimported import has_claims
 
 # On the report of a file or folder that has claims, and could not be collected.
 HIDES_CLAIMS = "circuit_hides_claims"
-_FILTERS = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise")
-_IGNORE_LISTS = ("collect_ignore", "collect_ignore_glob")
+_WAYS_TO_IGNORE = ("collect_ignore", "collect_ignore_glob", "pytest_ignore_collect")
 
 
 class Gaps:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._config = settings, settings.config
-        self._has_lost_a_file = False
+        self._here = self._config.invocation_params.dir
+        self._arguments = list(self._config.args)  # as they are before any gate's file is added
+        self.collected: set[Path] = set()
+        self.has_lost_a_file = False
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
@@ -31,40 +36,83 @@ class Gaps:
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
         if not report.passed:
-            self._has_lost_a_file = True
-            conftests = [
-                Path(module.__file__) for module in self._project_plugins() if module.__file__
-            ]
-            setattr(
-                report,
-                HIDES_CLAIMS,
-                has_claims(collector.path, conftests, kinds_that_make_claims(self._settings)),
-            )
+            self.has_lost_a_file = True
+            setattr(report, HIDES_CLAIMS, self.has_claims(collector.path))
+        elif isinstance(collector, pytest.File) and (report.result or not self._skips_files):
+            self.collected.add(collector.path.resolve())
         return report
 
+    @property
+    def _skips_files(self) -> bool:
+        """--lf gives an empty report of each file in which nothing failed."""
+        return bool(self._config.getoption("lf", False))
+
+    def has_claims(self, path: Path) -> bool:
+        """Whether a file or a folder has any, by its source."""
+        conftests = [Path(each.__file__) for each in self._project_plugins() if each.__file__]
+        return has_claims(path, conftests, kinds_that_make_claims(self._settings))
+
     @cached_property
-    def is_unfiltered(self) -> bool:
-        """Whether a claim that was not collected can be taken to be gone.
+    def given_paths(self) -> list[Path]:
+        """Those of the command, with the files of the tests that it names."""
+        return [(self._here / each.partition("::")[0]).resolve() for each in self._arguments]
 
-        Ask once collection is over.
-        """
-        has_filter = any(self._config.getoption(name, None) for name in _FILTERS)
-        ignores_files = any(
-            vars(module).get(name) for module in self._project_plugins() for name in _IGNORE_LISTS
-        )
-        return self._covers_every_path() and not (
-            has_filter or ignores_files or self._has_lost_a_file
-        )
-
-    def _covers_every_path(self) -> bool:
-        config, root = self._config, self._config.rootpath
-        given = [(config.invocation_params.dir / argument).resolve() for argument in config.args]
-        test_paths = [
+    @cached_property
+    def test_paths(self) -> list[Path]:
+        """Where the whole suite is."""
+        root = self._config.rootpath
+        return [
             (root / match).resolve()
-            for pattern in config.getini("testpaths") or ["."]
-            for match in glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 (pytest's own rule)
+            for pattern in self._config.getini("testpaths") or ["."]
+            for match in sorted(glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207 (pytest's own rule)
         ]
-        return bool(test_paths) and all(any(map(path.is_relative_to, given)) for path in test_paths)
+
+    def is_asked_for(self, path: Path) -> bool:
+        """Whether the command names all of that file or folder."""
+        whole = [(self._here / each).resolve() for each in self._arguments if "::" not in each]
+        return any(map(path.is_relative_to, whole))
+
+    @cached_property
+    def covers_every_path(self) -> bool:
+        return bool(self.test_paths) and all(map(self.is_asked_for, self.test_paths))
+
+    def is_ignored_by_a_flag(self, file: Path | None) -> bool:
+        """For None, whether any file may be."""
+        paths, patterns = (self._config.getoption(name) or [] for name in ("ignore", "ignore_glob"))
+        if file is None:
+            return bool(paths or patterns)
+        return any(file.is_relative_to((self._here / path).resolve()) for path in paths) or any(
+            fnmatch(str(place), str(self._here / pattern))
+            for pattern in patterns
+            for place in (file, *file.parents)
+        )
+
+    @property
+    def may_hide_files(self) -> bool:
+        """Whether the project's own code can keep some from pytest."""
+        plugins = self._project_plugins()
+        return any(vars(plugin).get(name) for plugin in plugins for name in _WAYS_TO_IGNORE)
+
+    def files_with(self, text: re.Pattern[bytes], apart_from: set[Path]) -> list[Path]:
+        """The suite's test files in whose source that text occurs."""
+        files = (file for file in self._test_files() if file not in apart_from)
+        readable = (file for file in files if os.access(file, os.R_OK))
+        return [file for file in readable if text.search(file.read_bytes())]
+
+    def _test_files(self) -> Iterator[Path]:
+        names, skipped = map(self._config.getini, ("python_files", "norecursedirs"))
+
+        def is_of_the_suite(folder: Path) -> bool:
+            # Without an ini file, the root may be any folder, such as the user's home.
+            is_other = any(map(folder.match, skipped)) or os.path.exists(folder / "pyvenv.cfg")  # noqa: PTH110
+            return bool(self._config.inipath) and not is_other
+
+        for top in self.test_paths:
+            yield from [top] if top.is_file() else []
+            for folder, inner, files in os.walk(top):
+                inner[:] = [name for name in sorted(inner) if is_of_the_suite(Path(folder, name))]
+                paths = (Path(folder, name) for name in sorted(files) if name.endswith(".py"))
+                yield from (path.resolve() for path in paths if any(map(path.match, names)))
 
     def _project_plugins(self) -> list[ModuleType]:
         """The conftest files, and the modules that they name as plugins."""

@@ -52,7 +52,7 @@ def load(settings: Settings, record: ModelRecord, device: str | None) -> Model:
     record.edits = [*model.weight_signatures, *model.edit_signatures]
     width = model.module.config.get_text_config().hidden_size
     record.shape = Shape(layers=model.n_layers, heads=model.n_heads, width=width)
-    record.fingerprint = fingerprint_of(model.module) if settings.updating else None
+    record.fingerprint = fingerprint_of(model.module)
     record.versions = installed_versions() if settings.worker else {}
     return model
 

@@ -1,7 +1,7 @@
 """The flags and ini keys, and the settings that they add up to."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -11,7 +11,7 @@ import pytest
 from pydantic import BaseModel
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.model_names import ModelName, slug, split_revision
+from gps_metrics.data.model_names import ModelName, is_path, slug, split_revision
 from gps_metrics.data.results.blame import FEWEST_EVALUATIONS, MOST_EVALUATIONS
 from gps_metrics.verdicts.baselines.files import (
     fingerprint,
@@ -135,7 +135,6 @@ class Settings:
         self.stand_in: Any = None  # while claims are run again for that: the model that they get
         self.bos = _yes_or_no("--circuit-bos", self.get("bos"))
         self.held_to = _name_of(self.get("baseline"))
-        self.report_dir = option_path(config, "circuit_report")
         self.baseline_dir = (
             option_path(config, "circuit_baseline_dir") or config.rootpath / "baselines"
         )
@@ -205,12 +204,24 @@ class Settings:
         answer = self.config.hook.pytest_circuit_stimuli(config=self.config)
         return StimulusSet(name=answer[0], hash=answer[1]) if answer else StimulusSet()
 
-    def names_of(self, model: str) -> set[str]:
-        """The names by which claims can mean a model: its own, its id, `id@revision`, and the one
-        it is held to.
+    def is_among(self, model: str, names: Iterable[str], *, only_as_held: bool = False) -> bool:
+        """Whether a marker's `names` mean that model: by its own name, its id, `id@revision`, its
+        folder, or the name that it is held to. With `only_as_held`, that last one comes first.
         """
         source, revision = split_revision(self._as_asked[model].source)
-        return {model, source, f"{source}@{revision or 'main'}", *filter(None, [self.held_to])}
+        own = {each.casefold() for each in (model, source, f"{source}@{revision or 'main'}")}
+        folder = Path(source).expanduser().resolve() if is_path(source) else None
+
+        def is_its_own(name: str) -> bool:
+            starts = (self.config.rootpath, self.config.invocation_params.dir)
+            folders = {(start / Path(name).expanduser()).resolve() for start in starts}
+            return name.casefold() in own or folder in folders
+
+        return any(
+            _name_of(name) == self.held_to
+            or (is_its_own(name) and not (only_as_held and self.held_to))
+            for name in map(str, names)
+        )
 
     def inputs_of(self, model: str) -> str:
         """A hash of the stimuli and of the baseline that the model is held to, as they are on this

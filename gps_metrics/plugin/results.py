@@ -9,11 +9,12 @@ import pytest
 from pydantic import BaseModel
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.plugin.census import CensusTaker
 from gps_metrics.plugin.checks import Checks, watching_for_checks
 from gps_metrics.plugin.claims import ClaimState
-from gps_metrics.plugin.collecting import CLAIM, CLAIM_FIXTURE, Collector
+from gps_metrics.plugin.collecting import CLAIM, Collector
 from gps_metrics.plugin.endings import ending_of, quiet_ending
-from gps_metrics.plugin.gaps import Gaps
+from gps_metrics.plugin.gates import GATES, Closed
 from gps_metrics.plugin.options import Settings
 from gps_metrics.plugin.showing import ReportEditor
 from gps_metrics.verdicts.baselines.in_use import BaselineInUse
@@ -25,6 +26,12 @@ from gps_metrics.verdicts.record import ClaimRecord, ModelRecord
 _REPORT_ATTRIBUTE = "circuit_result"
 _CHECKS = pytest.StashKey[Checks]()
 _BLANK = pytest.StashKey[ClaimRecord]()
+_HAS_MISSED = pytest.StashKey[bool]()  # in an earlier attempt
+_PUBLISHED = "It is published as failing on this model."
+_RETRIED = (
+    "It came out as expected only when it was tried again, so chance decides its verdict. Seed what"
+    " is random in it."
+)
 
 
 class Result(BaseModel):
@@ -53,8 +60,8 @@ def result_on(report: pytest.TestReport) -> Result | None:
 
 
 class ResultMaker:
-    def __init__(self, settings: Settings, collector: Collector, gaps: Gaps) -> None:
-        self._settings, self._collector, self._gaps = settings, collector, gaps
+    def __init__(self, settings: Settings, collector: Collector, census: CensusTaker) -> None:
+        self._settings, self._collector, self._census = settings, collector, census
         self._editor = ReportEditor()
         self._running: pytest.Item | None = None
         self._raised: list[BaseException] = []  # by the current test and its subtests
@@ -88,11 +95,8 @@ class ResultMaker:
             return (yield)
         self._running = item
         try:
-            with (
-                nullcontext(Checks())
-                if CLAIM_FIXTURE in item.fixturenames
-                else watching_for_checks()
-            ) as checks:
+            is_ordinary = item.stash[CLAIM].record.ordinary
+            with watching_for_checks() if is_ordinary else nullcontext(Checks()) as checks:
                 item.stash[_CHECKS] = checks
                 return (yield)
         finally:
@@ -124,7 +128,14 @@ class ResultMaker:
         ending = (
             ending_of(raised, call.when) if raised else quiet_ending(state, item.stash[_CHECKS])
         )
-        claim = self._judged(item, state.record, ending, getattr(raised, "known_on", ()), in_use)
+        claim = self._judged(item, state.record, ending, raised, in_use)
+        # An error may pass, but a verdict that changes between attempts is not to be relied on.
+        if claim.is_judged and not claim.expected:
+            item.stash[_HAS_MISSED] = True
+        elif claim.is_judged and _HAS_MISSED in item.stash:
+            ending = Ending("retried", _RETRIED)
+            claim = judge(state.record.model_copy(update={"bound": None}), ending)
+        item.config.stash[GATES].note(item, claim)
         self._editor.show(claim, ending, isinstance(raised, CircuitError), item, report)
         result = Result(
             node=report.nodeid,
@@ -143,61 +154,61 @@ class ResultMaker:
         item: pytest.Function,
         claim: ClaimRecord,
         ending: Ending,
-        known_on: Iterable[str],
+        raised: BaseException | None,
         in_use: BaselineInUse | None,
     ) -> ClaimRecord:
-        if self._settings.null:
-            return judge_null(claim, ending, CLAIM_FIXTURE in item.fixturenames)
+        settings = self._settings
+        if settings.null:
+            return judge_null(claim, ending)
         recorded = in_use.recorded_claim(claim.id) if in_use else None
-        names = self._published_as(claim.model, in_use)
-        marker = next(
-            (each for each in item.iter_markers("circuit_miss") if not names.isdisjoint(each.args)),
-            None,
-        )
+        if in_use and (other_inputs := in_use.other_inputs(claim)):
+            if settings.updating:  # which replaces the record
+                recorded = None
+            elif recorded or claim.is_snapshot:
+                claim = claim.model_copy(update={"other_inputs": other_inputs})
+        misses = [m for m in item.iter_markers("circuit_miss") if self._is_about(claim, m.args)]
+        closed_by = raised.gates if isinstance(raised, Closed) else []
         expectations = expectations_of(
             claim,
             recorded,
             listed=in_use.stored.misses.get(claim.id) if in_use else None,
-            published_miss=marker
-            and str(marker.kwargs.get("reason") or "It is published as failing on this model."),
-            published_inconclusive=not names.isdisjoint(known_on),
+            published_miss=str(misses[0].kwargs.get("reason") or _PUBLISHED) if misses else None,
+            published_inconclusive=self._is_about(claim, getattr(raised, "known_on", ())),
+            closed_by=closed_by,
+            updating=settings.updating,
         )
         on_record = recorded.verdict if recorded else None
-        judged = judge(
-            claim, ending, expectations, on_record=on_record, strict=self._settings.strict
-        )
+        judged = judge(claim, ending, expectations, on_record=on_record, strict=settings.strict)
         if recorded is None:
             return judged
         return judged.model_copy(update={"change": change_from(recorded, judged)})
 
-    def _published_as(self, model: str | None, in_use: BaselineInUse | None) -> set[str]:
-        """The names whose published misses apply.
+    def _is_about(self, claim: ClaimRecord, models: Iterable[str]) -> bool:
+        """Whether what is published of those models applies to it.
 
-        None do while a baseline, which would limit them, is mislaid.
+        Nothing does while a baseline, which would limit that, is mislaid.
         """
-        if model is None or (in_use and in_use.mislaid):
-            return set()
-        return (
-            {self._settings.held_to} if self._settings.held_to else self._settings.names_of(model)
-        )
+        in_use = self._settings.baselines.get(claim.model or "")
+        if claim.model is None or (in_use and in_use.mislaid):
+            return False
+        return self._settings.is_among(claim.model, models, only_as_held=True)
 
     def _model(self, claim: ClaimRecord, in_use: BaselineInUse | None) -> ModelRecord | None:
-        """The claim's model as it stands,
-        with what its baseline has that the suite no longer does.
-        """
+        """The claim's model as it stands, with what there is to say about its baseline."""
         model = self._settings.models[claim.model] if claim.model else None
         if model:
             model.executors = dict(self._settings.executors.get(model.name, {}))
         if model is None or in_use is None:
             return model
-        stored, suite = in_use.stored, self._collector.suite[claim.model]
+        stored = in_use.stored
         use = {"baseline": stored.name if stored.recorded else None, "choices": in_use.choices}
         if model.null:  # how it differs from the baseline is no news
             return model.model_copy(update=use | {"notes": list(filter(None, [in_use.mislaid]))})
         stale = (
             [f"{claim.id} holds"] if claim.verdict == "holds" and claim.id in stored.misses else []
         )
-        if self._gaps.is_unfiltered:
+        if stored.misses and self._census.sees_the_whole_suite:
+            suite = {each.id for each in self._collector.claims_of(model.name)}
             stale += [
                 f"{listed} is no claim of this suite"
                 for listed in stored.misses
@@ -211,6 +222,5 @@ class ResultMaker:
             "baseline_methods": stored.other_methods,
             "notes": notes,
             "circuits": in_use.circuits,
-            "orphans": stored.apart_from(suite) if self._gaps.is_unfiltered else [],
         }
         return model.model_copy(update=use | differences)

@@ -6,6 +6,7 @@ import pytest
 
 from gps_metrics.plugin.session.junit import RED
 from gps_metrics.report.terminal import failure
+from gps_metrics.report.wording.labels import printable
 from gps_metrics.verdicts.judging import Ending, meets_bound
 from gps_metrics.verdicts.record import ClaimRecord
 
@@ -43,7 +44,7 @@ class ReportEditor:
 
         if claim.verdict == "fails" and claim.expected:
             why = "fails on random weights" if claim.null else f"known miss: {claim.reason}"
-            report.outcome, report.wasxfail = "skipped", why
+            report.outcome, report.wasxfail = "skipped", printable(why)
         # An earlier attempt may have left its mark.
         item.user_properties[:] = [each for each in item.user_properties if each[0] != RED]
         if not claim.expected:
@@ -62,11 +63,12 @@ class ReportEditor:
 
 
 def _fail(report: pytest.TestReport, longrepr: Any) -> None:
-    report.outcome, report.longrepr = "failed", longrepr
+    shown = printable(longrepr) if isinstance(longrepr, str) else longrepr
+    report.outcome, report.longrepr = "failed", shown
     vars(report).pop("wasxfail", None)
 
 
 def _skip(report: pytest.TestReport, item: pytest.Item, reason: str) -> None:
     line = (item.location[1] or 0) + 1
-    report.outcome, report.longrepr = "skipped", (str(item.path), line, reason)
+    report.outcome, report.longrepr = "skipped", (str(item.path), line, printable(reason))
     vars(report).pop("wasxfail", None)

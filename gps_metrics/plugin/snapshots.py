@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,19 @@ from syrupy.assertion import SnapshotAssertion
 from syrupy.data import SnapshotCollections
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
-from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.errors import CircuitError, Inconclusive
 from gps_metrics.plugin.claims import Claim, ClaimState
+from gps_metrics.plugin.options import Settings
 from gps_metrics.report.wording.drift import departures
-from gps_metrics.verdicts.baselines.cell_items import SeriesItems, interval_of_change, items_of
-from gps_metrics.verdicts.baselines.files import snapshot_text
+from gps_metrics.verdicts.baselines.advice import how_to_record, how_to_renew
+from gps_metrics.verdicts.baselines.cell_items import (
+    SeriesItems,
+    inputs_of,
+    interval_of_change,
+    items_of,
+)
+from gps_metrics.verdicts.baselines.files import names_on_record, snapshot_name, snapshot_text
+from gps_metrics.verdicts.baselines.in_use import BaselineInUse
 from gps_metrics.verdicts.figures import Series, Snapshot, as_series, marked
 from gps_metrics.verdicts.record import Attachment
 
@@ -30,50 +38,93 @@ class Incomparable(pytest.skip.Exception):  # type: ignore[name-defined]
 
 @dataclass(eq=False)
 class Expected:
-    """What `circuit_snapshot()` gives. `obstacle` is raised if the series can only be drawn."""
+    """What `circuit_snapshot()` gives."""
 
     state: ClaimState
     assertion: SnapshotAssertion
-    path: Path
-    title: str
-    caption: str
+    settings: Settings
+    in_use: BaselineInUse
     # Its series are filled in on comparison, and so is its unit unless one was given.
     template: Snapshot
-    updating: bool
-    obstacle: Incomparable | CircuitError | None
-    how_to_record: str
-    recorded_items: Mapping[str, SeriesItems] = field(default_factory=dict)
+    title: str
+    caption: str
+
+    @property
+    def file(self) -> str:
+        """In the baseline's folder."""
+        claim = self.state.record.id
+        return self.in_use.stored.snapshot_file(claim) or snapshot_name(claim)
 
     def __eq__(self, data: object) -> bool:
         self.state.require_first_comparison()
-        series, rows = _read(data)
+        record, (series, rows) = self.state.record, _read(data)
         if self.state.is_rerun:
             self.state.measured = rows
             return True
         values = [value for row in rows.values() for value in row]
-        units = {getattr(value, "unit", "share") for value in values}  # plain numbers are shares
-        unit = units.pop() if len(units) == 1 else "number"
-        self.state.record.estimated = any(getattr(each, "estimated", False) for each in values)
+        record.estimated = any(getattr(each, "estimated", False) for each in values)
+        record.inputs = inputs_of(rows)
+        obstacle = self._obstacle()
+        snapshot = self._beside_the_record(series, rows, is_comparable=obstacle is None)
+        title = marked(self.title, values)
+        record.attachments.append(
+            Attachment(
+                title=title, kind="snapshot", data=snapshot.model_dump(), caption=self.caption
+            )
+        )
+        if obstacle and not self.settings.updating:
+            raise obstacle
+        by_item = items_of(rows) if self.settings.updating else {}
+        return series == self.assertion.use_extension(_extension(self, snapshot, by_item))
+
+    def _beside_the_record(
+        self, series: Series, rows: Mapping[str, list[Any]], is_comparable: bool
+    ) -> Snapshot:
+        stored = self.in_use.stored
+        file = stored.snapshot_file(self.state.record.id) if is_comparable else None
+        # Plain numbers are shares.
+        units = {getattr(value, "unit", "share") for row in rows.values() for value in row}
+        unit = self.template.unit or (units.pop() if len(units) == 1 else "number")
         snapshot = self.template.model_copy(
-            update={"series": series, "unit": self.template.unit or unit}
+            update={"series": series, "baseline": stored.snapshots.get(file or ""), "unit": unit}
         )
         if worst := snapshot.worst_departure():
-            now, on_record = rows[worst.series][worst.place], self.recorded_items.get(worst.series)
+            now = rows[worst.series][worst.place]
+            on_record = stored.snapshot_items.get(self.file, {}).get(worst.series)
             snapshot.worst_interval = interval_of_change(now, on_record, worst.place)
-        drawn = Attachment(
-            title=marked(self.title, values),
-            kind="snapshot",
-            data=snapshot.model_dump(),
-            caption=self.caption,
-        )
-        self.state.record.attachments.append(drawn)
-        if self.obstacle and not self.updating:
-            raise self.obstacle
-        by_item = items_of(rows) if self.updating else {}
-        return series == self.assertion.use_extension(_extension(self, snapshot, by_item))
+        return snapshot
+
+    def _obstacle(self) -> Incomparable | Inconclusive | CircuitError | None:
+        """Why the series can only be drawn. That is red, unless it is `Incomparable`."""
+        settings, in_use, record = self.settings, self.in_use, self.state.record
+        if in_use.mislaid:  # which could hide drift
+            return CircuitError(in_use.mislaid)
+        needs_no_record = record.if_recorded or settings.null
+        if in_use.other_shape:
+            fact = "The baseline is of another shape, so its layers and heads are not this model's."
+            if needs_no_record or settings.held_to:
+                return Incomparable(fact)
+            return CircuitError(f"{fact} Record this one with --snapshot-update.")
+        if not in_use.stored.recorded:
+            return (Incomparable if needs_no_record else CircuitError)(_no_baseline(settings))
+        if other_inputs := in_use.other_inputs(record):
+            return Inconclusive(
+                f"{other_inputs} So a difference would say nothing of the model. Restore the"
+                f" inputs, or record the baseline anew {how_to_renew(settings.held_to)}."
+            )
+        return None
 
     def __repr__(self) -> str:
         return f"circuit_snapshot({self.template.tolerance})"
+
+
+def _no_baseline(settings: Settings) -> str:
+    if settings.held_to:
+        return f"There is no snapshot yet. Record one {how_to_renew(settings.held_to)}."
+    reason = "The model has no baseline to compare with. Record one with --snapshot-update."
+    if others := names_on_record(settings.baseline_dir, settings.stimuli):
+        reason += f" To compare it with another model, pass --circuit-baseline={others[0]}."
+    return reason
 
 
 def _read(data: Any) -> tuple[Series, dict[str, list[Any]]]:
@@ -106,7 +157,8 @@ def _in_order(name: object, row: Any) -> list[Any]:
 def _extension(
     expected: Expected, snapshot: Snapshot, by_item: Mapping[str, SeriesItems]
 ) -> type[SingleFileSnapshotExtension]:
-    state, path = expected.state, expected.path
+    state, settings = expected.state, expected.settings
+    path = expected.in_use.stored.folder / expected.file
 
     class WithinTolerance(SingleFileSnapshotExtension):
         _write_mode = WriteMode.TEXT
@@ -128,8 +180,8 @@ def _extension(
 
         def matches(self, **_: Any) -> bool:
             # An update rewrites it even within tolerance, so that a baseline is all of one model.
-            return not expected.updating and _is_within_tolerance(
-                Claim(state), snapshot, path, expected.how_to_record
+            return not settings.updating and _is_within_tolerance(
+                Claim(state), snapshot, path, how_to_record(settings.held_to)
             )
 
         @classmethod
@@ -140,7 +192,7 @@ def _extension(
     return WithinTolerance
 
 
-def _is_within_tolerance(claim: Claim, snapshot: Snapshot, path: Path, how_to_record: str) -> bool:
+def _is_within_tolerance(claim: Claim, snapshot: Snapshot, path: Path, how: str) -> bool:
     missing = snapshot.baseline is None
     lines = [f"The baseline has no snapshot {path.name}."] if missing else departures(snapshot)
     for line in lines[:_MOST_LINES]:
@@ -151,7 +203,7 @@ def _is_within_tolerance(claim: Claim, snapshot: Snapshot, path: Path, how_to_re
             " tolerance."
         )
     if lines:
-        claim.explain(f"If this is as it should be, record it {how_to_record}.")
+        claim.explain(f"If this is as it should be, record it {how}.")
     largest = max((abs(cell.change) for cell in snapshot.cells()), default=0.0)
     return (
         claim(math.inf if missing or snapshot.mismatched() else largest, unit=snapshot.unit)

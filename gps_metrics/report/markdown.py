@@ -23,6 +23,8 @@ def markdown(run: Run) -> str:
         lines += [f"**Problem:** {_text(problem)}", ""]
     for warning in run.warnings:
         lines += [f"**Warning:** {_text(warning)}", ""]
+    for line in labels.left_out(run):
+        lines += [_text(line[0].upper() + line[1:]), ""]
     lines += [f"# {_text(labels.title(run))}", ""]
     for paragraph in introduction.paragraphs:
         lines += [_paragraph(paragraph), ""]
@@ -37,6 +39,11 @@ def markdown(run: Run) -> str:
         "## Provenance",
         "",
         *(f"- {name}: {_text(fact)}" for name, fact in provenance.facts(run).items()),
+    ]
+    lines += [
+        f"- fingerprint of {_text(model.name)}: {_text(model.fingerprint)}"
+        for model in run.provenance.models
+        if model.fingerprint
     ]
     return "\n".join(
         [*lines, "", "To repeat the run:", "", *_code(provenance.repeat_command(run)), ""]
@@ -63,7 +70,7 @@ def _section(
     title, *facts = labels.heading(model) if model else ["Claims about no model"]
     yield from [f"## {_text(title)}", "", _text(", ".join(facts)), ""]
     if len(claims) < len(run.claims):
-        yield from [f"**{_text(outcome_of(claims).line)}**", ""]
+        yield from [f"**{_text(outcome_of(run, claims).line)}**", ""]
     for answer in answers(run, claims):
         yield from [f"**{_text(answer.question)}** {_text(answer.text)}", ""]
     for sentence in filter(None, [main_result(run, claims), *disclosures(claims)]):
@@ -77,6 +84,8 @@ def _section(
         yield f"- **{numbers.verdict(claim)}:** " + "<br>".join(map(_text, lines))
     for reason in labels.reasons(claims, given_reason):
         yield f"- **{reason.verdict}:** {_text(reason.subject)}<br>{_text(reason.text)}"
+    if passing := labels.passing(claims):
+        yield f"- **{labels.ORDINARY}:** {_text(', '.join(claim.id for claim in passing))}"
     for ranking in rankings(model, claims):
         yield f"- **leading heads:** {_text(ranking.line)}"
     for note in filter(None, [model.why, *labels.notes(model)] if model else ()):
@@ -133,7 +142,7 @@ def _table(header: list[str], alignments: str, rows: list[list[str]]) -> Iterato
 
 def _code(text: str) -> list[str]:
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
-    return [fence, text, fence]
+    return [fence, labels.printable(text), fence]
 
 
 def _paragraph(text: str) -> str:
@@ -143,5 +152,6 @@ def _paragraph(text: str) -> str:
 
 def _text(text: str) -> str:
     """Escaped, so that nothing in it becomes markup, HTML, a link, an emoji or maths."""
-    escaped = re.sub(r"[\\`*_\[\]<>|&~$#@]|:(?=\S)|(?<=www)\.", r"\\\g<0>", text.strip())
+    shown = "\n".join(map(labels.printable, text.strip().splitlines()))
+    escaped = re.sub(r"[\\`*_\[\]<>|&~$#@]|:(?=\S)|(?<=www)\.", r"\\\g<0>", shown)
     return "<br>".join(escaped.splitlines())

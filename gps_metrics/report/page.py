@@ -45,13 +45,14 @@ def page(run: Run) -> str:
         for model, claims in labels.by_model(run)
     ]
     across = labels.across_models(run) if len(run.provenance.models) > 1 else []
-    return _template().render(
+    html = _template().render(
         run=run,
         sections=sections,
         across=across,
         trends=_trends(run) if across else [],
         terms=terms_of(run),
     )
+    return labels.printable(html, keep="\r\n\t")
 
 
 def _section(model: ModelRecord | None, claims: list[ClaimRecord], among_others: bool) -> _Section:

@@ -17,16 +17,22 @@ _MOST_LINES = 12
 
 
 def summary(run: Run) -> Iterator[Line]:
+    return ((labels.printable(text, keep=""), colour) for text, colour in _lines(run))
+
+
+def _lines(run: Run) -> Iterator[Line]:
     outcome, sections = outcome_of_run(run), list(labels.by_model(run))
     yield outcome.line, _COLOURS[outcome.tone]
-    yield from ((problem, "red") for problem in run.problems)
-    yield from ((f"warning: {warning}", "yellow") for warning in run.warnings)
+    yield from ((line, "red") for problem in run.problems for line in problem.split("\n"))
+    for warning in run.warnings:
+        yield from ((line, "yellow") for line in f"warning: {warning}".split("\n"))
+    yield from ((line, None) for line in labels.left_out(run))
     for model, claims in sections:
         yield "", None
         if model:
             yield "   ".join(labels.heading(model)), "bold"
         if len(sections) > 1:
-            of_model = outcome_of(claims)
+            of_model = outcome_of(run, claims)
             yield of_model.line, _COLOURS[of_model.tone]
         yield from _section(model, claims, outcome.reason)
         if command := blame.how_to_blame(run, model, claims):
@@ -42,7 +48,9 @@ def _section(
     yield from _table(labels.judged(claims))
     for reason in labels.reasons(claims, given_reason):
         yield f"{reason.verdict}: {reason.subject}", _colour(reason.first)
-        yield from ((f"    {line}", None) for line in reason.text.splitlines())
+        yield from ((f"    {line}", None) for line in reason.text.split("\n"))
+    if passing := labels.passing(claims):
+        yield f"{labels.ORDINARY}: {', '.join(claim.id for claim in passing)}", None
     yield from ((ranking.line, None) for ranking in rankings(model, claims))
     if changes := changes_of(model, claims):
         yield from _changes(changes)

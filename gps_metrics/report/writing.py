@@ -8,6 +8,7 @@ from gps_metrics.report.markdown import markdown
 from gps_metrics.verdicts.record import Run
 
 RECORD, SUMMARY, PAGE = "run.json", "summary.md", "report.html"
+FILES = (RECORD, SUMMARY, PAGE)
 # What each file has had in it in every release.
 _SIGNS = {
     RECORD: (b'"provenance"', b'"claims"'),
@@ -16,7 +17,7 @@ _SIGNS = {
 }
 
 
-def require_own_files(folder: Path, names: tuple[str, ...] = (RECORD, SUMMARY, PAGE)) -> None:
+def require_own_files(folder: Path, names: tuple[str, ...] = FILES) -> None:
     """Raise if writing a run there would overwrite a file that no run wrote."""
     for name in names:
         content = (folder / name).read_bytes() if (folder / name).exists() else b""
@@ -27,11 +28,23 @@ def require_own_files(folder: Path, names: tuple[str, ...] = (RECORD, SUMMARY, P
             )
 
 
-def write_run(run: Run, folder: Path) -> None:
-    """Write `run.json` and its views."""
-    require_own_files(folder)
+def write_so_far(run: Run, folder: Path) -> None:
+    """Write `run.json` and `summary.md`, which unlike the page are quick to make."""
+    require_own_files(folder, (RECORD, SUMMARY))
     write_whole(folder / RECORD, run.model_dump_json(indent=1) + "\n")
-    write_views(run, folder)
+    write_whole(folder / SUMMARY, markdown(run))
+
+
+def write_run(run: Run, folder: Path) -> None:
+    """Write the views and then `run.json`. If that fails, no view is left without its record."""
+    require_own_files(folder)
+    try:
+        write_views(run, folder)
+        write_whole(folder / RECORD, run.model_dump_json(indent=1) + "\n")
+    except OSError:
+        for view in (SUMMARY, PAGE):
+            (folder / view).unlink(missing_ok=True)
+        raise
 
 
 def write_views(run: Run, folder: Path) -> Path:

@@ -1,6 +1,7 @@
 """How a claim's result differs from the one on record."""
 
 import math
+from collections import Counter
 
 from gps_metrics.data.results.matching import moved
 from gps_metrics.data.results.measurement import Measurement, paired_interval
@@ -10,6 +11,7 @@ from gps_metrics.verdicts.record import Change, ClaimRecord, Subject
 
 _ROUNDING = {"share": 0.01, "logits": 0.1, "bits": 0.1}
 _ROUNDING_RATIO = 0.02
+_MOST_NAMED = 5
 
 
 def rounding_of(value: float, unit: str) -> float:
@@ -20,9 +22,42 @@ def rounding_of(value: float, unit: str) -> float:
     return 0 if is_a_count else _ROUNDING_RATIO * abs(value)
 
 
+def changed_items(recorded: RecordedClaim, claim: ClaimRecord) -> str | None:
+    """A sentence that names the items whose inputs are not as on record, if there are any.
+
+    Items may have moved, or have other ids. Where either side has no digests, nothing is known.
+    """
+    was, now = _digests(recorded, claim)
+    n_was, n_now = Counter(was.values()), Counter(now.values())
+    if not (was and now) or n_was == n_now:
+        return None
+    # One that stands where it stood is as on record, even if it has a new or a lost repeat.
+    new = [i for i, its in now.items() if n_now[its] > n_was[its] and was.get(i) != its]
+    gone = [i for i, its in was.items() if n_was[its] > n_now[its] and now.get(i) != its]
+    by_kind = {
+        "edited": [item for item in new if item in gone],
+        "added": [item for item in new if item not in gone],
+        "removed": [item for item in gone if item not in new],
+    }
+    parts = [f"{kind}: {_named(items)}" for kind, items in by_kind.items() if items]
+    return f"Its items are not those on record ({'; '.join(parts)})."
+
+
+def _named(items: list[str]) -> str:
+    named, n_more = ", ".join(f'"{item}"' for item in items[:_MOST_NAMED]), len(items) - _MOST_NAMED
+    return f"{named} and {n_more} more" if n_more > 0 else named
+
+
+def _digests(recorded: RecordedClaim, claim: ClaimRecord) -> tuple[dict[str, str], dict[str, str]]:
+    """Of the items on record, and of today's. An older baseline has only those without ids."""
+    if recorded.inputs:
+        return recorded.inputs, claim.inputs
+    return recorded.contents, claim.contents
+
+
 def change_from(recorded: RecordedClaim, claim: ClaimRecord) -> Change | None:
     # A snapshot claim's value is itself a distance from the baseline.
-    if claim.verdict == "not run" or claim.is_snapshot:
+    if claim.verdict in ("not run", "passes") or claim.is_snapshot or claim.other_inputs:
         return None
     change = Change(verdict_was=recorded.verdict)
     if recorded.value is None or claim.value is None:
@@ -61,19 +96,9 @@ def subject_on_record(
 
 
 def _renumbered(recorded: RecordedClaim, claim: ClaimRecord) -> RecordedClaim:
-    """The recorded items under the indices that they have now.
-
-    Once any has moved, those that are gone are left out.
-    """
-    now_at = moved(recorded.contents, claim.contents)
-    if not now_at:
-        return recorded
-    now_at |= {
-        item: item
-        for item in recorded.by_item
-        if recorded.contents.get(item) == claim.contents.get(item)
-    }
-    by_item = {now_at[item]: value for item, value in recorded.by_item.items() if item in now_at}
+    """The recorded items under the indices or ids that they have now."""
+    now_at = moved(*_digests(recorded, claim))
+    by_item = {now_at.get(item, item): value for item, value in recorded.by_item.items()}
     return recorded.model_copy(update={"by_item": by_item})
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -10,7 +11,11 @@ from gps_metrics.verdicts.comparison import rounding_of, subject_on_record
 from gps_metrics.verdicts.record import Bound, ClaimRecord, Subject
 
 _SLACK = 1e-12  # keeps 0.33 within 0.30 +- 0.03 in binary floating point
-_WORSE = "It is published as failing, but not in the way that its baseline does: {}."
+_WORSE = "It is published as failing, but not in the way that {} does: {}."
+_NO_LIMIT = (
+    "It is published as failing, but nothing says by how much. Give the figure that misses as"
+    " claim(x, published=), or record this one with --snapshot-update."
+)
 
 
 class Limit(NamedTuple):
@@ -33,9 +38,17 @@ class Expectation:
     verdict: Literal["fails", "inconclusive"]
     reason: str | None = None
     limits: tuple[Limit, ...] = ()
+    # A publication is its only source.
+    as_published: bool = False
+    # Why it covers no value at all.
+    objection: str | None = None
 
     def objection_to(self, claim: ClaimRecord) -> str | None:
         """Why this does not cover a claim that has its verdict; None if it does."""
+        if claim.other_inputs:
+            return f"It is known only on the baseline's inputs. {claim.other_inputs}"
+        if self.objection:
+            return self.objection
         if self.verdict == "inconclusive":
             is_its_own = self.reason is None or _without_figures(self.reason) == _without_figures(
                 claim.reason or ""
@@ -61,6 +74,8 @@ def expectations_of(
     listed: KnownMiss | None = None,
     published_miss: str | None = None,
     published_inconclusive: bool = False,
+    closed_by: Sequence[ClaimRecord] = (),
+    updating: bool = False,
 ) -> list[Expectation]:
     """What is known of a claim. The baseline and `known_misses.toml` come before what is published.
 
@@ -70,6 +85,8 @@ def expectations_of(
         listed: Its entry in `known_misses.toml`.
         published_miss: The reason of a `circuit_miss` marker that names this model.
         published_inconclusive: It raised `Inconclusive` with this model in `known_on`.
+        closed_by: The gates that kept it from running. If their failure is known, so is that.
+        updating: This run writes the baseline.
     """
     verdict_was = recorded.verdict if recorded else None
     expectations = []
@@ -78,13 +95,34 @@ def expectations_of(
             Expectation("fails", listed.reason, _listed_limits(claim, listed, recorded))
         )
     # A snapshot's value is its distance from the baseline, which no publication can have foreseen.
-    elif published_miss and verdict_was in (None, "fails") and not claim.is_snapshot:
-        expectations.append(Expectation("fails", published_miss, _recorded_limits(claim, recorded)))
-    if published_inconclusive and verdict_was in (None, "inconclusive"):
-        expectations.append(Expectation("inconclusive"))
+    elif published_miss and not claim.is_snapshot:
+        if recorded is None:
+            expectations.append(_as_published(claim, published_miss, updating))
+        elif verdict_was == "fails":
+            limits = _recorded_limits(claim, recorded)
+            expectations.append(Expectation("fails", published_miss, limits))
+    gates_are_known = bool(closed_by) and all(gate.known for gate in closed_by)
+    if (published_inconclusive or gates_are_known) and verdict_was in (None, "inconclusive"):
+        as_published = recorded is None and all(gate.as_published for gate in closed_by)
+        expectations.append(Expectation("inconclusive", as_published=as_published))
     if recorded and verdict_was == "inconclusive":
         expectations.append(Expectation("inconclusive", recorded.reason))
     return expectations
+
+
+def _as_published(claim: ClaimRecord, reason: str, updating: bool) -> Expectation:
+    """Without a baseline, only the published figure says how far a claim may miss its bound."""
+    bound, figure = claim.bound, claim.published
+    if bound and figure is not None:
+        of: Subject = "abs" if bound.of == "abs" else "value"
+        if not bound.is_met_by(abs(figure) if of == "abs" else figure):
+            limits = _no_worse_than(figure, claim, of, "the published figure")
+            return Expectation("fails", reason, limits, as_published=True)
+    # A count has few ways to miss, and all are what "it fails" means.
+    is_limited = claim.unit == "count" or updating
+    return Expectation(
+        "fails", reason, as_published=True, objection=None if is_limited else _NO_LIMIT
+    )
 
 
 def _listed_limits(
@@ -108,23 +146,30 @@ def _listed_limits(
     return tuple(limits)
 
 
-def _recorded_limits(claim: ClaimRecord, recorded: RecordedClaim | None) -> tuple[Limit, ...]:
-    """What the bound is about stays on its side of it,
-    and gets no further from it than on record.
+def _recorded_limits(claim: ClaimRecord, recorded: RecordedClaim) -> tuple[Limit, ...]:
+    of = claim.bound.of if claim.bound else "value"
+    was = subject_on_record(recorded, claim, "value" if of == "abs" else of)
+    return () if was is None else _no_worse_than(was, claim, of, "its baseline")
+
+
+def _no_worse_than(known: float, claim: ClaimRecord, of: Subject, source: str) -> tuple[Limit, ...]:
+    """What the bound is about stays on its side of it, and gets no further from it than is `known`.
+
+    For "abs", `known` has its sign.
     """
-    bound = claim.bound
-    was = subject_on_record(recorded, claim, bound.of) if bound else None
-    if bound is None or bound.value is None or was is None or bound.op == "!=":
+    bound, was = claim.bound, abs(known) if of == "abs" else known
+    if bound is None or bound.value is None or bound.op == "!=":
         return ()
     rounding = rounding_of(was, claim.unit)
-    objection = _WORSE.format("it misses by more, or on the other side")
+    objection = _WORSE.format(source, "it misses by more, or on the other side")
+    # The value may meet a bound that an end of its interval misses.
+    near = bound.value if of == bound.of else math.inf if _falls_short(was, bound) else -math.inf
     if _falls_short(was, bound):
-        limits = [Limit(bound.of, was - rounding, bound.value, objection)]
-    else:
-        limits = [Limit(bound.of, bound.value, was + rounding, objection)]
-    if bound.of == "abs" and recorded and recorded.value and not _falls_short(was, bound):
-        low, high = (0, math.inf) if recorded.value > 0 else (-math.inf, 0)
-        limits.append(Limit("value", low, high, _WORSE.format("it has changed sign")))
+        return (Limit(of, was - rounding, near, objection),)
+    limits = [Limit(of, near, was + rounding, objection)]
+    if of == "abs" and known:
+        low, high = (0, math.inf) if known > 0 else (-math.inf, 0)
+        limits.append(Limit("value", low, high, _WORSE.format(source, "it has changed sign")))
     return tuple(limits)
 
 

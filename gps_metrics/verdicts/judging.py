@@ -10,6 +10,7 @@ from gps_metrics.verdicts.expectations import Expectation
 from gps_metrics.verdicts.record import ClaimRecord, Verdict
 
 NOTHING_VERIFIED = "No claim held or failed, so nothing was verified."
+_USE_CLAIM = "An ordinary test does not count: write assert claim(measured) >= bound."
 _NOTHING_TRIED = (
     "No finding held or failed on random weights, so the null run showed nothing. Gates and"
     " snapshots do not count."
@@ -23,6 +24,7 @@ _HAS_NO_MODEL = "It does not use circuit_model, so the random weights never reac
 How = Literal[
     "passed",
     "unchecked",  # it returned, and had compared nothing
+    "retried",  # it came out as expected, after an attempt that did not
     "assertion",  # an assert failed
     "failed",  # it called pytest.fail
     "inconclusive",
@@ -72,12 +74,12 @@ def judge(
     return judged
 
 
-def judge_null(claim: ClaimRecord, ending: Ending, states_a_bound: bool) -> ClaimRecord:
+def judge_null(claim: ClaimRecord, ending: Ending) -> ClaimRecord:
     """`judge`, for a run on random weights: there a finding is expected to miss its bound.
 
     An instrument claim or a control is expected to hold, and an error is red as ever. Nothing on
-    record applies, and an inconclusive claim is only untested. A test that `states_a_bound` is
-    judged by that alone, and any other by its assertions.
+    record applies, and an inconclusive claim is only untested. A claim is judged by its bound
+    alone, so the failure of an ordinary test shows nothing.
     """
     judged = claim.model_copy(update=_verdict(claim, ending, None) | {"null": True})
     has_failed = judged.verdict == "fails" and ending.how in ("assertion", "failed")
@@ -93,18 +95,20 @@ def judge_null(claim: ClaimRecord, ending: Ending, states_a_bound: bool) -> Clai
         reason = _NEEDS_NO_LEARNING if claim.model else _HAS_NO_MODEL
         update = {"verdict": "holds", "expected": False, "reason": reason}
     elif has_failed:
-        why_untested = _why_no_evidence(claim, states_a_bound)
+        why_untested = _why_no_evidence(claim)
         untested = {"verdict": "inconclusive", "reason": why_untested} if why_untested else {}
         update = {"expected": True} | untested
     return judged.model_copy(update=update)
 
 
-def _why_no_evidence(claim: ClaimRecord, states_a_bound: bool) -> str | None:
+def _why_no_evidence(claim: ClaimRecord) -> str | None:
     """Why a finding's failure on random weights does not show that its bound can be missed."""
     if claim.model is None:
         return _HAS_NO_MODEL
+    if claim.ordinary:
+        return "It is an ordinary test, and may have failed for any reason. Use claim()."
     if claim.bound is None:
-        return "Another assertion failed before its claim was compared." if states_a_bound else None
+        return "Another assertion failed before its claim was compared."
     return "Its value or its bound is NaN." if None in (claim.value, claim.bound.value) else None
 
 
@@ -123,7 +127,7 @@ def _verdict(claim: ClaimRecord, ending: Ending, on_record: Verdict | None) -> d
     if how == "unchecked":
         fact = message or "The claim is never compared."
         return failure | {"reason": f"{fact} Write: assert claim(measured) >= bound."}
-    if how in ("inconclusive", "skipped"):
+    if how in ("inconclusive", "skipped", "retried"):
         return untested
     if how == "not applicable" and on_record in ("holds", "fails"):
         return untested | {
@@ -131,7 +135,7 @@ def _verdict(claim: ClaimRecord, ending: Ending, on_record: Verdict | None) -> d
         }
     if how in ("not applicable", "incomparable", "recorded"):
         return {"verdict": "not run", "expected": True, "reason": message}
-    return {"verdict": "holds", "expected": True}
+    return {"verdict": "passes" if claim.ordinary else "holds", "expected": True}
 
 
 def _excuse(claim: ClaimRecord, expectations: Sequence[Expectation]) -> dict[str, Any]:
@@ -149,10 +153,11 @@ def _excuse(claim: ClaimRecord, expectations: Sequence[Expectation]) -> dict[str
     objections = []
     for expectation in relevant:
         if (objection := expectation.objection_to(claim)) is None:
-            return {"expected": True, "reason": claim.reason or expectation.reason}
+            reason = claim.reason or expectation.reason
+            return {"expected": True, "reason": reason, "as_published": expectation.as_published}
         objections.append(objection)
     if claim.verdict == "inconclusive":
-        return {"reason": " ".join([claim.reason or "", *objections])}
+        return {"reason": " ".join([claim.reason or "", *dict.fromkeys(objections)])}
     return {"details": [*claim.details, *objections]}
 
 
@@ -167,13 +172,16 @@ def is_a_result(claim: ClaimRecord, how: How) -> bool:
 
 
 def verifies_anything(claims: Sequence[ClaimRecord]) -> bool:
-    return any(claim.verdict in ("holds", "fails") for claim in claims)
+    return any(claim.is_judged for claim in claims)
 
 
 def why_empty(claims: Sequence[ClaimRecord], null: bool) -> str | None:
     """The problem of a run that judged nothing, or of a `null` run that judged no finding."""
     if not null:
-        return None if verifies_anything(claims) else NOTHING_VERIFIED
+        if verifies_anything(claims):
+            return None
+        has_ordinary = any(claim.verdict == "passes" for claim in claims)
+        return f"{NOTHING_VERIFIED} {_USE_CLAIM}" if has_ordinary else NOTHING_VERIFIED
     findings = [claim for claim in claims if claim.is_finding and claim.needs_learning]
     # Any other weights differ from a snapshot.
     tried = [claim for claim in findings if not claim.is_snapshot]

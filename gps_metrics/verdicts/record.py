@@ -9,7 +9,8 @@ from gps_metrics.data.results.circuit_files import StoredCircuit
 from gps_metrics.verdicts.figures import SCHEMAS, Blamed
 from gps_metrics.verdicts.introduction import Introduction
 
-Verdict = Literal["holds", "fails", "inconclusive", "not run"]
+# Only an `ordinary` test "passes", which verifies nothing.
+Verdict = Literal["holds", "fails", "inconclusive", "not run", "passes"]
 Subject = Literal["value", "abs", "low", "high"]
 _OPERATORS = {"<": operator.lt, "<=": operator.le, ">=": operator.ge, ">": operator.gt}
 
@@ -85,6 +86,10 @@ class ClaimRecord(BaseModel):
     cases: int = Field(default=1, exclude_if=lambda cases: cases == 1)
     # It says that something has no effect, which needs no learning.
     control: bool = Field(default=False, exclude_if=operator.not_)
+    # It compares nothing through `claim` or a snapshot, so no bound of it is known.
+    ordinary: bool = Field(default=False, exclude_if=operator.not_)
+    # A snapshot that needs no baseline, as its own code says.
+    if_recorded: bool = Field(default=False, exclude_if=operator.not_)
     # It is of a null run, on random weights, where a finding is expected to fail.
     null: bool = Field(default=False, exclude_if=operator.not_)
     verdict: Verdict = "not run"
@@ -92,6 +97,8 @@ class ClaimRecord(BaseModel):
     expected: bool = True
     # It is known not to hold, and turns the run red only because of --circuit-strict.
     strict: bool = False
+    # It is known not to hold from a publication alone: no baseline has it.
+    as_published: bool = Field(default=False, exclude_if=operator.not_)
     # Why a claim is inconclusive, was not run, or is a known miss.
     reason: str | None = None
     # Stopped by an exception. Never recorded in a baseline.
@@ -107,6 +114,10 @@ class ClaimRecord(BaseModel):
     # It is tested on pairs that its circuit or direction was chosen on.
     in_sample: bool = Field(default=False, exclude_if=operator.not_)
     by_item: dict[str, float | None] = {}
+    # For each item, a digest of what the model was given. A plain number has none.
+    inputs: dict[str, str] = Field(default={}, exclude_if=operator.not_)
+    # How those, or the BOS, differ from the baseline's. It is then not compared with that.
+    other_inputs: str | None = Field(default=None, exclude_if=operator.not_)
     # For the items that have no id, and are named by their index: a digest of each one's prompts
     # and answers.
     contents: dict[str, str] = Field(default={}, exclude_if=operator.not_)
@@ -133,6 +144,11 @@ class ClaimRecord(BaseModel):
         """Whether it does not hold, and that is as on record or as published."""
         is_excused = (self.expected or self.strict) and not self.null
         return self.verdict in ("fails", "inconclusive") and is_excused
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether it held or failed as a claim, and not as an ordinary test."""
+        return self.verdict in ("holds", "fails") and not self.ordinary
 
     @property
     def is_finding(self) -> bool:
@@ -180,18 +196,31 @@ class Origin(BaseModel):
     edits: list[str] = Field(default=[], exclude_if=operator.not_)
     dtype: str | None = None
     shape: Shape | None = None
-    # A digest of the weights, taken when a baseline is recorded.
+    # Whether a BOS was added to prompts.
+    bos: bool | None = None
+    # A digest of the weights.
     fingerprint: str | None = Field(default=None, exclude_if=operator.not_)
 
     def is_same_as(self, other: "Origin") -> bool:
-        """A baseline need not have a shape or a fingerprint."""
+        """A baseline need not have a shape, a BOS setting or a fingerprint."""
         in_both = [
             name
-            for name in ("shape", "fingerprint")
-            if getattr(self, name) and getattr(other, name)
+            for name in ("shape", "bos")
+            if None not in (getattr(self, name), getattr(other, name))
         ]
         fields = {"source", "revision", "base", "edits", "dtype", *in_both}
-        return self.model_dump(include=fields) == other.model_dump(include=fields)
+        is_alike = self.model_dump(include=fields) == other.model_dump(include=fields)
+        return is_alike and self.may_have_weights(other.fingerprint)
+
+    def may_have_weights(self, fingerprint: str | None) -> bool:
+        """Whether nothing speaks against it. An older fingerprint is only the start of today's."""
+        shorter, longer = sorted([self.fingerprint or "", fingerprint or ""], key=len)
+        return longer.startswith(shorter)
+
+    def has_weights_of(self, other: "Origin") -> bool:
+        """Whether they are known to be the same, and edited alike."""
+        are_known = bool(self.fingerprint and other.fingerprint)
+        return are_known and self.may_have_weights(other.fingerprint) and self.edits == other.edits
 
 
 class KeptCircuit(BaseModel):
@@ -213,7 +242,6 @@ class ModelRecord(Origin):
     engine: str | None = None
     # Those that ran it. Where the general one stood in for the packed one, its value says why.
     executors: dict[str, str | None] = Field(default={}, exclude_if=operator.not_)
-    bos: bool | None = None
     baseline: str | None = None
     baseline_origin: Origin | None = None
     # The baseline's `METHOD_VERSION`, if the run's is another.
@@ -222,8 +250,8 @@ class ModelRecord(Origin):
     # By the name of the choice that each is, or is in.
     circuits: dict[str, KeptCircuit] = Field(default={}, exclude_if=operator.not_)
     notes: list[str] = []
-    # Claims and snapshots on record that the suite no longer has. Only an unfiltered run can tell.
-    orphans: list[str] = []
+    # Claims on record that the suite no longer had. Newer records have those as a problem.
+    orphans: list[str] = Field(default=[], exclude_if=operator.not_)
     # Where the worker that ran it differs from the provenance.
     versions: dict[str, str] = {}
 
@@ -252,9 +280,19 @@ class Provenance(BaseModel):
     # The run was made with --circuit-null.
     null: bool = Field(default=False, exclude_if=operator.not_)
     versions: dict[str, str]
+    # The suite's, in git, with "+changes" if tracked files differ from it.
+    commit: str | None = Field(default=None, exclude_if=operator.not_)
     command: str
     started: str
     seconds: float
+
+
+class LeftOut(BaseModel):
+    """A claim that the run has no verdict on. If it was "not collected", `id` is its file."""
+
+    id: str
+    model: str | None = None
+    why: Literal["not reached", "deselected", "not collected", "about other models"]
 
 
 class Run(BaseModel):
@@ -262,6 +300,7 @@ class Run(BaseModel):
     provenance: Provenance
     introduction: Introduction = Introduction()
     claims: list[ClaimRecord]
+    left_out: list[LeftOut] = Field(default=[], exclude_if=operator.not_)
     # What turns the run red apart from a claim's own verdict.
     problems: list[str] = []
     # Advice, which does not turn the run red.

@@ -79,10 +79,12 @@ def test_a_measurement_orders_and_formats_as_its_value():
         False,
         "25%",
     )
-    assert (high - low).unit == "number"
+    assert (high - low.named("", unit="number")).unit == "number"
+    with pytest.raises(CircuitError, match='"logits" and the other in "share"'):
+        high - low
 
 
-def test_a_result_equals_its_value_and_is_true_whatever_that_is():
+def test_a_result_equals_its_value_and_has_no_truth_value():
     zero, none = measured(1, -1), Count({"a": False})
     assert (zero == 0, zero != 0, zero == 1, none == 0, none != 0) == (1, 0, 0, 1, 0)
     assert (zero == pytest.approx(1e-13), zero == measured(1, -1), zero == measured(0, 0)) == (
@@ -90,7 +92,15 @@ def test_a_result_equals_its_value_and_is_true_whatever_that_is():
         True,
         False,
     )
-    assert zero and none
+    for result in (zero, none):
+        with pytest.raises(CircuitError, match="neither true nor false"):
+            bool(result)
+
+
+def test_huge_items_have_an_interval():
+    assert measured(1e300, 3e300).interval == pytest.approx(
+        [1e300 * x for x in measured(1, 3).interval]
+    )
 
 
 def test_measurements_add_scale_and_keep_their_intervals():

@@ -140,6 +140,34 @@ def test_a_test_goes_on_after_its_claim_and_so_cleans_up(project):
     )
 
 
+WRITES = """
+def test_writer(size_of, claim, pytestconfig, tmp_path_factory):
+    import pathlib, torch
+    size = size_of("L2H1")
+    pathlib.Path("size.txt").write_text(str(size.value))
+    pathlib.Path(f"at-{size.value}.txt").touch()
+    with open("log.txt", "a") as log:
+        print(size.value, file=log)
+    torch.save(size.value, "size.pt")
+    assert claim(size) >= 1
+"""
+
+
+def test_it_leaves_the_files_that_tests_write_as_the_run_wrote_them(project):
+    def written():
+        texts = {file.name: file.read_text() for file in project.path.glob("*.txt")}
+        for name in texts:
+            (project.path / name).unlink()
+        return texts, torch.load(project.path / "size.pt")
+
+    run(project, "--circuit-model=./old", "--snapshot-update", "-kwriter", source=SUITE + WRITES)
+    written()
+    run(project, *HELD, "-kwriter")
+    without_blame = written()
+    assert "Old weights in L2H1" in run(project, *HELD, "--circuit-blame", "-kwriter").output
+    assert written() == without_blame
+
+
 @pytest.mark.parametrize(
     ("flags", "exit_code", "message"),
     [

@@ -40,25 +40,22 @@ def test_a_claim_is_red(pytester, statement, message):
     assert message in outcome.output
 
 
-@pytest.mark.parametrize(
-    ("statement", "holds"),
-    [
-        ("assert ZERO", False),
-        ("assert ZERO.count(lambda x: x > 5)", False),
-        ("assert ZERO and ONE_OF_TEN, 'both'", False),
-        ("assert Sweep({Head(0, 0): ZERO})", False),
-        ("assert ZERO != 0", False),
-        ("assert ONE_OF_TEN != 1", False),
-        ("assert Count({}) == 0", False),
-        ("assert ZERO == 0", True),
-        ("assert ZERO and ZERO.value < 1", True),
-        ("assert ZERO; assert ONE_OF_TEN == 1", True),
-        ("assert all(x < 2 for x in ZERO.by_item.values())", True),
-    ],
-)
-def test_to_assert_a_result_itself_is_no_check(pytester, statement, holds):
-    outcome, claim = one_claim(pytester, statement, fixtures="")
-    assert (outcome.exit == 0, claim["verdict"] == "holds") == (holds, holds)
+@pytest.mark.parametrize("statement", ["ZERO", "ZERO.count(lambda x: x > 5)", "not ONE_OF_TEN"])
+def test_a_result_has_no_truth_value(pytester, statement):
+    outcome, claim = one_claim(pytester, f"assert {statement}", fixtures="")
+    assert (outcome.exit, "neither true nor false" in claim["reason"]) == (1, True)
+
+
+def test_an_ordinary_test_is_listed_apart_and_verifies_nothing(pytester):
+    alone, claim = one_claim(pytester, "assert ZERO == 0", fixtures="")
+    assert (alone.exit, claim["verdict"], "Verified: none." in alone.output) == (1, "passes", True)
+    pytester.makepyfile(test_more="def test_more(claim):\n    assert claim(1) > 0")
+    beside = run(pytester)
+    assert beside.exit == 0
+    files = [(pytester.path / "out" / name).read_text() for name in ("summary.md", "report.html")]
+    for view in (beside.output, *files):
+        assert "Verified: 1 claim holds." in view
+        assert "1 ordinary test passes, which verifies nothing." in view
 
 
 @pytest.mark.parametrize(
@@ -78,6 +75,17 @@ def test_to_assert_a_result_itself_is_no_check(pytester, statement, holds):
         ("abs(claim(ATTENTION - ATTENTION)) <= 1", "cannot fail"),
         ("claim(ONE_OF_TEN) >= 1.0", "one item or all"),
         ("claim(ONE_OF_TEN) == 1.0", "one item or all"),
+        ("claim(ONE_OF_TEN.share).high > 0.2", "cannot fail"),
+        ("claim(ONE_OF_TEN.share).low < 0.8", "cannot fail"),
+        ("claim(ONE_OF_TEN).high >= 2", "cannot fail"),
+        ("claim(ZERO) >= ZERO", "compared with itself"),
+        ("claim(ATTENTION) > ZERO", '"logits" and the other in "share"'),
+        ("claim(ATTENTION - ZERO) > 0", '"logits" and the other in "share"'),
+        ("claim(0.5, unit='share') > ZERO", '"logits" and the other in "share"'),
+        ("claim(SURPRISAL) > ONE_OF_TEN", '"bits" and the other in "count"'),
+        ("claim(ONE_OF_TEN) >= Count({'a': True})", "1 in 10 items is compared with one of 1 in 1"),
+        ("claim(Count({'a': 0.7, 'b': 0.9})) >= 1", "Give True or False"),
+        ("claim(Count({'a': ZERO})) == 0", "Give True or False"),
         ("claim(ZERO + 1e-7) > 0", "rounding"),
         ("claim(ZERO + 1e-7) != 0", "rounding"),
         ("claim(SURPRISAL + 1e-7) > SURPRISAL", "rounding"),
@@ -95,7 +103,8 @@ def test_bounds_beside_those_are_verified(pytester):
         "claim(ONE_OF_TEN) >= 1",
         "claim(ONE_OF_TEN) > 0",
         "claim(ONE_OF_TEN) != 10",
-        "claim(ONE_OF_TEN) >= ZERO.count(lambda x: x > 5)",
+        "claim(ONE_OF_TEN) >= Count(dict.fromkeys('abcdefghij', False))",
+        "claim(ONE_OF_TEN.share).high > 0.3",
         "claim(ONE_OF_TEN.share) < 1",
         "claim(mean_of([ONE_OF_TEN.share] * 7)) < 1",
         "claim(SURPRISAL - SURPRISAL / 2) > 0",
@@ -106,6 +115,37 @@ def test_bounds_beside_those_are_verified(pytester):
     tests = [f"    def test_{n}(claim): assert {each}\n" for n, each in enumerate(statements)]
     outcome = run(pytester, source=RESULTS + "".join(tests))
     assert list(outcome.verdicts.values()) == ["holds"] * len(statements)
+
+
+@pytest.mark.parametrize(
+    ("other", "holds", "low"),
+    # Its own interval is 9.52 to 14.48, which clears the first mean and not the second.
+    [("dict(a=2, b=20, c=2)", False, -21.94), ("dict(a=10.5, b=11.5, c=12.4)", True, 0.39)],
+)
+def test_a_claim_about_an_interval_is_paired_with_a_measurement_of_its_items(
+    pytester, other, holds, low
+):
+    own = "Measurement(dict(a=11, b=12, c=13))"
+    outcome, claim = one_claim(pytester, f"assert claim({own}).low > Measurement({other})")
+    assert (outcome.exit == 0, claim["bound"]["value"]) == (holds, 0)
+    assert claim["interval"][0] == pytest.approx(low, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "claim(attention(model, PAIRS, 'L0H0', query='last', key=0)) > -1",
+        "claim(attention(model, PAIRS, 'L0H0', query=0, key='last')) < 0.01",
+        "claim(ablate(model, PAIRS, 'L0H0', at='last', metric=kl_from_clean)) >= 0",
+        "claim(ablate(model, PAIRS, 'L0H0', at='last', metric=prob_diff)) <= 2",
+        "claim(patch(model, PAIRS, 'L0H0', at='last', metric=prob_diff, unit='raw')) <= 2",
+        "claim(score(model, PAIRS, metric=interchange_accuracy)) >= 0",
+    ],
+)
+def test_an_experiment_knows_its_range(pytester, checkpoint, statement):
+    body, model = f"model = circuit_model; assert {statement}", f"--circuit-model={checkpoint}"
+    _, claim = one_claim(pytester, body, model, fixtures="circuit_model, claim")
+    assert "cannot fail" in claim["reason"]
 
 
 IN_SAMPLE = """
@@ -165,19 +205,20 @@ DRIFTS = """
         assert claim(1) > 0
 
     def test_curve(circuit_model, circuit_snapshot):
-        assert {{"a": [{}]}} == circuit_snapshot(0.01)
+        assert {{"a": [{}]}} == circuit_snapshot(0.01, if_recorded={})
 """
 
 
-def test_a_snapshot_without_a_baseline_is_said_first_and_is_red_under_strict(pytester, checkpoint):
+def test_a_snapshot_without_a_baseline_is_red_unless_its_code_allows_that(pytester, checkpoint):
     model, strict = f"--circuit-model={checkpoint}", "--circuit-strict"
-    assert run(pytester, model, strict, "--snapshot-update", source=DRIFTS.format(0)).exit == 0
-    assert run(pytester, model, strict).exit == 0
+    recording = run(pytester, model, strict, "--snapshot-update", source=DRIFTS.format(0, False))
+    assert (recording.exit, run(pytester, model, strict).exit) == (0, 0)
     (pytester.path / "baselines").rename(pytester.path / "elsewhere")
-    lenient = run(pytester, model, source=DRIFTS.format(5.0))
+    assert run(pytester, model).exit == 1
+    lenient = run(pytester, model, source=DRIFTS.format(5.0, True))
     first_line = lenient.output.partition(" circuit claims =")[2].splitlines()[1]
-    assert (lenient.exit, "No snapshot was compared with a baseline." in first_line) == (0, True)
-    assert run(pytester, model, strict).exit == 1
+    assert "No snapshot was compared with a baseline (if_recorded=True)." in first_line
+    assert (lenient.exit, run(pytester, model, strict).exit) == (0, 1)
 
 
 RETRIED = """
@@ -192,16 +233,19 @@ RETRIED = """
 
 @pytest.mark.parametrize("workers", [[], ["-n1"]], ids=["alone", "on a worker"])
 @pytest.mark.parametrize(
-    ("value", "exit", "attempt", "warns"),
-    [("0", 1, 2, False), ("ATTEMPTS[-1]", 0, 1, True), ("1 / ATTEMPTS[-1]", 0, 1, False)],
+    ("value", "exit", "attempt", "by_chance"),
+    [("0", 1, 2, False), ("ATTEMPTS[-1]", 1, 1, True), ("1 / ATTEMPTS[-1]", 0, 1, False)],
     ids=["false", "true by chance", "stopped once"],
 )
-def test_under_reruns_the_last_attempt_counts(pytester, workers, value, exit, attempt, warns):
+def test_a_second_attempt_can_mend_an_error_but_not_a_miss(
+    pytester, workers, value, exit, attempt, by_chance
+):
     source = RETRIED.format(value)
     flags = ["--reruns=2", "--junitxml=junit.xml", *workers]
     outcome = run(pytester, *flags, source=source, subprocess=True)
     junit = (pytester.path / "junit.xml").read_text()
-    assert (junit.count("<failure"), "circuit_red" in junit) == (exit, False)
+    # One by chance also leaves the run with nothing verified.
+    assert (junit.count("<failure"), "circuit_red" in junit) == (exit + by_chance, False)
     (claim,) = outcome.record["claims"]
     assert (outcome.exit, claim["details"]) == (exit, [f"attempt {attempt}"])
-    assert ("twice" in outcome.output, "chance decides" in outcome.output) == (False, warns)
+    assert ("twice" in outcome.output, "chance decides" in outcome.output) == (False, by_chance)

@@ -11,7 +11,7 @@ HOLDS = "def test_holds(claim):\n    assert claim(1) > 0\n"
 FALSE = "def test_false(claim):\n    assert claim(0) > 1\n"
 SNAPSHOT = HOLDS + (
     "def test_curve(circuit_model, circuit_snapshot):\n    assert {{'a': [{}]}} =="
-    " circuit_snapshot({})"
+    " circuit_snapshot({}, if_recorded=True)"
 )
 
 
@@ -79,7 +79,7 @@ def test_subtests_make_one_claim_which_fails_with_any_of_them(pytester):
                     assert n > bound
     """
     assert [claim["verdict"] for claim in run(pytester, source=source).record["claims"]] == [
-        "holds",
+        "passes",
         "fails",
     ]
 
@@ -100,7 +100,7 @@ def test_so_does_an_exit_with_code_0(pytester, source):
 @pytest.mark.parametrize(
     ("marker", "body", "verdict"),
     [
-        ("", "assert 1 + 1 == 2", "holds"),
+        ("", "assert 1 + 1 == 2", "passes"),
         ("", "pass", "fails"),
         ("@pytest.mark.skip", "assert False", "inconclusive"),
         ("@pytest.mark.xfail", "assert False", "fails"),
@@ -108,11 +108,11 @@ def test_so_does_an_exit_with_code_0(pytester, source):
         ("", "pytest.xfail('later')", "inconclusive"),
     ],
 )
-def test_a_finding_without_fixtures_is_a_claim(pytester, marker, body, verdict):
+def test_a_finding_without_fixtures_is_on_the_record(pytester, marker, body, verdict):
     outcome = run(
         pytester, source=f"{HOLDS}{marker}\n@pytest.mark.finding('F1')\ndef test_it():\n    {body}"
     )
-    assert (outcome.verdicts["F1"], outcome.exit) == (verdict, verdict != "holds")
+    assert (outcome.verdicts["F1"], outcome.exit) == (verdict, verdict != "passes")
 
 
 def test_unless_the_marker_is_the_projects_own(pytester):
@@ -122,7 +122,7 @@ def test_unless_the_marker_is_the_projects_own(pytester):
     assert run(pytester, "--circuit-model=m").exit == 1
 
 
-def test_a_test_of_a_model_holds_only_if_it_checks_something(pytester, checkpoint):
+def test_a_test_of_a_model_passes_only_if_it_checks_something(pytester, checkpoint):
     source = """
         import functools
         from torch.testing import assert_close as close
@@ -171,7 +171,7 @@ def test_a_test_of_a_model_holds_only_if_it_checks_something(pytester, checkpoin
                 self.verify(circuit_model)
     """
     outcome = run(pytester, f"--circuit-model={checkpoint}", source=source)
-    assert (outcome.labels("fails"), len(outcome.labels("holds"))) == (
+    assert (outcome.labels("fails"), len(outcome.labels("passes"))) == (
         {"test_nothing", "test_nothing_in_a_helper"},
         7,
     )
@@ -283,10 +283,9 @@ def test_a_run_that_is_not_about_the_claims_leaves_the_report_alone(pytester, ar
 
 @pytest.mark.parametrize(
     ("stop", "finished", "problem"),
-    [(signal.SIGTERM, ["test_holds"], "interrupted"), (signal.SIGKILL, [], "killed")],
+    [(signal.SIGTERM, ["test_holds"], "interrupted"), (signal.SIGKILL, ["test_holds"], "killed")],
 )
 def test_a_run_that_is_stopped_from_outside_says_so(pytester, stop, finished, problem):
-    run(pytester, source=HOLDS)
     stopper = (
         f"def test_stop():\n    import os, time\n    os.kill(os.getpid(), {int(stop)})\n   "
         " time.sleep(9)\n"

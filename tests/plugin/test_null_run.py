@@ -75,6 +75,12 @@ def test_only_a_missed_bound_is_the_good_outcome(pytester, trained, statement, e
     assert alone.exit == 1
 
 
+def test_an_ordinary_tests_failure_is_no_evidence(pytester, trained):
+    source = f"{LEARNED}\n    def test_plain(learned):\n        assert learned > 2"
+    outcome = run(pytester, trained, "--circuit-null", "-kplain", source=source)
+    assert (outcome.exit, "untested: test_plain" in outcome.output) == (1, True)
+
+
 GATED = """
     @pytest.fixture
     def layer(learned, baseline, circuit_gate):

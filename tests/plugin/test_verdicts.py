@@ -83,7 +83,9 @@ def test_a_run_whose_claims_are_all_about_other_models_is_red(pytester):
 
 
 def test_a_run_in_which_nothing_held_or_failed_is_red(pytester):
-    source = "def test_it(circuit_snapshot):\n    assert {'a': [0]} == circuit_snapshot(1)"
+    source = (
+        "def test_it(circuit_snapshot): assert {'a': 0} == circuit_snapshot(1, if_recorded=True)"
+    )
     outcome = run(pytester, "--circuit-model=small", source=source)
     assert outcome.verdicts == {"test_it": "not run"}
     assert outcome.exit == 1
@@ -168,14 +170,21 @@ def test_a_tolerance_is_on_record(pytester):
 @pytest.mark.parametrize(
     ("kind", "body", "args", "exit"),
     [
-        ("finding", "assert claim(0) > 1", [], 0),
+        ("finding", "assert claim(0.38, published=0.38) > 0.4", [], 0),
+        ("finding", "assert claim(0.39, published=0.38) > 0.4", [], 0),
+        ("finding", "assert claim(-50, published=0.38) > 0.4", [], 1),
+        ("finding", "assert abs(claim(-0.6, published=0.6)) < 0.4", [], 1),
+        ("finding", "assert claim(0.39, published=0.5) > 0.4", [], 1),
+        ("finding", "assert claim(0) > 1", [], 1),
+        ("finding", "assert claim(0) > 1", ["--snapshot-update"], 0),
+        ("finding", "assert claim(Count({'a': False, 'b': True})) == 2", [], 0),
         ("finding", "raise Inconclusive('no gate', known_on='small')", [], 0),
         ("finding", "raise Inconclusive('no gate', known_on=['smaller'])", [], 1),
         ("finding", "assert claim(float('nan')) > 1", [], 1),
         ("finding", "1 / 0", [], 1),
-        ("instrument", "assert claim(0) > 1", [], 1),
+        ("instrument", "assert claim(0, published=0) > 1", [], 1),
         ("instrument", "raise Inconclusive('no gate', known_on='small')", [], 1),
-        ("finding", "assert claim(0) > 1", ["--circuit-model=other"], 1),
+        ("finding", "assert claim(0, published=0) > 1", ["--circuit-model=other"], 1),
     ],
 )
 def test_a_published_miss_is_known_on_its_own_model_alone(pytester, kind, body, args, exit):
@@ -185,7 +194,7 @@ def test_a_published_miss_is_known_on_its_own_model_alone(pytester, kind, body, 
 
 
 @pytest.mark.parametrize(
-    "body", ["assert claim(0) > 1", "raise Inconclusive('no gate', known_on='small')"]
+    "body", ["assert claim(0, published=0) > 1", "raise Inconclusive('no gate', known_on='small')"]
 )
 def test_a_published_miss_does_not_excuse_a_claim_that_held_in_the_baseline(
     pytester, checkpoint, body

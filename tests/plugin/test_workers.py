@@ -28,7 +28,8 @@ CLAIMS = """
         assert claim(logit_diff(circuit_model, PAIRS)) > 99
 
     def test_curve(circuit_model, circuit_snapshot):
-        assert {"score": [logit_diff(circuit_model, PAIRS)]} == circuit_snapshot(tolerance=0.01)
+        score = logit_diff(circuit_model, PAIRS)
+        assert {"score": [score]} == circuit_snapshot(0.01, if_recorded=True)
 """
 WITHOUT_TORCH = "def test_it(baseline, claim):\n    assert claim(1) > 0"
 

@@ -15,35 +15,35 @@ SUITE = """
     @pytest.mark.finding(gate=True)
     @pytest.mark.circuit_miss("small")
     def test_gate(baseline, claim):
-        assert claim(16 if baseline.name == "small" else 20) >= 18
+        assert claim(16 if baseline.name == "small" else 20, published=16) >= 18
 
-    @pytest.fixture
-    def passed(baseline):
-        if baseline.name == "small":
-            raise Inconclusive("The gate fails.", known_on="small")
-
-    def test_found(passed, claim):
+    def test_found(baseline, claim):
         assert claim(1) > 0
 
     @pytest.mark.circuit_miss("large")
-    def test_missed(passed, claim):
-        assert claim(0) > 1
+    def test_missed(baseline, claim):
+        assert claim(0, published=0) > 1
 
     @pytest.mark.circuit_model("huge")
-    def test_elsewhere(passed, claim):
+    def test_elsewhere(baseline, claim):
         assert claim(1) > 0
 """
+WHY = (
+    "The gate (test_gate) fails, so the measure does not work on this model: test_gate measured 16,"
+    " needs >= 18."
+)
 NO_FINDING = (
     "No finding past the gate was tested. Only about the instrument: 1 claim holds. Did not"
-    " replicate, as on record: 1 known miss. Not tested: 2 inconclusive (as on record). Why: The"
-    " gate fails."
+    " replicate, as published: 1 known miss. Not tested: 1 about other models and 2 inconclusive"
+    f" (as published). Why: {WHY}"
 )
 VERIFIED = (
-    "Verified: 3 claims hold. Did not replicate, as on record: 1 known miss. Not tested: none."
+    "Verified: 3 claims hold. Did not replicate, as published: 1 known miss. Not tested: 1 about"
+    " other models."
 )
 FAILED = (
     "Failed: 1 claim (test_missed). Verified: 3 claims hold. Did not replicate, as on record: none."
-    " Not tested: none."
+    " Not tested: 1 about other models."
 )
 STRICT = " Under --circuit-strict, what is on record turns the run red too."
 
@@ -74,7 +74,7 @@ def first_lines(pytester, outcome):
 def test_every_view_opens_with_the_same_line(pytester, args, line, exit):
     outcome = run(pytester, *args, source=SUITE)
     assert (first_lines(pytester, outcome), outcome.exit) == ({line}, exit)
-    assert outcome.output.count("The gate fails.") <= 1
+    assert outcome.output.count(WHY) <= 1
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,11 @@ FIXTURE = (
             ["--circuit-model=small", "--circuit-strict"],
             {"gate": "16", "found": "gate", "missed": "gate"},
         ),
-        (SUITE, ["--circuit-model=small", "-kfound"], {"problem 1": "nothing was verified"}),
+        (
+            "@pytest.mark.finding\ndef test_it(): assert 1",
+            [],
+            {"problem 1": "nothing was verified"},
+        ),
         (
             HOLDS + FIXTURE.format("raise Inconclusive('no \\x1b <gap>')"),
             [],

@@ -245,7 +245,7 @@ def test_several_models_get_a_grid_and_a_line_in_their_order(browser, pytester):
 def test_curves_are_drawn_for_a_model_without_a_baseline(pytester):
     source = (
         "def test_it(circuit_snapshot):\n    assert {'a': [0, 0.5]} == circuit_snapshot(0.1,"
-        " over='step')"
+        " over='step', if_recorded=True)"
     )
     assert run(pytester, "--circuit-model=m", source=source).verdicts == {"test_it": "not run"}
     assert "a, step 1: 50%" in (pytester.path / "out" / "report.html").read_text()

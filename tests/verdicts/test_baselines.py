@@ -49,9 +49,9 @@ def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_without_a_baseline_a_snapshot_is_not_run(at):
+def test_without_a_baseline_a_snapshot_is_red(at):
     outcome = at(0.5)
-    assert (outcome.verdicts["test_curve"], outcome.exit) == ("not run", 0)
+    assert (outcome.verdicts["test_curve"], outcome.exit) == ("inconclusive", 1)
 
 
 def test_a_snapshot_has_a_tolerance_and_names_the_cells_outside_it(at):

@@ -235,8 +235,8 @@ def test_an_update_merges_with_one_that_finished_while_it_measured(
         import subprocess, sys
 
         def test_first(circuit_model, baseline, claim, pytestconfig):
-            args = pytestconfig.invocation_params.args
-            subprocess.run([sys.executable, "-m", "pytest", *args, "-ksecond"], check=True)
+            args, own = pytestconfig.invocation_params.args, "--circuit-report=second"
+            subprocess.run([sys.executable, "-m", "pytest", *args, "-ksecond", own], check=True)
             assert claim(baseline.keep("layer", lambda: 1)) > 0
 
         def test_second(circuit_model, baseline, claim):
@@ -248,7 +248,7 @@ def test_an_update_merges_with_one_that_finished_while_it_measured(
     assert (set(recorded(pytester)), outcome.exit) == (claims, choice != 1)
 
 
-def test_a_skip_blocks_an_update_and_is_never_known(pytester, checkpoint):
+def test_a_result_gives_way_only_to_another_and_a_skip_is_never_known(pytester, checkpoint):
     def exit_of(body, *args):
         source = (
             "def test_other(claim):\n    assert claim(1) > 0\ndef test_it(circuit_model, claim):\n"
@@ -257,11 +257,13 @@ def test_a_skip_blocks_an_update_and_is_never_known(pytester, checkpoint):
         return run(pytester, f"--circuit-model=m={checkpoint}", *args, source=source).exit
 
     exit_of("assert claim(0.5) > 0", "--snapshot-update")
-    for body in ("pytest.skip('no gap')", "pytest.xfail('no gap')", "pass"):
+    stops = ["pytest.skip('no gap')", "pytest.xfail('no gap')", "raise Inconclusive('no gap')"]
+    for body in (*stops, "pass", "assert False"):
         assert (exit_of(body, "--snapshot-update"), recorded(pytester)["test_it"]["value"]) == (
             1,
             0.5,
         )
+    shutil.rmtree(pytester.path / "baselines")
     exit_of("raise Inconclusive('no gap')", "--snapshot-update")
     bodies = [
         "raise Inconclusive('no gap')",
@@ -295,7 +297,6 @@ def test_new_weights_in_the_same_folder_are_not_mixed_with_the_old(
         (["."], True),
         (["-n1"], True),
         (["-knew"], False),
-        (["test_claims.py"], False),
         (["-mfinding"], False),
     ],
 )
@@ -311,7 +312,7 @@ def test_an_unfiltered_run_lists_what_is_gone_and_its_update_prunes_it(
     args = [f"--circuit-model=m={checkpoint}", *args, "--snapshot-update"]
     outcome = run(pytester, *args, source=source, subprocess="-n1" in args)
     notes = [
-        "no longer in the suite: test_value, snapshots/test_curve.json",
+        "less test_value, test_curve",
         "test_old is no claim of this suite",
     ]
     assert (outcome.exit, [note in outcome.output for note in notes]) == (0, [is_unfiltered] * 2)
@@ -321,16 +322,92 @@ def test_an_unfiltered_run_lists_what_is_gone_and_its_update_prunes_it(
     assert (folder / "known_misses.toml").read_text() == misses
 
 
+NEW_CLAIM = "def test_new(circuit_model, claim):\n    assert claim(1) > 0"
+
+
 @pytest.mark.parametrize(
-    "files",
+    ("args", "ini", "exit"),
     [
-        {"conftest": "collect_ignore = ['test_more.py']"},
-        {"test_more": "import pytest\npytest.importorskip('no_such')"},
+        ([], "", 1),
+        (["test_claims.py"], "", 1),
+        (["--ignore=docs"], "", 1),
+        ([], "addopts = -m 'not slow'", 1),
+        (["-kother or new", "-n1"], "", 0),
+        (["test_other.py"], "", 0),
+        (["--ignore=test_claims.py"], "", 0),
     ],
 )
-def test_nothing_is_pruned_while_a_file_is_left_out(update, pytester, checkpoint, files):
+def test_a_claim_on_record_that_is_gone_is_red_unless_it_is_not_selected(
+    update, pytester, checkpoint, args, ini, exit
+):
+    pytester.makeini(f"[pytest]\n{ini}")
     update(0.5, "m")
-    pytester.makepyfile(**files)
-    source = "def test_new(circuit_model, claim):\n    assert claim(1) > 0"
-    run(pytester, f"--circuit-model=m={checkpoint}", "--snapshot-update", source=source)
-    assert set(recorded(pytester)) == {"test_value", "test_new"}
+    pytester.makepyfile(test_other="def test_other(claim):\n    assert claim(1) > 0")
+    args = [f"--circuit-model=m={checkpoint}", *args]
+    outcome = run(pytester, *args, source=NEW_CLAIM, subprocess="-n1" in args)
+    assert (outcome.exit, "test_value, test_curve" in outcome.output) == (exit, exit)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def test_other(): pass",
+        "def test_value(circuit_model):\n    assert 1\n" + NEW_CLAIM,
+        "@pytest.mark.circuit_model('n')\n" + NEW_CLAIM.replace("new", "value") + "\n" + NEW_CLAIM,
+    ],
+    ids=["with all the others", "into an ordinary test", "to another model"],
+)
+def test_so_is_one_that_went(update, pytester, checkpoint, source):
+    update(0.5, "m", "-kvalue")
+    outcome = run(pytester, f"--circuit-model=m={checkpoint}", source=source)
+    assert (outcome.exit, "no longer in the suite: test_value" in outcome.output) == (1, True)
+
+
+@pytest.mark.parametrize("is_older", [False, True], ids=["today's", "without files"])
+@pytest.mark.parametrize(
+    "conftest",
+    [
+        "collect_ignore = ['test_claims.py']",
+        "def pytest_ignore_collect(collection_path):\n"
+        "    return collection_path.stem == 'test_claims' or None",
+    ],
+)
+def test_claims_that_the_project_hides_are_red_and_stay_on_record(
+    update, pytester, conftest, is_older
+):
+    update(0.5, "m")
+    file = pytester.path / "baselines" / "default" / "m" / "baseline.json"
+    file.write_text(file.read_text().replace('"file": "test_claims.py",' * is_older, ""))
+    pytester.makeconftest(conftest)
+    pytester.makepyfile(test_more=NEW_CLAIM)
+    outcome = update(0.5, "m")
+    assert (outcome.exit, "on record, but not collected" in outcome.output) == (1, True)
+    assert set(recorded(pytester)) == {"test_value", "test_curve", "test_new"}
+    assert any(file.parent.glob("snapshots/*"))
+
+
+def test_a_claim_that_has_moved_is_not_dropped_by_an_update_of_its_old_file(
+    update, pytester, checkpoint
+):
+    update(0.5, "m")
+    (pytester.path / "test_claims.py").rename(pytester.path / "test_moved.py")
+    args = [f"--circuit-model=m={checkpoint}", "--snapshot-update", "test_claims.py"]
+    run(pytester, *args, source=NEW_CLAIM)
+    assert set(recorded(pytester)) == {"test_value", "test_curve", "test_new"}
+
+
+def test_claims_with_like_names_keep_a_snapshot_each(pytester, checkpoint):
+    source = """
+        WORDS = ["are", "are?", "Are", "a re", "a_re", "are" * 100]
+
+        @pytest.mark.parametrize("word", WORDS)
+        def test_it(circuit_snapshot, word):
+            assert {"a": WORDS.index(word)} == circuit_snapshot(0.1)
+    """
+    # No test asks for circuit_model, so no weights are loaded.
+    model = f"--circuit-model=m={checkpoint}"
+    assert run(pytester, model, "--snapshot-update", source=source).exit == 0
+    files = (pytester.path / "baselines").rglob("snapshots/*")
+    assert len({file.name.casefold() for file in files}) == 6
+    run(pytester, model, "--snapshot-update", "test_claims.py::test_it[m-are?]")
+    assert list(run(pytester, model).verdicts.values()) == ["holds"] * 6

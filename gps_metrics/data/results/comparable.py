@@ -5,7 +5,7 @@ from dataclasses import fields, is_dataclass
 from numbers import Real
 from typing import Any, SupportsFloat
 
-from gps_metrics.data.errors import Inconclusive
+from gps_metrics.data.errors import CircuitError, Inconclusive
 
 
 class EqualToItsValue:
@@ -26,8 +26,10 @@ class EqualToItsValue:
         return all(getattr(self, name) == getattr(other, name) for name in compared)
 
     def __bool__(self) -> bool:
-        """True, whatever the value. The plugin sees the call, and takes it for no check."""
-        return True
+        raise CircuitError(
+            f"A {type(self).__name__.lower()} is neither true nor false. Compare it with a bound,"
+            ' or ask whether it "is None".'
+        )
 
 
 class OrderedByValue(EqualToItsValue):

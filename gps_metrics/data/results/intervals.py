@@ -20,7 +20,7 @@ def t_interval(
     groups: Sequence[int],
     gaps: Sequence[float] | None = None,
 ) -> Interval | None:
-    """Student's interval over groups of items; None under two groups.
+    """Student's interval over groups of items; None under two groups, or if it overflows.
 
     Args:
         value: the mean, or a function of means such as a share.
@@ -39,9 +39,12 @@ def t_interval(
         # The jackknife: a group with much of the gap pulls the share further than first order says.
         gap_of_the_rest = (len(groups) - np.bincount(groups, gaps)) / (len(groups) - sizes)
         by_group /= np.where(gap_of_the_rest > 0, gap_of_the_rest, 1)
-    error = by_group.std(ddof=1) / math.sqrt(_effective_size(groups))
+    # The standard deviation, by a route on which the squares of huge values do not overflow.
+    spread = math.hypot(*(by_group - by_group.mean())) / math.sqrt(len(sizes) - 1)
+    error = spread / math.sqrt(_effective_size(groups))
     reach = float(t.ppf((1 + _LEVEL) / 2, len(sizes) - 1) * error)
-    return value - reach, value + reach
+    ends = value - reach, value + reach
+    return None if any(map(math.isinf, ends)) else ends
 
 
 def counted_interval(

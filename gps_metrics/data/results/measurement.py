@@ -228,9 +228,17 @@ class Count(EqualToItsValue):
     _sample: Sample = field(default=BY_HAND, compare=False, repr=False)
     estimated: bool = field(default=False, kw_only=True)
 
+    def __post_init__(self) -> None:
+        for item, is_counted in self.by_item.items():
+            if isinstance(is_counted, EqualToItsValue) or is_counted not in (True, False):
+                raise CircuitError(
+                    f'A count has {is_counted!r:.40} for the item "{item}". Give True or False for'
+                    " each; for the mean of numbers, use Measurement."
+                )
+
     @property
     def value(self) -> int:
-        return sum(self.by_item.values())
+        return sum(map(bool, self.by_item.values()))
 
     @property
     def share(self) -> Measurement:

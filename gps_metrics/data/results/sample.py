@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.designs import agreed
-from gps_metrics.data.inputs.pairs import Cell, Pair, Side
+from gps_metrics.data.inputs.pairs import SIDES, Cell, Pair, Side
 from gps_metrics.data.inputs.tables.table import label_of
 from gps_metrics.data.results.matching import Contents, contents_of, digest, moved, prompt_digest
 
 # For each item, a label that it shares with those that it belongs with.
 Labels = Mapping[str, str]
+OVER = "the pairs of over="
 _ITEM_COLUMN = re.compile(r"item[\W_]*(id|no|nr|num|number|idx|index)?", re.IGNORECASE)
 
 
@@ -45,6 +46,9 @@ class Sample:
     differing: frozenset[str] = frozenset()
     # The texts that were counted for the result, which a report shows.
     texts: tuple[CountedTexts, ...] = ()
+    # A digest of all that the model was given for the item, and under `OVER` of the pairs that an
+    # ablation drew on. By these a baseline knows whether it is of the same inputs.
+    digests: Labels = field(default_factory=dict)
 
     @classmethod
     def of(cls, pairs: Mapping[str, Pair], sides: Sequence[Side], answers: bool) -> "Sample":
@@ -54,7 +58,14 @@ class Sample:
         columns = {item: {**pair._facts.row, **pair.extra} for item, pair in pairs.items()}
         prompts = {item: prompt_digest(pair.clean) for item, pair in pairs.items()}
         cells = {item: pair._facts.cell for item, pair in pairs.items() if pair._facts.cell}
-        return cls(contents_of(pairs), inputs, columns, prompts=prompts, cells=cells)
+        digests = {item: digest(*its) for item, its in read.items()}
+        contents = contents_of(pairs)
+        return cls(contents, inputs, columns, prompts=prompts, cells=cells, digests=digests)
+
+    def drawing_on(self, over: Sequence[Pair]) -> "Sample":
+        """Of an ablation whose values come from those pairs."""
+        pool = digest(*(prompts_read(pair, SIDES, answers=False) for pair in over))
+        return replace(self, digests={**self.digests, OVER: pool})
 
     def columns_of(self, item: str) -> dict[str, Any]:
         """The user's columns that are true of the item's value."""
@@ -68,6 +79,7 @@ class Sample:
             return {name: by_row[row] for name, row in rows.items() if row in by_row}
 
         cells = renamed(self.cells)
+        of_no_row = {OVER: self.digests[OVER]} if OVER in self.digests else {}
         return Sample(
             inputs=renamed(self.inputs),
             columns=renamed(self.columns),
@@ -77,6 +89,7 @@ class Sample:
             cells={name: cell.without(constant) for name, cell in cells.items()},
             differing=self.differing,
             texts=self.texts,
+            digests=renamed(self.digests) | of_no_row,
         )
 
     def testing(self, *choices: object) -> "Sample":
@@ -113,6 +126,7 @@ class Sample:
             self.cells or other.cells,
             self.differing | other.differing | self._differing_from(other),
             (*self.texts, *(each for each in other.texts if each not in self.texts)),
+            _joined_digests(self.digests, other.digests),
         )
 
     def _differing_from(self, other: "Sample") -> set[str]:
@@ -184,6 +198,13 @@ class Sample:
                 together.merge(item, first_with.setdefault(labels[item], item))
         numbers: dict[str, int] = {}
         return [numbers.setdefault(together[item], len(numbers)) for item in items]
+
+
+def _joined_digests(own: Labels, other: Labels) -> Labels:
+    if own == other:
+        return own
+    differing = [item for item in own if own[item] != other.get(item, own[item])]
+    return {**own, **other} | {item: digest(own[item], other[item]) for item in differing}
 
 
 def no_column(subject: str, name: Any, columns: Mapping[str, Any]) -> str:

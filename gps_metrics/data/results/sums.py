@@ -93,6 +93,7 @@ def of_rows(measured: Measured, rows: Mapping[str, str], constant: Collection[st
 
 def paired(measurements: Sequence[Measured]) -> Sequence[Measured]:
     """With the same names for their items. Rows that name their items meet by those."""
+    require_one_unit(*(each.unit for each in measurements))
     all_cells = [each._sample.cells for each in measurements]
     if any(cells != all_cells[0] for cells in all_cells) and all(
         map(_is_of_a_design, measurements)
@@ -112,6 +113,16 @@ def paired(measurements: Sequence[Measured]) -> Sequence[Measured]:
     orders = [first._sample.rows_of_same_items(each._sample) for each in others]
     reordered = zip(others, orders, strict=True)
     return [first, *(of_rows(each, rows, ()) if rows else each for each, rows in reordered)]
+
+
+def require_one_unit(*units: str) -> None:
+    """Raise if they differ. "number" stands for a unit that is not known, and goes with any."""
+    if len(known := sorted(set(units) - {"number"})) > 1:
+        raise CircuitError(
+            f'One measurement is in "{known[0]}" and the other in "{known[1]}", so they cannot be'
+            " set against each other. Measure both in one unit, or correct one with"
+            " .named(name, unit=)."
+        )
 
 
 def joined_sample(measurements: Sequence[ItemMean]) -> Sample:

@@ -40,10 +40,6 @@ class Sweep(BySite[Measurement]):
         largest._labels = self._labels
         return largest
 
-    def __bool__(self) -> bool:
-        """As any dict's. The plugin sees the call, and takes it for no check."""
-        return len(self) > 0
-
     def to_frame(self) -> Any:
         """A pandas data frame with a row for each site: its value and its 95% interval."""
         return data_frame([_row(key, name, self[key]) for key, name in self._names().items()])

@@ -77,7 +77,7 @@ def blame(
         hybrids.require_repeatable()
     if hybrids.inconclusive:
         aside += f" With old weights in {hybrids.inconclusive[0]}, the measure is inconclusive."
-    shares = {_key_of(group): group.share for group in groups if group.share}
+    shares = {_key_of(group): group.share for group in groups if group.share is not None}
     return Blame(shares, outcome, summary + aside, change, hybrids.count, leading, together)
 
 

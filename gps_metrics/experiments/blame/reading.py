@@ -45,7 +45,7 @@ def reading_of(root: Group, share_of: ShareOf) -> Reading:
     leading = culprits if is_few else _fewest_for_most(groups)
     parts = [part for group in leading for part in group.parts]
     together = leading[0].share if len(leading) == 1 else share_of(parts)
-    if not together or together.value <= 0.5 or not _adds_up(together.value, _total(leading)):
+    if together is None or together.value <= 0.5 or not _adds_up(together.value, _total(leading)):
         fact = (
             f"of {parts_in_words(parts)} come to {_total(leading):z.0%}, where together they undo"
         )
@@ -62,7 +62,8 @@ def reading_of(root: Group, share_of: ShareOf) -> Reading:
 
 def is_clear(group: Group, least: float) -> bool:
     """Whether its share is at least that large, of either sign, and its interval is clear of 0."""
-    low, high = (group.share and group.share.interval) or (group.value, group.value)
+    interval = None if group.share is None else group.share.interval
+    low, high = interval or (group.value, group.value)
     return abs(group.value) >= least and (low > 0 or high < 0)
 
 
@@ -78,7 +79,7 @@ def _culprits(group: Group) -> list[Group]:
 def _finest(group: Group, whole: Sequence[Group] = ()) -> list[Group]:
     """A unit stays whole if its parts' shares miss its own: they interact, or a norm differs."""
     if group in whole or not group.is_split or (group.is_a_unit and not _is_additive(group)):
-        return [group] if group.share else []
+        return [] if group.share is None else [group]
     return [each for child in group.children for each in _finest(child, whole)]
 
 
@@ -135,7 +136,7 @@ def _adds_up(total: float, expected: float) -> bool:
 
 
 def _percent(share: Measurement | None) -> str:
-    return f"{share.value:z.0%}" if share else "an inconclusive share"
+    return "an inconclusive share" if share is None else f"{share.value:z.0%}"
 
 
 def _interval(share: Measurement) -> str:

@@ -29,11 +29,11 @@ class Group:
 
     @property
     def value(self) -> float:
-        return self.share.value if self.share else 0.0
+        return 0.0 if self.share is None else self.share.value
 
     @property
     def measured_children(self) -> list["Group"]:
-        return [child for child in self.children if child.share]
+        return [child for child in self.children if child.share is not None]
 
 
 class TreeMaker:

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
-from gps_metrics.data.inputs.pairs import Pair, Side
+from gps_metrics.data.inputs.pairs import Pair, Side, listed
 from gps_metrics.data.results.item_mean import Scores
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Site
@@ -42,6 +43,7 @@ class Ablations:
         model, items = scored_items(model, pairs, scorer)
         check(items, ["clean"], map(position_of, [*sites, *named]), scorer)
         require_early_sites(items, "clean", sites, scorer)
+        over = None if over is None else listed(over)
         self.values = values = values_for(model, items, sites, to, over)
         needs = Needs(sites, edges=edges)
         self.loop = ScoringLoop(
@@ -49,6 +51,8 @@ class Ablations:
         )
         sides: list[Side] = ["clean", *values.read_sides]
         self.sample = sample_of(values.items, sides, answers=scorer.reads_answers)
+        if over:
+            self.sample = self.sample.drawing_on(over)
         # How a measurement's method ends.
         self.how = f"to {values.description}{values.alignment}{scorer.by_name}"
         self.how += how_read(model, items, scorer)
@@ -70,14 +74,19 @@ class Ablations:
         """The intact score of each item, and then its score under each plan."""
         by_item = self.loop.score_plans("ablating", plans, self.values)
         intact = {name: each.unpatched["clean"] for name, each in by_item.items()}
-        unit = self.loop.scorer.unit
+        scorer = self.loop.scorer
 
         def measurement(left: dict[str, float]) -> Measurement:
             scores = {name: Scores(intact[name], None, left[name]) for name in left}
-            return Measurement(left, unit, scores=scores, _sample=self.sample)
+            return Measurement(
+                left, scorer.unit, scores=scores, _sample=self.sample, _range=scorer.range
+            )
 
         by_plan = [{name: s.patched[n] for name, s in by_item.items()} for n in range(len(plans))]
-        return list(map(measurement, [intact, *by_plan]))
+        of_intact, *others = map(measurement, [intact, *by_plan])
+        if scorer.is_0_when_clean:
+            of_intact = replace(of_intact, _range=(0.0, 0.0))
+        return [of_intact, *others]
 
     def _switch_off(
         self,

@@ -33,11 +33,10 @@ from gps_metrics.experiments.harness.scores import (
 )
 from gps_metrics.experiments.harness.values.kinds import OTHER, Activations, OtherModel, OtherPrompt
 from gps_metrics.experiments.metrics.interchange import (
-    interchange_accuracy,
     interchanged,
     require_a_task,
 )
-from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
+from gps_metrics.experiments.metrics.predictions import Metric, interchange_accuracy, scorer_for
 from gps_metrics.experiments.metrics.scoring import FinalStates, how_read
 
 Unit = Literal["share", "logits", "raw"]
@@ -118,11 +117,15 @@ class Patches:
         how = f"{self._direction}{self.values.alignment}{self.scorer.by_name}"
         how += how_read(self.model, self.items, self.scorer)
 
+        least, most = self.scorer.range
+        reach = (least - most, most - least)
+
         def shift(column: int, description: str) -> Measurement:
             patched = {name: each.patched[column] for name, each in scores.items()}
             shifts = {name: patched[name] - targets[name] for name in scores}
             raw = {name: Scores(clean[name], corrupted[name], patched[name]) for name in scores}
-            return Measurement(shifts, unit, f"{description}, {how}", raw, _sample=sample)
+            method = f"{description}, {how}"
+            return Measurement(shifts, unit, method, raw, _sample=sample, _range=reach)
 
         measured = [shift(*each) for each in enumerate(descriptions)]
         if self._counts_interchanges:

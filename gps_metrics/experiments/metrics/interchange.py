@@ -7,20 +7,9 @@ from dataclasses import replace
 from gps_metrics.data.errors import CircuitWarning, Inconclusive
 from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.results.measurement import Count, Measurement
-from gps_metrics.experiments.metrics.predictions import Prediction
 
 # The shares of prompts that may count without a patch: at all, and without a warning.
 _MOST_FREE, _MOST_FREE_UNSAID = 0.5, 0.25
-
-
-def interchange_accuracy(prediction: Prediction) -> float:
-    """A `metric=` for `patch`, `sweep` and paths: the share of pairs that give the source's answer.
-
-    Into the corrupted prompt a pair counts if the answer then beats the foil, and into the clean
-    one if the foil beats the answer. The result is that share itself, and not its shift. In other
-    experiments, a `prediction` scores 1 if its answer beats its foil, and otherwise 0.
-    """
-    return float(prediction.answer_log_probs.mean() > prediction.foil_log_probs.mean())
 
 
 def interchanged(shift: Measurement, into: Side) -> Measurement:

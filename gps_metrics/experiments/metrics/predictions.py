@@ -143,7 +143,21 @@ def kl_from_clean(prediction: Prediction) -> Tensor:
     return (clean.exp() * (clean - prediction.log_probs)).sum()
 
 
-_RANGES = [(prob_diff, (-1.0, 1.0)), (kl_from_clean, (0.0, math.inf))]
+def interchange_accuracy(prediction: Prediction) -> float:
+    """A `metric=` for `patch`, `sweep` and paths: the share of pairs that give the source's answer.
+
+    Into the corrupted prompt a pair counts if the answer then beats the foil, and into the clean
+    one if the foil beats the answer. The result is that share itself, and not its shift. In other
+    experiments, a `prediction` scores 1 if its answer beats its foil, and otherwise 0.
+    """
+    return float(prediction.answer_log_probs.mean() > prediction.foil_log_probs.mean())
+
+
+_RANGES = [
+    (prob_diff, (-1.0, 1.0)),
+    (kl_from_clean, (0.0, math.inf)),
+    (interchange_accuracy, (0.0, 1.0)),
+]
 
 
 def scorer_for(metric: Metric | None) -> Scorer:
@@ -175,6 +189,7 @@ class _OfPredictions(Scorer):
     def __init__(self, function: Callable[[Prediction], SupportsFloat]) -> None:
         self._function, self.name = function, getattr(function, "__name__", "the metric")
         self.reads_answers = function is not kl_from_clean
+        self.is_0_when_clean = function is kl_from_clean
         self.range = next((ends for ours, ends in _RANGES if ours is function), self.range)
 
     def passes(self, item: EncodedPair, side: Side) -> list[ScoredPass]:

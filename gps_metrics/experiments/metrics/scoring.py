@@ -52,6 +52,7 @@ class Scorer(ABC):
     unit: str
     range = UNBOUNDED  # the least and the most that a score can be
     compares_with_clean = False
+    is_0_when_clean = False  # as a distance from the clean run is
     # If not, pairs that differ only in their answers are repeats.
     reads_answers = True
     # Whether its gradient can vanish, as at a minimum or where a probability is near 0 or 1.

@@ -38,6 +38,7 @@ def explanations(
         evaluations = _Evaluations(reruns, new, _old_version(settings, record, new))
         for number, suspect in enumerate(tests.values()):
             yield suspect, evaluations.explain(suspect, list(tests)[number:], settings.blame_runs)
+        evaluations.end_on_the_new_model()
 
 
 def _old_version(settings: Settings, record: ModelRecord, new: Model) -> Model | str:
@@ -51,7 +52,7 @@ def _old_version(settings: Settings, record: ModelRecord, new: Model) -> Model |
     # A revision cannot change, and an adapter's merged weights depend on the device.
     if origin.fingerprint and not (origin.revision or origin.base):
         dtype = getattr(torch, origin.dtype or old.dtype)
-        if fingerprint_of(old.module, dtype) != origin.fingerprint:
+        if not origin.may_have_weights(fingerprint_of(old.module, dtype)):
             raise CircuitError(
                 f"{source}: its weights are no longer those of the baseline. Put those back there,"
                 " and keep each version in a folder of its own."
@@ -65,6 +66,12 @@ class _Evaluations:
     def __init__(self, reruns: Reruns, new: Model, old: Model | str) -> None:
         self._reruns, self._new, self._old = reruns, new, old
         self._unused: dict[object, dict[pytest.Item, Any]] = {}  # results, by the model
+        self._last_model: dict[pytest.Item, bool] = {}  # whether it was the new one
+
+    def end_on_the_new_model(self) -> None:
+        """For files that `Reruns` cannot restore: outside the project, or from compiled code."""
+        if tests := [test for test, was_new in self._last_model.items() if not was_new]:
+            self._reruns.results_on(self._new, tests)
 
     def explain(self, suspect: Suspect, tests: Sequence[pytest.Item], most_runs: int) -> Blamed:
         """For the first of the tests."""
@@ -86,6 +93,7 @@ class _Evaluations:
     def _measure(self, suspect: Suspect, tests: Sequence[pytest.Item], model: Model) -> Any:
         key = model is self._old, *model.weight_signatures
         if tests[0] not in self._unused.get(key, ()):
+            self._last_model |= dict.fromkeys(tests, model is self._new)
             self._unused[key] = self._reruns.results_on(model, tests)
         measured, cell = self._unused[key].pop(tests[0]), suspect.cell
         if isinstance(measured, Exception):

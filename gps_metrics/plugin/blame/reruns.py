@@ -10,6 +10,7 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
+from gps_metrics.plugin.blame.written_files import restoring_files
 from gps_metrics.plugin.collecting import CLAIM
 from gps_metrics.plugin.options import Settings
 
@@ -30,9 +31,11 @@ class Reruns:
         After the last, every fixture is torn down.
         """
         session, self._obstacles = tests[0].session, {}
+        project = [session.config.rootpath, session.config.invocation_params.dir]
         n_failed, self._settings.stand_in = session.testsfailed, model
         try:
-            with warnings.catch_warnings(action="ignore"):  # the run itself has given them
+            # The run itself has given the warnings, and written the files.
+            with warnings.catch_warnings(action="ignore"), restoring_files(project):
                 for test, following in zip(tests, [*tests[1:], None], strict=True):
                     runtestprotocol(test, log=False, nextitem=following)
         finally:

@@ -36,7 +36,7 @@ class RunProblems:
         """False in a project without claims, where the plugin stays silent. xdist's controller
         collects nothing.
         """
-        return bool(self._collector.suite or self._judged or self._settings.models)
+        return bool(self._collector.claims or self._judged or self._settings.models)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionstart(self) -> Generator[None, None, None]:
@@ -64,7 +64,7 @@ class RunProblems:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         may_run_claims = (
-            self.is_about_claims if is_controller(session.config) else will_run_claims(session)
+            self.is_about_claims if is_controller(session.config) else _will_run_claims(session)
         )
         with _termination_as_interrupt() if may_run_claims else nullcontext():
             return (yield)
@@ -100,13 +100,12 @@ class RunProblems:
             self.warnings.append(text)
 
 
-def will_run_claims(session: pytest.Session) -> bool:
+def _will_run_claims(session: pytest.Session) -> bool:
     return any(CLAIM in item.stash for item in session.items) and not only_looks(session.config)
 
 
 def only_looks(config: pytest.Config) -> bool:
     """Whether pytest was asked for a listing, and so runs no test."""
-    options = vars(config.known_args_namespace) | vars(config.option)
     listings = (
         "collectonly",
         "setuponly",
@@ -116,8 +115,11 @@ def only_looks(config: pytest.Config) -> bool:
         "markers",
         "showfixtures",
         "cacheshow",
+        "show_fixtures_per_test",
     )
-    return any(options.get(name) for name in (*listings, "show_fixtures_per_test"))
+    # Early on, only the first has what the command says.
+    namespaces = config.known_args_namespace, config.option
+    return any(vars(options).get(name) for options in namespaces for name in listings)
 
 
 @contextmanager

@@ -1,106 +1,138 @@
 """Gathers the claims of a run, writes its record, report and baselines, and sets the exit code."""
 
-import os
-from collections import Counter
+import time
 from collections.abc import Generator
-from datetime import UTC, datetime
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.plugin.blame.session import Findings
+from gps_metrics.plugin.census import Census, CensusTaker, census_on
 from gps_metrics.plugin.options import Settings
 from gps_metrics.plugin.results import Result, result_on
-from gps_metrics.plugin.session import junit, report_folder
-from gps_metrics.plugin.session.problems import RunProblems, only_looks, will_run_claims
-from gps_metrics.plugin.session.workers import is_controller
+from gps_metrics.plugin.session import junit
+from gps_metrics.plugin.session.problems import RunProblems, only_looks
+from gps_metrics.plugin.session.report_folder import UNFINISHED, ReportFolder
+from gps_metrics.plugin.session.updating import missing_claims, update
 from gps_metrics.report.terminal import summary
-from gps_metrics.report.wording.labels import count
-from gps_metrics.report.writing import PAGE, RECORD, write_run
-from gps_metrics.verdicts.baselines.files import folder_of
-from gps_metrics.verdicts.baselines.update import update_baseline
+from gps_metrics.report.wording.labels import printable
+from gps_metrics.report.writing import PAGE, RECORD
 from gps_metrics.verdicts.introduction import Introduction
-from gps_metrics.verdicts.judging import exit_code, is_a_result, why_empty
-from gps_metrics.verdicts.record import ModelRecord, Run, StimulusSet
+from gps_metrics.verdicts.judging import exit_code, why_empty
+from gps_metrics.verdicts.record import ClaimRecord, LeftOut, ModelRecord, Run, StimulusSet
 
 _UNREADABLE = StimulusSet(name="unreadable")
-_UNFINISHED = (
-    "The run has not finished. If it is no longer under way, it was killed, perhaps for memory."
-)
+_NOT_REACHED = "Some selected claims never ran. Look for a plugin or a hook that passes over tests."
+_NOT_RECORDED = "The snapshot was neither compared nor recorded, since there was no update."
+# Writing the record after each claim may take so many seconds, and this share of the run's.
+_SECONDS_TO_WRITE, _SHARE_TO_WRITE = 1.0, 0.05
 
 
 class Recorder:
-    def __init__(self, settings: Settings, run_problems: RunProblems, blame: Findings) -> None:
+    def __init__(
+        self, settings: Settings, run_problems: RunProblems, taker: CensusTaker, blame: Findings
+    ) -> None:
         self._settings, self._run_problems, self._blame = settings, run_problems, blame
-        self._started = datetime.now(UTC)
-        self._results: list[Result] = []
-        self._failed_attempts: Counter[tuple[str | None, str]] = Counter()  # by model and claim
+        self._taker, self._folder = taker, ReportFolder.of(settings.config)
+        self._census: Census | None = None
+        self._results: dict[str, Result] = {}  # by test, and so of its last attempt
         self._problems: list[str] = []
         self._written: list[str] = []
+        self._updated: set[str | None] = set()  # models
+        self._seconds_writing = 0.0
         self._run: Run | None = None
 
     def pytest_sessionstart(self) -> None:
-        if folder := self._settings.report_dir:
-            report_folder.require_usable(folder)
+        # A conftest.py that names this plugin loads it too late for pytest's first hook.
+        self._settings.config.add_cleanup(self._folder.close)
+        self._folder.set_earlier_run_aside()
+        self._folder.require_usable()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        if will_run_claims(session):
-            report_folder.replace_earlier_run(session.config, _UNFINISHED)
+        if self._taker.taken and session.items and not session.testsfailed:
+            self._begin(self._taker.taken)
         return (yield)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if result := result_on(report):
-            # xdist's controller learns only now that there are claims.
-            if is_controller(self._settings.config) and not self._results:
-                report_folder.replace_earlier_run(self._settings.config, _UNFINISHED)
-            self._results.append(result)
+        if census := census_on(report) or self._taker.taken:
+            self._begin(census)
         if str(report.outcome) == "rerun":  # as pytest-rerunfailures has it
-            self._drop_attempt(report.nodeid)
+            self._results.pop(report.nodeid, None)
+        elif result := result_on(report):
+            self._results[result.node] = result
+            self._write_so_far()
 
-    def _drop_attempt(self, test: str) -> None:
-        """The test is to run again, and its last attempt counts."""
-        for result in [each for each in self._results if each.node == test]:
-            self._results.remove(result)
-            self._failed_attempts[result.claim.model, result.claim.id] += (
-                result.claim.verdict in ("holds", "fails") and not result.claim.expected
-            )
+    def _begin(self, census: Census) -> None:
+        if self._census or only_looks(self._settings.config):
+            return
+        if not census.selected:
+            self._folder.give_back()
+        elif self._folder.named:
+            try:
+                self._folder.take()
+            except (CircuitError, OSError) as error:
+                raise pytest.UsageError(f"--circuit-report: {error}") from None
+        self._census = census
+        if census.selected:
+            self._write_so_far(with_page=True)
 
-    def _won_by_retrying(self) -> list[str]:
-        """An error may pass, but a verdict that changes between attempts is not to be relied on."""
-        return [
-            f"{claim.id}: it came out as expected only after {count(n_failed, 'attempt')} that did"
-            " not, so chance decides its verdict. Seed what is random in it."
-            for claim in (result.claim for result in self._results)
-            if claim.expected and (n_failed := self._failed_attempts[claim.model, claim.id])
-        ]
+    def _write_so_far(self, with_page: bool = False) -> None:
+        """What a run that is killed leaves. Of very many quick claims, it may lack the last few."""
+        allowed = _SECONDS_TO_WRITE + _SHARE_TO_WRITE * self._folder.provenance().seconds
+        if self._seconds_writing > allowed:
+            return
+        start = time.perf_counter()
+        with suppress(CircuitError):  # the last write says so, if it fails too
+            self._folder.write(self._assemble([UNFINISHED]), with_page=with_page)
+        self._seconds_writing += time.perf_counter() - start
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         config, self._problems = session.config, list(self._run_problems.problems)
-        if only_looks(config) or not (self._results or self._problems):
-            # A run of other tests than claims leaves the last report alone.
-            has_run = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-            config.stash[report_folder.IS_CURRENT] = has_run
+        census = self._census or Census()
+        has_missing = any(census.missing.values())
+        if only_looks(config) or not (census.selected or has_missing or self._problems):
             return
         self._compare_inputs()
         if self._settings.updating and not self._problems:
             self._update_baselines()
-        emptiness = why_empty([result.claim for result in self._results], self._settings.null)
-        if emptiness and not any(result.new_snapshot for result in self._results):
-            self._problems.append(emptiness)
-        run = self._run = self._assemble()
+        self._find_problems(census)
+        run = self._run = self._assemble(self._problems)
+        run.introduction = self._introduction(run.problems)
+        try:
+            # The measurements are safe first, whatever becomes of the page.
+            unfinished = run.model_copy(update={"problems": [*run.problems, UNFINISHED]})
+            self._folder.write(unfinished, with_page=False)
+            self._folder.write(run)
+        except CircuitError as error:
+            run.problems.append(str(error))
+        else:
+            for what, name in [("record", RECORD), ("report", PAGE)]:
+                self._written.append(f"{what}: {self._shown(self._folder.path / name)}")
         session.exitstatus = exit_code(run.claims, run.problems, session.exitstatus)
-        folder = self._report_dir()
-        write_run(run, folder)
-        config.stash[report_folder.IS_CURRENT] = True
-        self._written += [
-            f"record: {self._shown(folder / RECORD)}",
-            f"report: {self._shown(folder / PAGE)}",
-        ]
         if junit_file := junit.junit_path(config):
             junit.amend(junit_file, run.problems, self._settings.null)
+
+    def _find_problems(self, census: Census) -> None:
+        results = list(self._results.values())
+        for model, is_gone in census.missing.items():
+            dropped = model in self._updated
+            kept = {name: gone for name, gone in is_gone.items() if not (gone and dropped)}
+            self._problems += missing_claims(self._settings, model, kept)
+        claims = [result.claim for result in results]
+        has_recorded = any(each.new_snapshot for each in results) and self._updated
+        if not has_recorded and (emptiness := why_empty(claims, self._settings.null)):
+            self._problems.append(emptiness)
+        if self._not_reached() and not exit_code(claims, self._problems):
+            self._problems.append(_NOT_REACHED)
+
+    def _not_reached(self) -> list[LeftOut]:
+        judged = {(result.claim.model, result.claim.id) for result in self._results.values()}
+        selected = self._census.selected if self._census else []
+        return [claim for claim in selected if (claim.model, claim.id) not in judged]
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._run:
@@ -108,14 +140,14 @@ class Recorder:
             for text, colour in summary(self._run):
                 terminalreporter.write_line(text, **({colour: True} if colour else {}))
             for line in self._written:
-                terminalreporter.write_line(line)
+                terminalreporter.write_line(printable(line))
 
     def _compare_inputs(self) -> None:
         """A remote worker reads its own disk, where a missing baseline would skip the comparison
         with it.
         """
         for model, inputs in dict.fromkeys(
-            (result.claim.model, result.inputs) for result in self._results
+            (result.claim.model, result.inputs) for result in self._results.values()
         ):
             if (
                 model
@@ -130,7 +162,7 @@ class Recorder:
     def _models(self) -> list[ModelRecord]:
         """Each model as last seen loaded, with the choices and notes of every worker."""
         merged: dict[str, ModelRecord] = {}
-        for model in filter(None, (result.model for result in self._results)):
+        for model in filter(None, (result.model for result in self._results.values())):
             old = merged.get(model.name, model)
             both = {
                 "choices": old.choices | model.choices,
@@ -151,74 +183,63 @@ class Recorder:
         except CircuitError:  # the claims that it stopped report it
             return _UNREADABLE
 
-    def _introduction(self) -> Introduction:
+    def _introduction(self, problems: list[str]) -> Introduction:
         config = self._settings.config
         try:
             return Introduction.model_validate(
                 config.hook.pytest_circuit_introduction(config=config) or {}
             )
         except Exception as error:  # a slip in a text must not cost the run its measurements
-            self._problems.append(
+            problems.append(
                 f"pytest_circuit_introduction failed. Have it return an Introduction.\n{error}"
             )
             return Introduction()
 
-    def _assemble(self) -> Run:
+    def _assemble(self, problems: list[str]) -> Run:
         models = self._models()
         rank: dict[str | None, int] = {model.name: n for n, model in enumerate(models)}
         results = sorted(
-            self._results, key=lambda result: (rank.get(result.claim.model, -1), result.order)
+            self._results.values(), key=lambda each: (rank.get(each.claim.model, -1), each.order)
         )
-        provenance = report_folder.provenance_of(self._settings.config, self._started)
+        provenance = self._folder.provenance()
         provenance.models, provenance.stimuli = models, self._stimuli()
         provenance.null = self._settings.null
         for model in models:
             model.versions = dict(sorted(model.versions.items() - provenance.versions.items()))
             model.notes += filter(None, [self._blame.notes.get(model.name)])
-        for claim in (result.claim for result in results):
-            claim.blame = self._blame.claims.get(claim.model or "", {}).get(claim.id)
         return Run(
             provenance=provenance,
-            introduction=self._introduction(),
-            claims=[result.claim for result in results],
-            problems=self._problems,
-            warnings=[*self._run_problems.warnings, *self._won_by_retrying()],
+            claims=list(map(self._as_it_stands, results)),
+            left_out=[*self._not_reached(), *(self._census.left_out if self._census else ())],
+            problems=problems,
+            warnings=self._run_problems.warnings,
         )
 
+    def _as_it_stands(self, result: Result) -> ClaimRecord:
+        """Its claim, with what has happened since its test ended."""
+        claim = result.claim
+        claim.blame = self._blame.claims.get(claim.model or "", {}).get(claim.id)
+        if result.ending == "recorded" and claim.model not in self._updated:
+            return claim.model_copy(update={"reason": _NOT_RECORDED})
+        return claim
+
     def _update_baselines(self) -> None:
-        for model in self._models():
-            if model.dtype:
-                try:
-                    self._update_baseline(
-                        model, [each for each in self._results if each.claim.model == model.name]
-                    )
-                except CircuitError as error:
-                    self._problems.append(str(error))
-
-    def _update_baseline(self, model: ModelRecord, results: list[Result]) -> None:
-        stimuli, claims = self._settings.stimuli, [result.claim for result in results]
-        folder = folder_of(self._settings.baseline_dir, stimuli, model.name)
-        if any(claim.error for claim in claims):
-            raise CircuitError(
-                f"{folder}: not updated, since an error stopped some claims. Mend it first."
-            )
-        if skipped := [
-            result.claim.id for result in results if not is_a_result(result.claim, result.ending)
-        ]:
-            raise CircuitError(
-                f"{folder}: not updated, since some claims were skipped or compared nothing"
-                f" ({', '.join(skipped)}). Let them run, or leave them out with -k."
-            )
-        snapshots = {
-            result.claim.id: result.new_snapshot for result in results if result.new_snapshot
-        }
-        update_baseline(folder, stimuli, model, claims, snapshots)
-        pruned = f", less {', '.join(model.orphans)}" if model.orphans else ""
-        self._written.append(f"baseline: {self._shown(folder)}{pruned}")
-
-    def _report_dir(self) -> Path:
-        name = f"{self._started:%Y%m%d-%H%M%S}-{os.getpid()}{'-null' * self._settings.null}"
-        return self._settings.report_dir or self._settings.config.rootpath / "reports" / name
+        missing = self._census.missing if self._census else {}
+        models = self._settings.models | {model.name: model for model in self._models()}
+        commit = self._folder.provenance().commit
+        for name, model in models.items():
+            results = [each for each in self._results.values() if each.claim.model == name]
+            gone = [claim for claim, is_gone in missing.get(name, {}).items() if is_gone]
+            if not (results or gone):
+                continue
+            try:
+                folder = update(self._settings, model, results, gone, commit)
+            except CircuitError as error:
+                self._problems.append(str(error))
+            else:
+                self._updated.add(name)
+                pruned = f", less {', '.join(gone)}" if gone else ""
+                self._written.append(f"baseline: {self._shown(folder)}{pruned}")
 
     def _shown(self, path: Path) -> Path:
         here = self._settings.config.invocation_params.dir

@@ -17,7 +17,7 @@ def answers(run: Run, claims: Sequence[ClaimRecord]) -> Iterator[Answer]:
     for question, statements in {} if run.provenance.null else run.introduction.answers.items():
         about_it = [label for labels in statements.values() for label in labels]
         evidence = [claim for label in about_it for claim in _labelled(label, claims)]
-        if any(claim.verdict in ("holds", "fails") for claim in evidence):
+        if any(claim.is_judged for claim in evidence):
             sentences = (_sentence(text, labels, claims) for text, labels in statements.items())
             yield Answer(question, " ".join(sentences))
         elif evidence or not any(_labelled(label, run.claims) for label in about_it):
@@ -53,7 +53,7 @@ def main_result(run: Run, claims: Sequence[ClaimRecord]) -> str | None:
         return None
     named = f'"{claim.title}" ({claim.id})' if claim.title else claim.id
     subject = f"The main claim, {named},"
-    if claim.verdict not in ("holds", "fails"):
+    if not claim.is_judged:
         return f"{subject} was not tested."
     on_items = f" on {numbers.sample_size(claim)}" if claim.by_item else ""
     published = numbers.published(claim) and f"; the published figure is {numbers.published(claim)}"

@@ -61,7 +61,9 @@ def why_no_blame(model: ModelRecord, claims: list[ClaimRecord]) -> str | None:
         return "the model has no baseline. Hold it to another's with --circuit-baseline"
     if origin.shape not in (None, model.shape):
         return "the baseline is of another shape, whose weights do not fit this model"
-    return None if suspects(claims) else "no value or snapshot differs from the baseline's"
+    if not suspects(claims):
+        return "no value or snapshot differs from the baseline's, on the same inputs"
+    return "the weights are those of the baseline" if origin.has_weights_of(model) else None
 
 
 def how_to_blame(run: Run, model: ModelRecord | None, claims: list[ClaimRecord]) -> str | None:

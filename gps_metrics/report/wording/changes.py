@@ -11,6 +11,10 @@ VALUE_HEADER = ("", "on record", "now", "change", "95% CI, paired")
 # Smaller changes are not listed, being about what another dtype or machine does to a value.
 _NOTICEABLE = {"share": 0.01, "logits": 0.1, "bits": 0.1, "count": 1}
 _NOTICEABLE_RATIO = 0.02
+_SAME_WEIGHTS = (
+    "The weights are those on record, so they are not the cause of what differs. Look at the test,"
+    " its inputs, the model's config and tokenizer, and the device."
+)
 _OTHER_METHODS = (
     "The baseline is of version {} of the library's methods, and this run of another, so a"
     " difference need not come from the model: see the CHANGELOG.md of gps-metrics."
@@ -21,6 +25,7 @@ _OTHER_METHODS = (
 class Changes:
     heading: str
     caveat: str | None = None
+    inputs: list[str] = field(default_factory=list)
     causes: list[str] = field(default_factory=list)
     stayed: list[str] = field(default_factory=list)
     verdicts: list[str] = field(default_factory=list)
@@ -40,6 +45,7 @@ class Changes:
     def lists(self) -> dict[str, list[str]]:
         """What is told in lines, under its heading."""
         titled = {
+            "not compared, since the inputs changed": self.inputs,
             "which weights did it": self.causes,
             "what stayed": self.stayed,
             "verdicts that changed": self.verdicts,
@@ -59,13 +65,14 @@ def changes_of(model: ModelRecord | None, claims: list[ClaimRecord]) -> Changes 
     origin = model.baseline_origin if model else None
     if model is None or model.null or not (model.baseline and model.dtype):
         return None
-    if not (compared or snapshots or _caveat(model)):
+    if not (compared or snapshots or _caveat(model) or _other_inputs(claims)):
         return None
     source = f", recorded from {labels.source(origin)} in {origin.dtype}" if origin else ""
     changes = Changes(
         f"Against {'its baseline' if model.baseline == model.name else 'the baseline'}{source}"
     )
     changes.caveat, changes.verdicts = _caveat(model), _verdicts(compared)
+    changes.inputs = _other_inputs(claims)
     changes.causes = [f"{name}: {blamed.summary}" for name, blamed in blamed_in(claims).items()]
     changes.stayed = _stayed(model, compared, snapshots)
     moved = [claim for claim in compared if has_moved(claim)]
@@ -85,12 +92,24 @@ def changes_of(model: ModelRecord | None, claims: list[ClaimRecord]) -> Changes 
         "values": [not has_moved(claim) for claim in compared if _has_values(claim)],
         "snapshots": [not drift.departures(snapshot) for _, snapshot in snapshots],
     }
-    if model.baseline_methods and not all(map(all, same.values())):
-        other_methods = _OTHER_METHODS.format(model.baseline_methods)
-        changes.caveat = " ".join(filter(None, [changes.caveat, other_methods]))
+    if not all(map(all, same.values())):
+        caveats = [changes.caveat]
+        if origin and origin.has_weights_of(model):
+            caveats.append(_SAME_WEIGHTS)
+        if model.baseline_methods:
+            caveats.append(_OTHER_METHODS.format(model.baseline_methods))
+        changes.caveat = " ".join(filter(None, caveats)) or None
     counts = [f"{sum(each)} of {len(each)} {what}" for what, each in same.items() if each]
     changes.rest = f"As on record: {', '.join(counts)}." if counts else ""
     return changes
+
+
+def _other_inputs(claims: list[ClaimRecord]) -> list[str]:
+    by_difference: dict[str, list[ClaimRecord]] = defaultdict(list)
+    for claim in claims:
+        if claim.other_inputs:
+            by_difference[claim.other_inputs].append(claim)
+    return [f"{labels.ids(alike)}: {text}" for text, alike in by_difference.items()]
 
 
 def blamed_in(claims: list[ClaimRecord]) -> dict[str, Blamed]:

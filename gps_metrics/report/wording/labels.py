@@ -1,5 +1,6 @@
 """How models and claims are grouped and named, the same in every view."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -10,6 +11,16 @@ from gps_metrics.verdicts.baselines.advice import how_to_renew
 from gps_metrics.verdicts.record import ClaimRecord, Group, ModelRecord, Origin, Run
 
 UNGROUPED, FIRST_CHANGE = "Other claims", "first change of verdict"
+ORDINARY = "ordinary tests that pass"
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_MOST_LEFT_OUT = 8
+
+
+def printable(text: str, keep: str = "\n\t") -> str:
+    """With each character that would steer a terminal or reorder a line spelt as its escape."""
+    return _CONTROLS.sub(
+        lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text
+    )
 
 
 def by_model(run: Run) -> Iterator[tuple[ModelRecord | None, list[ClaimRecord]]]:
@@ -114,13 +125,30 @@ def by_group(claims: list[ClaimRecord]) -> dict[Group | None, list[ClaimRecord]]
     return dict(groups)
 
 
+def left_out(run: Run) -> list[str]:
+    """A line for each cause for which claims have no verdict in the run."""
+    names: dict[str, dict[str, None]] = defaultdict(dict)
+    for each in run.left_out:
+        names[each.why][each.id] = None
+    lines = []
+    for why, (*its,) in names.items():
+        more = f", and {len(its) - _MOST_LEFT_OUT} more" if len(its) > _MOST_LEFT_OUT else ""
+        lines.append(f"{why}: {', '.join(its[:_MOST_LEFT_OUT])}{more}")
+    return lines
+
+
+def passing(claims: Sequence[ClaimRecord]) -> list[ClaimRecord]:
+    """The ordinary tests that pass."""
+    return [claim for claim in claims if claim.verdict == "passes"]
+
+
 def judged(claims: list[ClaimRecord]) -> list[ClaimRecord]:
     """Those that hold or fail."""
     return [claim for claim in claims if claim.verdict in ("holds", "fails")]
 
 
 def failures_first(claims: list[ClaimRecord]) -> list[ClaimRecord]:
-    order = ["fails", "inconclusive", "holds", "not run"]
+    order = ["fails", "inconclusive", "holds", "not run", "passes"]
     return sorted(claims, key=lambda claim: (claim.expected, order.index(claim.verdict)))
 
 

@@ -10,7 +10,7 @@ def number(value: float | None, unit: str) -> str:
         return "NaN"
     if unit == "share":
         return f"{round(value * 100, 1) + 0:g}%".replace("-0%", "0%")
-    return f"{value:.3g}" if abs(value) < 1000 else f"{value:.0f}"
+    return f"{value:.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
 def with_unit(value: float | None, unit: str) -> str:

@@ -2,12 +2,13 @@
 tested.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from gps_metrics.report.wording import labels
-from gps_metrics.verdicts.record import ClaimRecord, Run
+from gps_metrics.verdicts.record import ClaimRecord, LeftOut, Run
 
 Tone = Literal["good", "known", "bad", "idle"]
 _MOST_NAMED = 6
@@ -48,7 +49,9 @@ def tone_of(claim: ClaimRecord) -> Tone:
         return "bad"
     if claim.null:
         return "known" if claim.verdict == "inconclusive" else "idle"
-    return "good" if claim.verdict == "holds" else "idle" if claim.verdict == "not run" else "known"
+    if claim.verdict in ("not run", "passes"):
+        return "idle"
+    return "good" if claim.verdict == "holds" else "known"
 
 
 def outcome_of_run(run: Run) -> Outcome:
@@ -56,8 +59,12 @@ def outcome_of_run(run: Run) -> Outcome:
     problems = labels.count(len(run.problems), "problem")
     of_problems = [Part(f"The run has {problems}, given below.", "bad")] if run.problems else []
     if run.provenance.null:
-        return Outcome([_NULL_RUN, *of_problems, *_null_outcomes(run.claims)])
-    parts = [*_warnings(run.claims), *of_problems, *_three_outcomes(run.claims, reason)]
+        return Outcome([_NULL_RUN, *of_problems, *_null_outcomes(run.claims, run.left_out)])
+    parts = [
+        *_warnings(run.claims),
+        *of_problems,
+        *_three_outcomes(run.claims, run.left_out, reason),
+    ]
     strictly = [claim for claim in run.claims if claim.strict]
     if any(claim.known for claim in strictly):
         parts.append(
@@ -68,16 +75,17 @@ def outcome_of_run(run: Run) -> Outcome:
     return Outcome(parts, reason)
 
 
-def outcome_of(claims: Sequence[ClaimRecord]) -> Outcome:
-    """Of a part of a run, such as one model."""
+def outcome_of(run: Run, claims: Sequence[ClaimRecord]) -> Outcome:
+    """Of one model's claims."""
+    left_out = [each for each in run.left_out if each.model in (None, claims[0].model)]
     if any(claim.null for claim in claims):
-        return Outcome([_NULL_RUN, *_null_outcomes(claims)])
-    return Outcome([*_warnings(claims), *_three_outcomes(claims, None)])
+        return Outcome([_NULL_RUN, *_null_outcomes(claims, left_out)])
+    return Outcome([*_warnings(claims), *_three_outcomes(claims, left_out, None)])
 
 
 def _warnings(claims: Sequence[ClaimRecord]) -> list[Part]:
     parts = []
-    if not any(claim.is_finding and claim.verdict in ("holds", "fails") for claim in claims):
+    if not any(claim.is_finding and claim.is_judged for claim in claims):
         past_the_gate = " past the gate" if any(claim.gate for claim in claims) else ""
         parts.append(Part(f"No finding{past_the_gate} was tested.", "known"))
     if failed := [claim for claim in claims if claim.verdict == "fails" and not claim.known]:
@@ -91,14 +99,40 @@ def _named(claims: Sequence[ClaimRecord]) -> str:
     return labels.count_claims(claims, "claim") + which
 
 
-def _three_outcomes(claims: Sequence[ClaimRecord], reason: str | None) -> list[Part]:
-    parts = [_verified(claims), _not_replicated(claims), _not_tested(claims, reason)]
-    snapshots = [claim for claim in claims if claim.is_snapshot]
+def _three_outcomes(
+    claims: Sequence[ClaimRecord], left_out: Sequence[LeftOut], reason: str | None
+) -> list[Part]:
+    return [
+        _verified(claims),
+        *_not_compared(claims),
+        _not_replicated(claims),
+        _not_tested(claims, left_out, reason),
+        *_ordinary(claims),
+    ]
+
+
+def _not_compared(claims: Sequence[ClaimRecord]) -> list[Part]:
+    parts, snapshots = [], [claim for claim in claims if claim.is_snapshot]
     if uncompared := [claim for claim in snapshots if claim.verdict == "not run"]:
         fact = f"{len(uncompared)} of {len(snapshots)} snapshots were not compared"
         fact = "No snapshot was compared" if uncompared == snapshots else fact
-        parts.insert(1, Part(f"{fact} with a baseline.", "known"))
+        allowed = " (if_recorded=True)" if all(each.if_recorded for each in uncompared) else ""
+        parts.append(Part(f"{fact} with a baseline{allowed}.", "known"))
+    if others := [claim for claim in claims if claim.other_inputs]:
+        count = labels.count_claims(others, "claim has", "claims have")
+        parts.append(Part(f"{count} other inputs than on record.", "known"))
     return parts
+
+
+def _ordinary(claims: Sequence[ClaimRecord]) -> list[Part]:
+    passing = labels.passing(claims)
+    count = labels.count_claims(passing, "ordinary test passes", "ordinary tests pass")
+    return [Part(f"{count}, which verifies nothing.", "idle")] if passing else []
+
+
+def _known_how(claims: Sequence[ClaimRecord]) -> str:
+    sources = {"as published" if claim.as_published else "as on record" for claim in claims}
+    return " or ".join(sorted(sources)) or "as on record"
 
 
 def _verified(claims: Sequence[ClaimRecord]) -> Part:
@@ -121,16 +155,19 @@ def _not_replicated(claims: Sequence[ClaimRecord]) -> Part:
     if held_before:
         text = f"Did not replicate: {count}, though the baseline has {_named(held_before)} holding."
     else:
-        text = f"Did not replicate, as on record: {count}."
+        text = f"Did not replicate, {_known_how(misses)}: {count}."
     return Part(text, _tone_of_all(misses))
 
 
-def _not_tested(claims: Sequence[ClaimRecord], reason: str | None) -> Part:
+def _not_tested(
+    claims: Sequence[ClaimRecord], left_out: Sequence[LeftOut], reason: str | None
+) -> Part:
     inconclusive = [claim for claim in claims if claim.verdict == "inconclusive"]
     not_run = [claim for claim in claims if claim.verdict == "not run"]
-    n_known = len({claim.id for claim in inconclusive if claim.known})
+    known = [claim for claim in inconclusive if claim.known]
+    n_known = len({claim.id for claim in known})
     how_many = "" if all(claim.known for claim in inconclusive) else f"{n_known} "
-    on_record = f" ({how_many}as on record)" if n_known else ""
+    on_record = f" ({how_many}{_known_how(known)})" if n_known else ""
     counts = [
         labels.count_claims(some, word, word) + remark
         for some, word, remark in [
@@ -140,10 +177,20 @@ def _not_tested(claims: Sequence[ClaimRecord], reason: str | None) -> Part:
         if some
     ]
     why = f". Why: {reason.rstrip('.')}" if reason else "; see why below" if counts else ""
-    return Part(f"Not tested: {' and '.join(counts) or 'none'}{why}.", _tone_of_all(inconclusive))
+    *others, last = [*_counts_left_out(left_out), *counts] or ["none" if claims else "all"]
+    listed = f"{', '.join(others)} and {last}" if others else last
+    return Part(f"Not tested: {listed}{why}.", _tone_of_all(inconclusive))
 
 
-def _null_outcomes(claims: Sequence[ClaimRecord]) -> list[Part]:
+def _counts_left_out(left_out: Sequence[LeftOut]) -> list[str]:
+    by_cause = Counter(why for why, _ in dict.fromkeys((each.why, each.id) for each in left_out))
+    return [
+        f"{labels.count(number, 'file') if why == 'not collected' else number} {why}"
+        for why, number in by_cause.items()
+    ]
+
+
+def _null_outcomes(claims: Sequence[ClaimRecord], left_out: Sequence[LeftOut]) -> list[Part]:
     judged = labels.judged(list(claims))
     findings = [claim for claim in judged if claim.needs_learning]
     others = [claim for claim in judged if not claim.needs_learning]
@@ -165,7 +212,7 @@ def _null_outcomes(claims: Sequence[ClaimRecord]) -> list[Part]:
         for text, some, tone in headings
         if some
     ]
-    return [*parts, _not_tested(claims, None)]
+    return [*parts, _not_tested(claims, left_out, None), *_ordinary(claims)]
 
 
 def _tone_of_all(claims: Sequence[ClaimRecord]) -> Tone:

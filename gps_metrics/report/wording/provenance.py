@@ -43,6 +43,7 @@ def facts(run: Run) -> dict[str, str]:
     return {
         "started": f"{made.started}, and took {minutes}",
         "stimuli": made.stimuli.name + (f", hash {made.stimuli.hash}" if made.stimuli.hash else ""),
+        **({"commit of the suite": made.commit} if made.commit else {}),
         "seed": str(made.seed),
         "method version": str(made.methods),
         "versions": _versions(made.versions),
@@ -54,6 +55,7 @@ def facts_of(model: ModelRecord) -> dict[str, str]:
         "source": model.source,
         "revision": model.revision,
         "weights": model.null and "random, from the run's seed",
+        "fingerprint of the weights": model.fingerprint,
         "LoRA merged into": model.base,
         "loaded by": model.by_hook and "the project's pytest_circuit_load_model",
         "shape": model.shape and str(model.shape),

@@ -7,8 +7,10 @@ from typing import Any
 from pydantic import BaseModel, FiniteFloat
 
 from gps_metrics.data.results.intervals import Interval
+from gps_metrics.data.results.item_mean import BY_HAND
 from gps_metrics.data.results.matching import digest
 from gps_metrics.data.results.measurement import Measurement, paired_interval
+from gps_metrics.data.results.sample import Labels
 
 
 class SeriesItems(BaseModel):
@@ -35,6 +37,20 @@ def items_of(rows: Mapping[str, Sequence[Any]]) -> dict[str, SeriesItems]:
                 values=[_rounded(each.by_item, items) for each in row],
             )
     return by_series
+
+
+def inputs_of(rows: Mapping[str, Sequence[Any]]) -> dict[str, str]:
+    """The digests of the items behind the values. A second set of items is named by its series."""
+    inputs: dict[str, str] = {}
+    seen: list[Labels] = []
+    for name, row in sorted(rows.items()):
+        for place, value in enumerate(row):
+            digests = getattr(value, "_sample", BY_HAND).digests
+            if digests and digests not in seen:
+                where = f" of {name}[{place}]" if seen else ""
+                inputs |= {f"{item}{where}": its for item, its in digests.items()}
+                seen.append(digests)
+    return inputs
 
 
 def interval_of_change(now: Any, recorded: SeriesItems | None, place: int) -> Interval | None:

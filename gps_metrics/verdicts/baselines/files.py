@@ -30,13 +30,23 @@ _CIRCUIT, _DIRECTION = "gps_metrics.Circuit", "gps_metrics.Direction"
 
 
 class RecordedClaim(BaseModel):
+    """Its fields are a `ClaimRecord`'s. Older baselines lack `file`, `snapshot` and `inputs`."""
+
     verdict: Verdict
+    # Of its test, from the project's root.
+    file: str | None = Field(default=None, exclude_if=operator.not_)
+    # Its snapshot's file, if it has one in place of a value.
+    snapshot: str | None = Field(
+        default=None, pattern=rf"^{SNAPSHOTS}/[^/\\]+\.json$", exclude_if=operator.not_
+    )
     value: FiniteFloat | None = None
     by_item: dict[str, FiniteFloat | None] = {}
     weights: list[FiniteFloat] | None = Field(
         default=None, exclude_if=lambda weights: weights is None
     )
     from_gaps: list[FiniteFloat] | None = Field(default=None, exclude_if=operator.not_)
+    inputs: dict[str, str] = Field(default={}, exclude_if=operator.not_)
+    # Only older baselines have these, in place of `inputs`.
     contents: dict[str, str] = Field(default={}, exclude_if=operator.not_)
     # Why it is inconclusive.
     reason: str | None = Field(default=None, exclude_if=operator.not_)
@@ -56,6 +66,8 @@ class Recorded(Origin):
     # The `METHOD_VERSION` that measured it, or its oldest part.
     methods: int = 1
     name: str | None = None
+    # The suite's, at the last update.
+    commit: str | None = Field(default=None, exclude_if=operator.not_)
     stimuli: StimulusSet
     choices: dict[str, Any] = Field(default_factory=dict)
     claims: dict[str, RecordedClaim] = Field(default_factory=dict)
@@ -143,6 +155,7 @@ def folder_of(root: Path, stimuli: StimulusSet, name: str) -> Path:
 
 
 def snapshot_name(claim: str) -> str:
+    """The first choice for its file. Several claims may have the same."""
     return f"{SNAPSHOTS}/{slug(claim).strip('_')}.json"
 
 
@@ -165,6 +178,9 @@ def why_misplaced(
             f"{root}: {fact}. Check --circuit-baseline-dir, or record a first baseline"
             f" {BY_ITS_OWN_MODEL}."
         )
+    for other in names_on_record(root, stimuli):
+        if slug(other).casefold() == slug(name).casefold():
+            return f'"{name}" has no baseline, but "{other}" has. Spell the model\'s name that way.'
     for file in sorted(root.glob(f"*/{slug(name)}/{RECORD}")):
         try:
             recorded = read_json(file, Recorded).stimuli

@@ -10,10 +10,10 @@ from gps_metrics.data.directions import Direction
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.results.circuit_changes import CircuitChange
 from gps_metrics.data.results.circuits import Circuit
-from gps_metrics.verdicts.baselines.files import RecordedClaim, from_plain, snapshot_name, to_plain
+from gps_metrics.verdicts.baselines.files import RecordedClaim, from_plain, to_plain
 from gps_metrics.verdicts.baselines.stored import StoredBaseline
-from gps_metrics.verdicts.figures import Series
-from gps_metrics.verdicts.record import KeptCircuit, Shape
+from gps_metrics.verdicts.comparison import changed_items
+from gps_metrics.verdicts.record import ClaimRecord, KeptCircuit, Origin
 
 T = TypeVar("T")
 
@@ -28,16 +28,18 @@ class BaselineInUse:
     # If the model has none: the sign that it was looked for in the wrong place.
     mislaid: str | None = None
     other_shape: bool = False
+    other_bos: bool = False
     choices: dict[str, Any] = field(default_factory=dict)
     # The recorded choices in use that suit only a model of the baseline's shape.
     bound_to_shape: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     circuits: dict[str, KeptCircuit] = field(default_factory=dict)
 
-    def meet(self, shape: Shape | None) -> None:
-        """Learn the shape of the model under test, once it is loaded."""
+    def meet(self, model: Origin) -> None:
+        """Learn how the model under test differs, once it is loaded."""
         recorded = self.stored.recorded
-        self.other_shape = bool(recorded and recorded.shape not in (None, shape))
+        self.other_shape = bool(recorded and recorded.shape not in (None, model.shape))
+        self.other_bos = bool(recorded and recorded.bos not in (None, model.bos))
         if self.other_shape and self.bound_to_shape:
             raise CircuitError(
                 f'The choice "{self.bound_to_shape[0]}" was taken from the baseline before the'
@@ -51,15 +53,20 @@ class BaselineInUse:
 
     def recorded_claim(self, claim: str) -> RecordedClaim | None:
         """For a model of another shape, only the verdict and its reason."""
-        entry = self.stored.recorded.claims.get(claim) if self.stored.recorded else None
+        entry = self.stored.claims.get(claim)
         return (
             RecordedClaim(verdict=entry.verdict, reason=entry.reason)
             if entry and self.other_shape
             else entry
         )
 
-    def snapshot(self, claim: str) -> Series | None:
-        return None if self.other_shape else self.stored.snapshots.get(snapshot_name(claim))
+    def other_inputs(self, claim: ClaimRecord) -> str | None:
+        """How what the model was given for it differs from the record; None if it does not."""
+        if self.stored.recorded and self.other_bos:
+            had, flag = ("had a", "yes") if self.stored.recorded.bos else ("had no", "no")
+            return f"The baseline's prompts {had} BOS (--circuit-bos={flag}), unlike this run's."
+        entry = self.stored.claims.get(claim.id)
+        return changed_items(entry, claim) if entry else None
 
 
 class Baseline:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from gps_metrics.data.errors import CircuitError
@@ -15,6 +16,7 @@ from gps_metrics.verdicts.baselines.files import (
     KnownMiss,
     KnownMisses,
     Recorded,
+    RecordedClaim,
     SnapshotFile,
     snapshot_name,
 )
@@ -55,15 +57,31 @@ class StoredBaseline:
         both = {Path(self.recorded.source).expanduser().resolve(), folder.expanduser().resolve()}
         return len(both) == 2 and all(each.is_dir() and each.name == self.name for each in both)
 
+    @property
+    def claims(self) -> dict[str, RecordedClaim]:
+        return self.recorded.claims if self.recorded else {}
+
+    def snapshot_file(self, claim: str) -> str | None:
+        """The one that its entry names. In an older baseline, the one that is named after it."""
+        if entry := self.claims.get(claim):
+            return entry.snapshot
+        return snapshot_name(claim) if snapshot_name(claim) in self._unlisted_snapshots else None
+
+    def has_result(self, claim: str) -> bool:
+        """Whether a value or a snapshot is on record for it."""
+        entry = self.claims.get(claim)
+        return bool(self.snapshot_file(claim) or (entry and entry.value is not None))
+
     def apart_from(self, claims: Collection[str]) -> list[str]:
-        """The ids of the other claims on record, and the files of the other snapshots."""
+        """The ids of the other claims on record, and the files of other snapshots that lack one."""
         own_files = set(map(snapshot_name, claims))
-        other_claims = [
-            claim
-            for claim in (self.recorded.claims if self.recorded else ())
-            if claim not in claims
-        ]
-        return other_claims + [file for file in self.snapshots if file not in own_files]
+        other_files = [file for file in self._unlisted_snapshots if file not in own_files]
+        return [claim for claim in self.claims if claim not in claims] + other_files
+
+    @cached_property
+    def _unlisted_snapshots(self) -> list[str]:
+        listed = {entry.snapshot for entry in self.claims.values()}
+        return [file for file in self.snapshots if file not in listed]
 
 
 def read_baseline(

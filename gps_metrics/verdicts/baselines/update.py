@@ -1,15 +1,18 @@
 """`--snapshot-update`: merging a run's results into a model's baseline."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.results.matching import digest
 from gps_metrics.verdicts.baselines.files import RECORD, Recorded, RecordedClaim, snapshot_name
 from gps_metrics.verdicts.baselines.folders import change_together, locked
 from gps_metrics.verdicts.baselines.stored import StoredBaseline, read_baseline, snapshot_files
 from gps_metrics.verdicts.record import ClaimRecord, ModelRecord, Origin, StimulusSet
 from gps_metrics.verdicts.versions import METHOD_VERSION
+
+_LONGEST_NAME, _START_OF_NAME = 255, 40  # bytes, and characters
 
 
 def update_baseline(
@@ -18,55 +21,76 @@ def update_baseline(
     model: ModelRecord,
     claims: Sequence[ClaimRecord],
     snapshots: Mapping[str, str],
+    gone: Collection[str] = (),
+    commit: str | None = None,
 ) -> None:
-    """Record what ran, drop the model's `orphans`, and leave the rest as it stands.
+    """Record what ran, drop the claims that are `gone`, and leave the rest as it stands.
 
     Args:
         snapshots: The text of each new snapshot, by its claim's id.
+        commit: The suite's.
     """
     with locked(folder):
         # Read anew, since another run may have updated it while this one measured.
         stored = read_baseline(folder, stimuli, model.name, updating=True)
-        old, origin = stored.recorded, Origin.model_validate(model.model_dump())
-        kept = old if old and old.is_same_as(origin) else None
         _require_own(stored, model)
-        choices = _merged_choices(stored, model)
-        if kept is None:
-            _require_every_claim(stored, model, claims)
+        _require_no_loss(stored, claims, snapshots)
+        left_out = set(stored.apart_from([claim.id for claim in claims])) - set(gone)
+        origin, methods = _origin_and_methods(stored, model, left_out)
 
-        entries = {
-            name: entry
-            for name, entry in (kept.claims if kept else {}).items()
-            if name not in model.orphans
-        }
+        entries = {name: entry for name, entry in stored.claims.items() if name in left_out}
+        kept_files = {entry.snapshot for entry in entries.values()} | left_out
+        files: dict[str, str | None] = dict.fromkeys(set(snapshot_files(folder)) - kept_files)
+        file_of = _files_for(snapshots, stored, taken=set(filter(None, kept_files)))
+        files |= {file_of[claim]: text for claim, text in snapshots.items()}
         for claim in claims:
-            if claim.verdict != "not run":
-                entries[claim.id] = _entry(claim)
-            elif claim.id in snapshots:
-                entries.pop(claim.id, None)  # it was inconclusive, and now has a snapshot instead
-        is_partial = bool(_left_out(stored, model, claims))
-        methods = kept.methods if kept and is_partial else METHOD_VERSION
+            if claim.id in snapshots or claim.verdict not in ("not run", "passes"):
+                entries[claim.id] = _entry(claim, file_of.get(claim.id))
+
+        in_order = dict.fromkeys([*stored.claims, *entries])  # so that the file's diff is small
         new = Recorded(
             **origin.model_dump(),
-            methods=min(methods, METHOD_VERSION),
+            methods=methods,
             name=model.name,
+            commit=commit,
             stimuli=stimuli,
-            choices=choices,
-            claims=entries,
+            choices=_merged_choices(stored, model, origin),
+            claims={name: entries[name] for name in in_order if name in entries},
         )
-
-        outdated = [
-            file for file in snapshot_files(folder) if kept is None or file in model.orphans
-        ]
-        files: dict[str, str | None] = dict.fromkeys(outdated)
-        files |= {snapshot_name(claim): text for claim, text in snapshots.items()}
         change_together(folder, files | {RECORD: new.model_dump_json(indent=1) + "\n"})
 
 
-def _entry(claim: ClaimRecord) -> RecordedClaim:
-    return RecordedClaim.model_validate(
-        claim.model_dump(exclude=None if claim.verdict == "inconclusive" else {"reason"})
-    )
+def _entry(claim: ClaimRecord, snapshot: str | None) -> RecordedClaim:
+    file = claim.test.partition("::")[0]
+    if snapshot:
+        return RecordedClaim(verdict="holds", file=file, snapshot=snapshot, inputs=claim.inputs)
+    left_out = {"contents"} if claim.verdict == "inconclusive" else {"contents", "reason"}
+    return RecordedClaim.model_validate(claim.model_dump(exclude=left_out) | {"file": file})
+
+
+def _files_for(claims: Iterable[str], stored: StoredBaseline, taken: set[str]) -> dict[str, str]:
+    """A file for each one's snapshot, which no other has, even on a disk that ignores case."""
+    in_use, file_of = {file.casefold() for file in taken}, {}
+    for claim in sorted(claims, key=lambda claim: stored.snapshot_file(claim) is None):
+        file = stored.snapshot_file(claim) or snapshot_name(claim)
+        if file.casefold() in in_use or len(file.encode()) > _LONGEST_NAME:
+            file = snapshot_name(f"{claim[:_START_OF_NAME]}-{digest(claim)}")
+        in_use.add(file.casefold())
+        file_of[claim] = file
+    return file_of
+
+
+def _require_no_loss(
+    stored: StoredBaseline, claims: Sequence[ClaimRecord], snapshots: Mapping[str, str]
+) -> None:
+    """A result on record gives way only to another, or later runs would be held to nothing."""
+    without_result = [c.id for c in claims if not (c.bound or c.id in snapshots or c.ordinary)]
+    if lost := list(filter(stored.has_result, without_result)):
+        raise CircuitError(
+            f"{stored.folder / RECORD}: not updated, since it has results for {len(lost)} claims"
+            f' that have none in this run, such as "{lost[0]}". Record this model under another'
+            " name with --circuit-model=NAME=ID, or delete that file to start anew."
+        )
 
 
 def _require_own(stored: StoredBaseline, model: ModelRecord) -> None:
@@ -80,10 +104,10 @@ def _require_own(stored: StoredBaseline, model: ModelRecord) -> None:
         )
 
 
-def _merged_choices(stored: StoredBaseline, model: ModelRecord) -> dict[str, Any]:
+def _merged_choices(stored: StoredBaseline, model: ModelRecord, origin: Origin) -> dict[str, Any]:
     """Those on record for a model of this shape, and the run's own. The two must agree."""
     old = stored.recorded
-    recorded = old.choices if old and old.shape in (None, model.shape) else {}
+    recorded = old.choices if old and old.shape in (None, origin.shape) else {}
     for name, choice in model.choices.items():
         if recorded.get(name, choice) != choice:
             raise CircuitError(
@@ -94,20 +118,21 @@ def _merged_choices(stored: StoredBaseline, model: ModelRecord) -> dict[str, Any
     return recorded | model.choices
 
 
-def _left_out(
-    stored: StoredBaseline, model: ModelRecord, claims: Sequence[ClaimRecord]
-) -> set[str]:
-    """The claims and snapshots on record that the suite still has, and that did not run."""
-    return set(stored.apart_from([claim.id for claim in claims])) - set(model.orphans)
-
-
-def _require_every_claim(
-    stored: StoredBaseline, model: ModelRecord, claims: Sequence[ClaimRecord]
-) -> None:
-    left_out = _left_out(stored, model, claims)
-    if stored.recorded and left_out:
+def _origin_and_methods(
+    stored: StoredBaseline, model: ModelRecord, left_out: Collection[str]
+) -> tuple[Origin, int]:
+    """What the new baseline is of. That must be true of its `left_out` claims too."""
+    old, origin = stored.recorded, Origin.model_validate(model.model_dump())
+    if stored.origin and model.dtype is None:  # no claim asked for the weights
+        origin = stored.origin
+    if not (old and left_out):
+        return origin, METHOD_VERSION
+    if old.dtype and not old.is_same_as(origin):
         raise CircuitError(
             f"{stored.folder / RECORD}: not updated, since it is of other weights or edits, or"
-            f" another dtype ({stored.recorded.dtype}), and {len(left_out)} of its claims did not"
-            " run. Run them all, or delete that file to start anew."
+            f" another dtype ({old.dtype}) or BOS, and {len(left_out)} of its claims did not run."
+            " Run them all, or delete that file to start anew."
         )
+    # An older baseline does not say which BOS those claims had.
+    bos = old.bos if old.dtype else origin.bos
+    return origin.model_copy(update={"bos": bos}), min(old.methods, METHOD_VERSION)

@@ -1,0 +1,61 @@
+"""Undoing what tests write into the project while they are run again on another model."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+_WRITING = os.O_WRONLY | os.O_RDWR
+_before_a_change: list[Callable[[Path], None]] = []
+
+
+@contextmanager
+def restoring_files(folders: Sequence[Path]) -> Iterator[None]:
+    """Put back the files in those folders that Python's own calls change during the block."""
+    copies: dict[Path, Path | None] = {}  # None for a file that was not there
+    with tempfile.TemporaryDirectory() as store:
+
+        def keep(file: Path) -> None:
+            is_the_projects = any(file.is_relative_to(folder.resolve()) for folder in folders)
+            if file in copies or not is_the_projects or file.is_relative_to(Path(store).resolve()):
+                return
+            if file.is_file():
+                copy = copies[file] = Path(store, str(len(copies)))
+                shutil.copy2(file, copy)
+            elif not file.exists():
+                copies[file] = None
+
+        _start_listening()
+        _before_a_change.append(keep)
+        try:
+            yield
+        finally:
+            _before_a_change.remove(keep)
+            for file, copy in copies.items():
+                if copy:
+                    file.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy2(copy, file)
+                elif file.is_file():
+                    file.unlink()
+
+
+@cache
+def _start_listening() -> None:
+    sys.addaudithook(_on_event)  # such a hook cannot be removed
+
+
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if not _before_a_change:
+        return
+    if event == "open":
+        paths = arguments[:1] if arguments[2] & _WRITING else ()
+    else:
+        paths = arguments[: {"os.remove": 1, "os.truncate": 1, "os.rename": 2}.get(event, 0)]
+    for path in paths:
+        if not isinstance(path, int):  # a descriptor's file has been opened by its name
+            _before_a_change[-1](Path(os.fsdecode(path)).resolve())

@@ -1,0 +1,133 @@
+"""What a run is to do, and what it leaves out: the selected claims beside the suite's and the
+baselines'.
+"""
+
+import re
+from collections.abc import Generator
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.plugin.collecting import CLAIM, Collector
+from gps_metrics.plugin.gaps import Gaps
+from gps_metrics.plugin.options import Settings
+from gps_metrics.verdicts.baselines.stored import StoredBaseline
+from gps_metrics.verdicts.record import ClaimRecord, LeftOut
+
+_REPORT_ATTRIBUTE = "circuit_census"
+_COMPARISON = re.compile(rb"\b(claim|circuit_snapshot)\(")
+
+
+class Census(BaseModel):
+    # As they will be left out, if the run stops before them.
+    selected: list[LeftOut] = []
+    left_out: list[LeftOut] = []
+    # By model: what is on record and not collected, and whether the suite surely lacks it.
+    missing: dict[str, dict[str, bool]] = {}
+
+
+def census_on(report: pytest.TestReport) -> Census | None:
+    sent = getattr(report, _REPORT_ATTRIBUTE, None)
+    return Census.model_validate_json(sent) if sent else None
+
+
+class CensusTaker:
+    """It has `taken` one once collection is over. xdist's controller collects nothing, so a worker
+    sends it with its first report.
+    """
+
+    def __init__(self, settings: Settings, collector: Collector, gaps: Gaps) -> None:
+        self._settings, self._collector, self._gaps = settings, collector, gaps
+        self._is_to_be_sent = hasattr(settings.config, "workerinput")
+        self.taken: Census | None = None
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        census = self.taken = Census()
+        selected = [item.stash[CLAIM].record for item in session.items if CLAIM in item.stash]
+        census.selected = [LeftOut(id=c.id, model=c.model, why="not reached") for c in selected]
+        if selected:
+            census.left_out = self._left_out(selected)
+        may_be_the_suite = self._collector.claims or self._gaps.covers_every_path
+        if may_be_the_suite and not (self._picks_tests or self._settings.null):
+            for model in self._settings.models:
+                with suppress(CircuitError):  # the claims that it stops report it
+                    stored = self._settings.baseline_for(model).stored
+                    census.missing[model] = self._missing(model, stored)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if self._is_to_be_sent and self.taken:
+            setattr(report, _REPORT_ATTRIBUTE, self.taken.model_dump_json())
+            self._is_to_be_sent = False
+        return report
+
+    @property
+    def sees_the_whole_suite(self) -> bool:
+        gaps = self._gaps
+        may_lack_files = gaps.is_ignored_by_a_flag(None) or gaps.may_hide_files
+        return self._asks_for_everything and not may_lack_files
+
+    @property
+    def _asks_for_everything(self) -> bool:
+        gaps = self._gaps
+        return gaps.covers_every_path and not (self._picks_tests or gaps.has_lost_a_file)
+
+    @property
+    def _picks_tests(self) -> bool:
+        """A filter in the project's `addopts` is part of its usual run, and picks nothing."""
+        config = self._settings.config
+        usual = " ".join(config.getini("addopts"))
+        filters = [config.getoption(name) for name in ("keyword", "markexpr")]
+        resumes = any(config.getoption(name, False) for name in ("lf", "stepwise"))
+        return resumes or any(each not in usual for each in filters)
+
+    def _left_out(self, selected: list[ClaimRecord]) -> list[LeftOut]:
+        to_run = {(claim.model, claim.id) for claim in selected}
+        suite = [item.stash[CLAIM].record for item in self._collector.claims]
+        left_out = [
+            LeftOut(id=claim.id, model=claim.model, why="deselected")
+            for claim in suite
+            if (claim.model, claim.id) not in to_run
+        ]
+        of_some_model = {claim.id for claim in suite}
+        about_others = (item.stash[CLAIM].record.id for item in self._collector.about_other_models)
+        left_out += [
+            LeftOut(id=claim, why="about other models")
+            for claim in dict.fromkeys(about_others)
+            if claim not in of_some_model
+        ]
+        root = self._settings.config.rootpath.resolve()
+        return left_out + [
+            LeftOut(id=file.as_posix().removeprefix(f"{root.as_posix()}/"), why="not collected")
+            for file in self._gaps.files_with(_COMPARISON, apart_from=self._gaps.collected)
+        ]
+
+    def _missing(self, model: str, stored: StoredBaseline) -> dict[str, bool]:
+        # A claim that has become an ordinary test no longer verifies what is on record.
+        suite = [
+            claim.id
+            for claim in self._collector.claims_of(model)
+            if not (claim.ordinary and stored.has_result(claim.id))
+        ]
+        missing, gaps = {}, self._gaps
+        for name in stored.apart_from(suite):
+            file = self._file_of(name, stored)
+            is_selected = gaps.covers_every_path or bool(file and gaps.is_asked_for(file))
+            if not is_selected or gaps.is_ignored_by_a_flag(file):
+                continue
+            if file is None:
+                missing[name] = self.sees_the_whole_suite
+            else:  # it may have moved to another file, so the others must have been looked at too
+                is_not_there = file in gaps.collected or not file.exists()
+                missing[name] = is_not_there and self._asks_for_everything
+        return missing
+
+    def _file_of(self, claim: str, stored: StoredBaseline) -> Path | None:
+        entry = stored.claims.get(claim)
+        root = self._settings.config.rootpath
+        return (root / entry.file).resolve() if entry and entry.file else None
