@@ -9,7 +9,8 @@ from torch import Tensor
 
 from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
 
-_WEIGHTS_AT_ONCE = 2**24
+# A sum copies its block to 64 bits. On a CPU it is ten times faster if that stays in the cache.
+_WEIGHTS_AT_ONCE, _WEIGHTS_IN_A_CACHE = 2**24, 2**18
 
 
 def fingerprint_of(module: Any, dtype: torch.dtype | None = None) -> str:
@@ -26,11 +27,14 @@ def fingerprint_of(module: Any, dtype: torch.dtype | None = None) -> str:
         if dtype not in (None, module.dtype) and rows.is_floating_point():
             rows = rows.to(dtype)
         integer = {1: torch.int8, 2: torch.int16}.get(rows.element_size(), torch.int32)
-        for some in rows.split(max(1, _WEIGHTS_AT_ONCE // max(1, rows.shape[1]))):
-            bits = some.contiguous().view(integer)
-            of_rows.update(bits.sum(dim=1).cpu().numpy().tobytes())
-            # In the bits' own type, whose sums wrap around: that is as exact, and much faster.
-            of_columns.update(bits.sum(dim=0, dtype=integer).cpu().numpy().tobytes())
+        at_once = _WEIGHTS_IN_A_CACHE if rows.is_cpu else _WEIGHTS_AT_ONCE
+        bits = rows.contiguous().view(integer)
+        blocks = bits.split(max(1, at_once // max(1, rows.shape[1])))
+        by_row = torch.cat([block.sum(dim=1) for block in blocks])
+        # In the bits' own type, whose sums wrap around: that is as exact, and needs no copy.
+        by_column = bits.sum(dim=0, dtype=integer)
+        of_rows.update(by_row.cpu().numpy().tobytes())
+        of_columns.update(by_column.cpu().numpy().tobytes())
     return f"{of_rows.hexdigest()[:16]}-{of_columns.hexdigest()[:8]}"
 
 

@@ -58,6 +58,8 @@ def require_like_with_like(measured: Any, unit: str, limit: Any) -> None:
                 f" {limit.value} in {sizes[1]}. Compare their .share."
             )
     _require_no_proportion_against_a_count(measured, limit)
+    if isinstance(measured, Measurement) and measured.unit != "number":
+        unit = measured.unit  # whatever the claim calls it
     if isinstance(limit, Measurement):
         require_one_unit(unit, limit.unit)
     elif isinstance(limit, Count) and isinstance(measured, Measurement):
@@ -85,8 +87,12 @@ def require_a_way_to_fail(measured: object, bound: Bound) -> None:
     least, most = _range_of(measured, bound.of)
     if bound.of == "abs":
         least, most = max(least, -most, 0), max(-least, most)
-    if bound.value is None or (bound.op == "!=" and _overlaps(bound, least, most)):
+    if bound.value is None:
         return
+    if bound.op == "!=":  # it fails only at the value that is nearest to the bound
+        nearest = min(max(bound.value, least), most)
+        is_whole = isinstance(measured, Count) and bound.of in ("value", "abs")
+        least = most = round(nearest) if is_whole else nearest
     if bound.is_met_by(least) and bound.is_met_by(most):
         raise CircuitError(
             f"Any value that this measure can give is {bound.op} {bound.value:g}, so the claim"
@@ -94,13 +100,8 @@ def require_a_way_to_fail(measured: object, bound: Bound) -> None:
         )
 
 
-def require_more_than_rounding(
-    measured: object, subject: float | None, bound: Bound, is_fixed: bool
-) -> None:
-    """Raise `Inconclusive` if the claim's `subject` meets the bound, but only as noise could.
-
-    The bound `is_fixed` unless it is a measurement too.
-    """
+def require_more_than_rounding(measured: object, subject: float | None, bound: Bound) -> None:
+    """Raise `Inconclusive` if the claim's `subject` meets the bound, but only as noise could."""
     if not isinstance(measured, Measurement) or measured._counted_limits:  # counts are exact
         return
     if subject is None or bound.value is None or not bound.is_met_by(subject):
@@ -114,7 +115,7 @@ def require_more_than_rounding(
             f" bound of {negligible:g} or more in size."
         )
     # A fixed bound may itself be as small as rounding, to say that there is no effect.
-    nearness = rounding * min(abs(bound.value), 1) if is_fixed else rounding
+    nearness = rounding if bound.measured else rounding * min(abs(bound.value), 1)
     if bound.op in ("<", ">", "!=") and abs(subject - bound.value) < nearness:
         raise Inconclusive(
             "The value and its bound differ only by what rounding can give. Claim a larger"
@@ -138,9 +139,3 @@ def _range_of(measured: object, of: Subject) -> tuple[float, float]:
         return least, most
     # Only a count can reach its ends: a surprisal is never 0, and an attention weight never 1.
     return math.nextafter(least, most), math.nextafter(most, least)
-
-
-def _overlaps(bound: Bound, least: float, most: float) -> bool:
-    """Whether some value in that range counts as equal to the bound's."""
-    reach = bound.tolerance or 0
-    return least - reach <= (bound.value or 0) <= most + reach

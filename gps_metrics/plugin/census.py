@@ -52,11 +52,18 @@ class CensusTaker:
         if selected:
             census.left_out = self._left_out(selected)
         may_be_the_suite = self._collector.claims or self._gaps.covers_every_path
-        if may_be_the_suite and not (self._picks_tests or self._settings.null):
+        if may_be_the_suite and not self._settings.null:
             for model in self._settings.models:
                 with suppress(CircuitError):  # the claims that it stops report it
                     stored = self._settings.baseline_for(model).stored
                     census.missing[model] = self._missing(model, stored)
+        if self._picks_tests:  # so those may not have been selected in any case
+            census.left_out += [
+                LeftOut(id=name, model=model, why="only on record")
+                for model, names in census.missing.items()
+                for name in names
+            ]
+            census.missing = {}
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:

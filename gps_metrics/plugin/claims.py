@@ -8,6 +8,7 @@ import pytest
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
 from gps_metrics.data.results.circuits import Circuit
+from gps_metrics.data.results.matching import digest
 from gps_metrics.data.results.measurement import Count, Measurement
 from gps_metrics.plugin import bounds, plots
 from gps_metrics.verdicts.figures import finite, weights_of
@@ -188,6 +189,12 @@ def _record_items(record: ClaimRecord, measured: Measurement | Count) -> None:
     record.groups = groups if len(set(groups)) < len(groups) else []
 
 
+def _inputs_of_bound(record: ClaimRecord, limit: Measurement | Count) -> dict[str, str]:
+    """With digests of their own, so that none is taken for an item of the claim that has moved."""
+    digests = {} if limit._sample.digests == record.inputs else limit._sample.digests
+    return {f"{item} of the bound": digest("bound", its) for item, its in digests.items()}
+
+
 def _is_estimated(number: object) -> bool:
     return getattr(number, "estimated", False) is True
 
@@ -257,7 +264,7 @@ class Claimed:
         own, its = (
             each.share if isinstance(each, Count) else each for each in (self._measured, other)
         )
-        difference = own.named(own.method, unit=its.unit) - its
+        difference = own - its
         _record_value(self._state, difference)
         self._state.record.published = None  # it is of the measurement, and not of the difference
         return Claimed(self._state, self._of, difference)
@@ -282,14 +289,16 @@ class Claimed:
             value=finite(limit.value if isinstance(limit, Count) else limit),
             of=self._of,
             tolerance=tolerance,
+            measured=isinstance(limit, Measurement | Count),
             estimated=_is_estimated(limit) and not record.estimated,
         )
         # Another measurement could have come out otherwise, wherever it lies in this run.
-        is_fixed = not isinstance(limit, Measurement | Count)
-        if is_fixed:
+        if not bound.measured:
             bounds.require_a_way_to_fail(self._measured, bound)
-        bounds.require_more_than_rounding(self._measured, record.subject(self._of), bound, is_fixed)
+        bounds.require_more_than_rounding(self._measured, record.subject(self._of), bound)
         record.bound = bound
         record.estimated |= bound.estimated
-        _record_texts(record, limit)
+        if bound.measured:
+            _record_texts(record, limit)
+            record.inputs = record.inputs | _inputs_of_bound(record, limit)
         return bool(meets_bound(record))

@@ -81,8 +81,11 @@ class Collector:
 
         files = dict.fromkeys(test.getparent(pytest.Module) for test in tests)
         neighbours = [test for file in files for test in made_in(file)]
-        by_id = {test.nodeid: test for test in [*neighbours, *tests]}
-        return list(filter(self._is_claim, by_id.values()))
+        place = {test.nodeid: number for number, test in enumerate(neighbours)}
+        selected = {test.nodeid for test in tests}
+        others = [test for test in neighbours if test.nodeid not in selected]
+        claims = filter(self._is_claim, dict.fromkeys([*tests, *others]))
+        return sorted(claims, key=lambda test: place.get(test.nodeid, len(place)))
 
     def _mark(self, tests: list[pytest.Function]) -> None:
         seen: dict[tuple[str | None, str], str] = {}
@@ -138,10 +141,11 @@ class Collector:
 
 def kinds_that_make_claims(settings: Settings) -> set[str]:
     """All our markers, except that a project which names no model may register one for a purpose of
-    its own.
+    its own. There "published", which is a common word, never makes a claim alone.
     """
     registered = [re.split(r"[:(]", line)[0].strip() for line in settings.config.getini("markers")]
-    return {kind for kind in KINDS if registered.count(kind) == 1 or settings.models}
+    ours = {kind for kind in KINDS if registered.count(kind) == 1} - {"published"}
+    return set(KINDS) if settings.may_name_models else ours
 
 
 def models_claimed(item: pytest.Item) -> list[str]:
@@ -161,13 +165,17 @@ def _marker_of(item: pytest.Item) -> pytest.Mark | None:
 
 
 def _label_of(item: pytest.Function) -> str:
-    if (marker := _marker_of(item)) and marker.args:
-        return str(marker.args[0])
+    if (marker := _marker_of(item)) and (marker.args or marker.kwargs.get("label")):
+        return str(marker.args[0] if marker.args else marker.kwargs["label"])
     return f"{item.cls.__name__}.{item.originalname}" if item.cls else item.originalname
 
 
 def _blank_record(item: pytest.Function) -> ClaimRecord:
     marker, label = _marker_of(item), _label_of(item)
+    for unknown in sorted(set(marker.kwargs if marker else ()) - {"label", "gate", "control"}):
+        raise pytest.UsageError(
+            f"{item.nodeid}: its marker has no argument {unknown}=. Use label=, gate= or control=."
+        )
     model, parameters = _model_of(item), item.callspec.id if hasattr(item, "callspec") else ""
     if model:
         parameters = f"-{parameters}-".replace(f"-{_test_id(model)}-", "-", 1)[1:-1]

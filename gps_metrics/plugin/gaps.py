@@ -99,15 +99,29 @@ class Gaps:
         readable = (file for file in files if os.access(file, os.R_OK))
         return [file for file in readable if text.search(file.read_bytes())]
 
+    @cached_property
+    def _suite_paths(self) -> list[Path]:
+        """The test paths; or, for a given path outside them, its folder in the project's root."""
+        root, paths = self._config.rootpath.resolve(), []
+        for given in self.given_paths:
+            if any(given.is_relative_to(it) or it.is_relative_to(given) for it in self.test_paths):
+                paths += self.test_paths
+            elif root in given.parents:
+                paths.append(root / given.relative_to(root).parts[0])
+        return list(dict.fromkeys(paths))
+
     def _test_files(self) -> Iterator[Path]:
         names, skipped = map(self._config.getini, ("python_files", "norecursedirs"))
+        # Without an ini file, the root is wherever pytest was started.
+        root_is_no_project = Path.home().is_relative_to(self._config.rootpath)
 
         def is_of_the_suite(folder: Path) -> bool:
-            # Without an ini file, the root may be any folder, such as the user's home.
-            is_other = any(map(folder.match, skipped)) or os.path.exists(folder / "pyvenv.cfg")  # noqa: PTH110
-            return bool(self._config.inipath) and not is_other
+            if root_is_no_project and not self._config.inipath:
+                return any(given.is_relative_to(folder) for given in self.given_paths)
+            is_an_environment = os.path.exists(folder / "pyvenv.cfg")  # noqa: PTH110 (never raises)
+            return not (is_an_environment or any(map(folder.match, skipped)))
 
-        for top in self.test_paths:
+        for top in self._suite_paths:
             yield from [top] if top.is_file() else []
             for folder, inner, files in os.walk(top):
                 inner[:] = [name for name in sorted(inner) if is_of_the_suite(Path(folder, name))]

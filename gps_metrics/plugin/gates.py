@@ -43,6 +43,7 @@ class Gates:
         self._settings, self._collector, self._gaps = settings, collector, gaps
         self._gates: list[pytest.Item] = []
         self._added_files: list[Path] = []
+        self._files_of_findings: set[Path] = set()
         self._not_asked_for: set[pytest.Item] = set()
         self._brought_back: list[pytest.Item] = []
         self._gates_of: dict[pytest.Item, list[pytest.Item]] = {}
@@ -55,12 +56,10 @@ class Gates:
     def pytest_collection(self, session: pytest.Session) -> None:
         """Have pytest also collect the files with gates that lie outside the given paths."""
         gaps, config = self._gaps, session.config
-        given = [
-            each for each in gaps.given_paths if any(map(each.is_relative_to, gaps.test_paths))
-        ]
-        if gaps.covers_every_path or self._settings.null or not (given and self._settings.models):
-            return
-        if not any(map(gaps.has_claims, given)):
+        given = gaps.given_paths
+        if gaps.covers_every_path or not (
+            self._may_have_gates and any(map(gaps.has_claims, given))
+        ):
             return
         self._added_files = [
             file
@@ -71,16 +70,40 @@ class Gates:
         ]
         config.args = [*config.args, *map(str, self._added_files)]
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        """--lf passes over a file in which nothing failed, though it may have gates."""
+        report = yield
+        is_empty = isinstance(collector, pytest.Module) and report.passed and not report.result
+        may_be_skipped = is_empty and collector.config.getoption("lf", False)
+        if (
+            may_be_skipped
+            and self._may_have_gates
+            and _GATE_MARKER.search(collector.path.read_bytes())
+        ):
+            report.result = list(collector.collect())
+        return report
+
+    @property
+    def _may_have_gates(self) -> bool:
+        """In a project that names no model, other files are not read for them."""
+        return self._settings.may_name_models and not self._settings.null
+
     @pytest.hookimpl(wrapper=True, trylast=True)  # so after the collector has made the records
     def pytest_collection_modifyitems(
         self, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
         claims = [] if self._settings.null else self._collector.claims
-        self._gates = [each for each in claims if _record(each).gate and _is_a_finding(each)]
-        asked_for = [item for item in items if item.path.resolve() not in self._added_files]
-        self._not_asked_for = {*items, *self._gates} - set(asked_for)
-        # Other plugins must see every gate, since xdist gives a test its group only now.
-        items[:] = dict.fromkeys([*asked_for, *self._gates])
+        # A published figure about the gate only says how that came out.
+        self._gates = [c for c in claims if _record(c).gate and _record(c).kind != "published"]
+        self._files_of_findings = {claim.path for claim in claims if _can_be_closed(claim)}
+        if self._gates or self._added_files:
+            asked_for = [item for item in items if item.path.resolve() not in self._added_files]
+            self._not_asked_for = {*items, *self._gates} - set(asked_for)
+            # Other plugins must see every gate, since xdist gives a test its group only now.
+            items[:] = dict.fromkeys([*asked_for, *self._gates])
         if hasattr(self._settings.config, "workerinput"):
             are_all_gated_alike = any(_record(gate).model is None for gate in self._gates)
             self._collector.group_for_workers(together=are_all_gated_alike)
@@ -115,11 +138,15 @@ class Gates:
             and self._place(gate) < self._place(item)
         ]
 
-    def _place(self, item: pytest.Item) -> tuple[int, tuple[str, ...], int]:
-        """Where it stands in the whole suite, in whatever order the command names its files."""
+    def _place(self, item: pytest.Item) -> tuple[bool, int, tuple[str, ...], int]:
+        """Where it stands in the whole suite, in whatever order the command names its files.
+
+        A gate in a file without findings comes before all else, whatever that file is called.
+        """
+        is_first = _record(item).gate and item.path not in self._files_of_findings
         file, test_paths = item.path.resolve(), self._gaps.test_paths
         within = (number for number, path in enumerate(test_paths) if file.is_relative_to(path))
-        return next(within, len(test_paths)), file.parts, item.stash[CLAIM].order
+        return not is_first, next(within, len(test_paths)), file.parts, item.stash[CLAIM].order
 
     # Closing.
 
@@ -163,12 +190,9 @@ def _record(item: pytest.Item) -> ClaimRecord:
     return item.stash[CLAIM].record
 
 
-def _is_a_finding(item: pytest.Item) -> bool:
-    return CLAIM in item.stash and _record(item).kind == "finding"
-
-
 def _can_be_closed(item: pytest.Item) -> bool:
     """A snapshot still says what has moved in a model that fails its gate."""
-    if not _is_a_finding(item) or "circuit_snapshot" in getattr(item, "fixturenames", ()):
+    if CLAIM not in item.stash or "circuit_snapshot" in getattr(item, "fixturenames", ()):
         return False
-    return not (_record(item).gate or _record(item).ordinary)
+    claim = _record(item)
+    return claim.kind == "finding" and not (claim.gate or claim.ordinary)

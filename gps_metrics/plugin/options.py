@@ -184,6 +184,11 @@ class Settings:
             for name, record in self._as_asked.items()
         }
 
+    @property
+    def may_name_models(self) -> bool:
+        """Unlike `models`, this calls no hook, which may import torch."""
+        return bool(self._named or self.config.hook.pytest_circuit_default_models.get_hookimpls())
+
     @cached_property
     def _as_asked(self) -> dict[str, ModelRecord]:
         return self._named or _records(

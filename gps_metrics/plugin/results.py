@@ -2,6 +2,7 @@
 report agree.
 """
 
+import json
 from collections.abc import Generator, Iterable
 from contextlib import nullcontext
 
@@ -146,7 +147,9 @@ class ResultMaker:
             new_snapshot=state.new_snapshot,
             inputs=self._settings.inputs_of(name) if in_use and self._settings.worker else None,
         )
-        setattr(report, _REPORT_ATTRIBUTE, result.model_dump_json())
+        # pydantic refuses text that is no Unicode, as a file's name can be.
+        as_json = json.dumps(result.model_dump(), ensure_ascii=False).encode(errors="replace")
+        setattr(report, _REPORT_ATTRIBUTE, as_json.decode())
         return report
 
     def _judged(

@@ -18,7 +18,6 @@ from gps_metrics.plugin.options import Settings
 from gps_metrics.report.wording.drift import departures
 from gps_metrics.verdicts.baselines.advice import how_to_record, how_to_renew
 from gps_metrics.verdicts.baselines.cell_items import (
-    SeriesItems,
     inputs_of,
     interval_of_change,
     items_of,
@@ -72,10 +71,14 @@ class Expected:
                 title=title, kind="snapshot", data=snapshot.model_dump(), caption=self.caption
             )
         )
-        if obstacle and not self.settings.updating:
+        if self.settings.updating:
+            # Even within tolerance, so that a baseline is all of one model. The text travels with
+            # the claim, and is written when the whole run has finished.
+            self.state.new_snapshot = snapshot_text(series, items_of(rows))
+            return True
+        if obstacle:
             raise obstacle
-        by_item = items_of(rows) if self.settings.updating else {}
-        return series == self.assertion.use_extension(_extension(self, snapshot, by_item))
+        return series == self.assertion.use_extension(_extension(self, snapshot))
 
     def _beside_the_record(
         self, series: Series, rows: Mapping[str, list[Any]], is_comparable: bool
@@ -154,9 +157,7 @@ def _in_order(name: object, row: Any) -> list[Any]:
     return list(row)
 
 
-def _extension(
-    expected: Expected, snapshot: Snapshot, by_item: Mapping[str, SeriesItems]
-) -> type[SingleFileSnapshotExtension]:
+def _extension(expected: Expected, snapshot: Snapshot) -> type[SingleFileSnapshotExtension]:
     state, settings = expected.state, expected.settings
     path = expected.in_use.stored.folder / expected.file
 
@@ -176,18 +177,11 @@ def _extension(
             return snapshot_text(snapshot.baseline or {})
 
         def serialize(self, data: Any, **_: Any) -> str:
-            return snapshot_text(data, by_item)
+            return snapshot_text(data)
 
         def matches(self, **_: Any) -> bool:
-            # An update rewrites it even within tolerance, so that a baseline is all of one model.
-            return not settings.updating and _is_within_tolerance(
-                Claim(state), snapshot, path, how_to_record(settings.held_to)
-            )
-
-        @classmethod
-        def write_snapshot(cls, *, snapshots: Any, **_: Any) -> None:
-            # The text travels with the claim, and is written when the whole run has finished.
-            ((state.new_snapshot, _location, _index),) = snapshots
+            how = how_to_record(settings.held_to)
+            return _is_within_tolerance(Claim(state), snapshot, path, how)
 
     return WithinTolerance
 

@@ -45,9 +45,17 @@ def _leading_to_ours(nodes: list[ast.AST]) -> set[str]:
         for each in functions
         if any("fixture" in ast.unparse(mark) for mark in each.decorator_list)
     ]
-    leading_to_claims = _FIXTURES - {
-        fixture.name for fixture in defined if fixture.name not in _fixtures_of(fixture)
+    imported = {
+        name.asname or name.name
+        for node in nodes
+        if isinstance(node, ast.ImportFrom) and not (node.module or "").startswith("gps_metrics")
+        for name in node.names
     }
+    leading_to_claims = (
+        _FIXTURES
+        - imported
+        - {fixture.name for fixture in defined if fixture.name not in _fixtures_of(fixture)}
+    )
     while (
         more := {fixture.name for fixture in defined if _fixtures_of(fixture) & leading_to_claims}
         - leading_to_claims

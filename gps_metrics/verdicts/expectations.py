@@ -91,16 +91,16 @@ def expectations_of(
     verdict_was = recorded.verdict if recorded else None
     expectations = []
     if listed:
-        expectations.append(
-            Expectation("fails", listed.reason, _listed_limits(claim, listed, recorded))
-        )
+        limits = _listed_limits(claim, listed, recorded)
+        moved = _moved_bound(claim, recorded, listed.tolerance)
+        expectations.append(Expectation("fails", listed.reason, limits, objection=moved))
     # A snapshot's value is its distance from the baseline, which no publication can have foreseen.
     elif published_miss and not claim.is_snapshot:
         if recorded is None:
             expectations.append(_as_published(claim, published_miss, updating))
         elif verdict_was == "fails":
-            limits = _recorded_limits(claim, recorded)
-            expectations.append(Expectation("fails", published_miss, limits))
+            limits, moved = _recorded_limits(claim, recorded), _moved_bound(claim, recorded)
+            expectations.append(Expectation("fails", published_miss, limits, objection=moved))
     gates_are_known = bool(closed_by) and all(gate.known for gate in closed_by)
     if (published_inconclusive or gates_are_known) and verdict_was in (None, "inconclusive"):
         as_published = recorded is None and all(gate.as_published for gate in closed_by)
@@ -113,7 +113,7 @@ def expectations_of(
 def _as_published(claim: ClaimRecord, reason: str, updating: bool) -> Expectation:
     """Without a baseline, only the published figure says how far a claim may miss its bound."""
     bound, figure = claim.bound, claim.published
-    if bound and figure is not None:
+    if bound and not bound.measured and figure is not None:
         of: Subject = "abs" if bound.of == "abs" else "value"
         if not bound.is_met_by(abs(figure) if of == "abs" else figure):
             limits = _no_worse_than(figure, claim, of, "the published figure")
@@ -123,6 +123,22 @@ def _as_published(claim: ClaimRecord, reason: str, updating: bool) -> Expectatio
     return Expectation(
         "fails", reason, as_published=True, objection=None if is_limited else _NO_LIMIT
     )
+
+
+def _moved_bound(
+    claim: ClaimRecord, recorded: RecordedClaim | None, tolerance: float = 0
+) -> str | None:
+    """A miss also grows if its bound moves away, as one that is measured can."""
+    now, was = (
+        claim.bound.value if claim.bound else None,
+        recorded.missed_bound if recorded else None,
+    )
+    if now is None or was is None or claim.value is None:
+        return None
+    growth = abs(now - claim.value) - abs(was - claim.value)
+    if growth <= max(tolerance, rounding_of(was, claim.unit)) + _SLACK:
+        return None
+    return f"It is a known miss of the bound {was:g}, and that has moved to {now:g}."
 
 
 def _listed_limits(

@@ -23,6 +23,8 @@ class Bound(BaseModel):
     of: Subject = "value"
     # How far from `value` still counts as equal.
     tolerance: float | None = Field(default=None, exclude_if=lambda tolerance: tolerance is None)
+    # It is a result of the model too, and no fixed number.
+    measured: bool = Field(default=False, exclude_if=operator.not_)
     # The claim rests on an estimate only through this.
     estimated: bool = Field(default=False, exclude_if=operator.not_)
 
@@ -292,7 +294,9 @@ class LeftOut(BaseModel):
 
     id: str
     model: str | None = None
-    why: Literal["not reached", "deselected", "not collected", "about other models"]
+    why: Literal[
+        "not reached", "deselected", "not collected", "only on record", "about other models"
+    ]
 
 
 class Run(BaseModel):

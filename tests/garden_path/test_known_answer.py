@@ -204,7 +204,7 @@ def test_the_snapshots_hold_for_a_copy_and_name_the_missing_heads_even_past_a_fa
     named = [f"--circuit-model={folder / name}" for name in (copy, "removed")]
     selected = f"-k({DEV_SNAPSHOTS}) or (removed and not instrument and not as_on_record)"
     outcome = toy_study(folder, *named, f"--circuit-baseline={GEMMA_27B}", selected)
-    assert outcome.of("copy").labels("holds") == SNAPSHOTS
+    assert outcome.of("copy").labels("holds") == SNAPSHOTS | {"F1"}
     assert outcome.of("removed").labels("fails") == SNAPSHOTS | {"F1", "P1a"}
     assert outcome.of("removed").labels("holds") == {"F1"}
     assert outcome.of("removed").claims["head-grid"]["details"][0].startswith("L23H18 lost")
@@ -240,6 +240,6 @@ def test_claims_that_need_an_optional_part_of_the_stimuli_are_not_run(models, tm
     )
     assert outcome.exit == 0, outcome.output
     assert (outcome.labels("holds"), outcome.labels("not run")) == (
-        {"F3", "F10"},
+        {"F1", "F3", "F10"},
         {"I2c", "F2a", "F2b", "F16a", "F16b"},
     )

@@ -141,6 +141,10 @@ def test_a_test_goes_on_after_its_claim_and_so_cleans_up(project):
 
 
 WRITES = """
+import logging, shutil
+LOG = logging.getLogger("results")
+LOG.handlers = [logging.FileHandler("logged.txt", "w")]
+
 def test_writer(size_of, claim, pytestconfig, tmp_path_factory):
     import pathlib, torch
     size = size_of("L2H1")
@@ -148,6 +152,10 @@ def test_writer(size_of, claim, pytestconfig, tmp_path_factory):
     pathlib.Path(f"at-{size.value}.txt").touch()
     with open("log.txt", "a") as log:
         print(size.value, file=log)
+    LOG.warning(size.value)
+    shutil.rmtree("anew", ignore_errors=True)
+    pathlib.Path("anew").mkdir()
+    pathlib.Path("anew/size.txt").write_text(str(size.value))
     torch.save(size.value, "size.pt")
     assert claim(size) >= 1
 """
@@ -155,9 +163,9 @@ def test_writer(size_of, claim, pytestconfig, tmp_path_factory):
 
 def test_it_leaves_the_files_that_tests_write_as_the_run_wrote_them(project):
     def written():
-        texts = {file.name: file.read_text() for file in project.path.glob("*.txt")}
-        for name in texts:
-            (project.path / name).unlink()
+        texts = {file: file.read_text() for file in project.path.rglob("*.txt")}
+        for file in texts:
+            file.unlink()
         return texts, torch.load(project.path / "size.pt")
 
     run(project, "--circuit-model=./old", "--snapshot-update", "-kwriter", source=SUITE + WRITES)

@@ -64,6 +64,8 @@ def test_an_ordinary_test_is_listed_apart_and_verifies_nothing(pytester):
         ("claim(ONE_OF_TEN) >= 0", "cannot fail"),
         ("claim(ONE_OF_TEN) <= 10", "cannot fail"),
         ("claim(ONE_OF_TEN) != 11", "cannot fail"),
+        ("claim(ONE_OF_TEN) != 2.5", "cannot fail"),
+        ("claim(ZERO, unit='share') < ATTENTION", '"logits" and the other in "share"'),
         ("claim(ONE_OF_TEN.share) <= 1", "cannot fail"),
         ("claim(ONE_OF_TEN.share) == pytest.approx(0.5, abs=0.5)", "cannot fail"),
         ("claim(ONE_OF_TEN.share.share_of(ONE_OF_TEN.share)).low >= 0", "cannot fail"),

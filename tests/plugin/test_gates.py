@@ -72,6 +72,40 @@ def test_a_finding_meets_its_gate_however_it_is_selected(suite, args, finding):
     assert run(suite, "--circuit-model=good", *args).verdicts == {"gate": "holds", finding: "holds"}
 
 
+ONLY_A_GATE = """
+    @pytest.mark.{}("gate", gate=True)
+    def test_gate(baseline, claim):
+        assert claim(0) > 1
+"""
+
+
+@pytest.mark.parametrize(
+    ("ini", "folder", "kind"),
+    [(None, "tests", "finding"), ("testpaths = quick", "slow", "finding"), ("", ".", "instrument")],
+)
+def test_a_file_of_gates_comes_first_wherever_it_lies(pytester, ini, folder, kind):
+    if ini is not None:
+        pytester.makeini(f"[pytest]\n{ini}")
+    pytester.mkdir("quick")
+    files = {f"{folder}/test_gate": ONLY_A_GATE.format(kind), f"{folder}/test_findings": LATER}
+    pytester.makepyfile(**{name: with_prelude(text) for name, text in files.items()})
+    outcome = run(pytester, "--circuit-model=m", f"{folder}/test_findings.py::test_later")
+    assert outcome.verdicts == {"gate": "fails", "test_later": "inconclusive"}
+
+
+def test_the_last_failures_meet_their_gate_too(suite):
+    suite.makepyfile(test_b=with_prelude(LATER.replace("claim(1) > 0", "claim(0) > 1", 1)))
+    run(suite, "--circuit-model=good")
+    suite.makepyfile(test_a=with_prelude(GATE.replace("else 20", "else 2")))
+    outcome = run(suite, "--circuit-model=good", "--lf")
+    assert outcome.verdicts == {"gate": "fails", "test_later": "inconclusive"}
+
+
+def test_a_misspelt_argument_of_the_marker_is_refused(pytester):
+    source = ONLY_A_GATE.format("finding").replace("gate=", "gates=")
+    assert "has no argument gates=" in run(pytester, source=source).output
+
+
 def test_a_claim_that_needs_no_gate_runs_alone(suite):
     outcome = run(suite, "--circuit-model=weak", "test_b.py::test_tool")
     assert (outcome.exit, outcome.verdicts) == (0, {"test_tool": "holds"})

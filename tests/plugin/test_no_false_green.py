@@ -48,6 +48,7 @@ FIXTURE = "import pytest\n@pytest.fixture\ndef {}: pass\n"
         ("", "def make(claim): pass", False),
         ("", "@pytest.mark.parametrize('claim', ['exp'])\ndef test_it(claim): pass", False),
         (FIXTURE.format("claim()"), FALSE, False),
+        ("", f"from insurance import claim\n{FALSE}", False),
         (FIXTURE.format("circuit_model(circuit_model)"), "def test_it(circuit_model): pass", True),
         (FIXTURE.format("a(circuit_model)") + FIXTURE.format("b(a)"), "def test_it(b): pass", True),
         ("", "@pytest.mark.finding\ndef test_it(): pass", True),
@@ -115,9 +116,12 @@ def test_a_finding_without_fixtures_is_on_the_record(pytester, marker, body, ver
     assert (outcome.verdicts["F1"], outcome.exit) == (verdict, verdict != "passes")
 
 
-def test_unless_the_marker_is_the_projects_own(pytester):
-    pytester.makeini("[pytest]\nmarkers = published: an article that is live")
-    outcome = run(pytester, source="@pytest.mark.published\n@pytest.mark.skip\ndef test_it(): pass")
+@pytest.mark.parametrize(
+    ("ini", "marker"), [("markers = finding: ours", "finding"), ("", "published")]
+)
+def test_unless_the_marker_is_the_projects_own(pytester, ini, marker):
+    pytester.makeini(f"[pytest]\n{ini}")
+    outcome = run(pytester, source=f"@pytest.mark.{marker}\n@pytest.mark.skip\ndef test_it(): pass")
     assert (outcome.exit, outcome.record) == (0, None)
     assert run(pytester, "--circuit-model=m").exit == 1
 

@@ -79,7 +79,7 @@ def test_control_characters_are_spelt_out_and_huge_items_are_numbers(pytester):
         TEXT = "a\x1b[2J\x07\x9b\u202eb"
 
         def test_text(claim):
-            claim.disclose(TEXT)
+            claim.disclose(TEXT + "\udce9")
             claim.explain(TEXT)
             assert claim(Measurement({TEXT: 1.0, "b": 2.0}, method=TEXT)) > 5
 

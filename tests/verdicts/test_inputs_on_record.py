@@ -60,7 +60,48 @@ def test_the_run_names_the_items_that_changed_and_compares_nothing(measure, rows
 
 def test_the_pairs_that_an_ablation_draws_on_are_inputs_too(measure):
     outcome = measure(pool=ROWS | {"b": "w5 w9,w1,w2"})
-    assert 'edited: "the pairs of over="' in outcome.claims["test_heads"]["reason"]
+    assert 'edited: "the pairs ablated from"' in outcome.claims["test_heads"]["reason"]
+    assert measure(pool=dict(reversed(ROWS.items()))).exit == 0
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "claim(logit_diff(model, PAIRS)) < logit_diff(model, OTHERS) + 99",
+        "claim(ablate(model, PAIRS, keep=Circuit(['L0H1'], chosen_on=OTHERS))) < 99",
+        "claim(ablate(model, GROUPED, 'L0H1', at=-1, to=MeanBy('group'))) < 99",
+    ],
+)
+def test_so_are_a_bounds_pairs_those_of_a_choice_and_a_means_groups(
+    pytester, checkpoint, statement
+):
+    source = """
+        OTHERS = [Pair("w{0} w4", None, " w1", " w2")]
+        GROUPED = [Pair(f"w{{n}} w4", None, " w1", " w2", group=n < {0}) for n in range(5, 10)]
+
+        def test_it(circuit_model, claim):
+            model = circuit_model
+            assert {1}
+    """
+    model = f"--circuit-model={checkpoint}"
+    run(pytester, model, "--snapshot-update", source=source.format(7, statement))
+    assert "other inputs" not in run(pytester, model).output
+    assert "other inputs" in run(pytester, model, source=source.format(8, statement)).output
+
+
+@pytest.mark.parametrize(("control", "exit"), [(1.1, 0), (1.05, 0), (1.15, 0), (50, 1)])
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_known_miss_grows_with_a_bound_that_is_measured(pytester, control, exit, is_listed):
+    source = """
+        @pytest.mark.circuit_miss("m")
+        def test_it(baseline, claim):
+            assert claim(Measurement({{"a": 1.0}})) > Measurement({{"a": {}}})
+    """
+    run(pytester, "--circuit-model=m", "--snapshot-update", source=source.format(1.1))
+    (pytester.path / "baselines/default/m/known_misses.toml").write_text(
+        '[misses.test_it]\nvalue = 1\ntolerance = 0.01\nreason = "Small."' * is_listed
+    )
+    assert run(pytester, "--circuit-model=m", source=source.format(control)).exit == exit
 
 
 def test_items_that_have_only_moved_or_got_other_ids_are_paired_as_before(measure):

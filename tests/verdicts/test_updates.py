@@ -332,7 +332,7 @@ NEW_CLAIM = "def test_new(circuit_model, claim):\n    assert claim(1) > 0"
         (["test_claims.py"], "", 1),
         (["--ignore=docs"], "", 1),
         ([], "addopts = -m 'not slow'", 1),
-        (["-kother or new", "-n1"], "", 0),
+        (["-kother or new"], "", 0),
         (["test_other.py"], "", 0),
         (["--ignore=test_claims.py"], "", 0),
     ],
@@ -344,8 +344,9 @@ def test_a_claim_on_record_that_is_gone_is_red_unless_it_is_not_selected(
     update(0.5, "m")
     pytester.makepyfile(test_other="def test_other(claim):\n    assert claim(1) > 0")
     args = [f"--circuit-model=m={checkpoint}", *args]
-    outcome = run(pytester, *args, source=NEW_CLAIM, subprocess="-n1" in args)
-    assert (outcome.exit, "test_value, test_curve" in outcome.output) == (exit, exit)
+    outcome = run(pytester, *args, source=NEW_CLAIM)
+    assert outcome.exit == exit
+    assert ("test_value, test_curve" in outcome.output) == (exit or "-kother or new" in args)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ from gps_metrics.data.results.matching import Contents, contents_of, digest, mov
 
 # For each item, a label that it shares with those that it belongs with.
 Labels = Mapping[str, str]
-OVER = "the pairs of over="
+# Inputs that are no item's own.
+_DRAWN_ON, _CHOSEN_ON = "the pairs ablated from", "the pairs chosen on"
 _ITEM_COLUMN = re.compile(r"item[\W_]*(id|no|nr|num|number|idx|index)?", re.IGNORECASE)
 
 
@@ -46,8 +47,8 @@ class Sample:
     differing: frozenset[str] = frozenset()
     # The texts that were counted for the result, which a report shows.
     texts: tuple[CountedTexts, ...] = ()
-    # A digest of all that the model was given for the item, and under `OVER` of the pairs that an
-    # ablation drew on. By these a baseline knows whether it is of the same inputs.
+    # A digest of all that the model was given for the item, and of any other pairs that bear on
+    # the result. By these a baseline knows whether it is of the same inputs.
     digests: Labels = field(default_factory=dict)
 
     @classmethod
@@ -62,10 +63,16 @@ class Sample:
         contents = contents_of(pairs)
         return cls(contents, inputs, columns, prompts=prompts, cells=cells, digests=digests)
 
-    def drawing_on(self, over: Sequence[Pair]) -> "Sample":
-        """Of an ablation whose values come from those pairs."""
-        pool = digest(*(prompts_read(pair, SIDES, answers=False) for pair in over))
-        return replace(self, digests={**self.digests, OVER: pool})
+    def drawing_on(self, over: Sequence[Pair], column: str | None, in_order: bool) -> "Sample":
+        """Of an ablation whose values come from those pairs, perhaps grouped by a `column`."""
+        pool = Sample.of({str(n): pair for n, pair in enumerate(over)}, SIDES, answers=False)
+        drawn = [(its, pool._cell(item, column)) for item, its in pool.digests.items()]
+        own = {item: digest(its, self._cell(item, column)) for item, its in self.digests.items()}
+        whole = {_DRAWN_ON: digest(drawn if in_order else sorted(drawn))}
+        return replace(self, digests={**(own if column else self.digests), **whole})
+
+    def _cell(self, item: str, column: str | None) -> str:
+        return label_of(self.columns.get(item, {}).get(column or ""))
 
     def columns_of(self, item: str) -> dict[str, Any]:
         """The user's columns that are true of the item's value."""
@@ -79,7 +86,9 @@ class Sample:
             return {name: by_row[row] for name, row in rows.items() if row in by_row}
 
         cells = renamed(self.cells)
-        of_no_row = {OVER: self.digests[OVER]} if OVER in self.digests else {}
+        of_no_row = {
+            key: self.digests[key] for key in self.digests.keys() & {_DRAWN_ON, _CHOSEN_ON}
+        }
         return Sample(
             inputs=renamed(self.inputs),
             columns=renamed(self.columns),
@@ -98,7 +107,8 @@ class Sample:
         if not seen:
             return self
         items = {item for item, prompt in self.prompts.items() if prompt in seen}
-        return replace(self, chosen_on=self.chosen_on | items)
+        digests = _joined_digests(self.digests, {_CHOSEN_ON: digest(sorted(seen))})
+        return replace(self, chosen_on=self.chosen_on | items, digests=digests)
 
     def joined(self, other: "Sample") -> "Sample":
         """Of a result that is computed from two, item by item."""

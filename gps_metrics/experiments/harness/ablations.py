@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from gps_metrics.data.inputs.pairs import Pair, Side, listed
+from gps_metrics.data.mean_by import MeanBy
 from gps_metrics.data.results.item_mean import Scores
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Site
@@ -51,8 +52,10 @@ class Ablations:
         )
         sides: list[Side] = ["clean", *values.read_sides]
         self.sample = sample_of(values.items, sides, answers=scorer.reads_answers)
-        if over:
-            self.sample = self.sample.drawing_on(over)
+        if over or isinstance(to, MeanBy):
+            pool, column = over or [item.pair for item in items], getattr(to, "column", None)
+            # Only a resample depends on the pool's order.
+            self.sample = self.sample.drawing_on(pool, column, bool(values.read_sides))
         # How a measurement's method ends.
         self.how = f"to {values.description}{values.alignment}{scorer.by_name}"
         self.how += how_read(model, items, scorer)

@@ -71,7 +71,7 @@ class _Evaluations:
     def end_on_the_new_model(self) -> None:
         """For files that `Reruns` cannot restore: outside the project, or from compiled code."""
         if tests := [test for test, was_new in self._last_model.items() if not was_new]:
-            self._reruns.results_on(self._new, tests)
+            self._reruns.results_on(self._new, tests, is_the_runs=True)
 
     def explain(self, suspect: Suspect, tests: Sequence[pytest.Item], most_runs: int) -> Blamed:
         """For the first of the tests."""
@@ -93,8 +93,9 @@ class _Evaluations:
     def _measure(self, suspect: Suspect, tests: Sequence[pytest.Item], model: Model) -> Any:
         key = model is self._old, *model.weight_signatures
         if tests[0] not in self._unused.get(key, ()):
-            self._last_model |= dict.fromkeys(tests, model is self._new)
-            self._unused[key] = self._reruns.results_on(model, tests)
+            is_new = model is self._new
+            self._last_model |= dict.fromkeys(tests, is_new)
+            self._unused[key] = self._reruns.results_on(model, tests, is_the_runs=is_new)
         measured, cell = self._unused[key].pop(tests[0]), suspect.cell
         if isinstance(measured, Exception):
             raise measured

@@ -25,17 +25,22 @@ class Reruns:
         self._settings = settings
         self._obstacles: dict[pytest.Item, Exception] = {}
 
-    def results_on(self, model: "Model", tests: Sequence[pytest.Item]) -> dict[pytest.Item, Any]:
+    def results_on(
+        self, model: "Model", tests: Sequence[pytest.Item], *, is_the_runs: bool
+    ) -> dict[pytest.Item, Any]:
         """What each test claims, or else the exception that says why it claims nothing.
 
-        After the last, every fixture is torn down.
+        After the last, every fixture is torn down. New files stay only if the model `is_the_runs`.
         """
         session, self._obstacles = tests[0].session, {}
         project = [session.config.rootpath, session.config.invocation_params.dir]
         n_failed, self._settings.stand_in = session.testsfailed, model
         try:
             # The run itself has given the warnings, and written the files.
-            with warnings.catch_warnings(action="ignore"), restoring_files(project):
+            with (
+                warnings.catch_warnings(action="ignore"),
+                restoring_files(project, keeps_new_ones=is_the_runs),
+            ):
                 for test, following in zip(tests, [*tests[1:], None], strict=True):
                     runtestprotocol(test, log=False, nextitem=following)
         finally:

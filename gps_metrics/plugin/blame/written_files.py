@@ -1,5 +1,6 @@
 """Undoing what tests write into the project while they are run again on another model."""
 
+import logging
 import os
 import shutil
 import sys
@@ -11,12 +12,16 @@ from pathlib import Path
 from typing import Any
 
 _WRITING = os.O_WRONLY | os.O_RDWR
+# How many of an event's first arguments are such paths.
+_PATHS_CHANGED_BY = {"os.remove": 1, "os.truncate": 1, "shutil.rmtree": 1, "os.rename": 2}
 _before_a_change: list[Callable[[Path], None]] = []
 
 
 @contextmanager
-def restoring_files(folders: Sequence[Path]) -> Iterator[None]:
-    """Put back the files in those folders that Python's own calls change during the block."""
+def restoring_files(folders: Sequence[Path], *, keeps_new_ones: bool) -> Iterator[None]:
+    """Put back the files in those folders that Python opens for writing, moves or deletes during
+    the block. Nothing is logged meanwhile, since a log's file is open already.
+    """
     copies: dict[Path, Path | None] = {}  # None for a file that was not there
     with tempfile.TemporaryDirectory() as store:
 
@@ -32,15 +37,18 @@ def restoring_files(folders: Sequence[Path]) -> Iterator[None]:
 
         _start_listening()
         _before_a_change.append(keep)
+        was_disabled = logging.root.manager.disable
+        logging.disable()
         try:
             yield
         finally:
+            logging.disable(was_disabled)
             _before_a_change.remove(keep)
             for file, copy in copies.items():
                 if copy:
                     file.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copy2(copy, file)
-                elif file.is_file():
+                elif file.is_file() and not keeps_new_ones:
                     file.unlink()
 
 
@@ -54,8 +62,12 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         return
     if event == "open":
         paths = arguments[:1] if arguments[2] & _WRITING else ()
+    elif event == "os.remove" and arguments[1] != -1:
+        paths = ()  # its name is relative to some folder, as within `rmtree`
     else:
-        paths = arguments[: {"os.remove": 1, "os.truncate": 1, "os.rename": 2}.get(event, 0)]
-    for path in paths:
-        if not isinstance(path, int):  # a descriptor's file has been opened by its name
-            _before_a_change[-1](Path(os.fsdecode(path)).resolve())
+        paths = arguments[: _PATHS_CHANGED_BY.get(event, 0)]
+    # A descriptor's file has been opened by its name.
+    for path in (Path(os.fsdecode(each)).resolve() for each in paths if not isinstance(each, int)):
+        is_a_tree = event in ("shutil.rmtree", "os.rename") and path.is_dir()
+        for file in list(path.rglob("*")) if is_a_tree else [path]:
+            _before_a_change[-1](file)

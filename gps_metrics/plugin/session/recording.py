@@ -119,8 +119,10 @@ class Recorder:
     def _find_problems(self, census: Census) -> None:
         results = list(self._results.values())
         for model, is_gone in census.missing.items():
-            dropped = model in self._updated
-            kept = {name: gone for name, gone in is_gone.items() if not (gone and dropped)}
+            kept = is_gone
+            if model in self._updated:  # which drops those that are gone, or ran as ordinary tests
+                ran = {each.claim.id for each in results if each.claim.model == model}
+                kept = {name: gone for name, gone in is_gone.items() if not (gone or name in ran)}
             self._problems += missing_claims(self._settings, model, kept)
         claims = [result.claim for result in results]
         has_recorded = any(each.new_snapshot for each in results) and self._updated

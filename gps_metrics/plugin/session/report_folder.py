@@ -163,6 +163,8 @@ class ReportFolder:
 
     def _release(self) -> None:
         if self._lock:
+            with suppress(OSError):  # so that the folder has only the report
+                Path(self._lock.lock_file).unlink()
             self._lock.release()
             self._lock = None
 

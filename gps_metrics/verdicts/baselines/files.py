@@ -40,6 +40,7 @@ class RecordedClaim(BaseModel):
         default=None, pattern=rf"^{SNAPSHOTS}/[^/\\]+\.json$", exclude_if=operator.not_
     )
     value: FiniteFloat | None = None
+    missed_bound: FiniteFloat | None = Field(default=None, exclude_if=lambda bound: bound is None)
     by_item: dict[str, FiniteFloat | None] = {}
     weights: list[FiniteFloat] | None = Field(
         default=None, exclude_if=lambda weights: weights is None

@@ -64,8 +64,14 @@ def _entry(claim: ClaimRecord, snapshot: str | None) -> RecordedClaim:
     file = claim.test.partition("::")[0]
     if snapshot:
         return RecordedClaim(verdict="holds", file=file, snapshot=snapshot, inputs=claim.inputs)
-    left_out = {"contents"} if claim.verdict == "inconclusive" else {"contents", "reason"}
-    return RecordedClaim.model_validate(claim.model_dump(exclude=left_out) | {"file": file})
+    return RecordedClaim(
+        **claim.model_dump(
+            include={"verdict", "value", "by_item", "weights", "from_gaps", "inputs"}
+        ),
+        file=file,
+        missed_bound=claim.bound.value if claim.bound and claim.verdict == "fails" else None,
+        reason=claim.reason if claim.verdict == "inconclusive" else None,
+    )
 
 
 def _files_for(claims: Iterable[str], stored: StoredBaseline, taken: set[str]) -> dict[str, str]:
