@@ -181,7 +181,8 @@ def suite_accuracy(
     verdicts = {item: [each.holds(bits) for each in formulas] for item, bits in measured.items()}
     if prediction is None and len(formulas) > 1:
         _warn_of_several_predictions(suite, verdicts)
-    digests = {item: digest(*suite.items[item].items()) for item in verdicts}
+    asked = [formula.text for formula in formulas]
+    digests = {item: digest(sorted(suite.items[item].items()), asked) for item in verdicts}
     return Count({item: all(its) for item, its in verdicts.items()}, Sample(digests=digests))
 
 

@@ -3,7 +3,7 @@ baselines'.
 """
 
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,6 +27,14 @@ class Census(BaseModel):
     left_out: list[LeftOut] = []
     # By model: what is on record and not collected, and whether the suite surely lacks it.
     missing: dict[str, dict[str, bool]] = {}
+
+
+def only_on_record(missing: Mapping[str, Iterable[str]]) -> list[LeftOut]:
+    return [
+        LeftOut(id=name, model=model, why="only on record")
+        for model, names in missing.items()
+        for name in names
+    ]
 
 
 def census_on(report: pytest.TestReport) -> Census | None:
@@ -58,11 +66,7 @@ class CensusTaker:
                     stored = self._settings.baseline_for(model).stored
                     census.missing[model] = self._missing(model, stored)
         if self._picks_tests:  # so those may not have been selected in any case
-            census.left_out += [
-                LeftOut(id=name, model=model, why="only on record")
-                for model, names in census.missing.items()
-                for name in names
-            ]
+            census.left_out += only_on_record(census.missing)
             census.missing = {}
 
     @pytest.hookimpl(wrapper=True)
@@ -108,7 +112,7 @@ class CensusTaker:
             for claim in dict.fromkeys(about_others)
             if claim not in of_some_model
         ]
-        root = self._settings.config.rootpath.resolve()
+        root = self._settings.config.rootpath
         return left_out + [
             LeftOut(id=file.as_posix().removeprefix(f"{root.as_posix()}/"), why="not collected")
             for file in self._gaps.files_with(_COMPARISON, apart_from=self._gaps.collected)
@@ -137,4 +141,4 @@ class CensusTaker:
     def _file_of(self, claim: str, stored: StoredBaseline) -> Path | None:
         entry = stored.claims.get(claim)
         root = self._settings.config.rootpath
-        return (root / entry.file).resolve() if entry and entry.file else None
+        return root / entry.file if entry and entry.file else None

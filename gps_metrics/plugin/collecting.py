@@ -172,7 +172,10 @@ def _label_of(item: pytest.Function) -> str:
 
 def _blank_record(item: pytest.Function) -> ClaimRecord:
     marker, label = _marker_of(item), _label_of(item)
-    for unknown in sorted(set(marker.kwargs if marker else ()) - {"label", "gate", "control"}):
+    # Those of its module and its class count too, unless its own marker says otherwise.
+    outermost_first = reversed([each for each in item.iter_markers() if each.name in KINDS])
+    options = {name: value for each in outermost_first for name, value in each.kwargs.items()}
+    for unknown in sorted(set(options) - {"label", "gate", "control"}):
         raise pytest.UsageError(
             f"{item.nodeid}: its marker has no argument {unknown}=. Use label=, gate= or control=."
         )
@@ -186,8 +189,8 @@ def _blank_record(item: pytest.Function) -> ClaimRecord:
         model=model,
         kind=marker.name if marker else "finding",
         group=_group_of(item),
-        gate=bool(marker and marker.kwargs.get("gate")),
-        control=bool(marker and marker.kwargs.get("control")),
+        gate=bool(options.get("gate")),
+        control=bool(options.get("control")),
         ordinary=CLAIM_FIXTURE not in item.fixturenames,
     )
 

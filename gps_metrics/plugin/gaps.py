@@ -8,6 +8,7 @@ import re
 from collections.abc import Generator, Iterator
 from fnmatch import fnmatch
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
@@ -39,7 +40,7 @@ class Gaps:
             self.has_lost_a_file = True
             setattr(report, HIDES_CLAIMS, self.has_claims(collector.path))
         elif isinstance(collector, pytest.File) and (report.result or not self._skips_files):
-            self.collected.add(collector.path.resolve())
+            self.collected.add(collector.path)
         return report
 
     @property
@@ -55,21 +56,33 @@ class Gaps:
     @cached_property
     def given_paths(self) -> list[Path]:
         """Those of the command, with the files of the tests that it names."""
-        return [(self._here / each.partition("::")[0]).resolve() for each in self._arguments]
+        return [self._path_of(each.partition("::")[0]) for each in self._arguments]
 
     @cached_property
     def test_paths(self) -> list[Path]:
         """Where the whole suite is."""
-        root = self._config.rootpath
-        return [
-            (root / match).resolve()
-            for pattern in self._config.getini("testpaths") or ["."]
-            for match in sorted(glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207 (pytest's own rule)
-        ]
+        root, paths = self._config.rootpath, []
+        for pattern in self._config.getini("testpaths") or ["."]:
+            matches = sorted(glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207 (pytest's own rule)
+            module = self._module_named(pattern)
+            paths += [module] if module else [_absolute(root / match) for match in matches]
+        return paths
+
+    def _path_of(self, argument: str) -> Path:
+        return self._module_named(argument) or _absolute(self._here / argument)
+
+    def _module_named(self, name: str) -> Path | None:
+        """Its file or folder, if --pyargs has pytest take that for a module's name."""
+        try:
+            spec = find_spec(name) if self._config.getoption("pyargs") else None
+        except (AttributeError, ImportError, ValueError):  # pytest then takes it for a path
+            return None
+        place = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
+        return Path(place) if place else None
 
     def is_asked_for(self, path: Path) -> bool:
         """Whether the command names all of that file or folder."""
-        whole = [(self._here / each).resolve() for each in self._arguments if "::" not in each]
+        whole = [self._path_of(each) for each in self._arguments if "::" not in each]
         return any(map(path.is_relative_to, whole))
 
     @cached_property
@@ -81,7 +94,7 @@ class Gaps:
         paths, patterns = (self._config.getoption(name) or [] for name in ("ignore", "ignore_glob"))
         if file is None:
             return bool(paths or patterns)
-        return any(file.is_relative_to((self._here / path).resolve()) for path in paths) or any(
+        return any(file.is_relative_to(_absolute(self._here / path)) for path in paths) or any(
             fnmatch(str(place), str(self._here / pattern))
             for pattern in patterns
             for place in (file, *file.parents)
@@ -102,7 +115,7 @@ class Gaps:
     @cached_property
     def _suite_paths(self) -> list[Path]:
         """The test paths; or, for a given path outside them, its folder in the project's root."""
-        root, paths = self._config.rootpath.resolve(), []
+        root, paths = self._config.rootpath, []
         for given in self.given_paths:
             if any(given.is_relative_to(it) or it.is_relative_to(given) for it in self.test_paths):
                 paths += self.test_paths
@@ -126,7 +139,7 @@ class Gaps:
             for folder, inner, files in os.walk(top):
                 inner[:] = [name for name in sorted(inner) if is_of_the_suite(Path(folder, name))]
                 paths = (Path(folder, name) for name in sorted(files) if name.endswith(".py"))
-                yield from (path.resolve() for path in paths if any(map(path.match, names)))
+                yield from (path for path in paths if any(map(path.match, names)))
 
     def _project_plugins(self) -> list[ModuleType]:
         """The conftest files, and the modules that they name as plugins."""
@@ -138,3 +151,8 @@ class Gaps:
             for module in modules
             if module not in installed and not module.__name__.startswith("_pytest")
         ]
+
+
+def _absolute(path: Path) -> Path:
+    """As pytest has it: without "..", and with links as they are."""
+    return Path(os.path.normpath(path))

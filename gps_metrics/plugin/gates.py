@@ -100,7 +100,7 @@ class Gates:
         self._gates = [c for c in claims if _record(c).gate and _record(c).kind != "published"]
         self._files_of_findings = {claim.path for claim in claims if _can_be_closed(claim)}
         if self._gates or self._added_files:
-            asked_for = [item for item in items if item.path.resolve() not in self._added_files]
+            asked_for = [item for item in items if item.path not in self._added_files]
             self._not_asked_for = {*items, *self._gates} - set(asked_for)
             # Other plugins must see every gate, since xdist gives a test its group only now.
             items[:] = dict.fromkeys([*asked_for, *self._gates])
@@ -144,7 +144,7 @@ class Gates:
         A gate in a file without findings comes before all else, whatever that file is called.
         """
         is_first = _record(item).gate and item.path not in self._files_of_findings
-        file, test_paths = item.path.resolve(), self._gaps.test_paths
+        file, test_paths = item.path, self._gaps.test_paths
         within = (number for number, path in enumerate(test_paths) if file.is_relative_to(path))
         return not is_first, next(within, len(test_paths)), file.parts, item.stash[CLAIM].order
 

@@ -162,7 +162,7 @@ class ResultMaker:
     ) -> ClaimRecord:
         settings = self._settings
         if settings.null:
-            return judge_null(claim, ending)
+            return judge_null(claim, ending, has_weights="circuit_model" in item.fixturenames)
         recorded = in_use.recorded_claim(claim.id) if in_use else None
         if in_use and (other_inputs := in_use.other_inputs(claim)):
             if settings.updating:  # which replaces the record

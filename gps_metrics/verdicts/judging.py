@@ -74,12 +74,13 @@ def judge(
     return judged
 
 
-def judge_null(claim: ClaimRecord, ending: Ending) -> ClaimRecord:
+def judge_null(claim: ClaimRecord, ending: Ending, has_weights: bool) -> ClaimRecord:
     """`judge`, for a run on random weights: there a finding is expected to miss its bound.
 
     An instrument claim or a control is expected to hold, and an error is red as ever. Nothing on
     record applies, and an inconclusive claim is only untested. A claim is judged by its bound
-    alone, so the failure of an ordinary test shows nothing.
+    alone, so the failure of an ordinary test shows nothing. `has_weights` is false if its
+    test does not use the model.
     """
     judged = claim.model_copy(update=_verdict(claim, ending, None) | {"null": True})
     has_failed = judged.verdict == "fails" and ending.how in ("assertion", "failed")
@@ -92,10 +93,10 @@ def judge_null(claim: ClaimRecord, ending: Ending) -> ClaimRecord:
             kind = "A control" if claim.control else "An instrument claim"
             update = {"reason": f"{kind} is expected to hold on random weights too."}
     elif judged.verdict == "holds" or (has_failed and meets_bound(claim)):
-        reason = _NEEDS_NO_LEARNING if claim.model else _HAS_NO_MODEL
+        reason = _NEEDS_NO_LEARNING if has_weights else _HAS_NO_MODEL
         update = {"verdict": "holds", "expected": False, "reason": reason}
     elif has_failed:
-        why_untested = _why_no_evidence(claim)
+        why_untested = _why_no_evidence(claim) if has_weights else _HAS_NO_MODEL
         untested = {"verdict": "inconclusive", "reason": why_untested} if why_untested else {}
         update = {"expected": True} | untested
     return judged.model_copy(update=update)
@@ -103,8 +104,6 @@ def judge_null(claim: ClaimRecord, ending: Ending) -> ClaimRecord:
 
 def _why_no_evidence(claim: ClaimRecord) -> str | None:
     """Why a finding's failure on random weights does not show that its bound can be missed."""
-    if claim.model is None:
-        return _HAS_NO_MODEL
     if claim.ordinary:
         return "It is an ordinary test, and may have failed for any reason. Use claim()."
     if claim.bound is None:

@@ -122,7 +122,7 @@ class Project(RuleBasedStateMachine):
         args += [f"-k{only}"] if only else []
         self.last = lab.run(self.folder, self.setup, *args, mishap=mishap, after=after)
         selected = [each for each in self.collected() if only in (None, label_of(each))]
-        self.check_the_views(mark, mishap, after)
+        self.check_the_views(mark, mishap, after, update)
         if update and not mishap and "\nbaseline: " in self.last.output:
             self.check_the_update(selected, only)
         else:
@@ -133,7 +133,7 @@ class Project(RuleBasedStateMachine):
         elif selected and not update:
             self.check_the_verdicts(selected, only)
 
-    def check_the_views(self, mark, mishap, after):
+    def check_the_views(self, mark, mishap, after, is_an_update):
         files = [self.folder / "out" / name for name in VIEWS]
         texts = {file.name: file.read_text() for file in files if file.exists()}
         self.check("no view is an earlier run's", all(mark in text for text in texts.values()))
@@ -144,7 +144,8 @@ class Project(RuleBasedStateMachine):
             claims, problems = self.last.claims.values(), self.last.record["problems"]
             is_red = bool(problems) or not all(claim["expected"] for claim in claims)
             self.check("the record is red if the run is", is_red == (self.last.exit != 0))
-            if set(self.collected()) - set(self.last.claims):
+            on_record = () if is_an_update else self.on_record.get(self.setup.name, ())
+            if {*self.collected(), *on_record} - set(self.last.claims):
                 first_line = texts.get("summary.md", "").partition("\n")[0]
                 self.check("it says what did not run", "Not tested: none." not in first_line)
 

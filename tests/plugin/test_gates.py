@@ -93,6 +93,22 @@ def test_a_file_of_gates_comes_first_wherever_it_lies(pytester, ini, folder, kin
     assert outcome.verdicts == {"gate": "fails", "test_later": "inconclusive"}
 
 
+@pytest.mark.parametrize("way", ["a class's marker", "a link", "--pyargs"])
+def test_it_is_met_by_other_ways_to_lay_a_suite_out(pytester, way):
+    pytester.makeini("[pytest]\ntestpaths = claims\npythonpath = .")
+    folder, gate = pytester.mkpydir("claims"), with_prelude(GATE)
+    (folder / "test_b.py").write_text(with_prelude(LATER))
+    if way == "a class's marker":
+        gate = gate.replace(", gate=True", "")
+        gate = gate.replace("class Test", "@pytest.mark.finding(gate=True)\nclass Test")
+    if way == "a link":
+        (folder / "test_a.py").symlink_to(pytester.path / "shared.py")
+    (folder / "test_a.py").write_text(gate)
+    args = ["--pyargs", "claims.test_b"] if way == "--pyargs" else ["claims/test_b.py"]
+    outcome = run(pytester, "--circuit-model=weak", "-klater", *args)
+    assert outcome.verdicts == {"gate": "fails", "test_later": "inconclusive"}
+
+
 def test_the_last_failures_meet_their_gate_too(suite):
     suite.makepyfile(test_b=with_prelude(LATER.replace("claim(1) > 0", "claim(0) > 1", 1)))
     run(suite, "--circuit-model=good")

@@ -75,8 +75,11 @@ def test_only_a_missed_bound_is_the_good_outcome(pytester, trained, statement, e
     assert alone.exit == 1
 
 
-def test_an_ordinary_tests_failure_is_no_evidence(pytester, trained):
-    source = f"{LEARNED}\n    def test_plain(learned):\n        assert learned > 2"
+@pytest.mark.parametrize(
+    "test", ["(learned): assert learned > 2", "(baseline, claim): assert claim(0) > 1"]
+)
+def test_a_failure_without_a_bound_or_the_weights_is_no_evidence(pytester, trained, test):
+    source = f"{LEARNED}\n    def test_plain{test}"
     outcome = run(pytester, trained, "--circuit-null", "-kplain", source=source)
     assert (outcome.exit, "untested: test_plain" in outcome.output) == (1, True)
 

@@ -69,6 +69,7 @@ def test_the_pairs_that_an_ablation_draws_on_are_inputs_too(measure):
     [
         "claim(logit_diff(model, PAIRS)) < logit_diff(model, OTHERS) + 99",
         "claim(ablate(model, PAIRS, keep=Circuit(['L0H1'], chosen_on=OTHERS))) < 99",
+        "claim(ablate(model, PAIRS, 'L0H1@-1', to=site_means(model, OTHERS, 'L0H1@-1'))) < 99",
         "claim(ablate(model, GROUPED, 'L0H1', at=-1, to=MeanBy('group'))) < 99",
     ],
 )

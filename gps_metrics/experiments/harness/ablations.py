@@ -18,6 +18,7 @@ from gps_metrics.experiments.harness.loop import sample_of
 from gps_metrics.experiments.harness.scores import Intervention, Plan, ScoringLoop, scored_items
 from gps_metrics.experiments.harness.values.choosing import Fill, values_for
 from gps_metrics.experiments.harness.values.kinds import from_token
+from gps_metrics.experiments.harness.values.means import Means
 from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
 from gps_metrics.experiments.metrics.scoring import how_read
 
@@ -52,8 +53,9 @@ class Ablations:
         )
         sides: list[Side] = ["clean", *values.read_sides]
         self.sample = sample_of(values.items, sides, answers=scorer.reads_answers)
-        if over or isinstance(to, MeanBy):
-            pool, column = over or [item.pair for item in items], getattr(to, "column", None)
+        pool = to._over if isinstance(to, Means) else over
+        if pool or isinstance(to, MeanBy):
+            pool, column = pool or [item.pair for item in items], getattr(to, "column", None)
             # Only a resample depends on the pool's order.
             self.sample = self.sample.drawing_on(pool, column, bool(values.read_sides))
         # How a measurement's method ends.

@@ -9,7 +9,7 @@ import pytest
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.plugin.blame.session import Findings
-from gps_metrics.plugin.census import Census, CensusTaker, census_on
+from gps_metrics.plugin.census import Census, CensusTaker, census_on, only_on_record
 from gps_metrics.plugin.options import Settings
 from gps_metrics.plugin.results import Result, result_on
 from gps_metrics.plugin.session import junit
@@ -40,7 +40,7 @@ class Recorder:
         self._results: dict[str, Result] = {}  # by test, and so of its last attempt
         self._problems: list[str] = []
         self._written: list[str] = []
-        self._updated: set[str | None] = set()  # models
+        self._updated: set[str] = set()  # models
         self._seconds_writing = 0.0
         self._run: Run | None = None
 
@@ -99,7 +99,7 @@ class Recorder:
         self._compare_inputs()
         if self._settings.updating and not self._problems:
             self._update_baselines()
-        self._find_problems(census)
+        self._find_problems()
         run = self._run = self._assemble(self._problems)
         run.introduction = self._introduction(run.problems)
         try:
@@ -116,20 +116,29 @@ class Recorder:
         if junit_file := junit.junit_path(config):
             junit.amend(junit_file, run.problems, self._settings.null)
 
-    def _find_problems(self, census: Census) -> None:
+    def _find_problems(self) -> None:
         results = list(self._results.values())
-        for model, is_gone in census.missing.items():
-            kept = is_gone
-            if model in self._updated:  # which drops those that are gone, or ran as ordinary tests
-                ran = {each.claim.id for each in results if each.claim.model == model}
-                kept = {name: gone for name, gone in is_gone.items() if not (gone or name in ran)}
-            self._problems += missing_claims(self._settings, model, kept)
+        for model, is_gone in self._missing().items():
+            self._problems += missing_claims(self._settings, model, is_gone)
         claims = [result.claim for result in results]
         has_recorded = any(each.new_snapshot for each in results) and self._updated
         if not has_recorded and (emptiness := why_empty(claims, self._settings.null)):
             self._problems.append(emptiness)
         if self._not_reached() and not exit_code(claims, self._problems):
             self._problems.append(_NOT_REACHED)
+
+    def _missing(self) -> dict[str, dict[str, bool]]:
+        """The census's, less those that an update has dropped as gone, or as ordinary tests."""
+        missing = dict(self._census.missing) if self._census else {}
+        for model in missing.keys() & self._updated:
+            ran = {each.claim.id for each in self._results.values() if each.claim.model == model}
+            kept = [name for name, is_gone in missing[model].items() if not is_gone]
+            missing[model] = {name: False for name in kept if name not in ran}
+        return missing
+
+    def _left_out(self) -> list[LeftOut]:
+        by_census = self._census.left_out if self._census else []
+        return [*self._not_reached(), *by_census, *only_on_record(self._missing())]
 
     def _not_reached(self) -> list[LeftOut]:
         judged = {(result.claim.model, result.claim.id) for result in self._results.values()}
@@ -212,7 +221,7 @@ class Recorder:
         return Run(
             provenance=provenance,
             claims=list(map(self._as_it_stands, results)),
-            left_out=[*self._not_reached(), *(self._census.left_out if self._census else ())],
+            left_out=self._left_out(),
             problems=problems,
             warnings=self._run_problems.warnings,
         )

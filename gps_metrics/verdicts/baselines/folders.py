@@ -70,7 +70,7 @@ def change_together(folder: Path, files: Mapping[str, str | None]) -> None:
         draft.rename(folder)
     except OSError as error:
         raise CircuitError(
-            f"{folder}: not updated ({error.strerror}). Mend that, and update again."
+            f"{folder}: not updated ({error.strerror or error}). Mend that, and update again."
         ) from None
     finally:
         if aside.exists() and not folder.exists():

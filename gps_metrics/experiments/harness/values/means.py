@@ -30,6 +30,8 @@ _ROWS_AT_ONCE = 4096
 class Means(BySite[Tensor]):
     """What `site_means` gives: for each site, [token, feature]."""
 
+    _over: Sequence[Pair] = ()
+
 
 def site_means(
     model: Model, pairs: Iterable[Pair], sites: Sites, *, at: Position | None = None
@@ -60,7 +62,9 @@ def site_means(
                 "instead, which aligns them to each of its prompts."
             )
     mean = Mean(model, items[:1], placed, items)
-    return Means({site: mean.at(items[0], site).clone() for site in placed})
+    means = Means({site: mean.at(items[0], site).clone() for site in placed})
+    means._over = [item.pair for item in items]
+    return means
 
 
 def mean_to_ablate_to(
