@@ -30,7 +30,7 @@ examples: $(READY)
 
 # The library's own tests.
 test: $(READY)
-	$(BIN)/pytest tests -rfEs -n2 --dist=loadfile
+	$(BIN)/pytest tests -rfEs -n2 --dist=loadfile --no-loadscope-reorder
 
 # Before each commit: lint, the laws, and the quickest tests of data and experiments.
 quick: lint

@@ -10,6 +10,12 @@ from support.browser import chromium
 from support.tiny import tiny_module, word_tokenizer
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left alone with one at the end."""
+    longest = ("test_known_answer.py", "test_tutorial.py", "test_gpu_check.py")
+    items.sort(key=lambda item: item.path.name not in longest)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _quick_inner_runs():
     """These tests start pytest hundreds of times, on models too small for threads to help."""

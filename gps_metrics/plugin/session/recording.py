@@ -80,7 +80,7 @@ class Recorder:
             self._write_so_far(with_page=True)
 
     def _write_so_far(self, with_page: bool = False) -> None:
-        """What a run that is killed leaves. Of very many quick claims, it may lack the last few."""
+        """What a run that is killed leaves. Of very many quick claims, it may lack the latest."""
         allowed = _SECONDS_TO_WRITE + _SHARE_TO_WRITE * self._folder.provenance().seconds
         if self._seconds_writing > allowed:
             return
