@@ -1,8 +1,9 @@
 """The pytest plugin. Loading it imports no torch, and it is silent in a project with no claims.
 
-`results` turns each test into a claim's record, where the test runs, and `judging` gives the
-verdict. The record travels on pytest's report to `recording`, which writes the run down and sets
-the exit code.
+`collecting` finds the claims, `gates` adds those that the selected ones depend on, and `census`
+notes what is left out. `results` turns each test into a claim's record, where the test runs, and
+`judging` gives the verdict. The record travels on pytest's report to `recording`, which writes the
+run down and sets the exit code.
 """
 
 import pytest

@@ -17,11 +17,7 @@ from gps_metrics.plugin.claims import Claim, ClaimState
 from gps_metrics.plugin.options import Settings
 from gps_metrics.report.wording.drift import departures
 from gps_metrics.verdicts.baselines.advice import how_to_record, how_to_renew
-from gps_metrics.verdicts.baselines.cell_items import (
-    inputs_of,
-    interval_of_change,
-    items_of,
-)
+from gps_metrics.verdicts.baselines.cell_items import inputs_of, interval_of_change, items_of
 from gps_metrics.verdicts.baselines.files import names_on_record, snapshot_name, snapshot_text
 from gps_metrics.verdicts.baselines.in_use import BaselineInUse
 from gps_metrics.verdicts.figures import Series, Snapshot, as_series, marked

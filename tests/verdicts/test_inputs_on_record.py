@@ -144,6 +144,8 @@ def test_a_baseline_without_digests_opens_and_gets_them_at_its_next_update(measu
         for name, entry in today["claims"].items()
         if "snapshot" not in entry
     }
+    # It had an entry beside a snapshot only if that claim had since been inconclusive.
+    claims["test_plain"] = {"verdict": "inconclusive"}
     older = {"claims": claims, "bos": None, "fingerprint": today["fingerprint"][:16]}
     file.write_text(json.dumps(today | older))
     assert list(measure().verdicts.values()) == ["holds"] * 4

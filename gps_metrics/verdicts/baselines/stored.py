@@ -63,7 +63,8 @@ class StoredBaseline:
 
     def snapshot_file(self, claim: str) -> str | None:
         """The one that its entry names. In an older baseline, the one that is named after it."""
-        if entry := self.claims.get(claim):
+        entry = self.claims.get(claim)
+        if entry and (entry.snapshot or entry.file):
             return entry.snapshot
         return snapshot_name(claim) if snapshot_name(claim) in self._unlisted_snapshots else None
 
