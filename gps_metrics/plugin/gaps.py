@@ -82,8 +82,8 @@ class Gaps:
 
     def is_asked_for(self, path: Path) -> bool:
         """Whether the command names all of that file or folder."""
-        whole = [self._path_of(each) for each in self._arguments if "::" not in each]
-        return any(map(path.is_relative_to, whole))
+        given = zip(self._arguments, self.given_paths, strict=True)
+        return any(path.is_relative_to(its) for argument, its in given if "::" not in argument)
 
     @cached_property
     def covers_every_path(self) -> bool:

@@ -85,14 +85,14 @@ def change_from(recorded: RecordedClaim, claim: ClaimRecord) -> Change | None:
 def subject_on_record(
     recorded: RecordedClaim | None, claim: ClaimRecord, of: Subject
 ) -> float | None:
-    """What the claim's bound is about, in the baseline. An interval is taken by today's method."""
+    """The value on record, with its sign, or that end of its interval by today's method."""
     if recorded is None or recorded.value is None:
         return None
     if of in ("low", "high"):
         interval = measurement_of(_renumbered(recorded, claim), claim).interval
         scale = len(recorded.by_item) if claim.unit == "count" else 1
         return scale * interval[of == "high"] if interval else None
-    return abs(recorded.value) if of == "abs" else recorded.value
+    return recorded.value
 
 
 def _renumbered(recorded: RecordedClaim, claim: ClaimRecord) -> RecordedClaim:

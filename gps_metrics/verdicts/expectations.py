@@ -164,7 +164,7 @@ def _listed_limits(
 
 def _recorded_limits(claim: ClaimRecord, recorded: RecordedClaim) -> tuple[Limit, ...]:
     of = claim.bound.of if claim.bound else "value"
-    was = subject_on_record(recorded, claim, "value" if of == "abs" else of)
+    was = subject_on_record(recorded, claim, of)
     return () if was is None else _no_worse_than(was, claim, of, "its baseline")
 
 
@@ -179,10 +179,12 @@ def _no_worse_than(known: float, claim: ClaimRecord, of: Subject, source: str) -
     rounding = rounding_of(was, claim.unit)
     objection = _WORSE.format(source, "it misses by more, or on the other side")
     # The value may meet a bound that an end of its interval misses.
-    near = bound.value if of == bound.of else math.inf if _falls_short(was, bound) else -math.inf
+    stays_on_its_side = of == bound.of
     if _falls_short(was, bound):
-        return (Limit(of, was - rounding, near, objection),)
-    limits = [Limit(of, near, was + rounding, objection)]
+        most = bound.value if stays_on_its_side else math.inf
+        return (Limit(of, was - rounding, most, objection),)
+    least = bound.value if stays_on_its_side else -math.inf
+    limits = [Limit(of, least, was + rounding, objection)]
     if of == "abs" and known:
         low, high = (0, math.inf) if known > 0 else (-math.inf, 0)
         limits.append(Limit("value", low, high, _WORSE.format(source, "it has changed sign")))

@@ -10,6 +10,7 @@ from gps_metrics.verdicts.expectations import Expectation
 from gps_metrics.verdicts.record import ClaimRecord, Verdict
 
 NOTHING_VERIFIED = "No claim held or failed, so nothing was verified."
+_NEVER_COMPARED = "The claim is never compared. Write: assert claim(measured) >= bound."
 _USE_CLAIM = "An ordinary test does not count: write assert claim(measured) >= bound."
 _NOTHING_TRIED = (
     "No finding held or failed on random weights, so the null run showed nothing. Gates and"
@@ -124,8 +125,7 @@ def _verdict(claim: ClaimRecord, ending: Ending, on_record: Verdict | None) -> d
     if how in ("assertion", "failed"):
         return failure
     if how == "unchecked":
-        fact = message or "The claim is never compared."
-        return failure | {"reason": f"{fact} Write: assert claim(measured) >= bound."}
+        return failure | {"reason": _NEVER_COMPARED}
     if how in ("inconclusive", "skipped", "retried"):
         return untested
     if how == "not applicable" and on_record in ("holds", "fails"):

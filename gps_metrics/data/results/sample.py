@@ -67,9 +67,11 @@ class Sample:
         """Of an ablation whose values come from those pairs, perhaps grouped by a `column`."""
         pool = Sample.of({str(n): pair for n, pair in enumerate(over)}, SIDES, answers=False)
         drawn = [(its, pool._cell(item, column)) for item, its in pool.digests.items()]
-        own = {item: digest(its, self._cell(item, column)) for item, its in self.digests.items()}
-        whole = {_DRAWN_ON: digest(drawn if in_order else sorted(drawn))}
-        return replace(self, digests={**(own if column else self.digests), **whole})
+        own = self.digests
+        if column:
+            own = {item: digest(its, self._cell(item, column)) for item, its in own.items()}
+        whole = digest(drawn if in_order else sorted(drawn))
+        return replace(self, digests={**own, _DRAWN_ON: whole})
 
     def _cell(self, item: str, column: str | None) -> str:
         return label_of(self.columns.get(item, {}).get(column or ""))

@@ -32,10 +32,7 @@ from gps_metrics.experiments.harness.scores import (
     sides_for,
 )
 from gps_metrics.experiments.harness.values.kinds import OTHER, Activations, OtherModel, OtherPrompt
-from gps_metrics.experiments.metrics.interchange import (
-    interchanged,
-    require_a_task,
-)
+from gps_metrics.experiments.metrics.interchange import interchanged, require_a_task
 from gps_metrics.experiments.metrics.predictions import Metric, interchange_accuracy, scorer_for
 from gps_metrics.experiments.metrics.scoring import FinalStates, how_read
 

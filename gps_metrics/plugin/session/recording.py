@@ -36,7 +36,7 @@ class Recorder:
     ) -> None:
         self._settings, self._run_problems, self._blame = settings, run_problems, blame
         self._taker, self._folder = taker, ReportFolder.of(settings.config)
-        self._census: Census | None = None
+        self._census, self._has_begun = Census(), False
         self._results: dict[str, Result] = {}  # by test, and so of its last attempt
         self._problems: list[str] = []
         self._written: list[str] = []
@@ -66,7 +66,7 @@ class Recorder:
             self._write_so_far()
 
     def _begin(self, census: Census) -> None:
-        if self._census or only_looks(self._settings.config):
+        if self._has_begun or only_looks(self._settings.config):
             return
         if not census.selected:
             self._folder.give_back()
@@ -75,7 +75,7 @@ class Recorder:
                 self._folder.take()
             except (CircuitError, OSError) as error:
                 raise pytest.UsageError(f"--circuit-report: {error}") from None
-        self._census = census
+        self._census, self._has_begun = census, True
         if census.selected:
             self._write_so_far(with_page=True)
 
@@ -92,7 +92,7 @@ class Recorder:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         config, self._problems = session.config, list(self._run_problems.problems)
-        census = self._census or Census()
+        census = self._census
         has_missing = any(census.missing.values())
         if only_looks(config) or not (census.selected or has_missing or self._problems):
             return
@@ -129,7 +129,7 @@ class Recorder:
 
     def _missing(self) -> dict[str, dict[str, bool]]:
         """The census's, less those that an update has dropped as gone, or as ordinary tests."""
-        missing = dict(self._census.missing) if self._census else {}
+        missing = dict(self._census.missing)
         for model in missing.keys() & self._updated:
             ran = {each.claim.id for each in self._results.values() if each.claim.model == model}
             kept = [name for name, is_gone in missing[model].items() if not is_gone]
@@ -137,13 +137,11 @@ class Recorder:
         return missing
 
     def _left_out(self) -> list[LeftOut]:
-        by_census = self._census.left_out if self._census else []
-        return [*self._not_reached(), *by_census, *only_on_record(self._missing())]
+        return [*self._not_reached(), *self._census.left_out, *only_on_record(self._missing())]
 
     def _not_reached(self) -> list[LeftOut]:
         judged = {(result.claim.model, result.claim.id) for result in self._results.values()}
-        selected = self._census.selected if self._census else []
-        return [claim for claim in selected if (claim.model, claim.id) not in judged]
+        return [claim for claim in self._census.selected if (claim.model, claim.id) not in judged]
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._run:
@@ -235,7 +233,7 @@ class Recorder:
         return claim
 
     def _update_baselines(self) -> None:
-        missing = self._census.missing if self._census else {}
+        missing = self._census.missing
         models = self._settings.models | {model.name: model for model in self._models()}
         commit = self._folder.provenance().commit
         for name, model in models.items():

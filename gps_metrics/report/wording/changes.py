@@ -65,14 +65,15 @@ def changes_of(model: ModelRecord | None, claims: list[ClaimRecord]) -> Changes 
     origin = model.baseline_origin if model else None
     if model is None or model.null or not (model.baseline and model.dtype):
         return None
-    if not (compared or snapshots or _caveat(model) or _other_inputs(claims)):
+    other_inputs = _other_inputs(claims)
+    if not (compared or snapshots or _caveat(model) or other_inputs):
         return None
     source = f", recorded from {labels.source(origin)} in {origin.dtype}" if origin else ""
     changes = Changes(
         f"Against {'its baseline' if model.baseline == model.name else 'the baseline'}{source}"
     )
     changes.caveat, changes.verdicts = _caveat(model), _verdicts(compared)
-    changes.inputs = _other_inputs(claims)
+    changes.inputs = other_inputs
     changes.causes = [f"{name}: {blamed.summary}" for name, blamed in blamed_in(claims).items()]
     changes.stayed = _stayed(model, compared, snapshots)
     moved = [claim for claim in compared if has_moved(claim)]
