@@ -53,7 +53,7 @@ def _leading_to_ours(nodes: list[ast.AST]) -> set[str]:
     }
     leading_to_claims = (
         _FIXTURES
-        - imported
+        - (imported & {"claim"})  # the other names are ours, even if a project wraps them
         - {fixture.name for fixture in defined if fixture.name not in _fixtures_of(fixture)}
     )
     while (

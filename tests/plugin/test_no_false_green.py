@@ -48,6 +48,7 @@ FIXTURE = "import pytest\n@pytest.fixture\ndef {}: pass\n"
         ("", "def make(claim): pass", False),
         ("", "@pytest.mark.parametrize('claim', ['exp'])\ndef test_it(claim): pass", False),
         (FIXTURE.format("claim()"), FALSE, False),
+        ("", "from helpers import circuit_model\ndef test_it(circuit_model): pass", True),
         ("", f"from insurance import claim\n{FALSE}", False),
         (FIXTURE.format("circuit_model(circuit_model)"), "def test_it(circuit_model): pass", True),
         (FIXTURE.format("a(circuit_model)") + FIXTURE.format("b(a)"), "def test_it(b): pass", True),
