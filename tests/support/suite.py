@@ -3,8 +3,6 @@
 import json
 import os
 import re
-import subprocess as processes
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from textwrap import dedent
@@ -16,6 +14,7 @@ import transformers.models.llama.modeling_llama  # noqa: F401
 import gps_metrics.plugin.loading
 import gps_metrics.report.graphics.drawing
 import gps_metrics.report.page
+from support.processes import run_module
 
 for name in gps_metrics.__all__:
     getattr(gps_metrics, name)
@@ -52,28 +51,24 @@ class Outcome:
         return {name.partition("[")[0] for name, found in self.verdicts.items() if found == verdict}
 
 
+def _in_new_process(*args, **options):
+    # Some of what the process starts with are plugins, whose asserts pytest would like to rewrite.
+    quiet = "-Wignore:Module already imported:pytest.PytestAssertRewriteWarning"
+    done = run_module("pytest", quiet, *args, **options)
+    return done.returncode, done.stdout
+
+
+def _read(record):
+    return json.loads(record.read_text()) if record.exists() else None
+
+
 def study(folder, *args, **environment):
     """The study's own suite, unmodified, from the project's root. Its report goes into `folder`."""
     record = folder / "out" / "run.json"
     record.unlink(missing_ok=True)
-    done = processes.run(
-        [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-pno:cacheprovider",
-            f"--circuit-report={record.parent}",
-            *args,
-        ],
-        cwd=ROOT,
-        env=os.environ | {"PYTHONPATH": str(ROOT / "tests")} | environment,
-        stdout=processes.PIPE,
-        stderr=processes.STDOUT,
-        text=True,
-    )
-    return Outcome(
-        done.returncode, done.stdout, json.loads(record.read_text()) if record.exists() else None
-    )
+    args = "-pno:cacheprovider", f"--circuit-report={record.parent}", *args
+    environment = {"PYTHONPATH": str(ROOT / "tests")} | environment
+    return Outcome(*_in_new_process(*args, cwd=ROOT, **environment), _read(record))
 
 
 def with_prelude(source):
@@ -88,8 +83,10 @@ def run(pytester, *args, source=None, subprocess=False):
         pytester.makepyfile(test_claims=with_prelude(source))
     record = pytester.path / "out" / "run.json"
     record.unlink(missing_ok=True)
-    result = (pytester.runpytest_subprocess if subprocess else pytester.runpytest)(
-        "--circuit-report=out", *args
-    )
-    text = "\n".join(result.outlines + result.errlines)
-    return Outcome(result.ret, text, json.loads(record.read_text()) if record.exists() else None)
+    args = "--circuit-report=out", *args
+    if subprocess:
+        # As pytester does it, so that workers find the project's modules too.
+        paths = os.pathsep.join(filter(None, [str(Path.cwd()), os.environ.get("PYTHONPATH")]))
+        return Outcome(*_in_new_process(*args, PYTHONPATH=paths), _read(record))
+    result = pytester.runpytest(*args)
+    return Outcome(result.ret, "\n".join(result.outlines + result.errlines), _read(record))
