@@ -59,9 +59,9 @@ gpu-check:
 estimate: $(READY)
 	$(BIN)/python -m benchmarks.estimate 27b
 
-# Every causal family of transformers, as a tiny random model. It rewrites the tables in the docs.
+# Every causal family of transformers, as a tiny random model. It rewrites the tables of its report.
 survey: $(READY)
-	$(BIN)/python -m benchmarks.families.survey --table=docs/families.md
+	$(BIN)/python -m benchmarks.families.survey --table=reports/families.md
 
 lint: $(READY)
 	$(BIN)/ruff check .
