@@ -18,10 +18,10 @@ from gps_metrics import (
     surprisal,
     surprisal_of,
 )
-from gps_metrics.data.inputs.formulas import Formula, Region
+from gps_metrics.data.inputs.formulas import Formula, FormulaRegion
 
 A, B = "(1;%a%)", "(2;%b-c%)"
-BITS = {Region("a", 1): 3.0, Region("b-c", 2): 5.0, Region("a", None): 9.0}
+BITS = {FormulaRegion("a", 1): 3.0, FormulaRegion("b-c", 2): 5.0, FormulaRegion("a", None): 9.0}
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,14 @@
 
 import datetime
 import json
+import zipfile
 
 import openpyxl
 import pandas as pd
 import pytest
 
 from gps_metrics import Circuit, CircuitError, CircuitWarning, Pair, load_pairs, load_suite
-from gps_metrics.data.inputs.formulas import Formula, Region
+from gps_metrics.data.inputs.formulas import Formula, FormulaRegion
 
 LONG = "".join(f"{n},ambiguous,Al ate {n}.\n{n},control,Bo ate {n}.\n" for n in range(1, 5))
 
@@ -51,6 +52,32 @@ def test_the_header_is_found_under_titles(tmp_path, above):
 def test_a_header_under_rows_that_are_as_wide_is_warned_of(tmp_path, above):
     with pytest.warns(CircuitWarning, match="row 5 is taken for the header"):
         assert [pair.clean for pair in loaded(tmp_path, f"{above}\nhot,cold")] == ["hot"]
+
+
+def test_the_header_is_among_the_first_200_rows(tmp_path):
+    content = "clean; corrupted\na; b"
+    assert loaded(tmp_path, "Title\n" * 199 + content) == [Pair("a", "b")]
+    with pytest.raises(CircuitError, match="no row of the first 200 names the columns"):
+        loaded(tmp_path, "Title\n" * 200 + content)
+
+
+@pytest.mark.parametrize(
+    ("content", "prompt"),
+    [
+        ("clean\nIt rained; we left", "It rained; we left"),
+        ("Items, second list, final\n\nclean;RT, ms, mean\nSo, Al, too;3,5", "So, Al, too"),
+        ("Clean\nclean\tnote\nSo, Al; too\tx", "So, Al; too"),
+        ('"id"; "clean"\n"1"; "So; Al"', "So; Al"),
+        ("id,clean\n1, NA", " NA"),
+    ],
+)
+def test_the_delimiter_and_the_space_after_it_are_the_headers(tmp_path, content, prompt):
+    assert [pair.clean for pair in loaded(tmp_path, content)] == [prompt]
+
+
+def test_a_number_beside_a_word_gets_its_space_without_a_foil_too(tmp_path):
+    (pair,) = loaded(tmp_path, '[{"clean": "It is", "answer": ["four", "4"]}]', "a.json")
+    assert pair.answer == (" four", " 4")
 
 
 def test_a_word_list_keeps_every_word(tmp_path):
@@ -139,6 +166,23 @@ def test_a_workbook_is_read_from_the_sheet_that_has_the_columns(tmp_path):
         book.worksheets[1].sheet_state = "hidden"
 
     assert load_pairs(workbook(tmp_path, ROWS, ROWS, change=hide)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('<dimension ref="A1:E2"', '<dimension ref="A1:A1"'),  # a size that is wrong
+        ("<v>12</v>", "<f>6+6</f><v>12</v>"),  # a formula, with the value that was saved
+    ],
+)
+def test_a_workbook_as_other_programs_save_it(tmp_path, old, new):
+    with zipfile.ZipFile(workbook(tmp_path, ROWS)) as archive:
+        parts = {name: archive.read(name).decode() for name in archive.namelist()}
+    assert sum(old in part for part in parts.values()) == 1
+    with zipfile.ZipFile(tmp_path / "b.xlsx", "w") as archive:
+        for name, part in parts.items():
+            archive.writestr(name, part.replace(old, new))
+    assert load_pairs(tmp_path / "b.xlsx") == EXPECTED
 
 
 def test_a_merged_cell_stands_in_each_of_its_rows(tmp_path):
@@ -233,7 +277,7 @@ def test_a_formula_has_at_most_a_thousand_terms():
     def sum_of(n_terms):
         return " + ".join(["(1;%a%)"] * n_terms)
 
-    assert Formula(f"{sum_of(999)} = 1998").holds({Region("a", 1): 2.0})
-    assert Formula("- " * 3000 + "(1;%a%) > 0").holds({Region("a", 1): 2.0})
+    assert Formula(f"{sum_of(999)} = 1998").holds({FormulaRegion("a", 1): 2.0})
+    assert Formula("- " * 3000 + "(1;%a%) > 0").holds({FormulaRegion("a", 1): 2.0})
     with pytest.raises(CircuitError, match="2,001 terms, and the limit is 1,000"):
         Formula(f"{sum_of(2000)} > 0")

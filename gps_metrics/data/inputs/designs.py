@@ -8,10 +8,10 @@ from itertools import product
 from typing import Any, TypeVar
 
 from gps_metrics.data.errors import CircuitError, raise_all
-from gps_metrics.data.inputs.pairs import Cell, Pair
+from gps_metrics.data.inputs.pairs import DesignCell, Pair
 from gps_metrics.data.inputs.tables.table import label_of, plain
 
-Key = TypeVar("Key")
+RowKey = TypeVar("RowKey")
 # A level for each of some factors.
 Condition = Mapping[str, str]
 
@@ -48,11 +48,11 @@ class Design(list[Pair]):
         return Design(found) if isinstance(found, list) else found
 
     @property
-    def _cells(self) -> dict[int, Cell]:
+    def _cells(self) -> dict[int, DesignCell]:
         return {index: pair._facts.cell for index, pair in enumerate(self) if pair._facts.cell}
 
 
-def _paired(one: Pair, other: Pair, cell: Cell, names: Sequence[str]) -> Pair:
+def _paired(one: Pair, other: Pair, cell: DesignCell, names: Sequence[str]) -> Pair:
     if one is other:
         return replace(one, id=cell.name)._noting(cell=cell)
     if one.clean == other.clean:
@@ -77,7 +77,7 @@ def agreed(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
     return {n: cell for n, cell in shared.items() if cell is other[n] or str(cell) == str(other[n])}
 
 
-def levels_of(cells: Iterable[Cell]) -> dict[str, list[str]]:
+def levels_of(cells: Iterable[DesignCell]) -> dict[str, list[str]]:
     """Each factor's levels, in an order that does not depend on the rows'."""
     levels = defaultdict(set)
     for cell in cells:
@@ -106,7 +106,9 @@ def require_factor(name: str, factors: Collection[str]) -> str:
     return plain(name)
 
 
-def read_levels(cells: Iterable[Cell], asked: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+def read_levels(
+    cells: Iterable[DesignCell], asked: Mapping[str, Any]
+) -> dict[str, tuple[str, ...]]:
     """A user's one or two levels for each of some factors, as the cells have them."""
     levels, read = levels_of(cells), {}
     if not asked:
@@ -127,12 +129,12 @@ def read_levels(cells: Iterable[Cell], asked: Mapping[str, Any]) -> dict[str, tu
 
 
 def in_conditions(
-    cells: Mapping[Key, Cell], conditions: Sequence[Condition]
-) -> list[dict[str, Key]]:
+    cells: Mapping[RowKey, DesignCell], conditions: Sequence[Condition]
+) -> list[dict[str, RowKey]]:
     """For each condition, the keys of its cells, under names that they share with their
     counterparts in the others: the item, and its levels of the factors that are left.
     """
-    found: list[dict[str, Key]] = [{} for _ in conditions]
+    found: list[dict[str, RowKey]] = [{} for _ in conditions]
     for keys, condition in zip(found, conditions, strict=True):
         for key, cell in cells.items():
             if condition.items() <= cell.levels.items():
@@ -158,7 +160,7 @@ def described(condition: Condition) -> str:
     return ", ".join(f"{factor}={level}" for factor, level in condition.items())
 
 
-def faults_in(subject: object, cells: Mapping[int, Cell]) -> list[str]:
+def faults_in(origin: str, cells: Mapping[int, DesignCell]) -> list[str]:
     """What keeps the cells, by their rows' numbers, from having each item once in each condition.
 
     A fault that would make many cells look missing is given alone.
@@ -168,17 +170,17 @@ def faults_in(subject: object, cells: Mapping[int, Cell]) -> list[str]:
     for number, cell in cells.items():
         rows_of[cell.item, described(cell.levels)].append(number)
     repeated = [
-        f'{subject}: item "{item}" has the rows {", ".join(map(str, rows))}'
+        f'{origin}: item "{item}" has the rows {", ".join(map(str, rows))}'
         f"{f' for {condition}' if condition else ''}. Keep one, or add the column that tells them"
         " apart to factors=."
         for (item, condition), rows in rows_of.items()
         if len(rows) > 1
     ]
-    if odd_levels := list(_odd_levels(subject, cells, levels)):
+    if odd_levels := list(_odd_levels(origin, cells, levels)):
         return odd_levels + repeated
     conditions = list(map(described, conditions_of(levels)))
     return repeated + [
-        f'{subject}: item "{item}" has no row for {condition}. Add it, or remove the item.'
+        f'{origin}: item "{item}" has no row for {condition}. Add it, or remove the item.'
         for item in dict.fromkeys(cell.item for cell in cells.values())
         for condition in conditions
         if (item, condition) not in rows_of
@@ -186,7 +188,7 @@ def faults_in(subject: object, cells: Mapping[int, Cell]) -> list[str]:
 
 
 def _odd_levels(
-    subject: object, cells: Mapping[int, Cell], levels: Mapping[str, Sequence[str]]
+    origin: str, cells: Mapping[int, DesignCell], levels: Mapping[str, Sequence[str]]
 ) -> Iterator[str]:
     """Factors that are not crossed with the items, and levels that look like slips."""
     n_items = len({cell.item for cell in cells.values()})
@@ -197,7 +199,7 @@ def _odd_levels(
         if len(its_levels) > 1 and sum(map(len, rows_with.values())) == n_items:
             first = next(iter(cells.values()))
             yield (
-                f'{subject}: each item has one level of {factor}, as item "{first.item}" has'
+                f'{origin}: each item has one level of {factor}, as item "{first.item}" has'
                 f" {first.levels[factor]}, so its levels cannot be paired by item. Check item=. If"
                 " the factor does vary between items, leave it out of factors=."
             )
@@ -206,7 +208,7 @@ def _odd_levels(
             if len(rows) * 3 <= n_items:
                 item, number = next(iter(rows.items()))
                 yield (
-                    f'{subject}, row {number}: item "{item}" has {factor}={level}, as only'
+                    f'{origin}, row {number}: item "{item}" has {factor}={level}, as only'
                     f" {len(rows)} of {n_items} items have. Check its spelling, or give every item"
                     " that level."
                 )

@@ -46,11 +46,14 @@ _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-class Region(NamedTuple):
+class FormulaRegion(NamedTuple):
     """A region of one condition's sentence. Without a number, it is the whole sentence."""
 
     condition: str
     number: int | None
+
+
+Region = FormulaRegion  # MOVED
 
 
 class Formula:
@@ -78,7 +81,7 @@ class Formula:
         if not self.regions:
             raise CircuitError(f"the formula {text!r} names no region. Add one: (5;%condition%).")
 
-    def holds(self, surprisals: Mapping[Region, float]) -> bool:
+    def holds(self, surprisals: Mapping[FormulaRegion, float]) -> bool:
         """Whether it is true of those surprisals, in bits."""
         values: dict[int, Any] = {}
         for tree in self._tree.iter_subtrees():  # from the leaves up, and so without recursion
@@ -95,13 +98,13 @@ def _parser() -> Lark:
     return Lark(_GRAMMAR, start="claim", parser="lalr")
 
 
-def _region(tree: Tree[Any]) -> Region:
+def _region(tree: Tree[Any]) -> FormulaRegion:
     opening, condition = map(str, tree.children)
     number = opening[1:-1].strip()
-    return Region(condition.strip(), None if number == "*" else int(number))
+    return FormulaRegion(condition.strip(), None if number == "*" else int(number))
 
 
-def _value(tree: Tree[Any], operands: list[Any], surprisals: Mapping[Region, float]) -> Any:
+def _value(tree: Tree[Any], operands: list[Any], surprisals: Mapping[FormulaRegion, float]) -> Any:
     if tree.data == "region":
         return surprisals[_region(tree)]
     if tree.data == "number":

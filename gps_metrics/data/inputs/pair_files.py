@@ -1,4 +1,4 @@
-"""Pairs from a user's file. docs/files.md describes the formats."""
+"""Pairs from a user's file, and the checks that take all its rows. `pair_rows.py` reads each."""
 
 import re
 import unicodedata
@@ -11,11 +11,10 @@ from typing import Any
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning, raise_all
 from gps_metrics.data.inputs.designs import Design, faults_in
-from gps_metrics.data.inputs.pair_columns import Columns, WordNumbers
-from gps_metrics.data.inputs.pair_rows import RowReader
+from gps_metrics.data.inputs.pair_rows import PairColumns, RowReader, WordNumbers
 from gps_metrics.data.inputs.pairs import Pair, each_of
-from gps_metrics.data.inputs.tables.reading import read_table, subject_of
-from gps_metrics.data.inputs.tables.table import Row, Table, label_of, plain, to_add, with_nested
+from gps_metrics.data.inputs.tables.reading import read_table
+from gps_metrics.data.inputs.tables.table import InputTable, label_of, plain, to_add, with_nested
 
 _NAME_OF_IDS = re.compile(r"(^|[^a-z]|token)(idxs?|ids?)$")
 _NAME_OF_IDS_OR_TEXT = re.compile(r"(^|[^a-z])(index|indices|tokens?)$")
@@ -23,7 +22,6 @@ _NAME_OF_IDS_OR_TEXT = re.compile(r"(^|[^a-z])(index|indices|tokens?)$")
 _BYTES = range(256)
 _YEARS = range(1000, 2100)
 _OR_MAP_IT = ', or say which of the file\'s it is: columns={"clean": "sentence"}'
-Subject = Path | str  # how messages name the file or the data frame
 
 
 def load_pairs(
@@ -60,59 +58,61 @@ def load_pairs(
             Measurements then have a `contrast`, and the list's `pairs` pairs two conditions.
         factors: the columns that give a row's condition. Each item needs one row in each.
     """
-    subject = subject_of(path)
     positions, factors = _as_list(positions), _as_list(factors)
-    layout = Columns(columns or {}, positions, word_numbers or {}, bool(token_ids), item, factors)
-    table = read_table(path, layout.missing, layout.known, _OR_MAP_IT)
-    _require_alike(subject, table, layout)
-    reader = RowReader(layout, table.is_json, leading_space, bool(token_ids), prefix)
-    pairs = _pairs_by_row(subject, table, reader)
+    meanings = PairColumns(
+        columns or {}, positions, word_numbers or {}, bool(token_ids), item, factors
+    )
+    table = read_table(path, meanings.missing, meanings.known, _OR_MAP_IT)
+    origin = table.origin
+    _require_same_fields(table, meanings)
+    reader = RowReader(meanings, table.is_json, leading_space, bool(token_ids), prefix)
+    by_row = _pairs_by_row(table, reader)
     if item:
-        raise_all(
-            faults_in(
-                subject, {n: pair._facts.cell for n, pair in pairs.items() if pair._facts.cell}
-            )
-        )
-    distinct = _distinct(subject, pairs)
+        cells = {number: pair._facts.cell for number, pair in by_row.items() if pair._facts.cell}
+        raise_all(faults_in(origin, cells))
+    pairs = _distinct(origin, by_row)
     if token_ids is None:
         first_row = with_nested(next(iter(table.rows.values())))
-        _check_digits(subject, distinct, layout.of_fields(first_row).get("answer", ""))
-    _warn_of_blanks(subject, distinct)
-    _warn_of_escapes(distinct)
-    return Design(distinct if split is None else _in_split(subject, distinct, str(split)))
+        _check_digits(origin, pairs, meanings.of_fields(first_row).get("answer", ""))
+    _warn_of_blanks(origin, pairs)
+    _warn_of_escapes(pairs)
+    return Design(pairs if split is None else _in_split(origin, pairs, str(split)))
 
 
 def _as_list(names: Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _pairs_by_row(subject: Subject, table: Table, reader: RowReader) -> dict[int, Pair]:
-    shared_places = table.beside.get("word_idxs") or {}
+def _pairs_by_row(table: InputTable, reader: RowReader) -> dict[int, Pair]:
+    shared_places = table.beside_rows.get("word_idxs") or {}
     pairs, problems = {}, []
     for number, row in table.rows.items():
-        origin = f"{subject}, row {number}"
+        origin = f"{table.origin}, row {number}"
         try:
             pair = reader.pair(row, shared_places)
-            pairs[number] = pair._noting(origin=origin, counted_in=_counted_in(pair, table.beside))
+            counted_in = _counted_in(pair, table.beside_rows)
+            pairs[number] = pair._noting(origin=origin, counted_in=counted_in)
         except CircuitError as error:
             problems.append(f"{origin}: {error}")
     raise_all(problems)
     return pairs
 
 
-def _require_alike(subject: Subject, table: Table, layout: Columns) -> None:
+def _require_same_fields(table: InputTable, columns: PairColumns) -> None:
     """A file may do without corrupted prompts or answers, but then in every row."""
-    fields = {number: layout.of_fields(with_nested(row)) for number, row in table.rows.items()}
+    fields = {number: columns.of_fields(with_nested(row)) for number, row in table.rows.items()}
     in_some = {field for in_row in fields.values() for field in in_row}
     problems = []
     for number, in_row in fields.items():
         needed = ["corrupted"] if "label" in in_row else ["corrupted", "answer", "foil"]
-        if lacking := [layout.name_of(field) for field in needed if field in in_some - set(in_row)]:
-            problems.append(f"{subject}, row {number}: it lacks {to_add(lacking)}.")
+        if lacking := [
+            columns.name_of(field) for field in needed if field in in_some - set(in_row)
+        ]:
+            problems.append(f"{table.origin}, row {number}: it lacks {to_add(lacking)}.")
     raise_all(problems)
 
 
-def _check_digits(subject: Subject, pairs: list[Pair], answer_column: str) -> None:
+def _check_digits(origin: str, pairs: list[Pair], answer_column: str) -> None:
     """Refuse answers that may be token ids, by their column's name or by their values."""
     answers = [str(each) for pair in pairs for each in (*each_of(pair.answer), *each_of(pair.foil))]
     numbers = [answer.removesuffix(".0") for answer in answers]  # as pandas may have saved them
@@ -121,7 +121,7 @@ def _check_digits(subject: Subject, pairs: list[Pair], answer_column: str) -> No
     name = plain(answer_column)
     run_on = any(re.search(r"[A-Za-z]\Z", pair.clean) for pair in pairs)
     are_out_of_place = run_on or _NAME_OF_IDS_OR_TEXT.search(name)
-    these = f'{subject}: the answers in "{answer_column}", such as {answers[0]},'
+    these = f'{origin}: the answers in "{answer_column}", such as {answers[0]},'
     if _NAME_OF_IDS.search(name) or (are_out_of_place and not _are_plain_numbers(numbers, pairs)):
         raise CircuitError(
             f"{these} may be token ids or text. Say which: pass token_ids=True or token_ids=False."
@@ -144,10 +144,10 @@ def _are_plain_numbers(numbers: list[str], pairs: list[Pair]) -> bool:
     return are_familiar or n_with_numbers > len(pairs) / 2
 
 
-def _warn_of_blanks(subject: Subject, pairs: list[Pair]) -> None:
+def _warn_of_blanks(origin: str, pairs: list[Pair]) -> None:
     if all("{}" in pair.clean for pair in pairs):
         message = (
-            f'{subject}: every prompt has a "{{}}" in it, which the model reads as it stands. If '
+            f'{origin}: every prompt has a "{{}}" in it, which the model reads as it stands. If '
             'it is a blank, name the column that fills it: columns={"subject": ...}.'
         )
         warnings.warn(message, CircuitWarning, stacklevel=3)
@@ -165,9 +165,9 @@ def _warn_of_escapes(pairs: list[Pair]) -> None:
         warnings.warn(message, CircuitWarning, stacklevel=3)
 
 
-def _counted_in(pair: Pair, beside: Row) -> dict[str, int]:
+def _counted_in(pair: Pair, beside_rows: Mapping[str, Any]) -> dict[str, int]:
     """For each token index from an auto-circuit file, how many tokens its tokenizer gave."""
-    labels, shared = beside.get("seq_labels"), beside.get("word_idxs") or {}
+    labels, shared = beside_rows.get("seq_labels"), beside_rows.get("word_idxs") or {}
     if not (isinstance(labels, list) and labels):
         return {}
     indices = {name: place for name, place in shared.items() if type(place) is int and place >= 0}
@@ -175,7 +175,7 @@ def _counted_in(pair: Pair, beside: Row) -> dict[str, int]:
     return dict.fromkeys(in_use, len(labels))
 
 
-def _distinct(subject: Subject, pairs: dict[int, Pair]) -> list[Pair]:
+def _distinct(origin: str, pairs: dict[int, Pair]) -> list[Pair]:
     """The pairs, less any that repeats another under the same id. `pairs` are by row number."""
     kept, problems, repeats = [], [], []
     row_of_id: dict[str, int] = {}
@@ -187,7 +187,7 @@ def _distinct(subject: Subject, pairs: dict[int, Pair]) -> list[Pair]:
         is_kept = first_with_id == number
         if pairs[first_with_id] != pair:
             problems.append(
-                f'{subject}, row {number}: row {first_with_id} has the id "{pair.id}" too. '
+                f'{origin}, row {number}: row {first_with_id} has the id "{pair.id}" too. '
                 "Give each its own."
             )
         if first_alike != number:
@@ -198,18 +198,18 @@ def _distinct(subject: Subject, pairs: dict[int, Pair]) -> list[Pair]:
     raise_all(problems)
     if repeats:
         more = f"; and {len(repeats) - 5} more" if len(repeats) > 5 else ""
-        message = f"{subject}: {'; '.join(repeats[:5])}{more}. Remove repeats that are not meant."
+        message = f"{origin}: {'; '.join(repeats[:5])}{more}. Remove repeats that are not meant."
         warnings.warn(message, CircuitWarning, stacklevel=3)
     return kept
 
 
-def _in_split(subject: Subject, pairs: list[Pair], split: str) -> list[Pair]:
+def _in_split(origin: str, pairs: list[Pair], split: str) -> list[Pair]:
     splits = [_split_name(pair.extra.get("split")) for pair in pairs]
     wanted = _split_name(split)
     if not wanted or wanted not in splits:
         known = ", ".join(sorted(set(splits) - {""})) or "none"
         raise CircuitError(
-            f'{subject}: no row is in the split "{split}". Name one that it has ({known}).'
+            f'{origin}: no row is in the split "{split}". Name one that it has ({known}).'
         )
     raise_all(
         [
@@ -224,7 +224,7 @@ def _in_split(subject: Subject, pairs: list[Pair], split: str) -> list[Pair]:
     items = {pair._facts.cell.item for pair in kept if pair._facts.cell}
     raise_all(
         [
-            f'{subject}: item "{pair._facts.cell.item}" is only partly in the split "{split}".'
+            f'{origin}: item "{pair._facts.cell.item}" is only partly in the split "{split}".'
             " Put all its rows in one."
             for pair, cell in zip(pairs, splits, strict=True)
             if pair._facts.cell and pair._facts.cell.item in items and cell != wanted

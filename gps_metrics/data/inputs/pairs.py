@@ -49,7 +49,7 @@ Answer = str | TokenId
 Answers = Answer | tuple[Answer, ...]
 
 
-class Cell(NamedTuple):
+class DesignCell(NamedTuple):
     """A row's place in a design: its item, and its level of each factor."""
 
     item: str
@@ -60,9 +60,12 @@ class Cell(NamedTuple):
         """It does not depend on the order in which the factors were given."""
         return "/".join([self.item, *(self.levels[factor] for factor in sorted(self.levels))])
 
-    def without(self, factors: Collection[str]) -> "Cell":
+    def without(self, factors: Collection[str]) -> "DesignCell":
         kept = {factor: level for factor, level in self.levels.items() if factor not in factors}
-        return Cell(self.item, kept)
+        return DesignCell(self.item, kept)
+
+
+Cell = DesignCell  # MOVED
 
 
 class GivenWord(NamedTuple):
@@ -78,7 +81,7 @@ class Facts:
 
     origin: str = ""  # the file and row, for errors
     names: tuple[str, str] = ("clean", "corrupted")  # of the prompts, in results
-    cell: Cell | None = None  # its place in a design
+    cell: DesignCell | None = None  # its place in a design
     row: Mapping[str, Any] = field(default_factory=dict)  # all its file's columns, for data frames
     # For a token index, how many tokens its file says the prompt has.
     counted_in: Mapping[str, int] = field(default_factory=dict)

@@ -1,31 +1,80 @@
 """Where the space between a prompt and its answers belongs.
 
 Most tokenizers join a space to the word after it, so a space that strays gives other tokens, and a
-number that says nothing. All this is about words in scripts with spaces: digits stay as they are.
+number that says nothing. An answer can lose its space in a spreadsheet, need another when its
+prompt gets a new ending, or be written with the space on the wrong side. A `literal` pair stays as
+it is.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
 
-import regex
-
 from gps_metrics.data.inputs.pairs import Answer, Answers, Pair, each_of
-from gps_metrics.data.inputs.writing_systems import LETTER
+from gps_metrics.data.inputs.writing_systems import (
+    SPACES,
+    calls_for_a_space,
+    ends_in_a_letter,
+    is_a_word,
+    opens_a_word,
+    takes_a_space,
+)
 
-SPACES = " \t\xa0\u202f"
-_WORD = regex.compile(rf"[{SPACES}]*{LETTER}")
 _CLOSING = tuple(".,;:!?)]")
-_ENDS_IN_A_LETTER = regex.compile(rf"{LETTER}\p{{Mark}}*\Z")
-_CALLS_FOR_A_SPACE = regex.compile(rf"({LETTER}\p{{Mark}}*|[0-9.,;:!?])\Z")
-# White space, an opening quote, bracket or emphasis, or the hyphen of a compound.
-_OPENS_A_WORD = regex.compile(rf"(\s|(^|\s)[\"'`*\p{{Ps}}\p{{Pi}}]+|{LETTER}-)\Z")
-_LAST_CHARACTERS = 10
+
+
+def with_lost_spaces(prompt: str, answer: Answers, foil: Answers) -> tuple[Answers, Answers]:
+    """A file's answer and foil, with the leading spaces that a spreadsheet drops."""
+
+    def restored(answers: Answers, starts_so: Callable[[str], bool]) -> Answers:
+        def spaced(given: Answer) -> Answer:
+            if isinstance(given, str) and starts_so(given[0]):
+                return _spaced_after(prompt, given, had_a_space=True)
+            return given
+
+        return for_each(answers, spaced)
+
+    answer, foil = restored(answer, str.isalpha), restored(foil, str.isalpha)
+    # Digits alone may go on from the prompt, as in "17" and "45". Beside a word they do not.
+    texts = [each for each in (*each_of(answer), *each_of(foil)) if isinstance(each, str)]
+    if any(text[0] == " " and is_a_word(text) for text in texts):
+        return restored(answer, str.isdigit), restored(foil, str.isdigit)
+    return answer, foil
+
+
+def with_spaces_after(ending: str, pair: Pair) -> Pair:
+    """The pair, with its answers and foils spaced for when `ending` is put after its prompts."""
+    if pair.literal or not ending:
+        return pair
+
+    def spaced(answer: Answer) -> Answer:
+        if not isinstance(answer, str):
+            return answer
+        return _spaced_after(ending, answer, pair.clean[-1].isspace() and is_a_word(answer))
+
+    return replace(pair, answer=for_each(pair.answer, spaced), foil=for_each(pair.foil, spaced))
+
+
+def _spaced_after(text: str, answer: str, had_a_space: bool) -> str:
+    """The answer with the leading space that prose has after `text`, or without one.
+
+    After some endings, such as a quotation mark, prose has both. There `had_a_space` decides.
+    """
+    if opens_a_word(text):
+        return answer.removeprefix(" ") or answer
+    if answer[:1].isdigit():
+        needs_one = ends_in_a_letter(text)
+    elif had_a_space:
+        needs_one = takes_a_space(text)
+    else:
+        needs_one = is_a_word(answer) and calls_for_a_space(text)
+    return f" {answer}" if needs_one and not answer.startswith(" ") else answer
 
 
 def with_spaces_mended(pair: Pair) -> Pair:
     """The pair without spaces after its words, and with one at a prompt's end moved to them.
 
-    It is the very same pair if it is `literal`, if no answer is a word, or if nothing strays.
+    It is the very same pair if it is `literal`, if no answer is a word of a script with spaces, or
+    if nothing strays.
     """
     answers = [*each_of(pair.answer), *each_of(pair.foil)]
     words = [each for each in answers if isinstance(each, str) and is_a_word(each)]
@@ -45,11 +94,13 @@ def with_spaces_mended(pair: Pair) -> Pair:
             return space + answer.strip(SPACES)
         return f" {answer}" if has_moved and not answer.startswith((" ", *_CLOSING)) else answer
 
-    corrupted = pair.corrupted and (has_moved or is_set_off) and without_last_space(pair.corrupted)
+    corrupted = pair.corrupted
+    if corrupted and (has_moved or is_set_off):
+        corrupted = without_last_space(corrupted)
     meant = replace(
         pair,
         clean=clean,
-        corrupted=corrupted or pair.corrupted,
+        corrupted=corrupted,
         answer=for_each(pair.answer, mended),
         foil=for_each(pair.foil, mended),
     )
@@ -57,7 +108,7 @@ def with_spaces_mended(pair: Pair) -> Pair:
 
 
 def why_spaces_are_unclear(pair: Pair) -> str | None:
-    """If a mended pair's answers may have lost a space, or gained one, and may be meant so."""
+    """The error's text, if a mended pair's answers have a space that may or may not be meant."""
     answers = (*each_of(pair.answer), *each_of(pair.foil))
     texts = [each for each in answers if isinstance(each, str) and each.strip()]
     if pair.literal:
@@ -86,26 +137,6 @@ def without_last_space(prompt: str) -> str:
     """Without the spaces at its end. Of a line's indentation, only one is the next word's."""
     bare = prompt.rstrip(SPACES)
     return (prompt.removesuffix(" ") if bare.endswith("\n") else bare) or prompt
-
-
-def is_a_word(text: str) -> bool:
-    """Whether it starts with a letter of a script with spaces, after any spaces."""
-    return bool(_WORD.match(text))
-
-
-def ends_in_a_letter(text: str) -> bool:
-    """Of a script with spaces."""
-    return bool(_ENDS_IN_A_LETTER.search(text[-_LAST_CHARACTERS:]))
-
-
-def calls_for_a_space(text: str) -> bool:
-    """Whether in prose a word would follow it after a space."""
-    return bool(_CALLS_FOR_A_SPACE.search(text[-_LAST_CHARACTERS:]))
-
-
-def opens_a_word(text: str) -> bool:
-    """Whether in prose a word would follow it at once."""
-    return bool(_OPENS_A_WORD.search(text[-_LAST_CHARACTERS:]))
 
 
 def for_each(answers: Answers, change: Callable[[Answer], Answer]) -> Answers:

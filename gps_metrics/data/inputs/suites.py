@@ -10,44 +10,44 @@ from pydantic import BaseModel, Field
 
 from gps_metrics.data.errors import CircuitError, raise_all
 from gps_metrics.data.files import parse_json, read_text, validated
-from gps_metrics.data.inputs.formulas import Formula, Region
+from gps_metrics.data.inputs.formulas import Formula, FormulaRegion
 from gps_metrics.data.inputs.pairs import RESERVED_POSITIONS, Pair, Span
 
 
-class _Region(BaseModel):
+class _RegionEntry(BaseModel):
     region_number: int
     content: str
 
 
-class _Condition(BaseModel):
+class _ConditionEntry(BaseModel):
     condition_name: str
-    regions: list[_Region]
+    regions: list[_RegionEntry]
 
 
-class _Item(BaseModel):
+class _ItemEntry(BaseModel):
     item_number: int | str
-    conditions: list[_Condition]
+    conditions: list[_ConditionEntry]
 
 
-class _Meta(BaseModel):
+class _MetaEntry(BaseModel):
     name: str = ""
     metric: Literal["sum"] = "sum"
 
 
 class _SuiteFile(BaseModel):
-    meta: _Meta = _Meta()
+    meta: _MetaEntry = _MetaEntry()
     region_meta: dict[int, str] = {}
     predictions: list[str | dict[str, Any]] = []
-    items: list[_Item] = Field(min_length=1)
+    items: list[_ItemEntry] = Field(min_length=1)
 
 
-class Sentence(NamedTuple):
+class SuiteSentence(NamedTuple):
     """One item in one condition, and where each of its numbered regions is. Some are empty."""
 
     text: str
     regions: dict[int, Span]
 
-    def span_of(self, region: Region) -> Span:
+    def span_of(self, region: FormulaRegion) -> Span:
         """The characters of a region that a formula names."""
         return Span(0, len(self.text)) if region.number is None else self.regions[region.number]
 
@@ -63,7 +63,7 @@ class Suite:
     path: Path
     regions: Mapping[int, str]
     predictions: Sequence[Formula]
-    items: Mapping[str, Mapping[str, Sentence]]
+    items: Mapping[str, Mapping[str, SuiteSentence]]
 
     @property
     def conditions(self) -> list[str]:
@@ -140,14 +140,14 @@ def _formula(prediction: str | dict[str, Any]) -> Formula:
     return Formula(text)
 
 
-def _sentence(condition: _Condition) -> Sentence:
+def _sentence(condition: _ConditionEntry) -> SuiteSentence:
     text, spans = "", {}
     for region in sorted(condition.regions, key=lambda region: region.region_number):
         content = region.content.strip()
         text += " " if text and content else ""
         spans[region.region_number] = Span(len(text), len(text) + len(content))
         text += content
-    return Sentence(text, spans)
+    return SuiteSentence(text, spans)
 
 
 def _region_names(content: _SuiteFile) -> dict[int, str]:
@@ -163,7 +163,7 @@ def _repeated(names: Iterable[object]) -> list[str]:
     return [name for name, count in Counter(map(str, names)).items() if count > 1]
 
 
-def _repeats_and_blanks(path: Path, items: list[_Item]) -> Iterator[str]:
+def _repeats_and_blanks(path: Path, items: list[_ItemEntry]) -> Iterator[str]:
     for number in _repeated(item.item_number for item in items):
         yield f"{path}: several items have the number {number}. Give each its own."
     for item in items:
@@ -179,7 +179,7 @@ def _repeats_and_blanks(path: Path, items: list[_Item]) -> Iterator[str]:
 
 
 def _lacking_regions(
-    path: Path, items: Mapping[str, Mapping[str, Sentence]], formulas: Sequence[Formula]
+    path: Path, items: Mapping[str, Mapping[str, SuiteSentence]], formulas: Sequence[Formula]
 ) -> Iterator[str]:
     for item, sentences in items.items():
         where = f"{path}, item {item}: a prediction needs"

@@ -1,28 +1,26 @@
-"""Rows from an Excel workbook."""
+"""The cells of an Excel workbook, as text where that is certain to be what the sheet shows.
+
+`pandas.read_excel` would give 7 for a cell that shows 07, and nothing for a merged one.
+"""
 
 import warnings
 import zipfile
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.inputs.tables.grids import (
-    FEWEST_NAMES,
-    Grid,
-    header_index,
-    no_header,
-    rows_under,
-)
-from gps_metrics.data.inputs.tables.table import Table, Wanted, label_of
+from gps_metrics.data.inputs.tables.headers import Sheet
+from gps_metrics.data.inputs.tables.table import label_of
 
 LARGEST_UNPACKED = 100_000_000  # bytes
 MOST_CELLS = 5_000_000  # from A1 to a sheet's last filled row and column
 
 
 @dataclass(frozen=True, repr=False)
-class CellError:
-    """What a formula that failed has left, such as #N/A. It is not text, and so is no prompt."""
+class FailedFormula:
+    """What it has left in its cell, such as #N/A. It is not text, and so is no prompt."""
 
     code: str
 
@@ -30,38 +28,25 @@ class CellError:
         return self.code
 
 
-def from_workbook(path: Path, wanted: Wanted) -> Table:
-    """From the one visible sheet that has the columns."""
-    sheets = [sheet for sheet in _opened(path).worksheets if sheet.sheet_state == "visible"]
-    grids = {sheet.title: _grid(path, sheet) for sheet in sheets}
-    headers = {}
-    for title, grid in grids.items():
-        indices = (header_index(grid, wanted, fewest_names) for fewest_names in FEWEST_NAMES)
-        if (index := next((each for each in indices if each is not None), None)) is not None:
-            headers[title] = index
-    if not headers:
-        raise no_header(path, grids.values(), wanted)
-    if len(headers) > 1:
-        raise CircuitError(
-            f"{path}: the sheets {', '.join(headers)} all have the columns. Hide the others, or"
-            " pass one as a data frame: pandas.read_excel(path, sheet_name=..., dtype=str)."
-        )
-    ((title, index),) = headers.items()
-    return Table(rows_under(path, grids[title], index))
-
-
-def _opened(path: Path) -> Any:
-    import openpyxl  # pytest loads this module in every project
+def visible_sheets(path: Path) -> dict[str, Sheet]:
+    """The cells of each sheet that is not hidden, by its title."""
+    from openpyxl import load_workbook  # pytest loads this module in every project
 
     try:
-        with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-        if size <= LARGEST_UNPACKED:
-            with warnings.catch_warnings(action="ignore"):  # of styles that it does not read
-                values, formulas = (
-                    openpyxl.load_workbook(path, data_only=only) for only in (True, False)
-                )
-            return _with_unsaved_formulas_marked(values, formulas)
+        _require_small(path)
+        with (
+            warnings.catch_warnings(action="ignore"),  # of styles that openpyxl does not read
+            closing(load_workbook(path, data_only=True, read_only=True)) as values,
+        ):
+            # openpyxl gives either the formulas or their values, and merged cells only this way.
+            written = load_workbook(path)
+            sheets = {
+                sheet.title: _cells(path, sheet, values[sheet.title])
+                for sheet in written.worksheets
+                if sheet.sheet_state == "visible"
+            }
+    except CircuitError:
+        raise
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise CircuitError(f"{path}: {error.strerror}. Check the path.") from None
     except Exception as error:  # damage shows as any error of zip, XML or openpyxl
@@ -69,32 +54,42 @@ def _opened(path: Path) -> Any:
             f"{path}: it cannot be read as a workbook ({error}). Save it as .xlsx, without a"
             " password."
         ) from None
-    raise CircuitError(
-        f"{path}: it unpacks to {size / 1e6:.0f} MB, and the limit is"
-        f" {LARGEST_UNPACKED / 1e6:.0f}. Split or sample it."
-    )
+    if not sheets:
+        raise CircuitError(f"{path}: it has no visible sheet of cells. Unhide the one to read.")
+    return sheets
 
 
-def _with_unsaved_formulas_marked(values: Any, formulas: Any) -> Any:
-    """A script saves a formula without its value, and its row must not pass for an empty one."""
-    for sheet, twin in zip(values.worksheets, formulas.worksheets, strict=True):
-        for place in (place for place, cell in twin._cells.items() if cell.data_type == "f"):
-            if (cell := sheet.cell(*place)).value is None and cell.data_type == "n":
-                cell.value, cell.data_type = "a formula that no spreadsheet has computed", "e"
-    return values
+def _require_small(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        size = sum(member.file_size for member in archive.infolist())
+    if size > LARGEST_UNPACKED:
+        raise CircuitError(
+            f"{path}: it unpacks to {size / 1e6:.0f} MB, and the limit is"
+            f" {LARGEST_UNPACKED / 1e6:.0f}. Split or sample it."
+        )
 
 
-def _grid(path: Path, sheet: Any) -> Grid:
-    """A merged cell's value stands in each row that it spans, as an item's number is meant to."""
-    # Not `iter_rows`, which would make a cell for every place above a stray format.
-    filled = {place: _value(cell) for place, cell in sheet._cells.items() if cell.value is not None}
-    height, width = (max((place[axis] for place in filled), default=0) for axis in (0, 1))
+def _cells(path: Path, written: Any, values: Any) -> Sheet:
+    """Of one sheet, which is given as it is `written` and with its formulas' `values`."""
+    from openpyxl.cell.read_only import EMPTY_CELL
+
+    # The size that a sheet states may be wrong, or reach to a stray format a million rows down.
+    values.reset_dimensions()
+    stored = (cell for row in values.iter_rows() for cell in row if cell is not EMPTY_CELL)
+    filled = {
+        (cell.row, cell.column): _shown(cell)
+        for cell in stored
+        if written.cell(cell.row, cell.column).value is not None
+    }
+    height = max((row for row, _ in filled), default=0)
+    width = max((column for _, column in filled), default=0)
     if height * width > MOST_CELLS:
         raise CircuitError(
-            f'{path}: the sheet "{sheet.title}" has {height:,} rows of {width:,} cells, and the'
+            f'{path}: the sheet "{written.title}" has {height:,} rows of {width:,} cells, and the'
             f" limit is {MOST_CELLS:,} cells. Delete stray cells, or split it."
         )
-    for merged in sheet.merged_cells.ranges:
+    # A merged cell's value stands in each row that it spans, as an item's number is meant to.
+    for merged in written.merged_cells.ranges:
         value = filled.get((merged.min_row, merged.min_col), "")
         rows = range(merged.min_row, min(merged.max_row, height) + 1)
         filled |= {(row, merged.min_col): value for row in rows}
@@ -102,9 +97,13 @@ def _grid(path: Path, sheet: Any) -> Grid:
     return [[filled.get((row, column), "") for column in columns] for row in range(1, height + 1)]
 
 
-def _value(cell: Any) -> Any:
-    """Text, where that is certain to be what the sheet shows. A date, or 7 shown as 07, is not."""
+def _shown(cell: Any) -> Any:
+    """For a cell in which something is written. A date, or 7 shown as 07, does not become text."""
+    is_a_number = cell.data_type == "n"
+    if cell.value is None:
+        # A script saves a formula without its value, and its row must not pass for an empty one.
+        return FailedFormula("a formula that no spreadsheet has computed") if is_a_number else ""
     if cell.data_type == "e":
-        return CellError(cell.value)
-    is_plain_number = cell.data_type == "n" and cell.number_format in ("General", "@", "0")
+        return FailedFormula(cell.value)
+    is_plain_number = is_a_number and cell.number_format in ("General", "@", "0")
     return label_of(cell.value) if is_plain_number else cell.value
