@@ -63,7 +63,7 @@ def with_auto_circuit(model: Model, task: Task, python: str) -> tuple[float, Cir
     """Its seconds, after loading, and its circuit."""
     years = model.tokenizer.convert_tokens_to_ids([f"{year:02}" for year in range(100)])
     rows = []
-    for item in model.encode(task.dev):
+    for item in model.backend.encode(task.dev):
         if task.metric:
             answers, foils = years[item.pair.year + 1 :], years[: item.pair.year + 1]
         else:

@@ -45,7 +45,7 @@ def _score(
     sites: Sequence[Site],
     visit: Callable[[Site, Tensor], Any],
 ) -> float:
-    (item,), layers = model.encode(pair), blocks_of(model.module)
+    (item,), layers = model.backend.encode(pair), blocks_of(model.module)
 
     def hook(site: Site, _: Any, inputs: tuple[Tensor], output: Any = None) -> None:
         (index,) = item.indices(position_of(site), side)

@@ -127,7 +127,7 @@ def compare(
     return result | {
         "sites": len(sites),
         "pairs": len(pairs),
-        "tokens": [len(item.prompt("corrupted")) for item in model.encode(pairs)],
+        "tokens": [len(item.prompt("corrupted")) for item in model.backend.encode(pairs)],
         "weights_gb": weight_bytes(model.module) / 1e9,
         **{name: median(values) for name, values in seen.items()},
         "contenders": rows,

@@ -33,7 +33,6 @@ from .data.sites import Query as Query
 from .data.sites import ResidPost as ResidPost
 from .data.sites import Value as Value
 from .data.sites import parse_site as parse_site
-from .engine.model import Model as Model
 from .experiments.ablation import ablate as ablate
 from .experiments.ablation import faithfulness as faithfulness
 from .experiments.ablation import sweep_ablations as sweep_ablations
@@ -80,8 +79,9 @@ from .experiments.paths import sweep_paths as sweep_paths
 from .experiments.surprisal import suite_accuracy as suite_accuracy
 from .experiments.surprisal import surprisal as surprisal
 from .experiments.surprisal import surprisal_by_word as surprisal_by_word
-from .loading.load import load_model as load_model
 from .loading.saes.load import load_sae as load_sae
+from .model import Model as Model
+from .model import load_model as load_model
 from .plugin.claims import Claim as Claim
 from .plugin.loading import gpus_can_hold as gpus_can_hold
 from .plugin.options import option_path as option_path

@@ -248,7 +248,7 @@ def test_a_search_that_runs_short_of_memory_goes_on(fake, small_gemma):
     with memory_limited(fake, spare=needed / 2):
         assert search(model) == with_room
     # CUDA's allocator holds megabytes in reserve, which may be all that so small a model lacks.
-    assert model._runner.memory.tokens_at_once < GPU_TOKENS or not fake
+    assert model.backend.runner.memory.tokens_at_once < GPU_TOKENS or not fake
 
 
 def test_a_seed_gives_the_same_random_weights_as_on_the_cpu(fake, small_gemma):
@@ -337,7 +337,7 @@ def test_a_sweep_that_runs_out_of_memory_goes_on_in_smaller_chunks(fake, checkpo
     logit_diff(model, PAIRS)  # CUDA's libraries take their workspace on first use
     with memory_limited(fake, spare=40e6):  # a full pack's attention weights are 67 MB
         measured = shifts(model)
-    assert 1 < model._runner.memory.tokens_at_once < GPU_TOKENS
+    assert 1 < model.backend.runner.memory.tokens_at_once < GPU_TOKENS
     assert measured == pytest.approx(
         shifts(load_model(checkpoint, device="cpu", dtype="float32")), abs=1e-3
     )
@@ -352,7 +352,7 @@ def test_when_one_prompt_does_not_fit_the_error_says_so(fake, checkpoint):
     ):
         logit_diff(model, [Pair(long, None, " w1", " w2")])
     # The next sweep starts at a useful size again.
-    assert model._runner.memory.tokens_at_once == GPU_TOKENS
+    assert model.backend.runner.memory.tokens_at_once == GPU_TOKENS
 
 
 def test_a_model_that_is_let_go_leaves_the_gpu(fake, gemma):

@@ -14,6 +14,7 @@ from gps_metrics.engine import model as model_module
 from gps_metrics.engine import runner
 from gps_metrics.engine.anatomy.layout import Layout
 from gps_metrics.engine.anatomy.probe import Probe
+from gps_metrics.engine.backend import Backend
 from gps_metrics.engine.executors import checked
 from gps_metrics.engine.executors.edges import executor as edge_executor
 from gps_metrics.engine.executors.edges.head_columns import ColumnRange
@@ -46,7 +47,7 @@ def counted_model(config: Any, tokenizer: Any) -> Iterator[tuple[Model, Counter]
         (descent, "_NEGLIGIBLE_FAULT", 0),
         (transfers, "is_cuda", _is_meta),
         (unembedding, "is_cuda", _is_meta),
-        (Model, "run", _counting_runs(counter)),
+        (Backend, "run", _counting_runs(counter)),
     ]
     with ExitStack() as undo:
         for owner, name, stand_in in stand_ins:
@@ -110,14 +111,14 @@ class _CountedRuns:
 
 
 def _counting_runs(counter: Counter) -> Any:
-    """`Model.run`, which also counts its batches, and the runs that are asked of them."""
-    run = Model.run
+    """`Backend.run`, which also counts its batches, and the runs that are asked of them."""
+    run = Backend.run
 
-    def counting_run(model: Model, groups: Any, needs: Any, work: Any) -> Any:
+    def counting_run(backend: Backend, groups: Any, needs: Any, work: Any) -> Any:
         def counted(runs: Runs, indices: list[int]) -> Any:
             counter.costs.batches += 1
             return work(_CountedRuns(runs, counter), indices)
 
-        return run(model, groups, needs, counted)
+        return run(backend, groups, needs, counted)
 
     return counting_run

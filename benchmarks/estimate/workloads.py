@@ -46,7 +46,7 @@ def surprisals(model: Model, counter: Counter, stimuli: Stimuli) -> Costs:
 
 def search(model: Model, counter: Counter, stimuli: Stimuli) -> Costs:
     """A circuit of 500 edges on all of dev. A few steps of each phase are counted, and scaled."""
-    _ = model.graph  # builds the edge executor
+    _ = model.backend.graph  # builds the edge executor
     with sampled_steps(counter) as scaled, counter.counting() as costs:
         find_circuit(model, _dev(stimuli), edges=500)
     costs.add(scaled)

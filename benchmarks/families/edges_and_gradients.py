@@ -52,7 +52,7 @@ def gradients(model: Model, hooked: HookedModel) -> Outcome:
 
 def edges(model: Model, hooked: HookedModel) -> Outcome:
     """All the edges from a head against a patch of that head, in each layer; and a short search."""
-    graph = model.graph
+    graph = model.backend.graph
     every_edge = [graph.edge(int(cell)) for cell in graph.exists.flatten().nonzero()]
     errors, effects = [], []
     for head in [head for head in model.heads if head.head == 1]:

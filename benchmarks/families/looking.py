@@ -30,7 +30,7 @@ def direct(model: Model, hooked: HookedModel) -> Outcome:
     pair = PAIRS[0]
     effects = direct_effects(model, [pair])
     logits = hooked.logits(model.tokenizer.encode(pair.clean)).double()
-    if cap := model._runner.executors.probe.logit_cap:
+    if cap := model.backend.runner.executors.probe.logit_cap:
         logits = cap * torch.atanh(logits / cap)
     total = sum(each.value for each in [*effects.values(), effects.biases, effects.rest])
     return _judged(abs(total - float(logits[_ANSWER] - logits[_FOIL])))
@@ -48,7 +48,7 @@ def generation(model: Model, hooked: HookedModel) -> Outcome:
             if token == _END:
                 break
             tokens.append(token)
-        if text != model.text_of(tokens[n_given:]):
+        if text != model.backend.text_of(tokens[n_given:]):
             return Outcome("wrong", "it writes another text")
     return Outcome("right")
 

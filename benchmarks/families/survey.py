@@ -158,7 +158,10 @@ def _agrees(
 
 def _shortcuts_of(model: Model) -> list[str]:
     """Those that the general executor takes with the survey's long prompts."""
-    trials, longest = model._runner.executors.trials, len(model.encode(PAIRS)[1].prompt("clean"))
+    trials, longest = (
+        model.backend.runner.executors.trials,
+        len(model.backend.encode(PAIRS)[1].prompt("clean")),
+    )
     counts = range(1, len(trials.layers.outputs) + 1)
     with measuring(model.module, gradients=True):
         shortcuts = trials.shortcuts(longest)

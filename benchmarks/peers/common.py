@@ -24,7 +24,7 @@ class Prompts(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, pairs: Sequence[Pair]) -> "Prompts":
-        return cls(model.encode(pairs), model.n_heads, model.device)
+        return cls(model.backend.encode(pairs), model.n_heads, model.device)
 
     def tokens(self, side: Side) -> Tensor:
         """Padded on the right, where no real token can see it."""

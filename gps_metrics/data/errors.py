@@ -1,6 +1,7 @@
 """The ways in which an experiment stops without a result, or advises on the one that it gives."""
 
 from collections.abc import Sequence
+from numbers import Integral
 
 MOST_PROBLEMS_SHOWN = 20
 
@@ -38,3 +39,10 @@ def raise_all(problems: Sequence[str]) -> None:
         lines[MOST_PROBLEMS_SHOWN:] = [f"...and {len(lines) - MOST_PROBLEMS_SHOWN} more."]
     if lines:
         raise CircuitError("\n".join(lines))
+
+
+def as_seed(seed: object) -> int:
+    """A plain int, so that numpy's gives the same draws."""
+    if not isinstance(seed, Integral):
+        raise CircuitError(f"seed={seed!r:.60} is not a seed. Give a whole number.")
+    return int(seed)

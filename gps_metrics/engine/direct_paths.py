@@ -30,9 +30,9 @@ from gps_metrics.data.sites import (
 from gps_metrics.engine.anatomy.architecture import final_norm, is_norm
 from gps_metrics.engine.anatomy.stored_weights import require_unquantised
 from gps_metrics.engine.anatomy.temporary import in_one_thread
+from gps_metrics.engine.backend import Backend
 from gps_metrics.engine.executors.edges.head_columns import weight_of
 from gps_metrics.engine.executors.token_edits import TokenEdits
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.cpu_products import float32_linear
 from gps_metrics.engine.numerics.unembedding import require_finite, unembedding_rows
 from gps_metrics.engine.request import FINAL_STATE, Transform, Unsupported, Whole
@@ -63,27 +63,27 @@ class DirectPaths:
     """For those `sites`. `needed` are the activations that `decompose` takes."""
 
     @in_one_thread
-    def __init__(self, model: Model, sites: Sequence[Site], edited: Sequence[Site]) -> None:
-        self._model, self._sites, self._runner = model, sites, model._runner
+    def __init__(self, backend: Backend, sites: Sequence[Site], edited: Sequence[Site]) -> None:
+        self._backend, self._sites, self._runner = backend, sites, backend.runner
         layout, self._probe = self._runner.executors.layout, self._runner.executors.probe
         self._layout, self.logit_cap = layout, self._probe.logit_cap
         self._edited_layers = {site.layer for site in edited if isinstance(site.host, ResidPost)}
         self._with_heads = {place.layer for place in layout.places_of(Head)}
         self._with_mlps = {place.layer for place in layout.places_of(MlpOut)}
-        of_stream = [Whole(0, Embed), *(Whole(n, ResidPost) for n in range(model.n_layers))]
+        of_stream = [Whole(0, Embed), *(Whole(n, ResidPost) for n in range(backend.n_layers))]
         of_stream += [Whole(layer, AttnOut) for layer in self._with_heads]
         of_stream += [Whole(layer, MlpOut) for layer in self._with_mlps]
         of_heads = [Whole(layer, Head) for layer in self._with_heads]
         self.needed = list(dict.fromkeys([*of_stream, *of_heads, *map(_whole_of, sites)]))
         with self._runner.refusing(DIRECT):
-            require_unquantised(model.module)
+            require_unquantised(backend.module)
             if not self._with_heads:
                 raise Unsupported("it has no layer of heads, which would show that layers add up")
-            self._final_norm = _FrozenNorm(final_norm(model.module), "its final state", model)
+            self._final_norm = _FrozenNorm(final_norm(backend.module), "its final state", backend)
             # An edit excuses its layer below, so the family is first tried without edits.
-            unedited = self._runner.read_sample(model.engine, of_stream)
+            unedited = self._runner.read_sample(backend.engine, of_stream)
             on_host = {site: each.float().cpu() for site, each in unedited.items()}
-            for layer in range(model.n_layers):
+            for layer in range(backend.n_layers):
                 self._sum_of_parts(on_host, layer)
 
     @in_one_thread
@@ -95,11 +95,11 @@ class DirectPaths:
         `tokens` are the items' last ones, which carry the model's edits.
         """
         for activations in seen.values():
-            require_finite(activations, self._model.source)
+            require_finite(activations, self._backend.source)
         with self._runner.refusing(DIRECT):
             of_state, biases = map(torch.stack, zip(*map(self._unembedded, weights), strict=True))
             total = _dot(of_state, seen[FINAL_STATE]) + biases
-            stream = seen[Whole(self._model.n_layers - 1, ResidPost)]
+            stream = seen[Whole(self._backend.n_layers - 1, ResidPost)]
             of_stream = self._final_norm.reader(of_state, stream, seen[FINAL_STATE])
             biases = biases + _dot(of_state, self._final_norm.bias)
             readers, rest = self._back_through_layers(of_stream, seen, tokens)
@@ -130,7 +130,7 @@ class DirectPaths:
             raise Unsupported(fault)
         in_sum = torch.stack(written).sum(dim=0)
         if layer in self._with_heads and not is_edited:
-            _require_close(in_sum, output, self._model, fault)
+            _require_close(in_sum, output, self._backend, fault)
         return in_sum
 
     def _back_through_layers(
@@ -142,7 +142,7 @@ class DirectPaths:
         """
         edits, rest = TokenEdits(self._layout, tokens), torch.zeros(len(tokens))
         of_output, of_parts = {}, {}
-        for layer in reversed(range(self._model.n_layers)):
+        for layer in reversed(range(self._backend.n_layers)):
             output, is_edited = Whole(layer, ResidPost), layer in self._edited_layers
             in_sum, of_output[layer] = self._sum_of_parts(seen, layer, is_edited), of_stream
             if is_edited and layer not in self._with_heads:
@@ -167,7 +167,7 @@ class DirectPaths:
         if output not in seen:
             raise Unsupported(f"layer {whole.layer} has no one MLP that adds to the stream")
         subject = f"what layer {whole.layer}'s {'attention' if in_attention else 'MLP'} writes"
-        norm = _FrozenNorm(end if end and is_norm(end) else None, subject, self._model)
+        norm = _FrozenNorm(end if end and is_norm(end) else None, subject, self._backend)
         return norm, output, subject
 
     def _through_projection(
@@ -188,7 +188,8 @@ class DirectPaths:
         return (of_projected.to(weight.device) @ weight.float()).cpu(), of_biases
 
     def _require_same_logits(self, in_all: Tensor, whole: Tensor, subject: str) -> None:
-        if (error := float((in_all - whole).abs().max())) > _ROUNDING_OF_LOGITS[self._model.dtype]:
+        error = float((in_all - whole).abs().max())
+        if error > _ROUNDING_OF_LOGITS[self._backend.dtype]:
             raise Unsupported(f"{subject} miss the whole by {error:.2g} logits")
 
     def _effects(self, seen: Seen, readers: Mapping[Whole, Tensor]) -> list[Tensor]:
@@ -211,7 +212,7 @@ class DirectPaths:
                 continue
             if around not in by_feature:
                 by_feature[around] = products(around)
-            effects.append(self._model.part_of(site, by_feature[around]).sum(dim=1))
+            effects.append(self._backend.part_of(site, by_feature[around]).sum(dim=1))
         return effects
 
 
@@ -237,13 +238,13 @@ class _FrozenNorm:
     Its gain and bias are read off its output, and so need no names.
     """
 
-    def __init__(self, norm: nn.Module | None, subject: str, model: Model) -> None:
-        self._subject, self._model = subject, model
+    def __init__(self, norm: nn.Module | None, subject: str, backend: Backend) -> None:
+        self._subject, self._backend = subject, backend
         self._gain, self.bias, self._centres = torch.ones(()), torch.zeros(()), False
         if norm is None:
             return
-        like = next(norm.parameters(), model.module.get_input_embeddings().weight)
-        width = model.sample_of(ResidPost(0)).shape[1]
+        like = next(norm.parameters(), backend.module.get_input_embeddings().weight)
+        width = backend.sample_of(ResidPost(0)).shape[1]
         signs = 1.0 - 2 * (torch.arange(width) % 2)
         trials = _LARGE * torch.stack([torch.zeros(width), torch.ones(width), signs])
         try:
@@ -261,7 +262,7 @@ class _FrozenNorm:
             raise Unsupported(fault)
         unscaled = self._gain * self._centred(inputs)
         scale = _dot(outputs - self.bias, unscaled) / _dot(unscaled, unscaled).clamp(min=1e-30)
-        _require_close(scale[:, None] * unscaled + self.bias, outputs, self._model, fault)
+        _require_close(scale[:, None] * unscaled + self.bias, outputs, self._backend, fault)
         return scale[:, None] * self._centred(self._gain * of_output)
 
     def _centred(self, rows: Tensor) -> Tensor:
@@ -276,6 +277,7 @@ def _dot(first: Tensor, second: Tensor) -> Tensor:
     return (first * second).sum(dim=-1)
 
 
-def _require_close(found: Tensor, expected: Tensor, model: Model, fault: str) -> None:
-    if not ((found - expected).norm(dim=1) <= _ROUNDING[model.dtype] * expected.norm(dim=1)).all():
+def _require_close(found: Tensor, expected: Tensor, backend: Backend, fault: str) -> None:
+    allowed = _ROUNDING[backend.dtype] * expected.norm(dim=1)
+    if not ((found - expected).norm(dim=1) <= allowed).all():
         raise Unsupported(fault)

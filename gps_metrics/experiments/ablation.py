@@ -12,7 +12,6 @@ from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import AttnOut, Head, MlpHidden, Neuron, Position, Site, Sites
-from gps_metrics.engine.model import Model
 from gps_metrics.experiments.circuits.remainders import NOTHING, CircuitAblations, Remainder
 from gps_metrics.experiments.harness.ablations import Ablations
 from gps_metrics.experiments.harness.arguments import (
@@ -25,6 +24,7 @@ from gps_metrics.experiments.harness.loop import testing
 from gps_metrics.experiments.harness.swept_sites import SweptPositions, SweptSites
 from gps_metrics.experiments.harness.values.choosing import Fill
 from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
+from gps_metrics.model import Model
 
 
 def ablate(

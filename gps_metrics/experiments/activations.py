@@ -9,7 +9,6 @@ from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.inputs.texts import as_pairs
 from gps_metrics.data.results.by_site import BySite
 from gps_metrics.data.sites import Position, Site, Sites, as_sites
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.unembedding import require_finite
 from gps_metrics.engine.request import Needs, Progress, Runs, Whole
 from gps_metrics.engine.text.items import EncodedPair
@@ -21,6 +20,7 @@ from gps_metrics.experiments.harness.arguments import (
     require_side,
 )
 from gps_metrics.experiments.harness.loop import Loop, read
+from gps_metrics.model import Model
 
 
 @torch.inference_mode(False)  # so that what it gives can be used with gradients
@@ -49,7 +49,7 @@ def activations(
     """
     require_side("on", on)
     placed = {site: located(model, site, at)[0] for site in as_sites(sites)}
-    items = model.encode(as_pairs(pairs))
+    items = model.backend.encode(as_pairs(pairs))
     check(items, [on], map(position_of, placed.values()))
 
     wholes = list(dict.fromkeys(map(Whole.around, placed.values())))
@@ -59,7 +59,7 @@ def activations(
         # A layer's heads are read together, with a row for each token of each item in turn.
         rows = {at: torch.cat([read(runs, item, at, on) for item in batch]).cpu() for at in wholes}
         for key, site in placed.items():
-            part = model.part_of(site, rows[Whole.around(site)])
+            part = model.backend.part_of(site, rows[Whole.around(site)])
             by_batch[key].append(part.to(torch.float32, copy=True))
         progress(len(batch))
         return batch

@@ -12,7 +12,6 @@ from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import InSite, Site, Sites
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import to_host
 from gps_metrics.engine.numerics.unembedding import require_finite
 from gps_metrics.engine.request import Edit, Progress, Runs, Whole
@@ -28,6 +27,7 @@ from gps_metrics.experiments.harness.swept_sites import SweptPositions, SweptSit
 from gps_metrics.experiments.metrics.flatness import flat_among
 from gps_metrics.experiments.metrics.predictions import Metric
 from gps_metrics.experiments.metrics.scoring import FinalStates
+from gps_metrics.model import Model
 
 # For each place and position, [token, feature] for each item.
 _ByWhole = dict[Site, list[Tensor]]
@@ -161,7 +161,9 @@ class _Estimator:
         effects = {}
         for site in self._patches.sites:
             whole = Whole.around(site)
-            change, gradient = (self._model.part_of(site, x[whole]) for x in (joined, gradients))
+            change, gradient = (
+                self._model.backend.part_of(site, x[whole]) for x in (joined, gradients)
+            )
             by_token = (change * gradient).sum(dim=1)
             by_item = torch.zeros(len(targets)).index_add(0, item_of_row[whole], by_token)
             effects[site] = by_item.tolist()

@@ -23,9 +23,9 @@ from gps_metrics.data.inputs.spaces import (
 )
 from gps_metrics.data.inputs.texts import as_pairs
 from gps_metrics.data.inputs.writing_systems import takes_a_space
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.chat_template import Template, Turn, conversation_of
+from gps_metrics.model import Model
 
 
 def in_chat(
@@ -97,14 +97,14 @@ def in_chat(
             skips_thought=is_changed and not as_given.asks_for_thinking,
         )
 
-    chats = Design(map(converted, model.encode(as_pairs(pairs), any_length=True)))
+    chats = Design(map(converted, model.backend.encode(as_pairs(pairs), any_length=True)))
     _require_one_bos_rule(model, chats[0].clean)
     return chats
 
 
 def _require_one_bos_rule(model: Model, chat: str) -> None:
     """A prompt that is made from a chat's text must be read as that chat is."""
-    (item,) = model.encode(Pair(chat), any_length=True)
+    (item,) = model.backend.encode(Pair(chat), any_length=True)
     if item.encoded("clean").own.start:
         raise CircuitError(
             f"{model.source}: it adds a BOS to prompts, and this chat template has none and is not"

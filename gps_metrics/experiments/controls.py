@@ -7,19 +7,17 @@ from functools import partial
 import torch
 from torch.nn.functional import normalize
 
-from gps_metrics.data.errors import Inconclusive
+from gps_metrics.data.errors import Inconclusive, as_seed
 from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import Head, Position, Sites, as_sites
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import to_device
 from gps_metrics.engine.request import Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
     Group,
-    as_seed,
     describe,
     groups_by_key,
     located,
@@ -28,6 +26,7 @@ from gps_metrics.experiments.harness.arguments import (
 from gps_metrics.experiments.harness.loop import read, testing, write
 from gps_metrics.experiments.harness.patches import Patches
 from gps_metrics.experiments.harness.scores import Intervention, Plan
+from gps_metrics.model import Model
 
 DRAWS = 20
 

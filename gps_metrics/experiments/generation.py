@@ -8,7 +8,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.errors import CircuitError, as_seed
 from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.inputs.spaces import ends_in_a_letter, without_last_space
 from gps_metrics.data.inputs.texts import as_pairs
@@ -18,10 +18,8 @@ from gps_metrics.data.sites import Site
 from gps_metrics.engine.generation.batch import Start
 from gps_metrics.engine.generation.choosing import Decoding
 from gps_metrics.engine.generation.continuing import Continuer
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
-    as_seed,
     check,
     is_a_count,
     require_model,
@@ -30,6 +28,7 @@ from gps_metrics.experiments.harness.arguments import (
 from gps_metrics.experiments.harness.loop import sample_of, warn_of_no_break_spaces
 from gps_metrics.experiments.harness.progress import progress_bar
 from gps_metrics.experiments.metrics.scoring import SPACES_MENDED, how_read
+from gps_metrics.model import Model
 
 
 def generate(
@@ -64,8 +63,8 @@ def generate(
     require_model(model)
     require_side("on", on)
     _require_decoding(max_tokens, temperature, top_p)
-    seed, given = as_seed(seed), model.encode(as_pairs(prompts))
-    items = model.encode(_ending_in_a_word(item, on) for item in given)
+    seed, given = as_seed(seed), model.backend.encode(as_pairs(prompts))
+    items = model.backend.encode(_ending_in_a_word(item, on) for item in given)
     check(items, [on], [])
     warn_of_no_break_spaces(items, [on])
 
@@ -83,14 +82,16 @@ def generate(
         return Start(prompt, item.continued(on, (0,) * max_tokens)[len(prompt) :], own_seed)
 
     edited = items[0].edited_sites
-    continuer = Continuer(model, edited, Decoding(max_tokens, temperature, top_p, model.source))
+    continuer = Continuer(
+        model.backend, edited, Decoding(max_tokens, temperature, top_p, model.source)
+    )
     with progress_bar("generating", len(items)) as bar:
         written = continuer.continued(list(map(start_of, items)), bar.update)
 
     texts = []
     for item, tokens in zip(given, written, strict=True):
         is_finished = tokens[-1] in continuer.ends
-        text = Continuation(model.text_of(tokens[: len(tokens) - is_finished]))
+        text = Continuation(model.backend.text_of(tokens[: len(tokens) - is_finished]))
         text.finished = is_finished
         texts.append(text._following(item.name, item.pair, item.pair._plain(on)))
     drawn = f"at temperature {temperature:g}, top_p {top_p:g}, seed {seed}"

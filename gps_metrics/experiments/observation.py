@@ -12,7 +12,6 @@ from gps_metrics.data.inputs.texts import as_pairs
 from gps_metrics.data.results.looks import AttentionPattern
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Head, Position, as_sites
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import take, to_host
 from gps_metrics.engine.numerics.unembedding import require_finite
 from gps_metrics.engine.request import Needs, Pattern, Progress, Readout, Request, Runs
@@ -23,6 +22,7 @@ from gps_metrics.experiments.harness.scores import score_items, scored_items, si
 from gps_metrics.experiments.metrics.answers import LogOdds
 from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
 from gps_metrics.experiments.metrics.scoring import how_read
+from gps_metrics.model import Model
 
 
 def logit_diff(
@@ -65,7 +65,7 @@ def score(
 
 def unpatched_scores(model: Model, pairs: Iterable[Pair]) -> dict[str, list[float]]:
     """Each pair's clean and corrupted logit difference, from a run that shares their start."""
-    items = model.encode(pairs)
+    items = model.backend.encode(pairs)
     check(items, ["clean", "corrupted"], [], LogOdds())
     return score_items(model, items, ["clean", "corrupted"], LogOdds(), "scoring")
 
@@ -94,7 +94,7 @@ def attention_by_head(
 ) -> dict[Head | str, Measurement]:
     """`attention` for each of several `heads`, from one run. The other arguments are the same."""
     heads = list(heads)
-    patterns, items = _patterns_of(model, heads, query), model.encode(pairs)
+    patterns, items = _patterns_of(model, heads, query), model.backend.encode(pairs)
     check(items, ["clean"], [query, key])
 
     def shares(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> list[list[float]]:
@@ -135,7 +135,7 @@ def attention_by_word(
     share of attention to each. The text before the character `start` counts as one word, and so
     does an added BOS.
     """
-    patterns, (item,) = _patterns_of(model, list(heads), query), model.encode(pair)
+    patterns, (item,) = _patterns_of(model, list(heads), query), model.backend.encode(pair)
     check([item], ["clean"], [query])
     last = item.indices(query, "clean")[-1]
     words = [(text, tokens) for text, tokens in item.words("clean", start) if tokens[0] <= last]
@@ -163,7 +163,7 @@ def attention_pattern(
     require_side("on", on)
     if len(heads := as_sites(head)) != 1 or not isinstance(pair, Pair | str):
         raise CircuitError("attention_pattern() takes one pair and one head. Call it for each.")
-    patterns, (item,) = _patterns_of(model, [head], "all"), model.encode(as_pairs([pair]))
+    patterns, (item,) = _patterns_of(model, [head], "all"), model.backend.encode(as_pairs([pair]))
     check([item], [on], [])
     every_token = list(range(len(item.prompt(on))))
 
@@ -171,7 +171,7 @@ def attention_pattern(
         return _weights(runs, item, patterns, every_token, on)[0].cpu()
 
     (seen,) = Loop(model, [item], [on], Needs(patterns)).observe("attention", weights)
-    tokens = [model.text_of([token]) for token in item.encoded(on).tokens]
+    tokens = [model.backend.text_of([token]) for token in item.encoded(on).tokens]
     return AttentionPattern(heads[0].name, tokens, require_finite(seen, model.source).numpy())
 
 
@@ -202,9 +202,9 @@ def tokens_at(model: Model, pair: Pair, position: Position, *, on: Side = "clean
 
     A patch there uses the last of them, unless it is at "all of" that position.
     """
-    return model.encode(pair)[0].pieces_at(position, on)
+    return model.backend.encode(pair)[0].pieces_at(position, on)
 
 
 def require_answers(model: Model, pairs: Iterable[Pair]) -> None:
     """Raise unless this model's tokens can spell every answer and foil. Runs nothing."""
-    check(model.encode(pairs), ["clean"], [], LogOdds())
+    check(model.backend.encode(pairs), ["clean"], [], LogOdds())

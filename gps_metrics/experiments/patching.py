@@ -6,13 +6,13 @@ from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import Position, Sites
-from gps_metrics.engine.model import Model
 from gps_metrics.experiments.harness.arguments import located
 from gps_metrics.experiments.harness.loop import testing
 from gps_metrics.experiments.harness.patches import Patches, Unit
 from gps_metrics.experiments.harness.swept_sites import SweptPositions, SweptSites
 from gps_metrics.experiments.metrics.predictions import Metric
 from gps_metrics.experiments.screening import largest_effects
+from gps_metrics.model import Model
 
 
 def patch(

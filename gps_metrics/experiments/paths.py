@@ -22,7 +22,6 @@ from gps_metrics.data.sites import (
     Sites,
     as_sites,
 )
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, Readout, Request, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
@@ -35,6 +34,7 @@ from gps_metrics.experiments.harness.loop import testing
 from gps_metrics.experiments.harness.patches import Patches, Unit
 from gps_metrics.experiments.harness.swept_sites import SweptPositions, SweptSites
 from gps_metrics.experiments.metrics.predictions import Metric
+from gps_metrics.model import Model
 
 
 def path_patch(
@@ -158,7 +158,7 @@ def _receivers(model: Model, to: Sites, senders: Sequence[Site]) -> Group:
                 f'A path cannot end at {site}. Use "{OUTPUT}", an MlpIn, or a head\'s Query, Key '
                 "or Value."
             )
-        model.require_site(site)
+        model.backend.require_site(site)
     if max(site.depth for site in receivers) <= min(site.depth for site in senders):
         raise CircuitError(
             f"No sender is before {describe(receivers)}, so there is no path. "

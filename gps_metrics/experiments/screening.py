@@ -26,7 +26,7 @@ def largest_effects(patches: Patches, groups: Mapping[Hashable, Group], top: int
         chosen = {key: groups[key] for key in keys}
         return Sweep(zip(chosen, patches.measure_each(chosen.values()), strict=True))
 
-    with patches.model.one_experiment():
+    with patches.model.backend.one_experiment():
         try:
             estimates = estimate_each(patches, groups.values())
         except FlatMetric:

@@ -16,7 +16,6 @@ from gps_metrics.data.results.measurement import Count, Measurement
 from gps_metrics.data.results.sample import Sample
 from gps_metrics.data.results.word_surprisals import WordSurprisal, WordSurprisals
 from gps_metrics.data.sites import Position
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.text.items import EncodedPair, warn_about
 from gps_metrics.engine.text.overlaps import overlap
 from gps_metrics.engine.text.words import Word, shares_a_token, tokens_of_words, words_of
@@ -26,6 +25,7 @@ from gps_metrics.experiments.harness.scores import score_items
 from gps_metrics.experiments.harness.windows import Windows, surprisals
 from gps_metrics.experiments.metrics.scoring import how_read
 from gps_metrics.experiments.metrics.surprisal import Surprisal
+from gps_metrics.model import Model, after_document_start
 
 
 def surprisal(
@@ -116,15 +116,15 @@ def surprisal_by_word(
 def _encoded(model: Model, texts: Texts, side: Side) -> list[EncodedPair]:
     require_model(model)
     require_side("on", side)
-    return model.encode(as_pairs(texts), any_length=True)
+    return model.backend.encode(as_pairs(texts), any_length=True)
 
 
 def _with_starts(
     model: Model, items: Sequence[EncodedPair], lack_one: Sequence[bool]
 ) -> tuple[Model, list[EncodedPair]]:
     """The items, with a document's start before those that `lack_one`; and who reads those."""
-    reader = model.after_document_start() if any(lack_one) else model
-    started = reader.encode([item.pair for item in items], any_length=True)
+    reader = after_document_start(model) if any(lack_one) else model
+    started = reader.backend.encode([item.pair for item in items], any_length=True)
     choices = zip(items, started, lack_one, strict=True)
     return reader, [with_start if lacks else item for item, with_start, lacks in choices]
 
@@ -135,7 +135,7 @@ def _words(model: Model, item: EncodedPair, side: Side) -> list[Word]:
     # `dataclasses.replace` may have given the pair another text.
     spans_hold = all(encoded.text[slice(*astuple(w.span))] == w.text.strip() for w in given)
     if not (given and spans_hold and given[-1].span.end == len(encoded.text)):
-        return words_of(encoded, model.markers)
+        return words_of(encoded, model.backend.encoder.markers)
     tokens = tokens_of_words(encoded, [word.span for word in given])
     both = list(zip(given, tokens, strict=True))
     if sharing := [word.text for word, its in both if shares_a_token(encoded, word.span, its)]:
@@ -198,7 +198,7 @@ def _warn_of_several_predictions(suite: Suite, verdicts: Mapping[str, Sequence[b
 
 
 def _prefers_clean(model: Model, pairs: list[Pair], whole_word: bool) -> Count:
-    items, scorer = model.encode(pairs), Surprisal("all", whole_word)
+    items, scorer = model.backend.encode(pairs), Surprisal("all", whole_word)
     _, items = _with_starts(model, items, list(map(scorer.lacks_a_start, items)))
     check(items, SIDES, [], scorer)
     for item in items:
@@ -224,7 +224,7 @@ def _by_region(
         Pair(suite.items[name][condition].text)._noting(origin=f"{suite.path}, item {name}")
         for name, condition in keys
     ]
-    items = model.encode(pairs)
+    items = model.backend.encode(pairs)
     check(items, ["clean"], [])
 
     def tokens_by_region(key: tuple[str, str], item: EncodedPair) -> dict[Region, list[int]]:

@@ -11,7 +11,7 @@ from gps_metrics.garden_path.positions import require_twin, require_whole_senten
 from gps_metrics.garden_path.stimuli import Item, Stimuli, Study
 
 if TYPE_CHECKING:
-    from gps_metrics.engine.model import Model
+    from gps_metrics.model import Model
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 QUESTION = Path(__file__).with_name("question.toml")
@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _load(options: argparse.Namespace) -> "Model":
-    from gps_metrics.loading.load import load_model  # --help needs no torch
+    from gps_metrics.model import load_model  # --help needs no torch
 
     return load_model(options.model, dtype=options.dtype, device=options.device)
 

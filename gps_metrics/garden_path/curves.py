@@ -7,9 +7,9 @@ from gps_metrics.data.errors import Inconclusive
 from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Head
-from gps_metrics.engine.model import Model
 from gps_metrics.experiments.patching import sweep
 from gps_metrics.garden_path.positions import POSITIONS
+from gps_metrics.model import Model
 
 Curve = Sequence[Measurement]
 DIRECTIONS: dict[str, Side] = {"restore": "corrupted", "break": "clean"}

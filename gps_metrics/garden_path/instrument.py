@@ -9,7 +9,6 @@ from typing import SupportsFloat
 from gps_metrics.data.inputs.pairs import Pair, TokenId
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Position, Sites
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Needs, Prompt, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
@@ -28,16 +27,17 @@ from gps_metrics.experiments.harness.values.kinds import OTHER, OtherPrompt
 from gps_metrics.experiments.metrics.answers import LogOdds
 from gps_metrics.experiments.metrics.predictions import Prediction
 from gps_metrics.experiments.patching import patch
+from gps_metrics.model import Model
 
 
 def log_odds(model: Model, pairs: Iterable[Pair]) -> Measurement:
     """ln P(answer) - ln P(foil) on the clean prompts, from the model's own forward pass."""
-    items = model.encode(pairs)
+    items = model.backend.encode(pairs)
     check(items, ["clean"], [], LogOdds())
 
     def log_prob(item: EncodedPair, continuation: Prompt) -> float:
         forced = item.continued("clean", continuation)
-        logits = model.plain_logits(forced, len(continuation))
+        logits = model.backend.plain_logits(forced, len(continuation))
         return float(logits.log_softmax(dim=1)[range(len(continuation)), continuation].sum())
 
     odds = {}
@@ -75,7 +75,7 @@ def left_by_last_state(model: Model, pairs: Iterable[Pair]) -> float:
 
     shortened = [
         replace(item.pair, answer=TokenId(item.continuations("answer")[0][0]), foil=())
-        for item in model.encode(pairs)
+        for item in model.backend.encode(pairs)
     ]
     last_state = model.layers[-1].at("last")
     patched = patch(model, shortened, last_state, unit="logits", metric=first_token)
@@ -90,7 +90,7 @@ def footprint(
     Both are largest absolute values, the second over both directions. Exact zeros say something
     only on the transformer_lens engine: the fast one shares the tokens that prompts start with.
     """
-    group, items, sides = located(model, sites, at), model.encode(pairs), list(OTHER)
+    group, items, sides = located(model, sites, at), model.backend.encode(pairs), list(OTHER)
     scorer = LogOdds()
     check(items, sides, map(position_of, group), scorer)
 

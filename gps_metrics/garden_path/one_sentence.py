@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from gps_metrics.data.errors import Inconclusive
-from gps_metrics.engine.model import Model
 from gps_metrics.experiments.observation import logit_diff
 from gps_metrics.experiments.surprisal import surprisal_by_word
 from gps_metrics.garden_path.curves import Curve, layer_curves
 from gps_metrics.garden_path.prompts import Prompts
 from gps_metrics.garden_path.stimuli import Control, Stimuli
+from gps_metrics.model import Model
 from gps_metrics.report import notebook
 
 _LEVELS = "▁▂▃▄▅▆▇█"

@@ -5,10 +5,10 @@ from typing import Any
 
 from gps_metrics.data.errors import Inconclusive
 from gps_metrics.data.results.measurement import Count
-from gps_metrics.engine.model import Model
 from gps_metrics.experiments.observation import logit_diff, require_answers, unpatched_scores
 from gps_metrics.garden_path.prompts import Prompts
 from gps_metrics.garden_path.stimuli import SPLITS, Control, Item, Stimuli
+from gps_metrics.model import Model
 
 GATE = 18
 

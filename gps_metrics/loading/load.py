@@ -1,7 +1,7 @@
 """Loading a model, and refusing one whose measurements would mean nothing."""
 
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -15,7 +15,7 @@ from transformers.utils import cached_file
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.model_names import is_path, split_revision
 from gps_metrics.engine.anatomy.temporary import Temporary
-from gps_metrics.engine.model import Model, require_engine
+from gps_metrics.engine.backend import Backend
 from gps_metrics.engine.text.tokens import require_vocabulary
 from gps_metrics.loading import adapters
 from gps_metrics.loading.checkpoint_checks import (
@@ -35,39 +35,22 @@ _FOR_ADAPTERS = torch.float32
 
 
 @torch.inference_mode(False)  # weights that are made under it bear no gradients
-def load_model(
-    source: str | Path | torch.nn.Module,
-    tokenizer: Any = None,
-    *,
-    dtype: str | torch.dtype | None = None,
-    device: str | torch.device | None = None,
-    engine: str = "fast",
-    bos: bool | None = None,
-) -> Model:
-    """Make a causal language model ready for experiments.
-
-    Args:
-        source: a Hugging Face `id` or `id@revision`, a folder, a LoRA folder, or a loaded model.
-        tokenizer: needed with a loaded model; by default the one beside the weights.
-        dtype: "float32" or "bfloat16". The default is bfloat16 if the checkpoint is stored in it
-            and either the hardware has it or the checkpoint is quantised.
-        device: by default the best available. A model that fits no single GPU is spread over
-            those allowed: "cuda" is all of them, and "cuda:0,cuda:1" those two. An accelerator is
-            refused unless a tiny model gives there what it gives on the CPU.
-        engine: "fast" packs its work where that is exact, and else runs as "general" does, with
-            passes of the model itself. "transformer_lens" is the reference.
-        bos: whether prompts get a BOS token; by default, if the tokenizer would add one.
-    """
-    require_engine(engine)
-    if isinstance(source, torch.nn.Module):
-        name = _check_loaded(source, tokenizer, dtype, device)
-        require_like_the_cpu((each.device for each in source.parameters()), cast(Any, source).dtype)
-        return Model(source, tokenizer, source=name, revision=None, bos=bos, engine=engine)
-    return load_checkpoint(str(source), tokenizer, dtype, device, engine, bos)
+def from_module(
+    module: Any,
+    tokenizer: Any,
+    dtype: str | torch.dtype | None,
+    device: str | torch.device | None,
+    engine: str,
+    bos: bool | None,
+) -> Backend:
+    """`load_model`, of a model that the user has loaded."""
+    name = _check_loaded(module, tokenizer, dtype, device)
+    require_like_the_cpu((each.device for each in module.parameters()), module.dtype)
+    return Backend(module, tokenizer, source=name, revision=None, bos=bos, engine=engine)
 
 
 @torch.inference_mode(False)
-def load_checkpoint(
+def from_checkpoint(
     source: str,
     tokenizer: Any = None,
     dtype: str | torch.dtype | None = None,
@@ -76,7 +59,7 @@ def load_checkpoint(
     bos: bool | None = None,
     *,
     as_stored: bool = False,
-) -> Model:
+) -> Backend:
     """`load_model`, of an id or a folder.
 
     With `as_stored`, weights keep their dtype if they can. Their files are then only mapped, so
@@ -91,7 +74,9 @@ def load_checkpoint(
         with one_message(name):
             beside = adapters.unmerged_beside(module, location, revision, name)
         if beside is None:
-            return Model(module, tokenizer, source=name, revision=revision, bos=bos, engine=engine)
+            return Backend(
+                module, tokenizer, source=name, revision=revision, bos=bos, engine=engine
+            )
         del module  # it is loaded again as a base model, which may take another dtype
         adapter, base = beside, (name, revision)
     else:
@@ -107,9 +92,9 @@ def load_checkpoint(
         raise CircuitError(f"{name}: its base model cannot be loaded. {error}") from error
     with one_message(name):
         module = adapters.merged(module, adapter, name)
-    model = Model(module, tokenizer, source=name, revision=revision, bos=bos, engine=engine)
-    model.base = f"{base[0]}@{of_base}" if of_base else base[0]
-    return model
+    backend = Backend(module, tokenizer, source=name, revision=revision, bos=bos, engine=engine)
+    backend.base = f"{base[0]}@{of_base}" if of_base else base[0]
+    return backend
 
 
 def _load(

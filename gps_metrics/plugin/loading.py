@@ -14,13 +14,12 @@ import torch
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.model_names import split_revision
 from gps_metrics.data.results.intervals import SEED
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.weights.random_weights import randomise
 from gps_metrics.loading.fingerprint import fingerprint_of
 from gps_metrics.loading.hardware import allowed_devices, choose_dtype, gpus_among
-from gps_metrics.loading.load import load_model
 from gps_metrics.loading.placement import gpus_hold
 from gps_metrics.loading.sharing import share_of_machine
+from gps_metrics.model import Model, load_model
 from gps_metrics.plugin.options import SETTINGS, Settings
 from gps_metrics.verdicts.record import ModelRecord, Shape
 from gps_metrics.verdicts.versions import installed_versions
@@ -49,7 +48,7 @@ def load(settings: Settings, record: ModelRecord, device: str | None) -> Model:
         record.source, record.revision = model.source, model.revision
     for field in ("base", "dtype", "device", "engine", "bos"):
         setattr(record, field, getattr(model, field))
-    record.edits = [*model.weight_signatures, *model.edit_signatures]
+    record.edits = [*model.backend.weight_signatures, *model.backend.edit_signatures]
     width = model.module.config.get_text_config().hidden_size
     record.shape = Shape(layers=model.n_layers, heads=model.n_heads, width=width)
     record.fingerprint = fingerprint_of(model.module)

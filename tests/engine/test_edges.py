@@ -64,7 +64,10 @@ def model_of(family):
 
 
 def all_edges(model):
-    return [model.graph.edge(int(cell)) for cell in model.graph.exists.flatten().nonzero()]
+    return [
+        model.backend.graph.edge(int(cell))
+        for cell in model.backend.graph.exists.flatten().nonzero()
+    ]
 
 
 def kept_score(model, pairs, edges, **options):

@@ -138,7 +138,7 @@ def test_batching_and_packing_change_nothing(model, monkeypatch):
         Pair(f"w3 w4 w5 {w} w7", f"w3 w4 w9 w9 {w} w8", " w1", " w2") for w in WORDS[10:16] * 2
     ]
     whole = sweep(model, batch, model.heads, at="first_difference", unit="logits")
-    monkeypatch.setattr(model._runner.memory, "tokens_at_once", 5)
+    monkeypatch.setattr(model.backend.runner.memory, "tokens_at_once", 5)
     split = sweep(model, batch, model.heads, at="first_difference", unit="logits")
     for head in model.heads:
         assert split[head].by_item == pytest.approx(whole[head].by_item, abs=1e-4)
@@ -149,7 +149,7 @@ def test_the_reference_engine_shares_the_weights_and_leaves_the_model_as_it_was(
     before = hooked(model, EVEN[0].clean, [])
     logit_diff(model.with_engine("transformer_lens"), EVEN)
     assert hooked(model, EVEN[0].clean, []) == before
-    twin = model._runner.executors.checked("reference", []).bridge.original_model
+    twin = model.backend.runner.executors.checked("reference", []).bridge.original_model
     # TransformerLens copies a fused query-key-value weight in order to split it.
     unfused = [
         p for n, p in model.module.named_parameters() if "c_attn" not in n and "query_key" not in n

@@ -36,7 +36,9 @@ def answer(model, request, gradients=False, then=lambda values: values):
     ]
     held = [kind(layer) for kind in request.held for layer in range(model.n_layers)]
     needs = Needs([*touched, *held], gradients)
-    return model.run([[PROMPT]], needs, lambda runs, _: [then(runs.answer([request])[0])])[0]
+    return model.backend.run([[PROMPT]], needs, lambda runs, _: [then(runs.answer([request])[0])])[
+        0
+    ]
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -59,7 +61,7 @@ def test_a_patched_run_is_read_at_any_site_and_token(engine):
         logits = model.module(torch.tensor([PROMPT])).logits[0]
     for found, site in zip(activations, places, strict=True):
         torch.testing.assert_close(found, seen[site][[5, 1, 3]], atol=1e-4, rtol=0)
-    torch.testing.assert_close(model.logits(states), logits[[5, 1, 3]], atol=1e-4, rtol=0)
+    torch.testing.assert_close(model.backend.logits(states), logits[[5, 1, 3]], atol=1e-4, rtol=0)
     assert set(model.executors) == {
         {"fast": "packed", "general": "general"}.get(engine, "reference")
     }
@@ -111,7 +113,7 @@ def test_a_gradient_matches_a_finite_difference(family, settings, site):
 
     def score(step, gradients=False):
         def log_prob(values):
-            return model.logits(values[0]).log_softmax(dim=1)[:, 4].sum()
+            return model.backend.logits(values[0]).log_softmax(dim=1)[:, 4].sum()
 
         def slope(values):
             return torch.autograd.grad(log_prob(values), step)[0]

@@ -30,7 +30,7 @@ def products(model, work):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_any_sequence_of_experiments_gives_what_each_gives_alone(engine, monkeypatch):
     monkeypatch.setattr(
-        "gps_metrics.engine.model._REUSED_TOKENS", 40
+        "gps_metrics.engine.backend._REUSED_TOKENS", 40
     )  # so that passes are forgotten too
     model, sites = tiny_model("gemma3").with_engine(engine), [Head(1, 2), MlpOut(0).at(3)]
     pairs = [*PAIRS, *LONG]
@@ -83,12 +83,12 @@ def test_a_change_within_the_block_is_noticed(change):
 
 
 def test_what_is_kept_stays_within_its_limit(monkeypatch):
-    monkeypatch.setattr("gps_metrics.engine.model._REUSED_TOKENS", 20)
+    monkeypatch.setattr("gps_metrics.engine.backend._REUSED_TOKENS", 20)
     model = tiny_model()
     with model.reusing_passes():
         for pair in PAIRS:
             logit_diff(model, [pair])
-        assert [kept.n_tokens for kept in model._runner.memory.passes(object)] == [7, 7]
+        assert [kept.n_tokens for kept in model.backend.runner.memory.passes(object)] == [7, 7]
 
 
 @pytest.mark.parametrize("budget", [512, 9])

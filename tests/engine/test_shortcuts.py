@@ -29,7 +29,7 @@ def general(family, dtype=torch.float32):
 
 @contextmanager
 def shortcuts_of(model):
-    trials = model._runner.executors.trials
+    trials = model.backend.runner.executors.trials
     with measuring(model.module, gradients=True):
         yield trials.shortcuts(longest=40)
 

@@ -185,7 +185,7 @@ def test_hybrids_of_other_parts_have_other_signatures():
     new, old = versions("llama")
     many = ["embed", "L0H0", "L0H2", "L0mlp", "L1H0", "L1H2", "L1mlp"]
     one, other = (new.with_weights(old, [*many, last]) for last in ("output", "L0H3"))
-    assert one.weight_signatures != other.weight_signatures
+    assert one.backend.weight_signatures != other.backend.weight_signatures
 
 
 @pytest.mark.parametrize("cards", ["cuda:0", "cuda:0,cuda:1"])

@@ -133,7 +133,7 @@ def test_a_change_that_is_not_in_the_weights_is_not_blamed_on_them(names):
     new.module.config.rms_norm_eps = 0.1
 
     def measure(model):
-        return worth(9 * bool(model.edit_signatures) - is_old(model, "3.mlp.up_proj"))
+        return worth(9 * bool(model.backend.edit_signatures) - is_old(model, "3.mlp.up_proj"))
 
     found = blame(new, OLD, measure)
     assert (found.outcome, found.culprits) == ("not additive", [])

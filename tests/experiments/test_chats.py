@@ -155,7 +155,11 @@ def test_a_turns_end_stops_a_text_and_ends_a_word(like_gemma_it):
     def log_prob_of_word(word):
         tokens = model.tokenizer.encode(chats[0].clean + word)
         log_probs = model.module(torch.tensor([tokens])).logits[0].log_softmax(1)
-        enders = [*model.word_enders, 1, *model.tokenizer.encode("<|endoftext|><end_of_turn>")]
+        enders = [
+            *model.backend.encoder.word_enders,
+            1,
+            *model.tokenizer.encode("<|endoftext|><end_of_turn>"),
+        ]
         return float(log_probs[-2, tokens[-1]] + log_probs[-1, enders].logsumexp(0))
 
     expected = log_prob_of_word("Yes") - log_prob_of_word("No")

@@ -170,7 +170,7 @@ def test_edits_that_differ_in_a_vector_or_only_on_large_or_negative_values_are_t
     functions += [lambda x: x.clamp(max=6), lambda x: x.clamp(min=-500)]
     edits = [{"L1resid": function} for function in functions]
     edits += [{gps.Direction("L1resid", axis, "number"): "zero"} for axis in axes[:2]]
-    signatures = {model.with_edits(each).edit_signatures[0] for each in edits}
+    signatures = {model.with_edits(each).backend.edit_signatures[0] for each in edits}
     assert len(signatures) == len(edits)
 
 

@@ -56,7 +56,7 @@ def test_a_whole_words_surprisal_does_not_depend_on_what_follows(rest):
 def test_the_punctuation_after_a_whole_word_makes_up_for_its_factor():
     model, text = with_gpt2s_tokenizer(True), 'It was "over", I say'
     parts = [slice(0, 2), slice(2, 3), slice(3, 4), slice(4, 5), slice(5, 7)]
-    encoded = model.encode([Pair(text)])[0].encoded("clean")
+    encoded = model.backend.encode([Pair(text)])[0].encoded("clean")
     spans = [encoded.span_of(encoded.own[part][0], encoded.own[part][-1]) for part in parts]
     pairs = [Pair(text, positions={"part": span}) for span in spans]
     bits = surprisal(model, pairs, of="part", whole_word=True).by_item.values()

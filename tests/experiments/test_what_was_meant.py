@@ -150,7 +150,10 @@ def test_an_answer_that_starts_its_foil_is_scored_to_the_end_of_the_word(model):
         )
         by_token = log_probs(model, tokens)[n_before - 1 :]
         spelt = by_token[range(len(tokens) - n_before), tokens[n_before:]].sum()
-        return float(spelt + by_token[-1, [*model.word_enders, *model.ends]].logsumexp(0))
+        return float(
+            spelt
+            + by_token[-1, [*model.backend.encoder.word_enders, *model.backend.ends]].logsumexp(0)
+        )
 
     pairs = [Pair(PROMPT, None, " swims", " swim"), Pair(PROMPT, None, " are", " is")]
     swims, swim = map(log_prob_of_word, (" swims", " swim"))

@@ -274,7 +274,7 @@ class Case:
                 noises = [NoiseAtToken.at(noise, placed, encoded, i, ()) for i in indices]
                 return torch.stack([each.drawn(1) for each in noises])
 
-            rows = map(drawn_for, self.model.encode(self.pairs))
+            rows = map(drawn_for, self.model.backend.encode(self.pairs))
             return noise, [lambda old, own=own: old + own for own in rows]
         zeroed = self.model.with_edits({placed: torch.zeros_like}).with_edits({placed: noise})
         drawn = [gps.activations(zeroed, pair, placed)[placed][0] for pair in self.pairs]

@@ -10,7 +10,7 @@ import transformers as hf
 from support.tiny import GROUPED, tiny_model, tiny_module, word_tokenizer
 
 from gps_metrics import CircuitError, MlpOut, load_model
-from gps_metrics.loading.other_version import from_disk
+from gps_metrics.loading.load import from_checkpoint
 
 
 @pytest.fixture
@@ -53,4 +53,4 @@ def adapted(folder):
 @pytest.mark.parametrize("save", [converted, with_stacked_experts, adapted])
 def test_weights_that_are_copied_must_fit(tmp_path, little_memory, save):
     with pytest.raises(CircuitError, match="this machine has"):
-        from_disk(save(tmp_path))
+        from_checkpoint(str(save(tmp_path)), device="cpu", as_stored=True)

@@ -12,6 +12,7 @@ import torch
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.sites import Site
+from gps_metrics.engine.backend import Backend
 from gps_metrics.engine.batching import split
 from gps_metrics.engine.executors.checked import Executors
 from gps_metrics.engine.executors.general.executor import is_opaque
@@ -20,7 +21,6 @@ from gps_metrics.engine.executors.token_edits import TokenEdits
 from gps_metrics.engine.generation.batch import Batch, Start, Written
 from gps_metrics.engine.generation.choosing import Decoding
 from gps_metrics.engine.memory import is_out_of_memory
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import EditedToken, Needs, Progress, Unsupported
 
 GENERATION = "generation"
@@ -45,10 +45,10 @@ _WHY_SLOWER = {
 class Continuer:
     """`edited` are the sites of the model's edits. `ends` are the tokens that end a text."""
 
-    def __init__(self, model: Model, edited: Sequence[Site], decoding: Decoding) -> None:
-        self._model, self._edited, self._decoding = model, edited, decoding
-        self._way = _Way.ALONE if is_opaque(model.module) else _Way.PADDED
-        self.ends = model.ends
+    def __init__(self, backend: Backend, edited: Sequence[Site], decoding: Decoding) -> None:
+        self._backend, self._edited, self._decoding = backend, edited, decoding
+        self._way = _Way.ALONE if is_opaque(backend.module) else _Way.PADDED
+        self.ends = backend.ends
 
     def continued(self, starts: Sequence[Start], progress: Progress) -> list[list[int]]:
         """Each one's new tokens, of which the last may be one of the `ends`."""
@@ -64,8 +64,8 @@ class Continuer:
                 progress(len(batch))
 
         prompts = [start.prompt for start in starts]
-        self._model._runner.run_module(prompts, Needs(self._edited), work)
-        ran = self._model._runner.ran
+        self._backend.runner.run_module(prompts, Needs(self._edited), work)
+        ran = self._backend.runner.ran
         ran[GENERATION] = _WHY_SLOWER.get(self._way, ran.get(GENERATION))
         return [done[start] for start in starts]
 
@@ -77,13 +77,13 @@ class Continuer:
             return by_length[:1]
         if self._way == _Way.EQUAL_LENGTHS:
             by_length = [start for start in by_length if len(start.prompt) == longest]
-        most_tokens = _PASSES_IN_A_BATCH * self._model._runner.memory.tokens_at_once
+        most_tokens = _PASSES_IN_A_BATCH * self._backend.runner.memory.tokens_at_once
         return next(split(by_length, most_tokens, lambda *_: longest + self._decoding.max_tokens))
 
     def _attempt(self, executors: Executors, starts: Sequence[Start]) -> list[Written] | None:
         """None if the present way does not serve."""
         uses_cache = self._way < _Way.ALONE_WITHOUT_CACHE
-        batch = Batch(self._model.module, executors.layout, starts, uses_cache)
+        batch = Batch(self._backend.module, executors.layout, starts, uses_cache)
         try:
             written = batch.generate(self._decoding, self.ends)
         except CircuitError:
@@ -110,7 +110,7 @@ class Continuer:
             for token, stand_in in later
         )
         visits = TokenEdits(executors.layout, whole).before({})
-        (expected,) = run_pass(self._model.module, [whole], visits)
+        (expected,) = run_pass(self._backend.module, [whole], visits)
         # The prompt's own states give the spread by which an error is judged.
         found = torch.cat([expected[: len(start.prompt) - 1], written.states.to(expected)])
         return executors.trials.are_close(found, expected, whole)

@@ -22,7 +22,7 @@ _COUNTED_AT_ONCE = 1 << 24
 
 
 class Version(Protocol):
-    """What these checks need of a `Model`."""
+    """What these checks need of a `Backend`."""
 
     module: Any
     tokenizer: Any

@@ -16,12 +16,12 @@ from gps_metrics.data.results.blame import (
 )
 from gps_metrics.data.results.measurement import SMALLEST_GAP, Count, Measurement
 from gps_metrics.engine.anatomy.user_hooks import hooks_in
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.weights.versions import settings_that_differ
 from gps_metrics.experiments.blame.reading import NOTABLE, is_clear, reading_of
 from gps_metrics.experiments.blame.tree import Group, TreeMaker
 from gps_metrics.experiments.harness.arguments import is_a_count, require_model
 from gps_metrics.experiments.harness.progress import progress_bar
+from gps_metrics.model import Model, other_version
 
 Measure = Callable[[Model], Measurement | Count | SupportsFloat]
 # A change this small, or this small a part of the value, is float32's rounding.
@@ -57,7 +57,7 @@ def blame(
         raise CircuitError(
             f"evaluations={evaluations!r} narrows nothing. Allow {FEWEST_EVALUATIONS} or more."
         )
-    weights = new.other_version(old)
+    weights = other_version(new, old)
     root = TreeMaker(new, weights).root()
     with progress_bar("blaming", evaluations) as bar:
         hybrids = _Hybrids(new, weights, measure, bar.update)
@@ -193,7 +193,7 @@ def _other_differences(new: Model, old: Model, is_measured: bool) -> str:
     of_loading = {
         "dtype": new.dtype != old.dtype,
         "BOS": new.bos != old.bos,
-        "edits": new.edit_signatures != old.edit_signatures,
+        "edits": new.backend.edit_signatures != old.backend.edit_signatures,
         "hooks": hooks_in(new.module).keys() != hooks_in(old.module).keys(),
     }
     names = settings_that_differ(new.module, old.module)

@@ -8,8 +8,8 @@ from gps_metrics.data.results.blame import WeightPart
 from gps_metrics.data.results.circuit_parts import OUTPUT
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import AttnOut, Embed, MlpOut, ResidPost
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.weights.versions import Differences
+from gps_metrics.model import Model
 
 # So many are tried one by one: to halve them first would take more evaluations.
 _MOST_CHILDREN = 3
@@ -57,7 +57,7 @@ class TreeMaker:
     def _attention(self, layer: int) -> list[Group]:
         if not self._n_differing([AttnOut(layer)]):
             return []
-        sharing, units = self._model.heads_sharing(layer), []
+        sharing, units = self._model.backend.heads_sharing(layer), []
         for heads in sharing:
             alone = [each for head in heads if len(heads) > 1 for each in self._unit([head])]
             units += self._unit(heads, _halves(alone), heads)
@@ -81,13 +81,13 @@ class TreeMaker:
 
     def _n_differing(self, parts: Sequence[WeightPart]) -> int:
         present = list(filter(self._is_in_the_model, parts))
-        return self._differences.count(self._model.weights_of(present))
+        return self._differences.count(self._model.backend.weights_of(present))
 
     def _is_in_the_model(self, part: WeightPart) -> bool:
         """A layer of Mamba has no attention, and one with two MLPs has no `MlpOut`."""
         try:
             if isinstance(part, AttnOut | MlpOut):
-                self._model.require_site(part)
+                self._model.backend.require_site(part)
         except CircuitError:
             return False
         return True

@@ -9,21 +9,20 @@ import random
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from gps_metrics.data.errors import Inconclusive
+from gps_metrics.data.errors import Inconclusive, as_seed
 from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.circuit_parts import Part
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
-from gps_metrics.engine.model import Model
 from gps_metrics.experiments.circuits.random_circuits import random_circuits
 from gps_metrics.experiments.circuits.remainders import NOTHING, CircuitAblations, Remainder
 from gps_metrics.experiments.circuits.subsets import Parts, parts_to_test, within
-from gps_metrics.experiments.harness.arguments import as_seed
 from gps_metrics.experiments.harness.loop import testing
 from gps_metrics.experiments.harness.values.choosing import Fill
 from gps_metrics.experiments.metrics.predictions import Metric
+from gps_metrics.model import Model
 
 # The fewest draws at which beating them all passes Shi et al.'s test: 0.9 ** 29 is under 0.05.
 _DRAWS, _QUANTILE = 29, 0.9

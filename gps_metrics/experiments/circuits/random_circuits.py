@@ -4,15 +4,15 @@ import random
 from dataclasses import replace
 from typing import Any
 
-from gps_metrics.data.errors import CircuitError, Inconclusive
+from gps_metrics.data.errors import CircuitError, Inconclusive, as_seed
 from gps_metrics.data.results.circuit_parts import Edge
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.sites import OfHead, Site
-from gps_metrics.engine.model import Model
 from gps_metrics.experiments.circuits.remainders import require_circuit, shape_of
 from gps_metrics.experiments.controls import DRAWS
-from gps_metrics.experiments.harness.arguments import as_seed, is_a_count
+from gps_metrics.experiments.harness.arguments import is_a_count
+from gps_metrics.model import Model
 
 _ATTEMPTS_PER_DRAW = 20
 

@@ -8,13 +8,13 @@ from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.circuits import Circuit, GraphShape
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Embed, Head, Site
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import KeptEdges, Whole
 from gps_metrics.experiments.harness.ablations import Ablations
 from gps_metrics.experiments.harness.arguments import require_model
 from gps_metrics.experiments.harness.scores import Intervention, Plan
 from gps_metrics.experiments.harness.values.choosing import Fill
 from gps_metrics.experiments.metrics.predictions import Metric
+from gps_metrics.model import Model, after_document_start
 
 
 class Remainder(NamedTuple):
@@ -43,7 +43,7 @@ def require_circuit(model: Model, circuit: Circuit) -> None:
             f"{shape_of(model)}. Find one in this model."
         )
     for node in circuit.nodes:
-        model.require_site(node)
+        model.backend.require_site(node)
 
 
 def nodes_by_layer(model: Model) -> list[Site]:
@@ -71,8 +71,8 @@ class CircuitAblations:
     ) -> None:
         require_circuit(model, circuit)
         if circuit._expects_bos:  # as EAP-IG's do, which always adds one
-            model = model.after_document_start()
-        self._graph = model.graph if circuit.edges else None
+            model = after_document_start(model)
+        self._graph = model.backend.graph if circuit.edges else None
         nodes: list[Site] = [node.at("all") for node in [*model.heads, *model.mlps]]
         self._sites = sources_of_edges(model) if self._graph else nodes
         self._ablations = Ablations(

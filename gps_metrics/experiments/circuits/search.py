@@ -7,22 +7,22 @@ from numbers import Real
 
 import torch
 
-from gps_metrics.data.errors import CircuitError, CircuitWarning
+from gps_metrics.data.errors import CircuitError, CircuitWarning, as_seed
 from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.circuit_files import SearchRecord
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.intervals import SEED
-from gps_metrics.engine.model import Model
 from gps_metrics.experiments.circuits.descent import Search
 from gps_metrics.experiments.circuits.objective import Objective
 from gps_metrics.experiments.circuits.remainders import shape_of
 from gps_metrics.experiments.circuits.sizing import Sizing
 from gps_metrics.experiments.circuits.spaces import Edges, Nodes
 from gps_metrics.experiments.harness.ablations import Ablations
-from gps_metrics.experiments.harness.arguments import as_seed, is_a_count, require_model
+from gps_metrics.experiments.harness.arguments import is_a_count, require_model
 from gps_metrics.experiments.harness.values.choosing import Fill
 from gps_metrics.experiments.harness.values.kinds import Zeros
 from gps_metrics.experiments.metrics.predictions import Metric
+from gps_metrics.model import Model
 
 # A result whose faithfulness is lower than this, or as far above 1, gets a warning.
 _LEAST_FAITHFUL = 0.5
@@ -81,7 +81,7 @@ def find_circuit(
             f"{space.name}={size}, and {model.source} has {len(space):,}. Ask for fewer."
         )
     ablations = Ablations(model, pairs, space.sites, to, over, metric, edges=nodes is None)
-    with model.one_experiment(_TOKENS_KEPT):
+    with model.backend.one_experiment(_TOKENS_KEPT):
         objective, generator = Objective(ablations, space), random.Random(as_seed(seed))
         items, size = objective.items, size or len(space)
         search = Search(objective, space, items, generator, judges_all=bool(faithfulness))

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from gps_metrics.data.results.circuit_parts import Part
 from gps_metrics.data.sites import Site
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, KeptEdges, Whole
 from gps_metrics.experiments.circuits.remainders import nodes_by_layer, sources_of_edges
 from gps_metrics.experiments.harness.scores import Intervention
+from gps_metrics.model import Model
 
 # From some parts' weights, and each item's edits that ablate all parts, to its intervention.
 Keeping = Callable[[Tensor, Sequence[Sequence[Edit]]], list[Intervention]]
@@ -86,7 +86,7 @@ class Edges(Space):
     name = "edges"
 
     def __init__(self, model: Model) -> None:
-        self.sites, self._graph = sources_of_edges(model), model.graph
+        self.sites, self._graph = sources_of_edges(model), model.backend.graph
         self._cells = self._graph.every_cell()
 
     def __len__(self) -> int:

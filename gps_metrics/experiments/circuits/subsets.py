@@ -4,16 +4,16 @@ import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.errors import CircuitError, as_seed
 from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.circuit_parts import Part, as_parts
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.intervals import SEED
-from gps_metrics.engine.model import Model
 from gps_metrics.experiments.circuits.remainders import CircuitAblations, Remainder
-from gps_metrics.experiments.harness.arguments import as_seed, is_a_count
+from gps_metrics.experiments.harness.arguments import is_a_count
 from gps_metrics.experiments.harness.values.choosing import Fill
 from gps_metrics.experiments.metrics.predictions import Metric
+from gps_metrics.model import Model
 
 Parts = Iterable[Part | str]
 

@@ -10,7 +10,6 @@ from gps_metrics.data.errors import CircuitError, Inconclusive
 from gps_metrics.data.inputs.pairs import SIDES, Answers, Pair, Side, each_of, listed
 from gps_metrics.data.results.sample import prompts_read
 from gps_metrics.data.sites import Site
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import to_host
 from gps_metrics.engine.numerics.unembedding import require_finite
 from gps_metrics.engine.request import Needs, Runs
@@ -18,6 +17,7 @@ from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import check, position_of
 from gps_metrics.experiments.harness.loop import Loop, read
 from gps_metrics.experiments.harness.values.kinds import OTHER, OtherPrompt
+from gps_metrics.model import Model
 
 # Activations that differ by less than this share of their size differ only by rounding.
 _ROUNDING = 1e-5

@@ -8,13 +8,13 @@ from dataclasses import replace
 import torch
 
 from gps_metrics.data.directions import Direction
-from gps_metrics.data.errors import CircuitError, Inconclusive
+from gps_metrics.data.errors import CircuitError, Inconclusive, as_seed
 from gps_metrics.data.inputs.pairs import Pair, TokenId, each_of
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.engine.anatomy.coordinates import orthonormal
-from gps_metrics.engine.model import Model
 from gps_metrics.experiments.controls import DRAWS
-from gps_metrics.experiments.harness.arguments import as_seed, is_a_count
+from gps_metrics.experiments.harness.arguments import is_a_count
+from gps_metrics.model import Model
 
 # A tokenizer's first words are its most common, and so ones that the model can predict.
 _COMMON_WORDS = 2000
@@ -75,9 +75,13 @@ def with_arbitrary_classes(model: Model, pairs: Sequence[Pair], seed: int) -> li
 
 
 def _arbitrary_words(model: Model, count: int, seed: int) -> list[TokenId]:
-    tokens = sorted(model.word_starts or range(model.tokenizer.vocab_size))
-    common = (token for token in tokens[: _COMMON_WORDS + count] if token not in model.markers)
-    words = [token for token in common if model.text_of([token]).strip().isalnum()]
+    tokens = sorted(model.backend.encoder.word_starts or range(model.tokenizer.vocab_size))
+    common = (
+        token
+        for token in tokens[: _COMMON_WORDS + count]
+        if token not in model.backend.encoder.markers
+    )
+    words = [token for token in common if model.backend.text_of([token]).strip().isalnum()]
     if len(words) < count:
         raise Inconclusive(
             f"{model.source} has {len(words)} words of one token, too few for a control task with"

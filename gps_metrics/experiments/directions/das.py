@@ -13,7 +13,6 @@ from torch.nn.functional import softplus
 from gps_metrics.data.inputs.pairs import SIDES, Side
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.batching import split_evenly
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.unembedding import require_finite
 from gps_metrics.engine.request import Edit, Needs, Progress, Runs
 from gps_metrics.engine.text.items import EncodedPair
@@ -22,6 +21,7 @@ from gps_metrics.experiments.harness.arguments import check, position_of
 from gps_metrics.experiments.harness.progress import progress_bar
 from gps_metrics.experiments.harness.scores import Intervention, ScoringLoop, Variant
 from gps_metrics.experiments.metrics.answers import LogOdds
+from gps_metrics.model import Model
 
 _PAIRS_IN_A_STEP = 8
 # Adam's first steps move each entry by about this share of its starting size.
@@ -40,14 +40,17 @@ class AlignmentSearch:
     @torch.enable_grad()
     def basis(self, rank: int, steps: int, seed: int) -> Tensor:
         """[rank, feature], orthonormal."""
-        width = self._model.sample_of(self._site).shape[1]
+        width = self._model.backend.sample_of(self._site).shape[1]
         start = torch.randn(width, rank, generator=torch.Generator().manual_seed(seed))
         columns = (start / math.sqrt(width)).requires_grad_()
         optimiser = torch.optim.Adam([columns], lr=_STEP_SIZE / math.sqrt(width))
         schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, steps)
         items = random.Random(seed).sample(list(self._contrast.items), len(self._contrast.items))
         batches = islice(cycle(split_evenly(items, _PAIRS_IN_A_STEP, size=1)), steps)
-        with self._model.one_experiment(self._tokens_kept), progress_bar("aligning", steps) as bar:
+        with (
+            self._model.backend.one_experiment(self._tokens_kept),
+            progress_bar("aligning", steps) as bar,
+        ):
             for batch in batches:
                 basis = torch.linalg.qr(columns).Q
                 optimiser.zero_grad()

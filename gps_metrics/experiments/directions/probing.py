@@ -7,10 +7,10 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import SIDES, Pair, listed
 from gps_metrics.data.results.measurement import Count, Measurement
 from gps_metrics.data.sites import Position
-from gps_metrics.engine.model import Model
 from gps_metrics.experiments.directions.contrast import Classes, Contrast, without_reverses
 from gps_metrics.experiments.harness.arguments import located
 from gps_metrics.experiments.harness.loop import sample_of
+from gps_metrics.model import Model
 
 
 def probe_accuracy(
@@ -37,7 +37,7 @@ def probe_accuracy(
     (site,) = located(model, direction, at)
     given, classes = listed(pairs), Classes(search.upper_answer, search.counterbalanced)
     classes.require_clear_in(given)
-    items = model.encode(without_reverses(given, answers=False))
+    items = model.backend.encode(without_reverses(given, answers=False))
     upper, lower = Contrast(model, items, site).by_class(classes)
     are_right = (upper[:, 0] > search.threshold) & (lower[:, 0] < search.threshold)
     by_item = dict(zip((item.name for item in items), are_right.tolist(), strict=True))

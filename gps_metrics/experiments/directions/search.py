@@ -12,25 +12,25 @@ from torch import Tensor
 
 from gps_metrics.data.direction_files import Control, DirectionMethod, DirectionSearch
 from gps_metrics.data.directions import Direction
-from gps_metrics.data.errors import CircuitError, CircuitWarning, Inconclusive
+from gps_metrics.data.errors import CircuitError, CircuitWarning, Inconclusive, as_seed
 from gps_metrics.data.inputs.pairs import SIDES, Pair, listed
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.results.matching import prompt_digest
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import InSite, Position, Site, as_sites
 from gps_metrics.engine.anatomy.coordinates import orthonormal
-from gps_metrics.engine.model import Model
 from gps_metrics.experiments.directions import controls, linear
 from gps_metrics.experiments.directions.contrast import Classes, Contrast, without_reverses
 from gps_metrics.experiments.directions.das import AlignmentSearch
 from gps_metrics.experiments.directions.probing import probe_accuracy
-from gps_metrics.experiments.harness.arguments import as_seed, is_a_count, located, position_of
+from gps_metrics.experiments.harness.arguments import is_a_count, located, position_of
 from gps_metrics.experiments.metrics.interchange import (
     interchanged,
     warn_of_free_interchanges,
     without_the_patch,
 )
 from gps_metrics.experiments.patching import patch
+from gps_metrics.model import Model
 
 # A mean difference counts as noise unless its square is this many times what noise alone gives.
 _LEAST_SIGNAL = 2
@@ -144,9 +144,9 @@ def _search(
     seed: int,
 ) -> tuple[Tensor, DirectionSearch]:
     """The vectors, as [rank, feature], and how the first parts the classes."""
-    if rank > (width := model.sample_of(site).shape[1]):
+    if rank > (width := model.backend.sample_of(site).shape[1]):
         raise CircuitError(f"rank={rank}, and {site.name} has {width} dimensions. Ask for fewer.")
-    contrast = Contrast(model, model.encode(dev), site)
+    contrast = Contrast(model, model.backend.encode(dev), site)
     contrast.require_difference()
     classes = Classes.of(dev)
     upper, lower = contrast.by_class(classes)

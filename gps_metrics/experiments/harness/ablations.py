@@ -10,7 +10,6 @@ from gps_metrics.data.mean_by import MeanBy
 from gps_metrics.data.results.item_mean import Scores
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Site
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, Needs, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import check, position_of, require_early_sites
@@ -21,6 +20,7 @@ from gps_metrics.experiments.harness.values.kinds import from_token
 from gps_metrics.experiments.harness.values.means import Means
 from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
 from gps_metrics.experiments.metrics.scoring import how_read
+from gps_metrics.model import Model
 
 
 class Ablations:

@@ -22,9 +22,9 @@ from gps_metrics.data.sites import (
     require_position,
 )
 from gps_metrics.engine.batching import grouped
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.text.items import EncodedPair, and_more_pairs
 from gps_metrics.experiments.metrics.scoring import Scorer
+from gps_metrics.model import Model
 
 # Sites that are patched or ablated together, each with its position.
 Group = tuple[Site, ...]
@@ -47,7 +47,7 @@ def located(model: Model, sites: Sites, at: Position | None) -> Group:
     for site in as_sites(sites):
         position = at if site.position is None else site.position
         require_position(position)
-        model.require_editable(site)
+        model.backend.require_editable(site)
         if position is None:
             raise CircuitError(f'{site} has no position. Pass at=, for example at="last".')
         group.append(site.at(position))
@@ -127,13 +127,6 @@ def describe(group: Group) -> str:
 def is_a_count(number: object) -> bool:
     """Whether it is a whole number from 1 up."""
     return isinstance(number, Integral) and not isinstance(number, bool) and int(number) >= 1
-
-
-def as_seed(seed: object) -> int:
-    """A plain int, so that numpy's gives the same draws."""
-    if not isinstance(seed, Integral):
-        raise CircuitError(f"seed={seed!r:.60} is not a seed. Give a whole number.")
-    return int(seed)
 
 
 def require_side(argument: str, side: str) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.text.chat_format import THINKING_OPTIONS, with_a_fixed_date
+from gps_metrics.model import Model
 
 Turn = Mapping[str, Any]
 

@@ -11,11 +11,11 @@ from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sample import Sample
 from gps_metrics.data.sites import Position, Site
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, Needs, Progress, Prompt, Runs, Transform, no_progress
 from gps_metrics.engine.text.items import EncodedPair, warn_about
 from gps_metrics.experiments.harness.arguments import position_of
 from gps_metrics.experiments.harness.progress import progress_bar
+from gps_metrics.model import Model
 
 # Before punctuation or digits, as in French, it is meant.
 _NO_BREAK = re.compile(r"[\xa0\u202f][^\W\d]")
@@ -54,7 +54,7 @@ class Loop:
             return work(runs, [self.items[number] for number in numbers], no_progress)
 
         groups = [list(dict.fromkeys(self._prompts_of(item))) for item in self.items]
-        return self.model.run(groups, self.needs, on_items)
+        return self.model.backend.run(groups, self.needs, on_items)
 
     def observe(self, label: str, look: Callable[[Runs, EncodedPair], Result]) -> list[Result]:
         """`run`, for work that takes one item at a time."""

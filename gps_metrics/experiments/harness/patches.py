@@ -9,7 +9,6 @@ from gps_metrics.data.inputs.pairs import Pair, Side, name_of_side
 from gps_metrics.data.results.item_mean import Scores
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Site
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Needs, Progress, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
@@ -35,6 +34,7 @@ from gps_metrics.experiments.harness.values.kinds import OTHER, Activations, Oth
 from gps_metrics.experiments.metrics.interchange import interchanged, require_a_task
 from gps_metrics.experiments.metrics.predictions import Metric, interchange_accuracy, scorer_for
 from gps_metrics.experiments.metrics.scoring import FinalStates, how_read
+from gps_metrics.model import Model, after_document_start
 
 Unit = Literal["share", "logits", "raw"]
 
@@ -57,7 +57,7 @@ class Patches:
         self._counts_interchanges = metric is interchange_accuracy
         self.scorer = scorer_for(None if self._counts_interchanges else metric)
         model, self.items = scored_items(model, pairs, self.scorer)
-        source = source.after_document_start() if source and model.document_start else source
+        source = after_document_start(source) if source and model.backend.document_start else source
         self.model, self._source = model, source
         self.sites, self.into, self._unit = sites, into, unit
         self._sides = sides_for(into, self.scorer) if source else [into, OTHER[into]]
@@ -145,7 +145,7 @@ class Patches:
 
     def _scores_of(self, source: Model) -> dict[str, float]:
         """Another model's, on the same prompts. A metric's `prediction.clean` is the target's."""
-        twins = source.encode(item.pair for item in self.items)
+        twins = source.backend.encode(item.pair for item in self.items)
         loop = ScoringLoop(source, twins, [self.into], scorer=self.scorer)
         clean_of = dict(zip(twins, self._clean_runs(), strict=True))
 

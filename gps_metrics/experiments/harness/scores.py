@@ -10,7 +10,6 @@ import torch
 from gps_metrics.data.inputs.pairs import Pair, Side, listed
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.batching import split, split_evenly
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import (
     FINAL_STATE,
     Edit,
@@ -28,6 +27,7 @@ from gps_metrics.experiments.harness.loop import Loop, Result, Work, warn_of_no_
 from gps_metrics.experiments.harness.values.kinds import Values
 from gps_metrics.experiments.metrics.impossible_answers import warn_of_answers
 from gps_metrics.experiments.metrics.scoring import FinalStates, ScoredPass, Scorer
+from gps_metrics.model import Model
 
 # Edits hold activations, so many plans leave room for fewer items at once.
 _STATES_AT_ONCE = 4096
@@ -196,7 +196,7 @@ def scored_items(
     """The model as it has to read the pairs for that metric, and the pairs as it reads them."""
     given = listed(pairs)
     reader = scorer.reader(model, given)
-    return reader, reader.encode(given)
+    return reader, reader.backend.encode(given)
 
 
 def sides_for(side: Side, scorer: Scorer) -> list[Side]:

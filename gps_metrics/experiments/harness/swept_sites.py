@@ -8,7 +8,6 @@ from gps_metrics.data.inputs.pairs import Pair, Side, by_item
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import Position, Site, Sites, as_sites, require_position
-from gps_metrics.engine.model import Model
 from gps_metrics.experiments.harness.arguments import (
     groups_by_key,
     require_model,
@@ -16,6 +15,7 @@ from gps_metrics.experiments.harness.arguments import (
     sites_in,
 )
 from gps_metrics.experiments.harness.loop import testing
+from gps_metrics.model import Model
 
 # A sweep's `at=`. "each" is every token index in turn, unless the pairs name a position so.
 SweptPositions = Position | Sequence[Position] | None
@@ -54,7 +54,7 @@ class SweptSites:
         return swept
 
     def _every_index(self) -> range:
-        items = self._model.encode(self.pairs)
+        items = self._model.backend.encode(self.pairs)
         lengths = sorted({len(item.indices("all", self._side)) for item in items})
         if len(lengths) > 1:
             raise CircuitError(
@@ -66,7 +66,7 @@ class SweptSites:
     def _tokens(self) -> dict[Position, str]:
         """The text at each token index that is swept, where all the prompts agree on it."""
         indices = {site.position for site in self.sites if isinstance(site.position, int)}
-        items = self._model.encode(self.pairs) if indices else []
+        items = self._model.backend.encode(self.pairs) if indices else []
         texts = {at: {item.pieces_at(at, self._side)[0] for item in items} for at in indices}
         return {at: its.pop() for at, its in texts.items() if len(its) == 1}
 

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Side
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import FINAL_STATE, Needs, Progress, Prompt, Readout, Request, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import is_a_count
 from gps_metrics.experiments.harness.loop import Loop, warn_of_no_break_spaces
 from gps_metrics.experiments.metrics.log_probs import Outcome, log_probs_of
 from gps_metrics.experiments.metrics.surprisal import Stretch
+from gps_metrics.model import Model
 
 _SMALLEST_WINDOW = 3  # a BOS, and two tokens of which one overlaps
 

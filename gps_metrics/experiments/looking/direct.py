@@ -12,7 +12,6 @@ from gps_metrics.data.results.looks import DirectEffects
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Embed, InSite, MlpIn, Site, Sites, is_summed_into
 from gps_metrics.engine.direct_paths import DirectPaths
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import to_host
 from gps_metrics.engine.request import FINAL_STATE, Needs, Progress, Runs
 from gps_metrics.engine.text.items import EncodedPair
@@ -28,6 +27,7 @@ from gps_metrics.experiments.harness.swept_sites import SweptSites
 from gps_metrics.experiments.metrics.answers import LogOdds
 from gps_metrics.experiments.metrics.scoring import how_read
 from gps_metrics.experiments.observation import logit_diff
+from gps_metrics.model import Model
 
 # A cap that changes the logit difference by more than this share of it gets a warning.
 _NOTABLE_CAP = 0.05
@@ -62,10 +62,10 @@ def direct_effects(
     swept = SweptSites(model, pairs, entries, "last", on)
     _require_writers(swept.sites)
     unions = list(map(_apart, swept.groups.values()))
-    items = model.encode(swept.pairs)
+    items = model.backend.encode(swept.pairs)
     check(items, [on], [], LogOdds())
     weights = {item: _weights_of_tokens(item) for item in items}
-    paths = DirectPaths(model, swept.sites, items[0].edited_sites)
+    paths = DirectPaths(model.backend, swept.sites, items[0].edited_sites)
 
     def work(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> Iterator[list[float]]:
         asked = [*paths.needed, FINAL_STATE]

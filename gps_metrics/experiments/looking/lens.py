@@ -14,7 +14,6 @@ from gps_metrics.data.results.looks import Lens
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.texts import Tokens, TopTokens
 from gps_metrics.data.sites import Position, ResidPost, Site
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import FINAL_STATE, Needs, Progress, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.positions import has_several_tokens
@@ -32,6 +31,7 @@ from gps_metrics.experiments.looking.lens_route import LoopWithCleanAtEachPositi
 from gps_metrics.experiments.metrics.log_probs import ROWS_AT_ONCE
 from gps_metrics.experiments.metrics.predictions import Metric, Prediction, scorer_for
 from gps_metrics.experiments.metrics.scoring import Scorer, how_read
+from gps_metrics.model import Model
 
 
 def top_tokens(
@@ -62,7 +62,7 @@ def top_tokens(
         raise CircuitError(f"count={count!r} is not a number of tokens. Use 1 or more.")
     (site,) = located(model, ResidPost(0 if layer is None else layer), at)
     _require_single_tokens([site])
-    items = model.encode(as_pairs(pairs))
+    items = model.backend.encode(as_pairs(pairs))
     check(items, [on], [at])
     if layer is None:
         loop = Loop(model, items, [on], Needs([site]))
@@ -166,7 +166,7 @@ def _lens_states(
     model: Model, items: Sequence[EncodedPair], sites: Sequence[Site], side: Side
 ) -> list[Tensor]:
     """For each item, [site, feature]: the final state that each site's activations would give."""
-    items = model.encode(replace(item.meant, answer=(), foil=()) for item in items)
+    items = model.backend.encode(replace(item.meant, answer=(), foil=()) for item in items)
     scorer = scorer_for(_of_the_likeliest)
     route = StraightToOutput(model, items, sites, side, scorer)
     loop = ScoringLoop(model, items, [side], Needs(route.sites), scorer=scorer, route=route)
@@ -183,10 +183,10 @@ def _likeliest(model: Model, item: EncodedPair, states: Tensor, count: int) -> l
     """For each of the item's final states."""
     found, answers = [], _answers_of_one_token(item)
     for some in states.split(ROWS_AT_ONCE):
-        by_token = model.logits(some).softmax(dim=1)
+        by_token = model.backend.logits(some).softmax(dim=1)
         probabilities, numbers = by_token.topk(min(count, by_token.shape[1]))
         for its_numbers, its_probabilities in zip(numbers.tolist(), probabilities, strict=True):
-            tokens = Tokens(model.text_of([number]) for number in its_numbers)
+            tokens = Tokens(model.backend.text_of([number]) for number in its_numbers)
             tokens.probabilities = its_probabilities.tolist()
             tokens._has_answer = not answers.isdisjoint(its_numbers) if answers else None
             found.append(tokens)

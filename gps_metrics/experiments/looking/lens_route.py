@@ -12,7 +12,6 @@ import torch
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.sites import Site
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import (
     FINAL_STATE,
     Edit,
@@ -28,6 +27,7 @@ from gps_metrics.experiments.harness.arguments import check, position_of
 from gps_metrics.experiments.harness.loop import write
 from gps_metrics.experiments.harness.scores import Intervention, Plan, ScoringLoop, Variant
 from gps_metrics.experiments.metrics.scoring import FinalStates, Scorer
+from gps_metrics.model import Model
 
 # As a share of a final state's length.
 _ROUNDING = 0.05

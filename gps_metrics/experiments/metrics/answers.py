@@ -7,7 +7,6 @@ from torch import Tensor
 
 from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.engine.batching import grouped
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import to_host
 from gps_metrics.engine.numerics.unembedding import require_finite
 from gps_metrics.engine.request import Prompt
@@ -15,6 +14,7 @@ from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.metrics.impossible_answers import with_impossible_answers
 from gps_metrics.experiments.metrics.log_probs import WORD_END, Outcome, log_probs_of
 from gps_metrics.experiments.metrics.scoring import FinalStates, ScoredPass, Scorer
+from gps_metrics.model import Model
 
 TO_WORD_ENDS = "to the end of the word where one answer starts another"
 
@@ -52,7 +52,7 @@ class LogOdds(Scorer):
         for numbers in groups:
             firsts = [tokens[0] for tokens in candidates[runs[numbers[0]].item]]
             states = torch.cat([runs[number].states for number in numbers])
-            on_device.append(model.logits(states, firsts, on_device=True))
+            on_device.append(model.backend.logits(states, firsts, on_device=True))
         for numbers, logits in zip(groups, to_host(on_device), strict=True):
             by_run = _log_odds(runs[numbers[0]].item, require_finite(logits, model.source))
             scores.update(zip(numbers, by_run.unbind(), strict=True))

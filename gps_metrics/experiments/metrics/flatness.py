@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import to_device, to_host
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.metrics.scoring import FinalStates, Scorer
+from gps_metrics.model import Model
 
 # The slope in a run is compared with that a little way off, where its final states have moved by
 # this share of their spread. It is flat if it is this many times less steep.

@@ -7,12 +7,12 @@ from weakref import WeakKeyDictionary
 import torch
 
 from gps_metrics.engine.batching import split_evenly
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import take, to_host
 from gps_metrics.engine.numerics.unembedding import require_finite
 from gps_metrics.engine.text.items import EncodedPair, warn_about
 from gps_metrics.experiments.metrics.log_probs import ROWS_AT_ONCE
 from gps_metrics.experiments.metrics.scoring import FinalStates
+from gps_metrics.model import Model
 
 # A token is all but impossible if it is this many times less likely than under a blind guess.
 _BELOW_CHANCE = 100
@@ -29,7 +29,7 @@ def with_impossible_answers(model: Model, clean_runs: Sequence[FinalStates]) -> 
     unchecked = [run for run in clean_runs if _first_tokens(run.item) not in plausible]
     for some in split_evenly(unchecked, ROWS_AT_ONCE, size=1):
         states = torch.stack([run.states[0] for run in some])
-        log_probs = model.logits(states, on_device=True).log_softmax(dim=1)
+        log_probs = model.backend.logits(states, on_device=True).log_softmax(dim=1)
         least = -math.log(_BELOW_CHANCE * log_probs.shape[1])
         firsts = [_first_tokens(run.item) for run in some]
         for tokens, picked in zip(firsts, to_host(list(map(take, log_probs, firsts))), strict=True):

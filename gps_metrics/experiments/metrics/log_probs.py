@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import index_for, take, to_device
 from gps_metrics.engine.numerics.unembedding import require_finite
+from gps_metrics.model import Model
 
 ROWS_AT_ONCE = 128  # of the whole vocabulary's logits
 # In place of a token: any that starts a word or ends the text, and any that does not start a word.
@@ -35,7 +35,7 @@ def log_probs_of(model: Model, asked: Sequence[tuple[Tensor, Sequence[Outcome]]]
     members = cache(partial(_members, model))
     order, picked = [], []
     for start in range(0, len(distinct), ROWS_AT_ONCE):
-        logits = model.logits(distinct[start : start + ROWS_AT_ONCE], on_device=True)
+        logits = model.backend.logits(distinct[start : start + ROWS_AT_ONCE], on_device=True)
         (here,) = torch.where((row_of >= start) & (row_of < start + ROWS_AT_ONCE))
         order.append(here)
         picked.append(
@@ -75,14 +75,16 @@ def _picked(
 
 def _members(model: Model, kind: int, n_logits: int, device: torch.device) -> Tensor:
     """The tokens of that kind."""
-    if not model.word_starts:
+    if not model.backend.encoder.word_starts:
         raise CircuitError(
             f"{model.source}: its tokenizer does not mark where words start, so there is nothing "
             "to correct. Leave out whole_word=True."
         )
-    tokens = model.word_enders if kind == WORD_END else model.word_starts
+    tokens = (
+        model.backend.encoder.word_enders if kind == WORD_END else model.backend.encoder.word_starts
+    )
     is_among_them = torch.zeros(n_logits, dtype=torch.bool)
     is_among_them[[token for token in tokens if token < n_logits]] = True
     members = ~is_among_them if kind == NO_SPACE else is_among_them
-    members[[end for end in model.ends if end < n_logits]] = True
+    members[[end for end in model.backend.ends if end < n_logits]] = True
     return to_device(members.nonzero()[:, 0], device)

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, Side
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import take, to_host
 from gps_metrics.engine.numerics.unembedding import require_finite
 from gps_metrics.engine.request import Prompt
@@ -27,6 +26,7 @@ from gps_metrics.experiments.metrics.answers import (
 from gps_metrics.experiments.metrics.impossible_answers import with_impossible_answers
 from gps_metrics.experiments.metrics.log_probs import ROWS_AT_ONCE, WORD_END
 from gps_metrics.experiments.metrics.scoring import FinalStates, ScoredPass, Scorer
+from gps_metrics.model import Model
 
 
 class Prediction:
@@ -96,7 +96,7 @@ class Prediction:
 
     def _probability_of_any(self, field: str) -> Tensor:
         """Of the answers or the foils. One that repeats or continues another adds nothing."""
-        enders = self._run.model.word_enders if _has_overlap(self._item) else None
+        enders = self._run.model.backend.encoder.word_enders if _has_overlap(self._item) else None
         distinct = distinct_events(self._item.continuations(field), enders)
         return take(self._whole(field), distinct).exp().sum()
 
@@ -213,11 +213,11 @@ class _OfPredictions(Scorer):
         @lru_cache(maxsize=2)
         def block(number: int) -> Sequence[Tensor]:
             some = states[number * ROWS_AT_ONCE :][:ROWS_AT_ONCE]
-            return model.logits(some, on_device=on_device).unbind()
+            return model.backend.logits(some, on_device=on_device).unbind()
 
         def logits(run: FinalStates) -> Tensor:
             if run.model is not model:
-                return run.model.logits(run.states[0])
+                return run.model.backend.logits(run.states[0])
             number, row = divmod(row_of[id(run)], ROWS_AT_ONCE)
             return block(number)[row]
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.results.item_mean import UNBOUNDED
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Prompt
 from gps_metrics.engine.text.items import EncodedPair
+from gps_metrics.model import Model
 
 SPACES_MENDED = "with stray spaces mended"
 
@@ -112,8 +112,8 @@ class Scorer(ABC):
 def how_read(model: Model, items: Sequence[EncodedPair], scorer: Scorer | None = None) -> str:
     """The end of a measurement's method: what was decided for the user, if anything was."""
     notes = scorer.notes(items) if scorer else []
-    if model.document_start:
-        notes.append(f"read after {model.document_start}")
+    if model.backend.document_start:
+        notes.append(f"read after {model.backend.document_start}")
     if any(item.meant is not item.pair for item in items):
         notes.append(SPACES_MENDED)
     if any(item.pair._facts.skips_thought for item in items):

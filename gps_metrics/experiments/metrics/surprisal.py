@@ -13,13 +13,13 @@ from gps_metrics.data.inputs.pairs import SIDES, Pair, Side
 from gps_metrics.data.inputs.spaces import SPACES
 from gps_metrics.data.inputs.writing_systems import WORD
 from gps_metrics.data.sites import Position
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import EditedToken, Prompt
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.positions import has_several_tokens, is_an_index
 from gps_metrics.engine.text.tokens import Encoded
 from gps_metrics.experiments.metrics.log_probs import NO_SPACE, WORD_BOUNDARY, Outcome, log_probs_of
 from gps_metrics.experiments.metrics.scoring import SPACES_MENDED, FinalStates, ScoredPass, Scorer
+from gps_metrics.model import Model, after_document_start
 
 
 def surprisal_of(position: Position = "all", *, whole_word: bool = False) -> Scorer:
@@ -55,13 +55,13 @@ class Stretch:
             return
 
         def ends_a_word(index: int) -> bool:
-            return tokens[index] not in model.markers and encoded.ends_a_word(index)
+            return tokens[index] not in model.backend.encoder.markers and encoded.ends_a_word(index)
 
         first, last = indices[0], indices[-1]
         if ends_a_word(last):
             self.multiplied.append((last, WORD_BOUNDARY))
         if first == 1 and encoded.starts_with_bos:
-            has_a_space = tokens[first] in model.word_starts
+            has_a_space = tokens[first] in model.backend.encoder.word_starts
             self.divided.append((0, WORD_BOUNDARY if has_a_space else NO_SPACE))
         elif first and ends_a_word(first - 1):
             self.divided.append((first - 1, WORD_BOUNDARY))
@@ -132,10 +132,10 @@ class Surprisal(Scorer):
             )
 
     def reader(self, model: Model, pairs: Sequence[Pair]) -> Model:
-        lacking = list(map(self.lacks_a_start, model.encode(pairs)))
+        lacking = list(map(self.lacks_a_start, model.backend.encode(pairs)))
         if not any(lacking):
             return model
-        reader = model.after_document_start()
+        reader = after_document_start(model)
         if reader is not model and not all(lacking):
             raise CircuitError(
                 f"The {self.name} includes the first token of only some of the pairs, which has no"

@@ -12,9 +12,9 @@ import torch
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
 from gps_metrics.data.results.blame import Blame
-from gps_metrics.engine.model import Model
 from gps_metrics.experiments.blame.bisection import blame
 from gps_metrics.loading.fingerprint import fingerprint_of
+from gps_metrics.model import Model, other_version
 from gps_metrics.plugin import loading
 from gps_metrics.plugin.blame.reruns import Reruns
 from gps_metrics.plugin.options import Settings
@@ -48,7 +48,7 @@ def _old_version(settings: Settings, record: ModelRecord, new: Model) -> Model |
     by_hook = settings.config.hook.pytest_circuit_load_model(
         config=settings.config, name=record.baseline, source=source, dtype=None, device="cpu"
     )
-    old = new.other_version(by_hook or source)
+    old = other_version(new, by_hook or source)
     # A revision cannot change, and an adapter's merged weights depend on the device.
     if origin.fingerprint and not (origin.revision or origin.base):
         dtype = getattr(torch, origin.dtype or old.dtype)
@@ -91,7 +91,7 @@ class _Evaluations:
         )
 
     def _measure(self, suspect: Suspect, tests: Sequence[pytest.Item], model: Model) -> Any:
-        key = model is self._old, *model.weight_signatures
+        key = model is self._old, *model.backend.weight_signatures
         if tests[0] not in self._unused.get(key, ()):
             is_new = model is self._new
             self._last_model |= dict.fromkeys(tests, is_new)

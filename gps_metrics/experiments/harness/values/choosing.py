@@ -13,13 +13,13 @@ from gps_metrics.data.mean_by import MeanBy
 from gps_metrics.data.noise import Noise
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.sites import Position, Site
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.positions import is_an_index
 from gps_metrics.experiments.harness.arguments import check, position_of
 from gps_metrics.experiments.harness.values.given import Given
 from gps_metrics.experiments.harness.values.kinds import OtherPrompt, Values, Zeros
 from gps_metrics.experiments.harness.values.means import mean_to_ablate_to
+from gps_metrics.model import Model
 
 # What `to=` takes.
 Fill = (
@@ -58,7 +58,7 @@ def values_for(
     """What goes into those sites of the clean prompts. Run its `items`, which may have donors."""
     require_fill(to, over)
     if isinstance(to, MeanBy) or (isinstance(to, str) and to == "mean"):
-        pool = items if over is None else model.encode(over)
+        pool = items if over is None else model.backend.encode(over)
         return mean_to_ablate_to(model, items, sites, pool, getattr(to, "column", None))
     if not isinstance(to, str):
         return Given(model, items, sites, to)
@@ -66,7 +66,7 @@ def values_for(
         return Zeros(items)
     positions = list(dict.fromkeys(map(position_of, sites)))
     if over is not None:
-        items = _with_donors(items, model.encode(over), positions)
+        items = _with_donors(items, model.backend.encode(over), positions)
     check(items, ["clean", "corrupted"], positions)
     return OtherPrompt(items, sites, "clean")
 

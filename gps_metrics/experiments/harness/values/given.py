@@ -9,7 +9,6 @@ from torch import Tensor
 from gps_metrics.data.errors import CircuitError, raise_all
 from gps_metrics.data.noise import Noise
 from gps_metrics.data.sites import Head, Site, as_sites
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.model_edits import NoiseAtToken
 from gps_metrics.engine.request import Edit, Runs, Transform, Whole
 from gps_metrics.engine.text.items import EncodedPair
@@ -19,6 +18,7 @@ from gps_metrics.experiments.harness.arguments import position_of
 from gps_metrics.experiments.harness.loop import write
 from gps_metrics.experiments.harness.values.kinds import Values
 from gps_metrics.experiments.harness.values.means import Means
+from gps_metrics.model import Model
 
 # For each item, [token, feature].
 _ByItem = dict[EncodedPair, Tensor]
@@ -61,7 +61,7 @@ class Given(Values):
         return Edit(site, tokens, torch.stack([each.drawn(width) for each in noises]), adds=True)
 
     def _width_of(self, site: Site) -> int:
-        return self._model.sample_of(site).shape[1]
+        return self._model.backend.sample_of(site).shape[1]
 
     def _checked(
         self, site: Site, given: Any, is_for_position: bool
@@ -70,10 +70,10 @@ class Given(Values):
         if isinstance(given, Noise):
             return given
         if (function := as_function(given)) is not None:
-            return UserFunction(function, site, self._model.sample_of(site))
-        if self._model.document_start:
+            return UserFunction(function, site, self._model.backend.sample_of(site))
+        if start := self._model.backend.document_start:
             raise CircuitError(
-                f"This experiment reads the prompts after {self._model.document_start}, and values"
+                f"This experiment reads the prompts after {start}, and values"
                 " in to= may be from passes without it. Load the model with bos=True or bos=False."
             )
         return self._by_item(site, given, is_for_position)

@@ -11,13 +11,13 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.features import Feature
 from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.sites import Position, Site
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.request import Edit, Needs, Prompt, Runs, Whole
 from gps_metrics.engine.text.alignment import matching_tokens
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import position_of
 from gps_metrics.experiments.harness.loop import write
 from gps_metrics.experiments.metrics.scoring import Scorer
+from gps_metrics.model import Model
 
 OTHER: dict[Side, Side] = {"clean": "corrupted", "corrupted": "clean"}
 ALIGNED = ", with prompts of unequal length aligned"
@@ -179,7 +179,9 @@ class OtherModel(Activations):
         super().__init__(items, side)
         self._model, self._source, self._scorer = model, source, scorer
         self._wholes = list(dict.fromkeys(map(Whole.around, sites)))
-        self._twins = dict(zip(items, source.encode(item.pair for item in items), strict=True))
+        self._twins = dict(
+            zip(items, source.backend.encode(item.pair for item in items), strict=True)
+        )
         self._read: dict[EncodedPair, dict[Site, Tensor]] = {}
         self._require_alike(sites)
         in_both = [*items, *self._twins.values()]
@@ -204,11 +206,11 @@ class OtherModel(Activations):
             [each.only_in or twin.prompt(self.side) for each in self._every_token[twin]]
             for twin in twins
         ]
-        by_item = self._source.run(groups, Needs(self._wholes), work)
+        by_item = self._source.backend.run(groups, Needs(self._wholes), work)
         self._read = dict(zip(items, by_item, strict=True))
 
     def rows(self, runs: Runs, item: EncodedPair, site: Site) -> Tensor:
-        return self._model.part_of(site, self._read[item][Whole.around(site)])
+        return self._model.backend.part_of(site, self._read[item][Whole.around(site)])
 
     def _require_alike(self, sites: Sequence[Site]) -> None:
         model, source = self._model, self._source
@@ -218,8 +220,10 @@ class OtherModel(Activations):
                 "versions of one model."
             )
         for site in {Whole.around(site): site for site in sites}.values():
-            source.require_site(site if isinstance(site, Feature) else site.host)
-            theirs, ours = (each.sample_of(Whole.around(site)).shape[1] for each in (source, model))
+            source.backend.require_site(site if isinstance(site, Feature) else site.host)
+            theirs, ours = (
+                each.backend.sample_of(Whole.around(site)).shape[1] for each in (source, model)
+            )
             if theirs != ours:
                 raise CircuitError(
                     f"{Whole.around(site).name} is [{theirs}] in source=, and [{ours}] in the "

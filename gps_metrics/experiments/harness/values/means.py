@@ -13,7 +13,6 @@ from gps_metrics.data.results.by_site import BySite
 from gps_metrics.data.results.sample import no_column
 from gps_metrics.data.sites import Position, Site, Sites, as_sites
 from gps_metrics.engine.batching import grouped, split
-from gps_metrics.engine.model import Model
 from gps_metrics.engine.numerics.transfers import to_host
 from gps_metrics.engine.request import Needs, Progress, Runs, Whole
 from gps_metrics.engine.text.alignment import matching_tokens
@@ -22,6 +21,7 @@ from gps_metrics.engine.text.positions import Positions
 from gps_metrics.experiments.harness.arguments import check, located, position_of, sites_in
 from gps_metrics.experiments.harness.loop import Loop, read
 from gps_metrics.experiments.harness.values.kinds import ALIGNED, Activations
+from gps_metrics.model import Model
 
 # Of activations that are copied to the host together.
 _ROWS_AT_ONCE = 4096
@@ -50,7 +50,7 @@ def site_means(
     """
     placed, items = (
         sites_in(located(model, one, at) for one in as_sites(sites)),
-        model.encode(pairs),
+        model.backend.encode(pairs),
     )
     prompts = _prompts_of(items, placed)
     for position in set(map(position_of, placed)):
@@ -125,7 +125,7 @@ class Mean(Activations):
     def at(self, item: EncodedPair, site: Site) -> Tensor:
         """[token, feature], for the item's clean tokens at the site's position."""
         rows = self._matching[position_of(site)].rows_of[item]
-        return self._model.part_of(site, self._means[Whole.around(site)][rows])
+        return self._model.backend.part_of(site, self._means[Whole.around(site)][rows])
 
     def _add(self, runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> Iterator[None]:
         def n_rows(item: EncodedPair, _: object) -> int:
