@@ -18,6 +18,7 @@ DEEPEST_NESTING = 100
 
 
 def read_text(path: Path) -> str:
+    """The text of a UTF-8 file, without any BOM."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -27,6 +28,7 @@ def read_text(path: Path) -> str:
 
 
 def read_toml(path: Path, schema: type[Schema]) -> Schema:
+    """A TOML file that a user wrote, as a `schema`."""
     try:
         return validated(path, _parsed(path, tomllib.loads, read_text(path)), schema)
     except tomllib.TOMLDecodeError as error:
@@ -62,6 +64,7 @@ def validated(path: Path, content: Any, schema: type[Schema]) -> Schema:
 
 
 def read_json(path: Path, schema: type[Schema]) -> Schema:
+    """A JSON file that a program wrote, as a `schema`. For one by hand, see `parse_json`."""
     try:
         return validated(path, _parsed(path, json.loads, read_text(path)), schema)
     except json.JSONDecodeError as error:

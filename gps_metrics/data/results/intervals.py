@@ -24,9 +24,9 @@ def t_interval(
 
     Args:
         value: the mean, or a function of means such as a share.
-        deviations: how far each item pulls it, to first order. For a mean, the item less the mean.
+        deviations: how far each item pulls it, to first order: the d of `item_mean.py`.
         groups: the number of each item's group, counted from 0.
-        gaps: for a share, each item's denominator, scaled to a mean of 1.
+        gaps: for a share, each item's denominator, scaled to a mean of 1: the w there.
     """
     import numpy as np
     from scipy.stats import t
