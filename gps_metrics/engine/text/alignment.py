@@ -16,7 +16,7 @@ from rapidfuzz.distance import Levenshtein
 
 from gps_metrics.data.sites import Position
 from gps_metrics.engine.text.positions import Positions
-from gps_metrics.engine.text.tokens import Encoded
+from gps_metrics.engine.text.prompts import EncodedPrompt
 
 # A place between tokens or words, in the target and in the source: the indices of those after it.
 _Cut = tuple[int, int]
@@ -60,7 +60,7 @@ def _cross(cut: _Cut, other: _Cut) -> bool:
     return (cut[0] - other[0]) * (cut[1] - other[1]) < 0
 
 
-def _align(ours: Encoded, theirs: Encoded, wanted: range, offered: range) -> list[int]:
+def _align(ours: EncodedPrompt, theirs: EncodedPrompt, wanted: range, offered: range) -> list[int]:
     """For a stretch of the target's tokens, and the source's stretch."""
     our_words, their_words = ours.words_within(wanted), theirs.words_within(offered)
     blocks = [(our_words, their_words, offered.start)]

@@ -10,7 +10,7 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import RESERVED_POSITIONS, Location, Pair, Side, Span, find_word
 from gps_metrics.data.sites import Position
 from gps_metrics.engine.request import Prompt
-from gps_metrics.engine.text.tokens import Encoded
+from gps_metrics.engine.text.prompts import EncodedPrompt
 
 _WITH_OFFSET = re.compile(r"(?P<anchor>.+?) *(?P<sign>[+-]) *(?P<distance>\d+)")
 _BEFORE, _ALL_OF = "before ", "all of "
@@ -42,7 +42,7 @@ class Positions:
         self,
         pair: Pair,
         side: Side,
-        encode: Callable[[Side], Encoded],
+        encode: Callable[[Side], EncodedPrompt],
         error: Callable[[str], CircuitError],
     ) -> None:
         self._pair, self._side, self._encode, self._error = pair, side, encode, error

@@ -1,111 +1,26 @@
-"""From text to tokens."""
+"""From text to tokens and back, and what a tokenizer's vocabulary holds."""
 
 import copy
-import hashlib
 import math
 import re
-import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, cycle, groupby, islice
+from itertools import chain, cycle, islice
 from typing import Any
 
 import numpy as np
 import regex
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.inputs.pairs import Span
-from gps_metrics.data.inputs.writing_systems import WORD, takes_a_space
 from gps_metrics.engine.request import Prompt
 from gps_metrics.engine.text.chat_format import ChatFormat
+from gps_metrics.engine.text.prompts import EncodedPrompt
 
 _SAMPLE_TEXT = "The old man saw three boats, and she counted more on a lake."
 # What a chat model's tokenizer still has of its pretraining, where its end token is a turn's.
 _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>")
 _ENDER = regex.compile(r"(?!['\u2019]\p{Letter})[\s\p{Punctuation}]")
 _MARKER = re.compile(r"<.+>|\[.+\]")
-
-
-@dataclass(frozen=True, eq=False)
-class Encoded:
-    """A prompt's text and tokens. Token indices count an added BOS."""
-
-    text: str
-    tokens: Prompt
-    # The start and end in `text` of each token but an added BOS. As tuples they would take ten
-    # times the memory, which shows with long prompts.
-    offsets: np.ndarray
-    starts_with_bos: bool = False  # an added one, or the text's own
-
-    @property
-    def own(self) -> range:
-        """The indices of the tokens that spell the text."""
-        return range(len(self.tokens) - len(self.offsets), len(self.tokens))
-
-    @property
-    def after_bos(self) -> range:
-        """The indices of all its tokens but a BOS, unless that is the only one."""
-        return range(int(self.starts_with_bos and len(self.tokens) > 1), len(self.tokens))
-
-    @cached_property
-    def starts(self) -> list[bytes]:
-        """For each token, a digest of the tokens up to and including it."""
-        digest, digests = hashlib.sha256(), []
-        for token in self.tokens:
-            digest.update(token.to_bytes(4))
-            digests.append(digest.digest()[:8])
-        return digests
-
-    def span_of(self, first: int, last: int) -> Span:
-        """The characters of the tokens from `first` through `last`."""
-        added = self.own.start
-        return Span(int(self.offsets[first - added, 0]), int(self.offsets[last - added, 1]))
-
-    def text_of(self, first: int, last: int) -> str:
-        """The characters of the tokens from `first` through `last`, as text."""
-        span = self.span_of(first, last)
-        return self.text[span.start : span.end]
-
-    @cached_property
-    def words(self) -> list[range]:
-        """The token indices of each word. A punctuation mark counts as one."""
-        spans = [word.span() for word in WORD.finditer(self.text)]
-        start_of_word = {at: start for start, end in spans for at in range(start, end)}
-
-        def word_of(index: int) -> int:
-            last_character = self.span_of(index, index).end - 1
-            return start_of_word.get(last_character, last_character)
-
-        groups = [list(indices) for _, indices in groupby(self.own, word_of)]
-        return [range(indices[0], indices[-1] + 1) for indices in groups]
-
-    def words_within(self, tokens: range) -> list[range]:
-        """`words`, cut down to those tokens."""
-        parts = (range(max(w.start, tokens.start), min(w.stop, tokens.stop)) for w in self.words)
-        return list(filter(None, parts))
-
-    def word_text(self, word: range) -> str:
-        """The text of those tokens, without the space around it."""
-        return self.text_of(word[0], word[-1]).strip()
-
-    def is_a_space(self, index: int) -> bool:
-        """Whether that token is a space and no more. Some tokenizers give it no characters."""
-        return self.text_of(index, index) in ("", " ")
-
-    def ends_a_word(self, index: int) -> bool:
-        """Whether a space could follow that token, and no letter or digit does."""
-        end = self.span_of(index, index).end
-        following = self.text[end : end + 1]
-        goes_on = bool(following) and unicodedata.category(following)[0] in "LNM"
-        is_in_a_character = index + 1 in self.own and self.span_of(index + 1, index + 1).start < end
-        return end > 0 and takes_a_space(self.text[end - 1]) and not (goes_on or is_in_a_character)
-
-    def touching(self, span: Span) -> list[int]:
-        """The indices of the tokens that have a character in the span."""
-        starts, ends = self.offsets.T
-        (numbers,) = np.nonzero((starts < span.end) & (ends > span.start))
-        return (numbers + self.own.start).tolist()
 
 
 def require_vocabulary(tokenizer: Any, name: str) -> None:
@@ -166,7 +81,7 @@ class Encoder:
         """How its BOS is spelt."""
         return self.decode((self._bos_token,))
 
-    def encode(self, text: str, is_chat: bool = False) -> Encoded:
+    def encode(self, text: str, is_chat: bool = False) -> EncodedPrompt:
         """The text's tokens, after one BOS if prompts get one. A chat has only its template's."""
         split = self.tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
@@ -176,7 +91,7 @@ class Encoder:
         if self.bos and tokens[:1] != bos and not (is_chat or self.chat.opens(text)):
             tokens = bos + tokens
         offsets = np.array(split["offset_mapping"], dtype=np.int32).reshape(-1, 2)
-        return Encoded(text, tokens, offsets, starts_with_bos=tokens[:1] == bos)
+        return EncodedPrompt(text, tokens, offsets, starts_with_bos=tokens[:1] == bos)
 
     def decode(self, tokens: Prompt) -> str:
         """The text that the tokens spell, exactly."""
@@ -187,29 +102,48 @@ class Encoder:
         before = self.encode("a").tokens[-1:]
         return self.decode((*before, *tokens)).removeprefix(self.decode(before))
 
-    def next_token(self, prompt: str, text: str) -> int | None:
-        """The one token that spells `text` after `prompt`, whose own tokens stay as they are."""
-        # After the prompt, digits may merge with its last ones; alone, a SentencePiece answer gains
-        # a space. So look in several contexts, and accept only a token that reads as `text`.
-        prompt_tokens = self.encode(prompt).tokens
-        wanted = self.decode(prompt_tokens) + text
-        for before in (prompt, "\n", ""):
-            candidate = self.encode(before + text).tokens[-1:]
-            if candidate and self.decode(prompt_tokens + candidate) == wanted:
-                return candidate[0]
-        return None
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """The text of each token."""
+        return [self.decode((token,)) for token in tokens]
 
     def continuation(self, prompt: str, text: str) -> Prompt | None:
         """The tokens that spell `text` after `prompt`, whose own tokens stay as they are."""
-        if (token := self.next_token(prompt, text)) is not None:
-            return (token,)
+        # After the prompt, digits may merge with its last ones; alone, a SentencePiece answer gains
+        # a space. So look in several contexts, and accept only tokens that read as `text`.
+        contexts = prompt, "\n", ""
+        one_token = (self.encode(before + text).tokens[-1:] for before in contexts)
+        several = (
+            self.encode(before + text).tokens[len(self.encode(before).tokens) :]
+            for before in contexts
+        )
         prompt_tokens = self.encode(prompt).tokens
         wanted = self.decode(prompt_tokens) + text
-        for before in (prompt, "\n", ""):
-            n_before = len(self.encode(before).tokens)
-            candidate = self.encode(before + text).tokens[n_before:]
+        for candidate in chain(one_token, several):
             if candidate and self.decode(prompt_tokens + candidate) == wanted:
                 return candidate
+        return None
+
+    def why_not_embedded(self, tokens: Prompt) -> str | None:
+        """The error's text, if the model has no embedding for one of the tokens."""
+        if (token := max(tokens)) < self.vocabulary:
+            return None
+        return (
+            f"the token {self.decode((token,))!r} is number {token}, and the model has embeddings"
+            f" for {self.vocabulary}. Use the tokenizer that the model was trained with."
+        )
+
+    def why_not_spelt(self, encoded: EncodedPrompt) -> str | None:
+        """The error's text, if the unknown token stands in for some of a prompt's text."""
+        unknown = self.tokenizer.unk_token_id
+        for index in encoded.own:
+            if encoded.tokens[index] != unknown:
+                continue
+            text, spelling = encoded.text_of(index, index).strip(), self.tokenizer.unk_token
+            if text != spelling:
+                return (
+                    f"the tokenizer has no token for {text!r}, so the model cannot read it. Reword"
+                    f" the prompt, or write {spelling} there."
+                )
         return None
 
     @property
@@ -270,3 +204,6 @@ class Encoder:
         others = [token for token in range(length + len(special)) if token not in special]
         embedded = dict.fromkeys(t for t in chain(english, others) if t < self.vocabulary)
         return tuple(islice(cycle(embedded), length))
+
+
+Encoded = EncodedPrompt  # MOVED
