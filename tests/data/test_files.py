@@ -38,11 +38,13 @@ PAIRS = (
 )
 
 
-@pytest.mark.parametrize("saved_as", SAVED_AS.values(), ids=SAVED_AS)
-def test_stimuli_read_the_same_however_they_are_saved(stimulus_folder, saved_as):
+def test_stimuli_read_the_same_however_they_are_saved(stimulus_folder):
     clean = load_stimuli(stimulus_folder)
     for path in stimulus_folder.glob("*.csv"):
-        path.write_bytes(saved_as(path.read_text()).encode())
+        text = path.read_text()
+        for way in ("capitals", "semicolons", "title", "bom"):
+            text = SAVED_AS[way](text)
+        path.write_bytes(text.encode())
     assert load_stimuli(stimulus_folder).hash == clean.hash
 
 

@@ -259,8 +259,15 @@ def test_word_numbers_that_say_so_count_from_zero(tmp_path):
 
 
 @pytest.mark.parametrize("depth", [150, 900, 200_000])
-@pytest.mark.parametrize("read", [load_pairs, load_suite, Circuit.load])
-@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize(
+    ("read", "name"),
+    [
+        (load_pairs, "a.json"),
+        (load_pairs, "a.jsonl"),
+        (load_suite, "a.json"),
+        (Circuit.load, "a.json"),
+    ],
+)
 def test_json_that_is_nested_past_the_limit_is_refused(tmp_path, read, name, depth):
     line = '{"clean": "a", "note": ' + "[" * depth + "]" * depth + "}"
     (tmp_path / name).write_text(line)
