@@ -45,11 +45,12 @@ def with_spaces_after(ending: str, pair: Pair) -> Pair:
     """The pair, with its answers and foils spaced for when `ending` is put after its prompts."""
     if pair.literal or not ending:
         return pair
+    is_set_off = pair.clean[-1].isspace() and takes_a_space(ending)
 
     def spaced(answer: Answer) -> Answer:
         if not isinstance(answer, str):
             return answer
-        return _spaced_after(ending, answer, pair.clean[-1].isspace() and is_a_word(answer))
+        return _spaced_after(ending, answer, had_a_space=is_set_off and is_a_word(answer))
 
     return replace(pair, answer=for_each(pair.answer, spaced), foil=for_each(pair.foil, spaced))
 
