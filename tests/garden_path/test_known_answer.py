@@ -21,6 +21,7 @@ from support.tiny import tiny_module
 from support.watch_loads import loads_in
 
 from fixtures.gemma import GEMMA_27B, SMALL_SIZES
+from gps_metrics import Head
 from gps_metrics.garden_path.stimuli import load_stimuli
 from gps_metrics.verdicts.baselines.files import from_plain
 
@@ -28,6 +29,11 @@ SNAPSHOTS = {"curves", "head-grid"}
 # No double has the real 12b's surprisal.
 WITHOUT_P10 = "--deselect=circuit_tests/test_6_published_figures.py::test_the_titles_surprisal"
 DEV_SNAPSHOTS = "as_on_record and not break and not holdout"
+SHORT = Circuit(is_short=True)
+
+
+def in_short_model(head):
+    return str(Head(SHORT.layer_of(head), head.head))
 
 
 def toy_study(folder, *args, **environment):
@@ -46,11 +52,12 @@ def choices(outcome, model):
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    """A folder with the planted model, its mutants,
+    """A folder with the planted model, its short form, its mutants,
     and a random Gemma-3 that cannot pass the gate.
     """
     folder = tmp_path_factory.mktemp("known-answer")
     Circuit().save(folder / "planted")
+    SHORT.save(folder / "short")
     for name, mutant in MUTANTS.items():
         mutant.circuit.save(folder / name)
     tokenizer = toy_tokenizer()
@@ -59,27 +66,29 @@ def models(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def four_sizes(models):
+def four_sizes(models, as_27b):
     """27b is not last, so that it has to be freed after the whole study has used it."""
     small = [f"--circuit-model={name}={models / 'random'}" for name in SMALL_SIZES]
-    return [*small[:2], f"--circuit-model={GEMMA_27B}={models / 'planted'}", small[2], WITHOUT_P10]
+    return [*small[:2], f"--circuit-model={GEMMA_27B}={models / as_27b}", small[2], WITHOUT_P10]
 
 
 @pytest.fixture(scope="module")
-def as_published(models, four_sizes):
-    return toy_study(models, *four_sizes, "-psupport.watch_loads", LOADS=str(models / "loads"))
+def as_published(models):
+    watched = {"LOADS": str(models / "loads")}
+    return toy_study(models, *four_sizes(models, "planted"), "-psupport.watch_loads", **watched)
+
+
+def recording(folder, models, *args):
+    """Some of the study on the short model, which records its baselines in `folder`."""
+    selected = f"-ktest_the_gate or F3 or F10 or P1 or ({DEV_SNAPSHOTS})"
+    return toy_study(folder, *four_sizes(models, "short"), selected, "--snapshot-update", *args)
 
 
 @pytest.fixture(scope="module")
-def distributed(tmp_path_factory, four_sizes):
-    """Some of the same on two workers.
-
-    It records the baselines, in the folder that it also gives.
-    """
+def distributed(tmp_path_factory, models):
+    """A run on two workers, and the folder of its baselines."""
     folder = tmp_path_factory.mktemp("distributed")
-    selected = f"-ktest_the_gate or F3 or F10 or P1 or P8 or ({DEV_SNAPSHOTS})"
-    return toy_study(folder, *four_sizes, "-n2", selected, "--snapshot-update"), folder
+    return recording(folder, models, "-n2"), folder
 
 
 @pytest.fixture(scope="module")
@@ -162,10 +171,10 @@ def test_each_size_is_loaded_once_and_freed_before_the_next(as_published, models
     assert loads == [("random", 0), ("random", 0), ("planted", 0), ("random", 0)]
 
 
-def test_two_workers_give_the_same_claims_in_one_record(as_published, distributed):
+def test_two_workers_give_the_same_claims_in_one_record(models, distributed, tmp_path):
     outcome, _ = distributed
-    alone = [claim for claim in as_published.record["claims"] if claim["id"] in outcome.claims]
-    assert len(alone) == 4 * 11 + 2
+    alone = recording(tmp_path, models).record["claims"]
+    assert len(alone) == 4 * 11
     fields = ("model", "id", "test", "verdict", "expected")
     assert [[claim[f] for f in fields] for claim in outcome.record["claims"]] == [
         [c[f] for f in fields] for c in alone
@@ -190,7 +199,7 @@ def test_the_failures_point_at_what_was_changed(mutated):
     assert set(choices(mutated, "shifted")["heads"]) == set(moved(THE_FOUR))
     assert [
         head for head, alone in mutated.of("specialised").claims["F17"]["by_item"].items() if alone
-    ] == [str(ALONE)]
+    ] == [in_short_model(ALONE)]
     assert mutated.of("leaking").claims["I2b"]["value"] > 0.5
 
 
@@ -198,20 +207,21 @@ def test_the_snapshots_hold_for_a_copy_and_name_the_missing_heads_even_past_a_fa
     distributed, models
 ):
     _, folder = distributed
-    copy = shutil.copytree(models / "planted", folder / "copy")
+    copy = shutil.copytree(models / "short", folder / "copy")
     # It reads every noun as a verb, and so fails the gate.
-    Circuit(movers=WEAK, lean=0.9).save(folder / "removed")
+    Circuit(movers=WEAK, lean=0.9, is_short=True).save(folder / "removed")
     named = [f"--circuit-model={folder / name}" for name in (copy, "removed")]
     selected = f"-k({DEV_SNAPSHOTS}) or (removed and not instrument and not as_on_record)"
     outcome = toy_study(folder, *named, f"--circuit-baseline={GEMMA_27B}", selected)
     assert outcome.of("copy").labels("holds") == SNAPSHOTS | {"F1"}
     assert outcome.of("removed").labels("fails") == SNAPSHOTS | {"F1", "P1a"}
     assert outcome.of("removed").labels("holds") == {"F1"}
-    assert outcome.of("removed").claims["head-grid"]["details"][0].startswith("L23H18 lost")
+    worst, *_ = outcome.of("removed").claims["head-grid"]["details"]
+    assert worst.startswith(f"{in_short_model(Head(23, 18))} lost")
 
 
 def test_the_gate_coming_out_otherwise_than_published_turns_the_run_red(models, tmp_path):
-    swapped = {GEMMA_27B: "random", SMALL_SIZES[0]: "planted"}
+    swapped = {GEMMA_27B: "random", SMALL_SIZES[0]: "short"}
     named = [f"--circuit-model={name}={models / folder}" for name, folder in swapped.items()]
     outcome = toy_study(tmp_path, *named, "-ktest_the_gate or P1a or P1b or (P9 and 27b)")
     red = {
@@ -236,7 +246,7 @@ def test_claims_that_need_an_optional_part_of_the_stimuli_are_not_run(models, tm
     items.write_text(items.read_text().replace("clear", "remark", 1))
     selected = "-kI2c or F2 or F3 or F10 or F16"
     outcome = toy_study(
-        tmp_path, f"--gps-stimuli={folder}", f"--circuit-model={models / 'planted'}", selected
+        tmp_path, f"--gps-stimuli={folder}", f"--circuit-model={models / 'short'}", selected
     )
     assert outcome.exit == 0, outcome.output
     assert (outcome.labels("holds"), outcome.labels("not run")) == (

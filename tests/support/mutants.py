@@ -30,7 +30,9 @@ MUTANTS = {
         f"{ABOUT_HEADS} and not P7",
         {"P3a", "P3c", "P4", "P5", "P6", "P8a", "P9"},
     ),
-    "leaking": Mutant(Circuit(leak=0.1), "I2", {"I2a", "I2b", "I2c"}),
-    "broken": Mutant(Circuit(), "instrument and not I2", {"I3a", "I3b", "I4"}),
-    "specialised": Mutant(Circuit(garden_path_movers={ALONE: 0.06}), "test_5_a_generic", {"F17"}),
+    "leaking": Mutant(Circuit(leak=0.1, is_short=True), "I2", {"I2a", "I2b", "I2c"}),
+    "broken": Mutant(Circuit(is_short=True), "instrument and not I2", {"I3a", "I3b", "I4"}),
+    "specialised": Mutant(
+        Circuit(garden_path_movers={ALONE: 0.06}, is_short=True), "test_5_a_generic", {"F17"}
+    ),
 }

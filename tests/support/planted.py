@@ -54,8 +54,8 @@ ONE, IS_BOS, IS_CUE, IS_GARDEN_PATH_CUE, IS_AMBIGUOUS, IS_QUOTED, IS_LAST, CUE, 
     range(10)
 )
 # The two head dimensions that rope turns least.
-RESTING, LOOKING = 6, 7
-WIDTH, HEAD_WIDTH = 32, 16
+RESTING, LOOKING = 2, 3
+WIDTH, HEAD_WIDTH = 32, 8
 
 
 def logit_difference(cue):
@@ -78,6 +78,11 @@ class Circuit:
     # causal.
     leak: float = 0
     lean: float = LEAN
+    # With every four layers made one, for claims that name no layer of 27b. It runs much faster.
+    is_short: bool = False
+
+    def layer_of(self, head):
+        return head.layer // 4 if self.is_short else head.layer
 
     def save(self, folder):
         stimuli, tokenizer = load_stimuli(STIMULI), toy_tokenizer()
@@ -107,8 +112,9 @@ class Circuit:
         }
         torch.manual_seed(0)
         leaky = {"use_bidirectional_attention": bool(self.leak)}
+        short = {"num_hidden_layers": 16} if self.is_short else {}
         module = Gemma3ForCausalLM(
-            gemma_config("27b", vocab_size=vocabulary, **narrow | linear | leaky)
+            gemma_config("27b", vocab_size=vocabulary, **narrow | linear | leaky | short)
         )
         for name, weight in module.named_parameters():
             if "norm" in name:
@@ -141,7 +147,8 @@ class Circuit:
             ({Head(50, 0): 1}, (IS_LAST, IS_AMBIGUOUS, MOVED, ANSWER)),
         ]:
             for head, weight in heads.items():
-                _plant_head(module.model.layers[head.layer].self_attn, head.head, weight, *route)
+                attention = module.model.layers[self.layer_of(head)].self_attn
+                _plant_head(attention, head.head, weight, *route)
 
         # GELU is the identity far above 0, so these units give (16 + x) * x, 16 * x and 16.
         mlp = module.model.layers[-1].mlp
