@@ -1,8 +1,9 @@
 """The pytest plugin. Loading it imports no torch, and it is silent in a project with no claims.
 
-`collecting` finds the claims, `gates` adds those that the selected ones depend on, and `census`
-notes what is left out. `results` turns each test into a claim's record, where the test runs, and
-`judging` gives the verdict. The record travels on pytest's report to `recording`, which writes the
+`options` reads the flags, which name the `models` and their `baselines`. `collecting` finds the
+claims, `gates` adds those that the selected ones depend on, and `census` notes what is left out.
+While a test runs, `claims`, `comparing` and `snapshots` fill in its `claim_state`. `results` then
+has that judged, and sends the record on pytest's report to `session/recording`, which writes the
 run down and sets the exit code.
 """
 
@@ -12,7 +13,7 @@ from gps_metrics.plugin import hookspecs
 from gps_metrics.plugin.blame.reruns import Reruns
 from gps_metrics.plugin.blame.session import Blamer
 from gps_metrics.plugin.census import CensusTaker
-from gps_metrics.plugin.collecting import KINDS, Collector
+from gps_metrics.plugin.collecting import KINDS, ClaimCollector
 from gps_metrics.plugin.fixtures import (
     _circuit_claim,
     _circuit_model_name,
@@ -22,7 +23,6 @@ from gps_metrics.plugin.fixtures import (
     circuit_snapshot,
     claim,
 )
-from gps_metrics.plugin.gaps import Gaps
 from gps_metrics.plugin.gates import GATES, Gates
 from gps_metrics.plugin.options import SETTINGS, Settings, pytest_addoption, require_joined_flags
 from gps_metrics.plugin.results import ResultMaker
@@ -30,6 +30,7 @@ from gps_metrics.plugin.session.problems import RunProblems
 from gps_metrics.plugin.session.recording import Recorder
 from gps_metrics.plugin.session.report_folder import ReportFolder
 from gps_metrics.plugin.session.workers import Distributor, is_controller
+from gps_metrics.plugin.suite_files import SuiteFiles
 
 __all__ = [
     "_circuit_claim",
@@ -66,12 +67,12 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers", "circuit_miss(id, reason): a claim that is published as failing on that model"
     )
     settings = config.stash[SETTINGS] = Settings(config)
-    collector, gaps = Collector(settings), Gaps(settings)
+    collector, files = ClaimCollector(settings), SuiteFiles(settings)
     config.pluginmanager.register(collector, "circuit-collector")
-    config.pluginmanager.register(gaps, "circuit-gaps")
-    gates = config.stash[GATES] = Gates(settings, collector, gaps)
+    config.pluginmanager.register(files, "circuit-files")
+    gates = config.stash[GATES] = Gates(settings, collector, files)
     config.pluginmanager.register(gates, "circuit-gates")
-    census = CensusTaker(settings, collector, gaps)
+    census = CensusTaker(settings, collector, files)
     config.pluginmanager.register(census, "circuit-census")
     config.pluginmanager.register(ResultMaker(settings, collector, census), "circuit-results")
     reruns = Reruns(settings)
@@ -86,7 +87,7 @@ def pytest_configure(config: pytest.Config) -> None:
     else:
         run_problems = RunProblems(settings, collector)
         config.pluginmanager.register(run_problems, "circuit-problems")
-        recorder = Recorder(settings, run_problems, census, blamer.findings)
+        recorder = Recorder(settings, run_problems, census, blamer.blamed)
         config.pluginmanager.register(recorder, "circuit-recorder")
         if is_controller(config) and settings.models:
             config.pluginmanager.register(Distributor(settings), "circuit-distributor")

@@ -3,7 +3,7 @@ baselines'.
 """
 
 import re
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,30 +11,50 @@ import pytest
 from pydantic import BaseModel
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.plugin.collecting import CLAIM, Collector
-from gps_metrics.plugin.gaps import Gaps
+from gps_metrics.plugin.collecting import CLAIM, ClaimCollector
 from gps_metrics.plugin.options import Settings
-from gps_metrics.verdicts.baselines.stored import StoredBaseline
+from gps_metrics.plugin.suite_files import SuiteFiles
+from gps_metrics.verdicts.baselines.stored import StoredBaseline, how_to_renew
 from gps_metrics.verdicts.record import ClaimRecord, LeftOut
 
 _REPORT_ATTRIBUTE = "circuit_census"
 _COMPARISON = re.compile(rb"\b(claim|circuit_snapshot)\(")
 
 
+class Missing(BaseModel):
+    """The claims that a model's baseline has, and that were not collected."""
+
+    # The suite surely lacks these, so an update drops them.
+    gone: list[str] = []
+    # These may be in a file that pytest did not look at.
+    unseen: list[str] = []
+
+    def left_out(self, model: str) -> list[LeftOut]:
+        names = [*self.gone, *self.unseen]
+        return [LeftOut(id=name, model=model, why="only on record") for name in names]
+
+    def problems(self, model: str, held_to: str | None) -> list[str]:
+        problems = []
+        if gone := ", ".join(self.gone):
+            problems.append(
+                f"{model}: on record, but no longer in the suite: {gone}. Restore them, or drop"
+                f" them {how_to_renew(held_to)}."
+            )
+        if unseen := ", ".join(self.unseen):
+            problems.append(
+                f"{model}: on record, but not collected: {unseen}. Have pytest collect the whole"
+                " suite, or leave their files out with --ignore. If they are gone for good and an"
+                " update keeps them, take them out of the baseline's files."
+            )
+        return problems
+
+
 class Census(BaseModel):
     # As they will be left out, if the run stops before them.
     selected: list[LeftOut] = []
     left_out: list[LeftOut] = []
-    # By model: what is on record and not collected, and whether the suite surely lacks it.
-    missing: dict[str, dict[str, bool]] = {}
-
-
-def only_on_record(missing: Mapping[str, Iterable[str]]) -> list[LeftOut]:
-    return [
-        LeftOut(id=name, model=model, why="only on record")
-        for model, names in missing.items()
-        for name in names
-    ]
+    # For the models that have any.
+    missing: dict[str, Missing] = {}
 
 
 def census_on(report: pytest.TestReport) -> Census | None:
@@ -47,8 +67,8 @@ class CensusTaker:
     sends it with its first report.
     """
 
-    def __init__(self, settings: Settings, collector: Collector, gaps: Gaps) -> None:
-        self._settings, self._collector, self._gaps = settings, collector, gaps
+    def __init__(self, settings: Settings, collector: ClaimCollector, files: SuiteFiles) -> None:
+        self._settings, self._collector, self._files = settings, collector, files
         self._is_to_be_sent = hasattr(settings.config, "workerinput")
         self.taken: Census | None = None
 
@@ -59,15 +79,16 @@ class CensusTaker:
         census.selected = [LeftOut(id=c.id, model=c.model, why="not reached") for c in selected]
         if selected:
             census.left_out = self._left_out(selected)
-        may_be_the_suite = self._collector.claims or self._gaps.covers_every_path
-        if may_be_the_suite and not self._settings.null:
-            for model in self._settings.models:
-                with suppress(CircuitError):  # the claims that it stops report it
-                    stored = self._settings.baseline_for(model).stored
-                    census.missing[model] = self._missing(model, stored)
-        if self._picks_tests:  # so those may not have been selected in any case
-            census.left_out += only_on_record(census.missing)
-            census.missing = {}
+        may_be_the_suite = self._collector.claims or self._files.covers_every_path
+        if self._settings.null or not may_be_the_suite:
+            return
+        for model in self._settings.models:
+            with suppress(CircuitError):  # the claims that it stops report it
+                missing = self._missing(model, self._settings.baselines.open(model).stored)
+                if self._picks_tests:  # so those may not have been selected in any case
+                    census.left_out += missing.left_out(model)
+                elif missing.gone or missing.unseen:
+                    census.missing[model] = missing
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
@@ -79,14 +100,14 @@ class CensusTaker:
 
     @property
     def sees_the_whole_suite(self) -> bool:
-        gaps = self._gaps
-        may_lack_files = gaps.is_ignored_by_a_flag(None) or gaps.may_hide_files
+        files = self._files
+        may_lack_files = files.is_ignored_by_a_flag(None) or files.may_hide_files
         return self._asks_for_everything and not may_lack_files
 
     @property
     def _asks_for_everything(self) -> bool:
-        gaps = self._gaps
-        return gaps.covers_every_path and not (self._picks_tests or gaps.has_lost_a_file)
+        files = self._files
+        return files.covers_every_path and not (self._picks_tests or files.has_lost_a_file)
 
     @property
     def _picks_tests(self) -> bool:
@@ -115,27 +136,28 @@ class CensusTaker:
         root = self._settings.config.rootpath
         return left_out + [
             LeftOut(id=file.as_posix().removeprefix(f"{root.as_posix()}/"), why="not collected")
-            for file in self._gaps.files_with(_COMPARISON, apart_from=self._gaps.collected)
+            for file in self._files.files_with(_COMPARISON, apart_from=self._files.collected)
         ]
 
-    def _missing(self, model: str, stored: StoredBaseline) -> dict[str, bool]:
+    def _missing(self, model: str, stored: StoredBaseline) -> Missing:
         # A claim that has become an ordinary test no longer verifies what is on record.
         suite = [
             claim.id
             for claim in self._collector.claims_of(model)
             if not (claim.ordinary and stored.has_result(claim.id))
         ]
-        missing, gaps = {}, self._gaps
+        missing, files = Missing(), self._files
         for name in stored.apart_from(suite):
             file = self._file_of(name, stored)
-            is_selected = gaps.covers_every_path or bool(file and gaps.is_asked_for(file))
-            if not is_selected or gaps.is_ignored_by_a_flag(file):
+            is_selected = files.covers_every_path or bool(file and files.is_asked_for(file))
+            if not is_selected or files.is_ignored_by_a_flag(file):
                 continue
             if file is None:
-                missing[name] = self.sees_the_whole_suite
+                is_gone = self.sees_the_whole_suite
             else:  # it may have moved to another file, so the others must have been looked at too
-                is_not_there = file in gaps.collected or not file.exists()
-                missing[name] = is_not_there and self._asks_for_everything
+                is_not_there = file in files.collected or not file.exists()
+                is_gone = is_not_there and self._asks_for_everything
+            (missing.gone if is_gone else missing.unseen).append(name)
         return missing
 
     def _file_of(self, claim: str, stored: StoredBaseline) -> Path | None:

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from gps_metrics.data.model_names import slug
-from gps_metrics.plugin.claims import ClaimState
+from gps_metrics.plugin.claim_state import ClaimState
 from gps_metrics.plugin.options import Settings
 from gps_metrics.verdicts.record import ClaimRecord, Group
 
@@ -24,7 +24,7 @@ CLAIM_FIXTURE = "_circuit_claim"
 CLAIM = pytest.StashKey[ClaimState]()
 
 
-class Collector:
+class ClaimCollector:
     """Marks the tests that are claims.
 
     `claims` are all those in the files that were collected, selected or not, apart from those
@@ -98,13 +98,15 @@ class Collector:
                 )
             test.stash[CLAIM] = ClaimState(record, order=len(seen))
             test.extra_keyword_matches.add(record.id)
-            self._settings.models_with_claims.update(models_claimed(test))
+            self._settings.baselines.models_with_claims.update(models_claimed(test))
             is_about_another = self._is_about_another_model(test)
             (self.about_other_models if is_about_another else self.claims).append(test)
         own = [test for test in tests if not self._is_about_another_model(test)]
         n_cases = Counter((_model_of(test), _label_of(test)) for test in own)
         for test in own:
-            test.stash[CLAIM].record.cases = n_cases[_model_of(test), _label_of(test)]
+            record = test.stash[CLAIM].record
+            record.cases = n_cases[record.model, _label_of(test)]
+            self._settings.baselines.claim_ids[record.model].append(record.id)
 
     def group_for_workers(self, *, together: bool) -> None:
         """Have xdist give each model's claims to one worker, or all of them `together`."""
@@ -126,10 +128,14 @@ class Collector:
 
     def _is_about_another_model(self, item: pytest.Item) -> bool:
         about, model = models_claimed(item), _model_of(item)
-        return bool(about and model and not self._settings.is_among(model, about))
+        return bool(about and model and not self._settings.models.is_among(model, about))
 
     def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
-        lines = self._settings.header() if any(map(_model_of, [*items, *self._deselected])) else []
+        lines = (
+            self._settings.models.header()
+            if any(map(_model_of, [*items, *self._deselected]))
+            else []
+        )
         if self._deselected:
             about = sorted({model for item in self._deselected for model in models_claimed(item)})
             lines.append(
@@ -139,13 +145,16 @@ class Collector:
         return lines
 
 
+Collector = ClaimCollector  # MOVED
+
+
 def kinds_that_make_claims(settings: Settings) -> set[str]:
     """All our markers, except that a project which names no model may register one for a purpose of
     its own. There "published", which is a common word, never makes a claim alone.
     """
     registered = [re.split(r"[:(]", line)[0].strip() for line in settings.config.getini("markers")]
     ours = {kind for kind in KINDS if registered.count(kind) == 1} - {"published"}
-    return set(KINDS) if settings.may_name_models else ours
+    return set(KINDS) if settings.models.may_be_any else ours
 
 
 def models_claimed(item: pytest.Item) -> list[str]:

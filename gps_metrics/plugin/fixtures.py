@@ -7,14 +7,14 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import pytest
-from syrupy.assertion import SnapshotAssertion
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
-from gps_metrics.plugin.claims import Claim, ClaimState
+from gps_metrics.plugin.claim_state import ClaimState
+from gps_metrics.plugin.claims import Claim
 from gps_metrics.plugin.collecting import CLAIM
 from gps_metrics.plugin.gates import GATES
 from gps_metrics.plugin.options import SETTINGS
-from gps_metrics.plugin.snapshots import Expected
+from gps_metrics.plugin.snapshots import ExpectedSnapshot
 from gps_metrics.verdicts.baselines.in_use import Baseline
 from gps_metrics.verdicts.figures import Snapshot
 
@@ -34,7 +34,7 @@ def _circuit_model_name(request: pytest.FixtureRequest) -> str:
 @pytest.fixture(scope="session")
 def baseline(pytestconfig: pytest.Config, _circuit_model_name: str) -> Baseline:
     """What is on record for the model under test. `baseline.keep(name, choose)` stores a choice."""
-    return Baseline(pytestconfig.stash[SETTINGS].baseline_for(_circuit_model_name))
+    return Baseline(pytestconfig.stash[SETTINGS].baselines.open(_circuit_model_name))
 
 
 @pytest.fixture(scope="session")
@@ -49,10 +49,8 @@ def circuit_model(
     if settings.stand_in:
         yield settings.stand_in
         return
-    record, in_use = (
-        settings.models[_circuit_model_name],
-        settings.baseline_for(_circuit_model_name),
-    )
+    record = settings.models[_circuit_model_name]
+    in_use = settings.baselines.open(_circuit_model_name)
     loading.free_previous_model(request.session.items)
     capture = pytestconfig.pluginmanager.getplugin("capturemanager")
     uncaptured = capture.global_and_fixture_disabled if capture else nullcontext
@@ -62,7 +60,7 @@ def circuit_model(
         # A first download takes minutes, so a person at a terminal sees its progress.
         with uncaptured() if terminal.isatty() else nullcontext():
             model = loading.load(settings, record, device)
-        in_use.meet(record)
+        in_use.note_model(record)
         settings.executors[record.name] = model.executors
         progress.stream = terminal
         yield model
@@ -108,15 +106,14 @@ def claim(_circuit_claim: ClaimState) -> Claim:
 @pytest.fixture
 def circuit_snapshot(
     pytestconfig: pytest.Config,
-    snapshot: SnapshotAssertion,
     _circuit_model_name: str,
     _circuit_claim: ClaimState,
-) -> Callable[..., Expected]:
+) -> Callable[..., ExpectedSnapshot]:
     """`assert {name: values} == circuit_snapshot(tolerance=0.03)` draws curves and holds them to
     the baseline. Without a baseline that is an error, unless it is given `if_recorded=True`.
     """
     settings, claim_id = pytestconfig.stash[SETTINGS], _circuit_claim.record.id
-    in_use = settings.baseline_for(_circuit_model_name)
+    in_use = settings.baselines.open(_circuit_model_name)
 
     def within(
         tolerance: float,
@@ -126,7 +123,7 @@ def circuit_snapshot(
         over: str = "layer",
         caption: str = "",
         if_recorded: bool = False,
-    ) -> Expected:
+    ) -> ExpectedSnapshot:
         if not 0 <= tolerance < math.inf:
             raise CircuitError(
                 f"circuit_snapshot({tolerance}) could not fail, or not hold. Give a finite"
@@ -134,8 +131,8 @@ def circuit_snapshot(
             )
         _circuit_claim.record.if_recorded = bool(if_recorded)
         template = Snapshot(series={}, baseline=None, tolerance=tolerance, unit=unit, over=over)
-        return Expected(
-            _circuit_claim, snapshot, settings, in_use, template, title or claim_id, caption
+        return ExpectedSnapshot(
+            _circuit_claim, settings, in_use, template, title or claim_id, caption
         )
 
     return within

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
-from gps_metrics.plugin.collecting import CLAIM, Collector
-from gps_metrics.plugin.gaps import Gaps
+from gps_metrics.plugin.collecting import CLAIM, ClaimCollector
 from gps_metrics.plugin.options import Settings
+from gps_metrics.plugin.suite_files import SuiteFiles
 from gps_metrics.report.wording import numbers
 from gps_metrics.verdicts.record import ClaimRecord
 
@@ -39,8 +39,8 @@ class Closed(Inconclusive):
 
 
 class Gates:
-    def __init__(self, settings: Settings, collector: Collector, gaps: Gaps) -> None:
-        self._settings, self._collector, self._gaps = settings, collector, gaps
+    def __init__(self, settings: Settings, collector: ClaimCollector, files: SuiteFiles) -> None:
+        self._settings, self._collector, self._files = settings, collector, files
         self._gates: list[pytest.Item] = []
         self._added_files: list[Path] = []
         self._files_of_findings: set[Path] = set()
@@ -55,17 +55,17 @@ class Gates:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
         """Have pytest also collect the files with gates that lie outside the given paths."""
-        gaps, config = self._gaps, session.config
-        given = gaps.given_paths
-        if gaps.covers_every_path or not (
-            self._may_have_gates and any(map(gaps.has_claims, given))
+        files, config = self._files, session.config
+        given = files.given_paths
+        if files.covers_every_path or not (
+            self._may_have_gates and any(map(files.has_claims, given))
         ):
             return
         self._added_files = [
             file
-            for file in gaps.files_with(_GATE_MARKER, apart_from=set(given))
-            if not gaps.is_asked_for(file)
-            and not gaps.is_ignored_by_a_flag(file)
+            for file in files.files_with(_GATE_MARKER, apart_from=set(given))
+            if not files.is_asked_for(file)
+            and not files.is_ignored_by_a_flag(file)
             and not config.hook.pytest_ignore_collect(collection_path=file, config=config)
         ]
         config.args = [*config.args, *map(str, self._added_files)]
@@ -89,7 +89,7 @@ class Gates:
     @property
     def _may_have_gates(self) -> bool:
         """In a project that names no model, other files are not read for them."""
-        return self._settings.may_name_models and not self._settings.null
+        return self._settings.models.may_be_any and not self._settings.null
 
     @pytest.hookimpl(wrapper=True, trylast=True)  # so after the collector has made the records
     def pytest_collection_modifyitems(
@@ -144,7 +144,7 @@ class Gates:
         A gate in a file without findings comes before all else, whatever that file is called.
         """
         is_first = _record(item).gate and item.path not in self._files_of_findings
-        file, test_paths = item.path, self._gaps.test_paths
+        file, test_paths = item.path, self._files.test_paths
         within = (number for number, path in enumerate(test_paths) if file.is_relative_to(path))
         return not is_first, next(within, len(test_paths)), file.parts, item.stash[CLAIM].order
 
@@ -179,7 +179,7 @@ class Gates:
         outcomes = [self._outcomes[gate] for gate in gates]
         if failed := [each for each in outcomes if each.verdict in ("fails", "inconclusive")]:
             if model := _record(self._running).model:
-                self._settings.baseline_for(model)  # which says whether that is known
+                self._settings.baselines.open(model)  # which says whether that is known
             raise Closed(failed)
 
 

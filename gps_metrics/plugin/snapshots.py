@@ -1,4 +1,4 @@
-"""Curves and grids as syrupy snapshots, compared within a tolerance."""
+"""`circuit_snapshot`: curves and grids, held to the baseline's within a tolerance."""
 
 import json
 import math
@@ -8,18 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from syrupy.assertion import SnapshotAssertion
-from syrupy.data import SnapshotCollections
-from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
-from gps_metrics.plugin.claims import Claim, ClaimState
+from gps_metrics.plugin.baselines import Baselines
+from gps_metrics.plugin.claim_state import ClaimState
+from gps_metrics.plugin.claims import Claim
 from gps_metrics.plugin.options import Settings
 from gps_metrics.report.wording.drift import departures
-from gps_metrics.verdicts.baselines.advice import how_to_record, how_to_renew
-from gps_metrics.verdicts.baselines.cell_items import inputs_of, interval_of_change, items_of
-from gps_metrics.verdicts.baselines.files import names_on_record, snapshot_name, snapshot_text
 from gps_metrics.verdicts.baselines.in_use import BaselineInUse
+from gps_metrics.verdicts.baselines.snapshot_files import (
+    inputs_of,
+    interval_of_change,
+    items_of,
+    snapshot_name,
+    snapshot_text,
+)
+from gps_metrics.verdicts.baselines.stored import how_to_record, how_to_renew
 from gps_metrics.verdicts.figures import Series, Snapshot, as_series, marked
 from gps_metrics.verdicts.record import Attachment
 
@@ -32,23 +36,16 @@ class Incomparable(pytest.skip.Exception):  # type: ignore[name-defined]
 
 
 @dataclass(eq=False)
-class Expected:
+class ExpectedSnapshot:
     """What `circuit_snapshot()` gives."""
 
     state: ClaimState
-    assertion: SnapshotAssertion
     settings: Settings
     in_use: BaselineInUse
     # Its series are filled in on comparison, and so is its unit unless one was given.
     template: Snapshot
     title: str
     caption: str
-
-    @property
-    def file(self) -> str:
-        """In the baseline's folder."""
-        claim = self.state.record.id
-        return self.in_use.stored.snapshot_file(claim) or snapshot_name(claim)
 
     def __eq__(self, data: object) -> bool:
         self.state.require_first_comparison()
@@ -74,42 +71,47 @@ class Expected:
             return True
         if obstacle:
             raise obstacle
-        return series == self.assertion.use_extension(_extension(self, snapshot))
+        file = self.in_use.stored.snapshot_file.get(record.id) or snapshot_name(record.id)
+        record.details += _explanation(snapshot, file, self.settings.baselines.held_to)
+        claim = Claim(self.state)
+        return claim(_largest_change(snapshot), unit=snapshot.unit) <= snapshot.tolerance
 
     def _beside_the_record(
         self, series: Series, rows: Mapping[str, list[Any]], is_comparable: bool
     ) -> Snapshot:
-        stored = self.in_use.stored
-        file = stored.snapshot_file(self.state.record.id) if is_comparable else None
+        stored = self.in_use.stored.snapshot_of(self.state.record.id) if is_comparable else None
         # Plain numbers are shares.
         units = {getattr(value, "unit", "share") for row in rows.values() for value in row}
         unit = self.template.unit or (units.pop() if len(units) == 1 else "number")
         snapshot = self.template.model_copy(
-            update={"series": series, "baseline": stored.snapshots.get(file or ""), "unit": unit}
+            update={"series": series, "baseline": stored and stored.series, "unit": unit}
         )
-        if worst := snapshot.worst_departure():
+        if stored and (worst := snapshot.worst_departure()):
             now = rows[worst.series][worst.place]
-            on_record = stored.snapshot_items.get(self.file, {}).get(worst.series)
+            on_record = stored.by_item.get(worst.series)
             snapshot.worst_interval = interval_of_change(now, on_record, worst.place)
         return snapshot
 
     def _obstacle(self) -> Incomparable | Inconclusive | CircuitError | None:
         """Why the series can only be drawn. That is red, unless it is `Incomparable`."""
         settings, in_use, record = self.settings, self.in_use, self.state.record
-        if in_use.mislaid:  # which could hide drift
-            return CircuitError(in_use.mislaid)
+        held_to = settings.baselines.held_to
+        if in_use.misplaced:  # which could hide drift
+            return CircuitError(in_use.misplaced)
         needs_no_record = record.if_recorded or settings.null
         if in_use.other_shape:
             fact = "The baseline is of another shape, so its layers and heads are not this model's."
-            if needs_no_record or settings.held_to:
+            if needs_no_record or held_to:
                 return Incomparable(fact)
             return CircuitError(f"{fact} Record this one with --snapshot-update.")
         if not in_use.stored.recorded:
-            return (Incomparable if needs_no_record else CircuitError)(_no_baseline(settings))
+            return (Incomparable if needs_no_record else CircuitError)(
+                _no_baseline(settings.baselines)
+            )
         if other_inputs := in_use.other_inputs(record):
             return Inconclusive(
                 f"{other_inputs} So a difference would say nothing of the model. Restore the"
-                f" inputs, or record the baseline anew {how_to_renew(settings.held_to)}."
+                f" inputs, or record the baseline anew {how_to_renew(held_to)}."
             )
         return None
 
@@ -117,11 +119,11 @@ class Expected:
         return f"circuit_snapshot({self.template.tolerance})"
 
 
-def _no_baseline(settings: Settings) -> str:
-    if settings.held_to:
-        return f"There is no snapshot yet. Record one {how_to_renew(settings.held_to)}."
+def _no_baseline(baselines: Baselines) -> str:
+    if baselines.held_to:
+        return f"There is no snapshot yet. Record one {how_to_renew(baselines.held_to)}."
     reason = "The model has no baseline to compare with. Record one with --snapshot-update."
-    if others := names_on_record(settings.baseline_dir, settings.stimuli):
+    if others := baselines.names_on_record():
         reason += f" To compare it with another model, pass --circuit-baseline={others[0]}."
     return reason
 
@@ -153,49 +155,23 @@ def _in_order(name: object, row: Any) -> list[Any]:
     return list(row)
 
 
-def _extension(expected: Expected, snapshot: Snapshot) -> type[SingleFileSnapshotExtension]:
-    state, settings = expected.state, expected.settings
-    path = expected.in_use.stored.folder / expected.file
-
-    class WithinTolerance(SingleFileSnapshotExtension):
-        _write_mode = WriteMode.TEXT
-        file_extension = "json"
-
-        @classmethod
-        def get_location(cls, **_: Any) -> str:
-            return str(path)
-
-        def discover_snapshots(self, **_: Any) -> SnapshotCollections:
-            # syrupy deletes what it discovers and sees unused, which -k would turn into data loss.
-            return SnapshotCollections()
-
-        def read_snapshot(self, **_: Any) -> str:
-            return snapshot_text(snapshot.baseline or {})
-
-        def serialize(self, data: Any, **_: Any) -> str:
-            return snapshot_text(data)
-
-        def matches(self, **_: Any) -> bool:
-            how = how_to_record(settings.held_to)
-            return _is_within_tolerance(Claim(state), snapshot, path, how)
-
-    return WithinTolerance
-
-
-def _is_within_tolerance(claim: Claim, snapshot: Snapshot, path: Path, how: str) -> bool:
-    missing = snapshot.baseline is None
-    lines = [f"The baseline has no snapshot {path.name}."] if missing else departures(snapshot)
-    for line in lines[:_MOST_LINES]:
-        claim.explain(line)
-    if lines and snapshot.tolerance < 10**-_FEWEST_DECIMALS:
-        claim.explain(
+def _explanation(snapshot: Snapshot, file: str, held_to: str | None) -> list[str]:
+    """The lines that say how it differs from the baseline, if it does."""
+    if snapshot.baseline is None:
+        lines = [f"The baseline has no snapshot {Path(file).name}."]
+    else:
+        lines = departures(snapshot)[:_MOST_LINES]
+    if not lines:
+        return []
+    if snapshot.tolerance < 10**-_FEWEST_DECIMALS:
+        lines.append(
             f"A snapshot file with only {_FEWEST_DECIMALS} decimals is too coarse for this"
             " tolerance."
         )
-    if lines:
-        claim.explain(f"If this is as it should be, record it {how}.")
-    largest = max((abs(cell.change) for cell in snapshot.cells()), default=0.0)
-    return (
-        claim(math.inf if missing or snapshot.mismatched() else largest, unit=snapshot.unit)
-        <= snapshot.tolerance
-    )
+    return [*lines, f"If this is as it should be, record it {how_to_record(held_to)}."]
+
+
+def _largest_change(snapshot: Snapshot) -> float:
+    if snapshot.baseline is None or snapshot.mismatched():
+        return math.inf
+    return max((abs(cell.change) for cell in snapshot.cells()), default=0.0)

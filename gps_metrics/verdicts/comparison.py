@@ -7,6 +7,7 @@ from gps_metrics.data.results.matching import moved
 from gps_metrics.data.results.measurement import Measurement, paired_interval
 from gps_metrics.data.results.sample import Sample
 from gps_metrics.verdicts.baselines.files import RecordedClaim
+from gps_metrics.verdicts.baselines.upgrade import digests_in_common
 from gps_metrics.verdicts.record import Change, ClaimRecord, Subject
 
 _ROUNDING = {"share": 0.01, "logits": 0.1, "bits": 0.1}
@@ -27,7 +28,7 @@ def changed_items(recorded: RecordedClaim, claim: ClaimRecord) -> str | None:
 
     Items may have moved, or have other ids. Where either side has no digests, nothing is known.
     """
-    was, now = _digests(recorded, claim)
+    was, now = digests_in_common(recorded, claim)
     n_was, n_now = Counter(was.values()), Counter(now.values())
     if not (was and now) or n_was == n_now:
         return None
@@ -46,13 +47,6 @@ def changed_items(recorded: RecordedClaim, claim: ClaimRecord) -> str | None:
 def _named(items: list[str]) -> str:
     named, n_more = ", ".join(f'"{item}"' for item in items[:_MOST_NAMED]), len(items) - _MOST_NAMED
     return f"{named} and {n_more} more" if n_more > 0 else named
-
-
-def _digests(recorded: RecordedClaim, claim: ClaimRecord) -> tuple[dict[str, str], dict[str, str]]:
-    """Of the items on record, and of today's. An older baseline has only those without ids."""
-    if recorded.inputs:
-        return recorded.inputs, claim.inputs
-    return recorded.contents, claim.contents
 
 
 def change_from(recorded: RecordedClaim, claim: ClaimRecord) -> Change | None:
@@ -97,7 +91,7 @@ def subject_on_record(
 
 def _renumbered(recorded: RecordedClaim, claim: ClaimRecord) -> RecordedClaim:
     """The recorded items under the indices or ids that they have now."""
-    now_at = moved(*_digests(recorded, claim))
+    now_at = moved(*digests_in_common(recorded, claim))
     by_item = {now_at.get(item, item): value for item, value in recorded.by_item.items()}
     return recorded.model_copy(update={"by_item": by_item})
 

@@ -13,8 +13,8 @@ from support.suite import run
 from support.tiny import tiny_module
 
 from gps_metrics import CircuitError
-from gps_metrics.verdicts.baselines.files import folder_of
 from gps_metrics.verdicts.baselines.folders import change_together, locked
+from gps_metrics.verdicts.baselines.stored import folder_of
 from gps_metrics.verdicts.record import StimulusSet
 
 SOURCE = """

@@ -20,7 +20,7 @@ _WORKER_OUTPUT = "circuit_blame"
 _ANY_FAULT = (Exception, pytest.skip.Exception, pytest.fail.Exception)
 
 
-class Findings(BaseModel):
+class BlameResults(BaseModel):
     """By model: what was found for each claim's id, and why nothing more was."""
 
     claims: dict[str, dict[str, Blamed]] = {}
@@ -31,7 +31,7 @@ class Blamer:
     def __init__(self, settings: Settings, reruns: Reruns) -> None:
         self._settings, self._reruns = settings, reruns
         self._results: dict[str, Result] = {}  # by test, and so of its last attempt
-        self.findings = Findings()
+        self.blamed = BlameResults()
 
     def pytest_report_header(self) -> str:
         runs = MOST_SUSPECTS * self._settings.blame_runs
@@ -54,10 +54,10 @@ class Blamer:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if sent := getattr(node, "workeroutput", {}).get(_WORKER_OUTPUT):
-            theirs = Findings.model_validate_json(sent)
-            self.findings.notes |= theirs.notes
+            theirs = BlameResults.model_validate_json(sent)
+            self.blamed.notes |= theirs.notes
             for model, by_claim in theirs.claims.items():
-                self.findings.claims.setdefault(model, {}).update(by_claim)
+                self.blamed.claims.setdefault(model, {}).update(by_claim)
 
     def _blame_all(self, session: pytest.Session) -> None:
         if is_controller(session.config):
@@ -68,15 +68,15 @@ class Blamer:
                 self._blame(session, model)
             except _ANY_FAULT as error:  # it must not cost the run its verdicts
                 fact = error if isinstance(error, CircuitError) else repr(error)
-                self.findings.notes[model.name] = f"--circuit-blame stopped. {fact}"
+                self.blamed.notes[model.name] = f"--circuit-blame stopped. {fact}"
         to_controller = getattr(session.config, "workeroutput", {})
-        to_controller[_WORKER_OUTPUT] = self.findings.model_dump_json()
+        to_controller[_WORKER_OUTPUT] = self.blamed.model_dump_json()
 
     def _blame(self, session: pytest.Session, model: ModelRecord) -> None:
         results = [each for each in self._results.values() if each.claim.model == model.name]
         claims = [result.claim for result in results]
         if why_not := why_no_blame(model, claims):
-            self.findings.notes[model.name] = f"--circuit-blame did not run, since {why_not}"
+            self.blamed.notes[model.name] = f"--circuit-blame did not run, since {why_not}"
             return
         from gps_metrics.plugin.blame.explaining import explanations
 
@@ -87,6 +87,6 @@ class Blamer:
             names = ", ".join(suspect.claim.id for suspect in tests.values())
             runs = count(len(tests) * self._settings.blame_runs, "run")
             terminal.write_line(f"circuit blame: {model.name}: {names}, in at most {runs}")
-        found = self.findings.claims.setdefault(model.name, {})
+        found = self.blamed.claims.setdefault(model.name, {})
         for suspect, blamed in explanations(self._settings, self._reruns, model, tests):
             found[suspect.claim.id] = blamed

@@ -13,11 +13,11 @@ from typing import Any
 import pytest
 
 from gps_metrics.data.errors import CircuitWarning
-from gps_metrics.plugin.collecting import CLAIM, Collector
-from gps_metrics.plugin.gaps import HIDES_CLAIMS
+from gps_metrics.plugin.collecting import CLAIM, ClaimCollector
 from gps_metrics.plugin.options import Settings
 from gps_metrics.plugin.results import has_result
 from gps_metrics.plugin.session.workers import is_controller
+from gps_metrics.plugin.suite_files import HIDES_CLAIMS
 
 INTERRUPTED = "The run was interrupted, so its record is partial."
 
@@ -25,7 +25,7 @@ INTERRUPTED = "The run was interrupted, so its record is partial."
 class RunProblems:
     """Gathers the run's `problems`, which turn it red, and its `warnings`, which do not."""
 
-    def __init__(self, settings: Settings, collector: Collector) -> None:
+    def __init__(self, settings: Settings, collector: ClaimCollector) -> None:
         self._settings, self._collector = settings, collector
         self.problems: list[str] = []
         self.warnings: list[str] = []

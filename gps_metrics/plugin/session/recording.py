@@ -8,17 +8,17 @@ from pathlib import Path
 import pytest
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.plugin.blame.session import Findings
-from gps_metrics.plugin.census import Census, CensusTaker, census_on, only_on_record
+from gps_metrics.plugin.blame.session import BlameResults
+from gps_metrics.plugin.census import Census, CensusTaker, Missing, census_on
 from gps_metrics.plugin.options import Settings
 from gps_metrics.plugin.results import Result, result_on
 from gps_metrics.plugin.session import junit
 from gps_metrics.plugin.session.problems import RunProblems, only_looks
 from gps_metrics.plugin.session.report_folder import UNFINISHED, ReportFolder
-from gps_metrics.plugin.session.updating import missing_claims, update
 from gps_metrics.report.terminal import summary
 from gps_metrics.report.wording.labels import printable
 from gps_metrics.report.writing import PAGE, RECORD
+from gps_metrics.verdicts.baselines.update import require_results, update_baseline
 from gps_metrics.verdicts.introduction import Introduction
 from gps_metrics.verdicts.judging import exit_code, why_empty
 from gps_metrics.verdicts.record import ClaimRecord, LeftOut, ModelRecord, Run, StimulusSet
@@ -32,7 +32,7 @@ _SECONDS_TO_WRITE, _SHARE_TO_WRITE = 1.0, 0.05
 
 class Recorder:
     def __init__(
-        self, settings: Settings, run_problems: RunProblems, taker: CensusTaker, blame: Findings
+        self, settings: Settings, run_problems: RunProblems, taker: CensusTaker, blame: BlameResults
     ) -> None:
         self._settings, self._run_problems, self._blame = settings, run_problems, blame
         self._taker, self._folder = taker, ReportFolder.of(settings.config)
@@ -93,10 +93,9 @@ class Recorder:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         config, self._problems = session.config, list(self._run_problems.problems)
         census = self._census
-        has_missing = any(census.missing.values())
-        if only_looks(config) or not (census.selected or has_missing or self._problems):
+        if only_looks(config) or not (census.selected or census.missing or self._problems):
             return
-        self._compare_inputs()
+        self._compare_with_workers()
         if self._settings.updating and not self._problems:
             self._update_baselines()
         self._find_problems()
@@ -118,8 +117,8 @@ class Recorder:
 
     def _find_problems(self) -> None:
         results = list(self._results.values())
-        for model, is_gone in self._missing().items():
-            self._problems += missing_claims(self._settings, model, is_gone)
+        for model, missing in self._census.missing.items():
+            self._problems += missing.problems(model, self._settings.baselines.held_to)
         claims = [result.claim for result in results]
         has_recorded = any(each.new_snapshot for each in results) and self._updated
         if not has_recorded and (emptiness := why_empty(claims, self._settings.null)):
@@ -127,17 +126,11 @@ class Recorder:
         if self._not_reached() and not exit_code(claims, self._problems):
             self._problems.append(_NOT_REACHED)
 
-    def _missing(self) -> dict[str, dict[str, bool]]:
-        """The census's, less those that an update has dropped as gone, or as ordinary tests."""
-        missing = dict(self._census.missing)
-        for model in missing.keys() & self._updated:
-            ran = {each.claim.id for each in self._results.values() if each.claim.model == model}
-            kept = [name for name, is_gone in missing[model].items() if not is_gone]
-            missing[model] = {name: False for name in kept if name not in ran}
-        return missing
-
     def _left_out(self) -> list[LeftOut]:
-        return [*self._not_reached(), *self._census.left_out, *only_on_record(self._missing())]
+        left_out = [*self._not_reached(), *self._census.left_out]
+        for model, missing in self._census.missing.items():
+            left_out += missing.left_out(model)
+        return left_out
 
     def _not_reached(self) -> list[LeftOut]:
         judged = {(result.claim.model, result.claim.id) for result in self._results.values()}
@@ -151,18 +144,16 @@ class Recorder:
             for line in self._written:
                 terminalreporter.write_line(printable(line))
 
-    def _compare_inputs(self) -> None:
+    def _compare_with_workers(self) -> None:
         """A remote worker reads its own disk, where a missing baseline would skip the comparison
         with it.
         """
-        for model, inputs in dict.fromkeys(
-            (result.claim.model, result.inputs) for result in self._results.values()
-        ):
-            if (
-                model
-                and inputs
-                and (self._stimuli() == _UNREADABLE or inputs != self._settings.inputs_of(model))
-            ):
+        digests = ((result.claim.model, result.inputs) for result in self._results.values())
+        baselines = self._settings.baselines
+        for model, digest in dict.fromkeys(digests):
+            if not (model and digest):
+                continue
+            if self._stimuli() == _UNREADABLE or digest != baselines.digest_for(model):
                 self._problems.append(
                     f"{model}: its worker has other stimuli or another baseline than this checkout."
                     " Copy them to the worker, and run again."
@@ -180,15 +171,13 @@ class Recorder:
                 "notes": list(dict.fromkeys(old.notes + model.notes)),
             }
             merged[model.name] = (model if model.dtype else old).model_copy(update=both)
-        return (
-            [merged[name] for name in {**self._settings.models, **merged} if name in merged]
-            if merged
-            else []
-        )
+        if not merged:  # the suite's hook need not be asked for its models
+            return []
+        return [merged[name] for name in {**self._settings.models, **merged} if name in merged]
 
     def _stimuli(self) -> StimulusSet:
         try:
-            return self._settings.stimuli
+            return self._settings.baselines.stimuli
         except CircuitError:  # the claims that it stopped report it
             return _UNREADABLE
 
@@ -233,22 +222,32 @@ class Recorder:
         return claim
 
     def _update_baselines(self) -> None:
-        missing = self._census.missing
-        models = self._settings.models | {model.name: model for model in self._models()}
-        commit = self._folder.provenance().commit
-        for name, model in models.items():
-            results = [each for each in self._results.values() if each.claim.model == name]
-            gone = [claim for claim, is_gone in missing.get(name, {}).items() if is_gone]
-            if not (results or gone):
-                continue
+        as_loaded = {model.name: model for model in self._models()}
+        for model in {**self._settings.models, **as_loaded}.values():
             try:
-                folder = update(self._settings, model, results, gone, commit)
+                self._update_baseline(model)
             except CircuitError as error:
                 self._problems.append(str(error))
-            else:
-                self._updated.add(name)
-                pruned = f", less {', '.join(gone)}" if gone else ""
-                self._written.append(f"baseline: {self._shown(folder)}{pruned}")
+
+    def _update_baseline(self, model: ModelRecord) -> None:
+        results = [each for each in self._results.values() if each.claim.model == model.name]
+        missing = self._census.missing.get(model.name, Missing())
+        if not (results or missing.gone):
+            return
+        baselines, commit = self._settings.baselines, self._folder.provenance().commit
+        folder = baselines.folder_of(model.name)
+        require_results(folder, [(each.claim, each.ending) for each in results])
+        claims = [each.claim for each in results]
+        snapshots = {each.claim.id: each.new_snapshot for each in results if each.new_snapshot}
+        update_baseline(folder, baselines.stimuli, model, claims, snapshots, missing.gone, commit)
+
+        self._updated.add(model.name)
+        pruned = f", less {', '.join(missing.gone)}" if missing.gone else ""
+        self._written.append(f"baseline: {self._shown(folder)}{pruned}")
+        # Those that ran, as ordinary tests, have left the record too.
+        ran = {claim.id for claim in claims}
+        still_unseen = [name for name in missing.unseen if name not in ran]
+        self._census.missing[model.name] = Missing(unseen=still_unseen)
 
     def _shown(self, path: Path) -> Path:
         here = self._settings.config.invocation_params.dir

@@ -20,7 +20,7 @@ def is_controller(config: pytest.Config) -> bool:
 
 
 class Distributor:
-    """Sets xdist's own options on the controller, and tells each worker its seat."""
+    """Sets xdist's own options on the controller, and tells each worker its index."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings, option = settings, settings.config.option
@@ -47,7 +47,7 @@ class Distributor:
                 self._header.append(f"circuit workers: {most} instead of {wanted}, {why}")
 
     def pytest_report_header(self) -> list[str]:
-        return [*self._settings.header(), *self._header]
+        return [*self._settings.models.header(), *self._header]
 
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
         self._specs = specs
@@ -58,7 +58,7 @@ class Distributor:
         told = WorkerInput(
             models=list(self._settings.models.values()),
             grouped=self._settings.config.option.dist == "loadgroup",
-            seat=neighbours.index(its_spec.id),
+            index=neighbours.index(its_spec.id),
             workers=len(neighbours),
         )
         node.workerinput[WORKER_INPUT] = told.model_dump_json()

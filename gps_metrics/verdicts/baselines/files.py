@@ -1,36 +1,27 @@
-"""A baseline's files: what they hold, and where they are."""
+"""What `baseline.json` and `known_misses.toml` hold."""
 
-import hashlib
 import json
 import operator
-import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
 
 from gps_metrics.data.direction_files import StoredDirection
 from gps_metrics.data.directions import Direction
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.files import read_json
-from gps_metrics.data.model_names import slug
 from gps_metrics.data.results.circuit_files import StoredCircuit
 from gps_metrics.data.results.circuits import Circuit
-from gps_metrics.data.results.measurement import difference_of
 from gps_metrics.data.sites import InSite, Site, parse_site
-from gps_metrics.verdicts.baselines.advice import BY_ITS_OWN_MODEL
-from gps_metrics.verdicts.baselines.cell_items import SeriesItems
-from gps_metrics.verdicts.baselines.folders import locked_for_reading
+from gps_metrics.verdicts.baselines.snapshot_files import SNAPSHOTS
 from gps_metrics.verdicts.record import Origin, StimulusSet, Verdict
 
-RECORD, MISSES, SNAPSHOTS = "baseline.json", "known_misses.toml", "snapshots"
+RECORD, MISSES = "baseline.json", "known_misses.toml"
 # Not plain "circuit", which may be a key in a suite's own choice.
 _CIRCUIT, _DIRECTION = "gps_metrics.Circuit", "gps_metrics.Direction"
 
 
 class RecordedClaim(BaseModel):
-    """Its fields are a `ClaimRecord`'s. Older baselines lack `file`, `snapshot` and `inputs`."""
+    """Its fields are a `ClaimRecord`'s."""
 
     verdict: Verdict
     # Of its test, from the project's root.
@@ -47,20 +38,13 @@ class RecordedClaim(BaseModel):
     )
     from_gaps: list[FiniteFloat] | None = Field(default=None, exclude_if=operator.not_)
     inputs: dict[str, str] = Field(default={}, exclude_if=operator.not_)
-    # Only older baselines have these, in place of `inputs`.
+    # What older baselines have in place of `inputs`. Only `upgrade.py` reads it.
     contents: dict[str, str] = Field(default={}, exclude_if=operator.not_)
     # Why it is inconclusive.
     reason: str | None = Field(default=None, exclude_if=operator.not_)
 
-    @field_validator("reason")
-    @classmethod
-    def _in_todays_words(cls, reason: str | None) -> str | None:
-        """A reason is matched by its words, and one that quotes a difference had others."""
-        twice = re.compile(r"\((.+)\) minus \(\1\)")
-        return reason and twice.sub(lambda found: difference_of(found[1], found[1]), reason)
 
-
-class Recorded(Origin):
+class BaselineFile(Origin):
     """`baseline.json`, which `--snapshot-update` writes."""
 
     format: int = 1
@@ -96,30 +80,6 @@ class KnownMisses(BaseModel):
     misses: dict[str, KnownMiss] = {}
 
 
-class SnapshotFile(BaseModel):
-    format: int = 1
-    series: dict[str, list[FiniteFloat]]
-    by_item: dict[str, SeriesItems] = {}
-
-
-def snapshot_text(
-    series: Mapping[Any, Sequence[SupportsFloat]], by_item: Mapping[str, SeriesItems] | None = None
-) -> str:
-    """One series a line, so that diffs are readable."""
-
-    def in_lines(entries: Mapping[Any, Any]) -> str:
-        lines = [
-            f"  {json.dumps(str(name))}: {json.dumps(entry, allow_nan=False)}"
-            for name, entry in entries.items()
-        ]
-        return "{\n" + ",\n".join(lines) + "\n}"
-
-    values = in_lines({name: list(map(float, row)) for name, row in series.items()})
-    items = {name: each.model_dump(exclude_none=True) for name, each in (by_item or {}).items()}
-    of_items = f', "by_item": {in_lines(items)}' if items else ""
-    return f'{{"format": 1, "series": {values}{of_items}}}\n'
-
-
 def to_plain(choice: Any) -> Any:
     """A choice as JSON types; a circuit or a direction as in its file, a site as {"site": name}."""
 
@@ -149,73 +109,3 @@ def from_plain(plain: Any) -> Any:
         return parse_site(str(entry["site"])) if list(entry) == ["site"] else entry
 
     return json.loads(json.dumps(plain), object_hook=decode)
-
-
-def folder_of(root: Path, stimuli: StimulusSet, name: str) -> Path:
-    return root / slug(stimuli.name) / slug(name)
-
-
-def snapshot_name(claim: str) -> str:
-    """The first choice for its file. Several claims may have the same."""
-    return f"{SNAPSHOTS}/{slug(claim).strip('_')}.json"
-
-
-def names_on_record(root: Path, stimuli: StimulusSet) -> list[str]:
-    files = (root / slug(stimuli.name)).glob(f"[!.]*/{RECORD}")
-    return sorted(file.parent.name.replace("--", "/") for file in files)
-
-
-def why_misplaced(
-    root: Path, stimuli: StimulusSet, name: str, *, root_is_named: bool
-) -> str | None:
-    """For a model that has no baseline: the sign, if there is one, that it is looked for in the
-    wrong place.
-    """
-    holds_baselines = any(root.glob(f"*/*/{RECORD}")) or any(root.glob(f"*/*/{MISSES}"))
-    is_empty = root.is_dir() and not any(root.glob("[!.]*"))
-    if root_is_named and not (holds_baselines or is_empty):
-        fact = "it holds no baselines" if root.is_dir() else "there is no such folder"
-        return (
-            f"{root}: {fact}. Check --circuit-baseline-dir, or record a first baseline"
-            f" {BY_ITS_OWN_MODEL}."
-        )
-    for other in names_on_record(root, stimuli):
-        if slug(other).casefold() == slug(name).casefold():
-            return f'"{name}" has no baseline, but "{other}" has. Spell the model\'s name that way.'
-    for file in sorted(root.glob(f"*/{slug(name)}/{RECORD}")):
-        try:
-            recorded = read_json(file, Recorded).stimuli
-        except CircuitError:  # the runs that use it will say so
-            continue
-        if recorded.hash == stimuli.hash:
-            return (
-                f'{file}: it is of these very stimuli, under the name "{recorded.name}". Give the'
-                f" set that name again, or rename the folder {file.parents[1]} to"
-                f" {slug(stimuli.name)}."
-            )
-        if None in (recorded.hash, stimuli.hash):
-            return (
-                f'{file}: it is for the stimuli "{recorded.name}", and the suite now calls them'
-                f' "{stimuli.name}". Undo that change to pytest_circuit_stimuli, or record the'
-                f" baseline anew {BY_ITS_OWN_MODEL}."
-            )
-    return None
-
-
-def fingerprint(root: Path, stimuli: StimulusSet, name: str) -> str:
-    """Equal on two machines if they have the same stimuli and the same baseline,
-    or both have none.
-    """
-    folder = folder_of(root, stimuli, name)
-    with locked_for_reading(folder):
-        files = sorted(
-            file
-            for pattern in ("*.json", "*.toml", f"{SNAPSHOTS}/*.json")
-            for file in folder.glob(pattern)
-        )
-        content = [
-            stimuli.name,
-            stimuli.hash,
-            *((file.name, file.read_bytes().splitlines()) for file in files),
-        ]
-    return hashlib.sha256(repr(content).encode()).hexdigest()

@@ -26,7 +26,7 @@ class BaselineInUse:
 
     stored: StoredBaseline
     # If the model has none: the sign that it was looked for in the wrong place.
-    mislaid: str | None = None
+    misplaced: str | None = None
     other_shape: bool = False
     other_bos: bool = False
     choices: dict[str, Any] = field(default_factory=dict)
@@ -35,8 +35,10 @@ class BaselineInUse:
     notes: list[str] = field(default_factory=list)
     circuits: dict[str, KeptCircuit] = field(default_factory=dict)
 
-    def meet(self, model: Origin) -> None:
-        """Learn how the model under test differs, once it is loaded."""
+    mislaid = property(lambda self: self.misplaced)  # MOVED
+
+    def note_model(self, model: Origin) -> None:
+        """Note how the model under test differs from the baseline's, once it is loaded."""
         recorded = self.stored.recorded
         self.other_shape = bool(recorded and recorded.shape not in (None, model.shape))
         self.other_bos = bool(recorded and recorded.bos not in (None, model.bos))

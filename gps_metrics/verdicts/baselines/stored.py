@@ -1,40 +1,44 @@
-"""What is on disk for one model and one stimulus set, read at one moment."""
+"""Where a model's baseline lies, what is in it at one moment, and how to tell a user to record
+one.
+"""
 
+import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.files import read_json, read_toml
-from gps_metrics.verdicts.baselines.advice import BY_ITS_OWN_MODEL
-from gps_metrics.verdicts.baselines.cell_items import SeriesItems
+from gps_metrics.data.model_names import slug
 from gps_metrics.verdicts.baselines.files import (
     MISSES,
     RECORD,
-    SNAPSHOTS,
+    BaselineFile,
     KnownMiss,
     KnownMisses,
-    Recorded,
     RecordedClaim,
-    SnapshotFile,
-    snapshot_name,
 )
-from gps_metrics.verdicts.figures import Series
+from gps_metrics.verdicts.baselines.folders import locked_for_reading
+from gps_metrics.verdicts.baselines.snapshot_files import SNAPSHOTS, SnapshotFile, snapshots_in
+from gps_metrics.verdicts.baselines.upgrade import upgraded
 from gps_metrics.verdicts.record import Origin, StimulusSet
 from gps_metrics.verdicts.versions import METHOD_VERSION
+
+# How to record a baseline, for messages that cannot know whose it is.
+BY_ITS_OWN_MODEL = "by running its own model with --snapshot-update"
 
 
 @dataclass(frozen=True)
 class StoredBaseline:
-    """`recorded` is None for a model that has no baseline. `snapshots` go by their files' names."""
+    """`recorded` is None for a model that has no baseline."""
 
     name: str
     folder: Path
-    recorded: Recorded | None
     misses: dict[str, KnownMiss]
-    snapshots: dict[str, Series]
-    snapshot_items: dict[str, dict[str, SeriesItems]] = field(default_factory=dict)
+    recorded: BaselineFile | None = None
+    # For each claim that has a snapshot on record, its file; and what the files that exist hold.
+    snapshot_file: dict[str, str] = field(default_factory=dict)
+    snapshots: dict[str, SnapshotFile] = field(default_factory=dict)
 
     @property
     def origin(self) -> Origin | None:
@@ -61,53 +65,123 @@ class StoredBaseline:
     def claims(self) -> dict[str, RecordedClaim]:
         return self.recorded.claims if self.recorded else {}
 
-    def snapshot_file(self, claim: str) -> str | None:
-        """The one that its entry names. In an older baseline, the one that is named after it."""
-        entry = self.claims.get(claim)
-        if entry and (entry.snapshot or entry.file):
-            return entry.snapshot
-        return snapshot_name(claim) if snapshot_name(claim) in self._unlisted_snapshots else None
+    def snapshot_of(self, claim: str) -> SnapshotFile | None:
+        return self.snapshots.get(self.snapshot_file.get(claim, ""))
 
     def has_result(self, claim: str) -> bool:
         """Whether a value or a snapshot is on record for it."""
         entry = self.claims.get(claim)
-        return bool(self.snapshot_file(claim) or (entry and entry.value is not None))
+        return claim in self.snapshot_file or bool(entry and entry.value is not None)
 
     def apart_from(self, claims: Collection[str]) -> list[str]:
-        """The ids of the other claims on record, and the files of other snapshots that lack one."""
-        own_files = set(map(snapshot_name, claims))
-        other_files = [file for file in self._unlisted_snapshots if file not in own_files]
-        return [claim for claim in self.claims if claim not in claims] + other_files
-
-    @cached_property
-    def _unlisted_snapshots(self) -> list[str]:
-        listed = {entry.snapshot for entry in self.claims.values()}
-        return [file for file in self.snapshots if file not in listed]
+        """The other claims on record."""
+        return [claim for claim in {**self.claims, **self.snapshot_file} if claim not in claims]
 
 
 def read_baseline(
-    folder: Path, stimuli: StimulusSet, name: str, *, updating: bool
+    folder: Path, stimuli: StimulusSet, name: str, claims: Collection[str], *, updating: bool
 ) -> StoredBaseline:
     """Read all of it, so that a damaged file stops the run before anything is measured.
 
-    Lock the folder first.
+    Lock the folder first. `claims` are the ids of those that will be looked up in it.
     """
     file = folder / RECORD
-    recorded = read_json(file, Recorded) if file.exists() else None
+    recorded = read_json(file, BaselineFile) if file.exists() else None
     misses = read_toml(folder / MISSES, KnownMisses).misses if (folder / MISSES).exists() else {}
-    if recorded is None and not updating and (folder / SNAPSHOTS).exists():
-        raise CircuitError(f"{file}: it is missing. Restore it, or record it {BY_ITS_OWN_MODEL}.")
-    if recorded and recorded.stimuli.hash != stimuli.hash:
+    if recorded is None:
+        if not updating and (folder / SNAPSHOTS).exists():
+            raise CircuitError(
+                f"{file}: it is missing. Restore it, or record it {BY_ITS_OWN_MODEL}."
+            )
+        return StoredBaseline(name, folder, misses)
+    if recorded.stimuli.hash != stimuli.hash:
         raise CircuitError(
             f"{file}: it was recorded before the stimuli were edited. Restore them, give the edited"
             f" set another name, or delete that file and record it anew {BY_ITS_OWN_MODEL}."
         )
-    names = snapshot_files(folder) if recorded else []
-    files = {each: read_json(folder / each, SnapshotFile) for each in names}
-    snapshots = {each: content.series for each, content in files.items()}
-    items = {each: content.by_item for each, content in files.items()}
-    return StoredBaseline(name, folder, recorded, misses, snapshots, items)
+    snapshots = {each: read_json(folder / each, SnapshotFile) for each in snapshots_in(folder)}
+    recorded, snapshot_file = upgraded(recorded, snapshots, claims)
+    return StoredBaseline(name, folder, misses, recorded, snapshot_file, snapshots)
 
 
-def snapshot_files(folder: Path) -> list[str]:
-    return [f"{SNAPSHOTS}/{file.name}" for file in sorted(folder.glob(f"{SNAPSHOTS}/[!.]*.json"))]
+def folder_of(root: Path, stimuli: StimulusSet, name: str) -> Path:
+    return root / slug(stimuli.name) / slug(name)
+
+
+def names_on_record(root: Path, stimuli: StimulusSet) -> list[str]:
+    files = (root / slug(stimuli.name)).glob(f"[!.]*/{RECORD}")
+    return sorted(file.parent.name.replace("--", "/") for file in files)
+
+
+def why_misplaced(
+    root: Path, stimuli: StimulusSet, name: str, *, root_is_named: bool
+) -> str | None:
+    """For a model that has no baseline: the sign, if there is one, that it is looked for in the
+    wrong place.
+    """
+    holds_baselines = any(root.glob(f"*/*/{RECORD}")) or any(root.glob(f"*/*/{MISSES}"))
+    is_empty = root.is_dir() and not any(root.glob("[!.]*"))
+    if root_is_named and not (holds_baselines or is_empty):
+        fact = "it holds no baselines" if root.is_dir() else "there is no such folder"
+        return (
+            f"{root}: {fact}. Check --circuit-baseline-dir, or record a first baseline"
+            f" {BY_ITS_OWN_MODEL}."
+        )
+    for other in names_on_record(root, stimuli):
+        if slug(other).casefold() == slug(name).casefold():
+            return f'"{name}" has no baseline, but "{other}" has. Spell the model\'s name that way.'
+    for file in sorted(root.glob(f"*/{slug(name)}/{RECORD}")):
+        try:
+            recorded = read_json(file, BaselineFile).stimuli
+        except CircuitError:  # the runs that use it will say so
+            continue
+        if recorded.hash == stimuli.hash:
+            return (
+                f'{file}: it is of these very stimuli, under the name "{recorded.name}". Give the'
+                f" set that name again, or rename the folder {file.parents[1]} to"
+                f" {slug(stimuli.name)}."
+            )
+        if None in (recorded.hash, stimuli.hash):
+            return (
+                f'{file}: it is for the stimuli "{recorded.name}", and the suite now calls them'
+                f' "{stimuli.name}". Undo that change to pytest_circuit_stimuli, or record the'
+                f" baseline anew {BY_ITS_OWN_MODEL}."
+            )
+    return None
+
+
+def digest_of_files(root: Path, stimuli: StimulusSet, name: str) -> str:
+    """Equal on two machines if they have the same stimuli and the same baseline,
+    or both have none.
+    """
+    folder = folder_of(root, stimuli, name)
+    with locked_for_reading(folder):
+        files = sorted(
+            file
+            for pattern in ("*.json", "*.toml", f"{SNAPSHOTS}/*.json")
+            for file in folder.glob(pattern)
+        )
+        content = [
+            stimuli.name,
+            stimuli.hash,
+            *((file.name, file.read_bytes().splitlines()) for file in files),
+        ]
+    return hashlib.sha256(repr(content).encode()).hexdigest()
+
+
+# --snapshot-update is refused beside --circuit-baseline, so the advice depends on the other model
+# that a run is `held_to`.
+
+
+def how_to_record(held_to: str | None) -> str:
+    """Of what this run has measured, after "record it"."""
+    if held_to is None:
+        return "with --snapshot-update"
+    return "as this model's own baseline, with --snapshot-update in place of --circuit-baseline"
+
+
+def how_to_renew(held_to: str | None) -> str:
+    """Of the baseline that this run is compared with, after "record it"."""
+    if held_to is None:
+        return "with --snapshot-update"
+    return f"by running {held_to} with --snapshot-update, and without --circuit-baseline"

@@ -6,13 +6,28 @@ from typing import Any
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.results.matching import digest
-from gps_metrics.verdicts.baselines.files import RECORD, Recorded, RecordedClaim, snapshot_name
+from gps_metrics.verdicts.baselines.files import RECORD, BaselineFile, RecordedClaim
 from gps_metrics.verdicts.baselines.folders import change_together, locked
-from gps_metrics.verdicts.baselines.stored import StoredBaseline, read_baseline, snapshot_files
+from gps_metrics.verdicts.baselines.snapshot_files import snapshot_name, snapshots_in
+from gps_metrics.verdicts.baselines.stored import StoredBaseline, read_baseline
+from gps_metrics.verdicts.judging import How, is_a_result
 from gps_metrics.verdicts.record import ClaimRecord, ModelRecord, Origin, StimulusSet
 from gps_metrics.verdicts.versions import METHOD_VERSION
 
 _LONGEST_NAME, _START_OF_NAME = 255, 40  # bytes, and characters
+
+
+def require_results(folder: Path, ended: Sequence[tuple[ClaimRecord, How]]) -> None:
+    """Raise unless each claim, with how its test ended, is fit to be recorded in that folder."""
+    if any(claim.error for claim, _ in ended):
+        raise CircuitError(
+            f"{folder}: not updated, since an error stopped some claims. Mend it first."
+        )
+    if skipped := [claim.id for claim, how in ended if not is_a_result(claim, how)]:
+        raise CircuitError(
+            f"{folder}: not updated, since some claims were skipped, tried again or compared"
+            f" nothing ({', '.join(skipped)}). Mend them, or leave them out with -k."
+        )
 
 
 def update_baseline(
@@ -32,23 +47,24 @@ def update_baseline(
     """
     with locked(folder):
         # Read anew, since another run may have updated it while this one measured.
-        stored = read_baseline(folder, stimuli, model.name, updating=True)
+        ran = [claim.id for claim in claims]
+        stored = read_baseline(folder, stimuli, model.name, [*ran, *gone], updating=True)
         _require_own(stored, model)
         _require_no_loss(stored, claims, snapshots)
-        left_out = set(stored.apart_from([claim.id for claim in claims])) - set(gone)
+        left_out = set(stored.apart_from(ran)) - set(gone)
         origin, methods = _origin_and_methods(stored, model, left_out)
 
         entries = {name: entry for name, entry in stored.claims.items() if name in left_out}
-        kept_files = {entry.snapshot for entry in entries.values()} | left_out
-        files: dict[str, str | None] = dict.fromkeys(set(snapshot_files(folder)) - kept_files)
-        file_of = _files_for(snapshots, stored, taken=set(filter(None, kept_files)))
+        kept_files = {file for name, file in stored.snapshot_file.items() if name in left_out}
+        files: dict[str, str | None] = dict.fromkeys(set(snapshots_in(folder)) - kept_files)
+        file_of = _files_for(snapshots, stored, taken=kept_files)
         files |= {file_of[claim]: text for claim, text in snapshots.items()}
         for claim in claims:
             if claim.id in snapshots or claim.verdict not in ("not run", "passes"):
                 entries[claim.id] = _entry(claim, file_of.get(claim.id))
 
         in_order = dict.fromkeys([*stored.claims, *entries])  # so that the file's diff is small
-        new = Recorded(
+        new = BaselineFile(
             **origin.model_dump(),
             methods=methods,
             name=model.name,
@@ -77,8 +93,8 @@ def _entry(claim: ClaimRecord, snapshot: str | None) -> RecordedClaim:
 def _files_for(claims: Iterable[str], stored: StoredBaseline, taken: set[str]) -> dict[str, str]:
     """A file for each one's snapshot, which no other has, even on a disk that ignores case."""
     in_use, file_of = {file.casefold() for file in taken}, {}
-    for claim in sorted(claims, key=lambda claim: stored.snapshot_file(claim) is None):
-        file = stored.snapshot_file(claim) or snapshot_name(claim)
+    for claim in sorted(claims, key=lambda claim: claim not in stored.snapshot_file):
+        file = stored.snapshot_file.get(claim) or snapshot_name(claim)
         if file.casefold() in in_use or len(file.encode()) > _LONGEST_NAME:
             file = snapshot_name(f"{claim[:_START_OF_NAME]}-{digest(claim)}")
         in_use.add(file.casefold())

@@ -1,16 +1,21 @@
-"""The items behind a snapshot's values, which tell drift from noise."""
+"""A snapshot's file: its values, and the items behind them, which tell drift from noise."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, SupportsFloat
 
 from pydantic import BaseModel, FiniteFloat
 
+from gps_metrics.data.model_names import slug
 from gps_metrics.data.results.intervals import Interval
 from gps_metrics.data.results.item_mean import BY_HAND
 from gps_metrics.data.results.matching import digest
 from gps_metrics.data.results.measurement import Measurement, paired_interval
 from gps_metrics.data.results.sample import Labels
+
+SNAPSHOTS = "snapshots"
 
 
 class SeriesItems(BaseModel):
@@ -22,6 +27,40 @@ class SeriesItems(BaseModel):
     gaps: list[FiniteFloat] | None = None
     # For each place in the series, each item's value.
     values: list[list[FiniteFloat]]
+
+
+class SnapshotFile(BaseModel):
+    format: int = 1
+    series: dict[str, list[FiniteFloat]]
+    by_item: dict[str, SeriesItems] = {}
+
+
+def snapshot_text(
+    series: Mapping[Any, Sequence[SupportsFloat]], by_item: Mapping[str, SeriesItems] | None = None
+) -> str:
+    """One series a line, so that diffs are readable."""
+
+    def in_lines(entries: Mapping[Any, Any]) -> str:
+        lines = [
+            f"  {json.dumps(str(name))}: {json.dumps(entry, allow_nan=False)}"
+            for name, entry in entries.items()
+        ]
+        return "{\n" + ",\n".join(lines) + "\n}"
+
+    values = in_lines({name: list(map(float, row)) for name, row in series.items()})
+    items = {name: each.model_dump(exclude_none=True) for name, each in (by_item or {}).items()}
+    of_items = f', "by_item": {in_lines(items)}' if items else ""
+    return f'{{"format": 1, "series": {values}{of_items}}}\n'
+
+
+def snapshot_name(claim: str) -> str:
+    """The first choice for its file. Several claims may have the same."""
+    return f"{SNAPSHOTS}/{slug(claim).strip('_')}.json"
+
+
+def snapshots_in(folder: Path) -> list[str]:
+    """The files in a baseline's folder, named from there."""
+    return [f"{SNAPSHOTS}/{file.name}" for file in sorted(folder.glob(f"{SNAPSHOTS}/[!.]*.json"))]
 
 
 def items_of(rows: Mapping[str, Sequence[Any]]) -> dict[str, SeriesItems]:

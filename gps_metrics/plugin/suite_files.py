@@ -1,11 +1,12 @@
-"""The files of a suite that pytest did not collect: outside the paths that it was given, ignored,
-skipped or broken.
+"""The files of a suite: which of them the command asks for, which pytest collected, and whether
+the others have claims, which only their source can tell.
 """
 
+import ast
 import glob
 import os
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from fnmatch import fnmatch
 from functools import cached_property
 from importlib.util import find_spec
@@ -16,14 +17,14 @@ import pytest
 
 from gps_metrics.plugin.collecting import kinds_that_make_claims
 from gps_metrics.plugin.options import Settings
-from gps_metrics.plugin.unimported import has_claims
 
 # On the report of a file or folder that has claims, and could not be collected.
 HIDES_CLAIMS = "circuit_hides_claims"
+_FIXTURES = {"claim", "circuit_model", "circuit_snapshot"}
 _WAYS_TO_IGNORE = ("collect_ignore", "collect_ignore_glob", "pytest_ignore_collect")
 
 
-class Gaps:
+class SuiteFiles:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._config = settings, settings.config
         self._here = self._config.invocation_params.dir
@@ -49,9 +50,22 @@ class Gaps:
         return bool(self._config.getoption("lf", False))
 
     def has_claims(self, path: Path) -> bool:
-        """Whether a file or a folder has any, by its source."""
+        """Whether the source of a file, or of one in a folder, has one of our markers or a test
+        that comes to use one of our fixtures.
+        """
+        in_path = _nodes_of(path.rglob("*.py") if path.is_dir() else [path])
+        markers = {
+            node.attr
+            for node in in_path
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith("mark")
+        }
+        if markers & kinds_that_make_claims(self._settings):
+            return True
         conftests = [Path(each.__file__) for each in self._project_plugins() if each.__file__]
-        return has_claims(path, conftests, kinds_that_make_claims(self._settings))
+        fixtures = _leading_to_ours([*in_path, *_nodes_of(conftests)])
+        functions = [node for node in in_path if isinstance(node, ast.FunctionDef)]
+        tests = [function for function in functions if function.name.startswith("test")]
+        return any(_fixtures_of(test) & fixtures for test in tests)
 
     @cached_property
     def given_paths(self) -> list[Path]:
@@ -156,3 +170,48 @@ class Gaps:
 def _absolute(path: Path) -> Path:
     """As pytest has it: without "..", and with links as they are."""
     return Path(os.path.normpath(path))
+
+
+def _nodes_of(files: Iterable[Path]) -> list[ast.AST]:
+    nodes: list[ast.AST] = []
+    for file in files:
+        try:
+            nodes += ast.walk(ast.parse(file.read_bytes()))
+        except (OSError, SyntaxError, ValueError):  # pytest reports it, if it is a test
+            continue
+    return nodes
+
+
+def _leading_to_ours(nodes: list[ast.AST]) -> set[str]:
+    """Our fixtures, less those that the project has replaced, and its own that ask for one."""
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
+    defined = [
+        each
+        for each in functions
+        if any("fixture" in ast.unparse(mark) for mark in each.decorator_list)
+    ]
+    imported = {
+        name.asname or name.name
+        for node in nodes
+        if isinstance(node, ast.ImportFrom) and not (node.module or "").startswith("gps_metrics")
+        for name in node.names
+    }
+    leading_to_claims = (
+        _FIXTURES
+        - (imported & {"claim"})  # the other names are ours, even if a project wraps them
+        - {fixture.name for fixture in defined if fixture.name not in _fixtures_of(fixture)}
+    )
+    while (
+        more := {fixture.name for fixture in defined if _fixtures_of(fixture) & leading_to_claims}
+        - leading_to_claims
+    ):
+        leading_to_claims |= more
+    return leading_to_claims
+
+
+def _fixtures_of(function: ast.FunctionDef) -> set[str]:
+    """Its arguments, less those that a decorator names and so supplies, as `parametrize` and
+    `given` do.
+    """
+    decorators = " ".join(map(ast.unparse, function.decorator_list))
+    return {argument.arg for argument in function.args.args} - set(re.findall(r"\w+", decorators))
