@@ -2,20 +2,17 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, SupportsFloat
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.results.circuits import Circuit
-from gps_metrics.data.results.looks import AttentionPattern
-from gps_metrics.data.results.measurement import Measurement
+from gps_metrics.data.results.measurement import Measurement, dot_row, interaction_of, marked
 from gps_metrics.data.results.sample import CountedTexts
-from gps_metrics.data.results.sweeps import Sweep
-from gps_metrics.data.results.texts import Generations, TopTokens
-from gps_metrics.verdicts.figures import Dots, Words, dot_row, finite, interaction_of, marked
-from gps_metrics.verdicts.heatmaps import Heatmap, heatmap_of_attention, heatmap_of_sweep
-from gps_metrics.verdicts.record import Attachment
+from gps_metrics.data.results.views import HasFigure
+from gps_metrics.figures.kinds import Dots, Figure, Tabular, finite
+from gps_metrics.verdicts.record import Attachment, WordShares
 
-_MOST_ROWS = 32
 Rows = Mapping[str, Measurement | Sequence[Measurement]]
 
 
@@ -31,8 +28,8 @@ def dots(title: str, rows: Rows, axis: str | None, caption: str = "") -> Attachm
             f'"{title}": its rows are not measurements of one unit. Pass those, or lists of them.'
         )
     drawn = [dot_row(str(label), row) for label, row in rows.items()]
-    data = Dots(unit=members[0].unit, axis=axis, rows=drawn).model_dump()
-    return Attachment(title=title, kind="dots", data=data, caption=caption)
+    content = Dots(unit=members[0].unit, axis=axis, rows=drawn)
+    return Attachment.of(Figure(title, content, caption=caption))
 
 
 def interaction(
@@ -42,9 +39,8 @@ def interaction(
         raise CircuitError(
             f'"{title}": {measured!r:.60} is not a measurement. Pass one, or count.share.'
         )
-    data = interaction_of(measured, factors).model_dump()
-    title = marked(title, [measured])
-    return Attachment(title=title, kind="interaction", data=data, caption=caption)
+    content = interaction_of(measured, factors)
+    return Attachment.of(Figure(marked(title, [measured]), content, caption=caption))
 
 
 def words(
@@ -58,7 +54,7 @@ def words(
             f'"{title}": its shares do not match its {len(texts)} words. Give each word one share.'
         )
     plain = {str(name): list(map(finite, row)) for name, row in shares.items()}
-    data = Words(words=list(map(str, texts)), shares=plain).model_dump()
+    data = WordShares(words=list(map(str, texts)), shares=plain).model_dump()
     return Attachment(title=title, kind="words", data=data, caption=caption)
 
 
@@ -70,31 +66,14 @@ def circuit(title: str, drawn: Circuit, caption: str = "") -> Attachment:
 
 
 def shown(title: str, result: object, caption: str = "") -> Attachment:
-    """A result, much as a notebook shows it."""
-    if isinstance(result, Generations | TopTokens):
-        return table(title, result._rows(), caption or f"{result.method}.")
-    if isinstance(result, AttentionPattern):
-        drawn: Heatmap | None = heatmap_of_attention(result)
-    elif isinstance(result, Sweep) and result:
-        drawn, title = heatmap_of_sweep(result), marked(title, result.values())
-        if drawn is None:
-            return _largest(title, result, caption)
-    else:
+    """A result's own figure, as its `.plot()` or a notebook draws it."""
+    if not isinstance(result, HasFigure):
         raise CircuitError(
-            f'"{title}": {result!r:.60} cannot be shown. Pass a sweep, or what logit_lens,'
-            " direct_effects, attention_pattern, top_tokens or generate gives."
+            f'"{title}": {result!r:.60} cannot be shown. Pass a result, such as a sweep or what'
+            " logit_lens, attention_pattern, top_tokens or generate gives."
         )
-    return Attachment(
-        title=title, kind="heatmap", data=drawn and drawn.model_dump(), caption=caption
-    )
-
-
-def _largest(title: str, swept: Sweep, caption: str) -> Attachment:
-    """In the sweep's own order."""
-    largest = set(swept.top(_MOST_ROWS))
-    rows = {name: swept[key] for key, name in swept._names().items() if key in largest}
-    of_all = f"The {len(rows)} largest of {len(swept)}." * (len(rows) < len(swept))
-    return dots(title, rows, swept._labels.measure or None, f"{caption} {of_all}".strip())
+    figure = result._figure()
+    return Attachment.of(replace(figure, title=title, caption=caption or figure.caption))
 
 
 def counted_texts(texts: CountedTexts) -> Attachment:
@@ -122,8 +101,8 @@ def table(
     }
     title = marked(title, (cell for row in given for cell in row.values()))
     plain = json.loads(json.dumps(given, default=_plain_cell))
-    return Attachment(
-        title=title, kind="table", data=plain, caption=caption, units=units, flag=flag
+    return Attachment.of(
+        Figure(title, Tabular(rows=plain, units=units, flag=flag), caption=caption)
     )
 
 

@@ -38,7 +38,7 @@ class ReportEditor:
             _fail(report, claim.reason or "")
         elif meets_bound(claim) is False and not claim.error:
             strictly = "\nIt is a known miss, and --circuit-strict counts those as failures."
-            _fail(report, failure(claim) + strictly * claim.strict)
+            _fail(report, failure(claim) + (strictly if claim.strict else ""))
         elif not claim.expected:
             _fail(report, report.longrepr or "A subtest did not pass.")
 

@@ -7,7 +7,13 @@ from pathlib import Path
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.files import read_json, write_whole
 from gps_metrics.data.model_names import slug
-from gps_metrics.report.page import figures, figures_of_changes
+from gps_metrics.figures.drawing import draw
+from gps_metrics.report.gallery import (
+    by_file_name,
+    figures,
+    figures_across_models,
+    figures_of_changes,
+)
 from gps_metrics.report.wording import labels
 from gps_metrics.report.writing import write_views
 from gps_metrics.verdicts.record import Run
@@ -35,13 +41,16 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _write_figures(run: Run, folder: Path) -> None:
+    """With several models, each has a folder, and the figures across them stand beside those."""
+    in_folder = {folder: figures_across_models(run)}
     for model, claims in labels.by_model(run):
-        its_folder = (
-            folder / slug(model.name) if model and len(run.provenance.models) > 1 else folder
-        )
-        drawn = [*figures(model, claims), *figures_of_changes(model, claims)]
-        for number, figure in enumerate(drawn, start=1):
-            write_whole(path := its_folder / f"{number:02}-{figure.name}.svg", figure.svg + "\n")
+        subfolder = slug(model.name) if model and len(run.provenance.models) > 1 else ""
+        drawn = in_folder.setdefault(folder / subfolder, [])
+        drawn += [figure for _, figure in figures(model, claims)]
+        drawn += figures_of_changes(model, claims)
+    for its_folder, drawn in in_folder.items():
+        for number, (name, figure) in enumerate(by_file_name(drawn).items(), start=1):
+            write_whole(path := its_folder / f"{number:02}-{name}.svg", draw(figure) + "\n")
             print(path)
 
 

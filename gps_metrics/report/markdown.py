@@ -3,12 +3,23 @@
 import re
 from collections.abc import Iterator
 
-from gps_metrics.report.wording import blame, labels, numbers, provenance
-from gps_metrics.report.wording.answers import answers, disclosures, main_result
-from gps_metrics.report.wording.changes import VALUE_HEADER, Changes, changes_of
-from gps_metrics.report.wording.items import worst_items
-from gps_metrics.report.wording.leaders import rankings
-from gps_metrics.report.wording.outcome import outcome_of, outcome_of_run
+from gps_metrics.figures.text import at_most
+from gps_metrics.report.wording import labels, numbers, provenance
+from gps_metrics.report.wording.changes import (
+    INVITATION,
+    VALUE_HEADER,
+    Changes,
+    changes_of,
+    how_to_blame,
+)
+from gps_metrics.report.wording.drift import rankings
+from gps_metrics.report.wording.outcome import (
+    answers,
+    disclosures,
+    main_result,
+    outcome_of,
+    outcome_of_run,
+)
 from gps_metrics.report.wording.terms import terms_of
 from gps_metrics.verdicts.record import ClaimRecord, ModelRecord, Run
 
@@ -79,7 +90,7 @@ def _section(
         lines = [
             labels.name(claim),
             *([numbers.against_bound(claim)] if claim.bound else []),
-            *worst_items(claim),
+            *numbers.worst_items(claim),
         ]
         yield f"- **{numbers.verdict(claim)}:** " + "<br>".join(map(_text, lines))
     for reason in labels.reasons(claims, given_reason):
@@ -93,8 +104,8 @@ def _section(
     yield ""
     if changes := changes_of(model, claims):
         yield from _changes(changes)
-    if command := blame.how_to_blame(run, model, claims):
-        yield from [blame.INVITATION, "", *_code(command), ""]
+    if command := how_to_blame(run, model, claims):
+        yield from [INVITATION, "", *_code(command), ""]
     groups = labels.by_group(labels.judged(claims))
     for group, in_group in groups.items():
         if group or len(groups) > 1:
@@ -114,12 +125,8 @@ def _changes(changes: Changes) -> Iterator[str]:
         "",
     ]
     for title, lines in changes.lists().items():
-        more = (
-            [f"and {len(lines) - _MOST_LINES} more in report.html"]
-            if len(lines) > _MOST_LINES
-            else []
-        )
-        yield f"- **{title}:**<br>" + "<br>".join(map(_text, [*lines[:_MOST_LINES], *more]))
+        shown = at_most(lines, _MOST_LINES, "in report.html")
+        yield f"- **{title}:**<br>" + "<br>".join(map(_text, shown))
     yield ""
     yield from _table(
         ["values that moved", *VALUE_HEADER[1:]],

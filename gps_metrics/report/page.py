@@ -1,99 +1,76 @@
 """`report.html`: one page that needs no network."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from gps_metrics.data.model_names import slug
-from gps_metrics.report.wording import answers, blame, items, labels, numbers, outcome, provenance
-from gps_metrics.report.wording.changes import VALUE_HEADER, Changes, changes_of
-from gps_metrics.report.wording.leaders import Ranking, rankings
-from gps_metrics.report.wording.tables import Table, tables_of
+from gps_metrics.figures.drawing import draw
+from gps_metrics.figures.kinds import WIDTH, Figure
+from gps_metrics.report.gallery import (
+    by_file_name,
+    figures,
+    figures_across_models,
+    figures_of_changes,
+    tables,
+)
+from gps_metrics.report.wording import changes, labels, numbers, outcome, provenance
+from gps_metrics.report.wording.drift import Ranking, rankings
 from gps_metrics.report.wording.terms import terms_of
-from gps_metrics.verdicts.record import ClaimRecord, Group, ModelRecord, Run
-
-if TYPE_CHECKING:
-    from gps_metrics.report.graphics.finishing import Figure
+from gps_metrics.verdicts.record import Chapter, ClaimRecord, ModelRecord, Run
 
 
 @dataclass
-class _Chapter:
-    group: Group | None
+class _ChapterView:
+    group: Chapter | None
     claims: list[ClaimRecord]
-    figures: list["Figure"]
-    tables: list[Table]
+    figures: dict[str, Figure]
+    tables: list[Figure]
 
 
 @dataclass
-class _Section:
+class _ModelView:
     """What the page says of one model."""
 
     model: ModelRecord | None
     claims: list[ClaimRecord]
-    changes: Changes | None
-    figures_of_changes: list["Figure"]
+    changes: changes.Changes | None
+    figures_of_changes: dict[str, Figure]
     rankings: list[Ranking]
-    chapters: list[_Chapter]
+    chapters: list[_ChapterView]
 
 
 def page(run: Run) -> str:
-    sections = [
-        _section(model, claims, len(run.provenance.models) > 1)
-        for model, claims in labels.by_model(run)
-    ]
-    across = labels.across_models(run) if len(run.provenance.models) > 1 else []
+    has_several = len(run.provenance.models) > 1
     html = _template().render(
         run=run,
-        sections=sections,
-        across=across,
-        trends=_trends(run) if across else [],
+        sections=[_view(model, claims, has_several) for model, claims in labels.by_model(run)],
+        across=labels.across_models(run) if has_several else [],
+        trends=by_file_name(figures_across_models(run)),
         terms=terms_of(run),
     )
     return labels.printable(html, keep="\r\n\t")
 
 
-def _section(model: ModelRecord | None, claims: list[ClaimRecord], among_others: bool) -> _Section:
+def _view(model: ModelRecord | None, claims: list[ClaimRecord], among_others: bool) -> _ModelView:
     prefix = f"{slug(model.name)}-" if model and among_others else ""
-    drawn, of_changes = (
-        [figure._replace(name=prefix + figure.name) for figure in draw(model, claims)]
-        for draw in (figures, figures_of_changes)
-    )
+    drawn = figures(model, claims)
+    named = by_file_name([figure for _, figure in drawn], prefix)
+    group_of = {name: claim.group for name, (claim, _) in zip(named, drawn, strict=True)}
     chapters = [
-        _Chapter(
+        _ChapterView(
             group,
             in_group,
-            [figure for figure in drawn if figure.group == group],
-            list(tables_of(in_group)),
+            {name: figure for name, figure in named.items() if group_of[name] == group},
+            list(tables(model, in_group)),
         )
         for group, in_group in labels.by_group(claims).items()
     ]
-    changes, leaders = changes_of(model, claims), list(rankings(model, claims))
-    return _Section(model, claims, changes, of_changes, leaders, chapters)
-
-
-def figures(model: ModelRecord | None, claims: list[ClaimRecord]) -> list["Figure"]:
-    if all(attachment.kind == "table" for claim in claims for attachment in claim.attachments):
-        return []
-    from gps_metrics.report.graphics.drawing import figures_of  # Altair takes a second to import
-
-    return figures_of(model, claims)
-
-
-def figures_of_changes(model: ModelRecord | None, claims: list[ClaimRecord]) -> list["Figure"]:
-    if not (model and (model.circuits or any(claim.blame for claim in claims))):
-        return []
-    from gps_metrics.report.graphics import drawing
-
-    return drawing.figures_of_changes(model, claims)
-
-
-def _trends(run: Run) -> list["Figure"]:
-    from gps_metrics.report.graphics.drawing import trends
-
-    return trends(run)
+    of_changes = by_file_name(figures_of_changes(model, claims), prefix)
+    changed, leaders = changes.changes_of(model, claims), list(rankings(model, claims))
+    return _ModelView(model, claims, changed, of_changes, leaders, chapters)
 
 
 def _with_own_ids(svg: str, number: int) -> str:
@@ -111,9 +88,8 @@ def _template() -> Template:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(
-        items=items, labels=labels, numbers=numbers, outcome=outcome, provenance=provenance
-    )
-    environment.globals.update(answers=answers, blame=blame, VALUE_HEADER=VALUE_HEADER)
-    environment.filters.update(with_own_ids=_with_own_ids)
+    environment.globals.update(labels=labels, numbers=numbers, outcome=outcome, WIDTH=WIDTH)
+    environment.globals.update(provenance=provenance, change_wording=changes)
+    environment.filters.update(drawn=draw, with_own_ids=_with_own_ids)
+    environment.filters.update(untitled=lambda figure: replace(figure, title=""))
     return environment.get_template("report.html")

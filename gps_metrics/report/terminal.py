@@ -2,12 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 
-from gps_metrics.report.wording import blame, labels, numbers
-from gps_metrics.report.wording.answers import disclosures
-from gps_metrics.report.wording.changes import VALUE_HEADER, Changes, changes_of
-from gps_metrics.report.wording.items import worst_items
-from gps_metrics.report.wording.leaders import rankings
-from gps_metrics.report.wording.outcome import outcome_of, outcome_of_run, tone_of
+from gps_metrics.figures.text import at_most
+from gps_metrics.report.wording import labels, numbers
+from gps_metrics.report.wording.changes import (
+    INVITATION,
+    VALUE_HEADER,
+    Changes,
+    changes_of,
+    how_to_blame,
+)
+from gps_metrics.report.wording.drift import rankings
+from gps_metrics.report.wording.outcome import (
+    disclosures,
+    outcome_of,
+    outcome_of_run,
+    tone_of,
+)
 from gps_metrics.verdicts.record import ClaimRecord, ModelRecord, Run
 
 Line = tuple[str, str | None]  # text and colour
@@ -35,8 +45,8 @@ def _lines(run: Run) -> Iterator[Line]:
             of_model = outcome_of(run, claims)
             yield of_model.line, _COLOURS[of_model.tone]
         yield from _section(model, claims, outcome.reason)
-        if command := blame.how_to_blame(run, model, claims):
-            yield from [(blame.INVITATION, None), (f"    {command}", None)]
+        if command := how_to_blame(run, model, claims):
+            yield from [(INVITATION, None), (f"    {command}", None)]
 
 
 def _section(
@@ -90,13 +100,9 @@ def _changes(changes: Changes) -> Iterator[Line]:
     if changes.caveat:
         yield f"  {changes.caveat}", "yellow"
     for title, lines in changes.lists().items():
-        more = (
-            [f"...and {len(lines) - _MOST_LINES} more in report.html"]
-            if len(lines) > _MOST_LINES
-            else []
-        )
+        shown = at_most(lines, _MOST_LINES, "in report.html")
         yield f"  {title}", "yellow"
-        yield from ((f"    {line}", None) for line in [*lines[:_MOST_LINES], *more])
+        yield from ((f"    {line}", None) for line in shown)
     if changes.values:
         rows = [
             ("values that moved", *VALUE_HEADER[1:]),
@@ -120,6 +126,6 @@ def failure(claim: ClaimRecord) -> str:
         numbers.against_bound(claim),
         *filter(None, [claim.method, *claim.details, claim.reason if claim.null else None]),
     ]
-    if worst := worst_items(claim):
+    if worst := numbers.worst_items(claim):
         lines += ["worst items:", *(f"  {line}" for line in worst)]
     return "\n".join(lines)

@@ -3,11 +3,13 @@
 import operator
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from gps_metrics.data.results.circuit_files import StoredCircuit
-from gps_metrics.verdicts.figures import SCHEMAS, Blamed
+from gps_metrics.data.results.blame import BlameOutcome, UndoneShare
+from gps_metrics.data.results.circuits import StoredCircuit
+from gps_metrics.figures.kinds import KINDS, Figure, Tabular
 from gps_metrics.verdicts.introduction import Introduction
+from gps_metrics.verdicts.snapshot import Snapshot
 
 # Only an `ordinary` test "passes", which verifies nothing.
 Verdict = Literal["holds", "fails", "inconclusive", "not run", "passes"]
@@ -38,11 +40,27 @@ class Bound(BaseModel):
         return is_equal == (self.op == "==")
 
 
+class WordShares(BaseModel):
+    """For each name, a share for each word."""
+
+    words: list[str]
+    shares: dict[str, list[float | None]]
+
+
+# Results that a record keeps whole, since a report makes more of them than one figure.
+_RESULTS: dict[str, type[BaseModel]] = {
+    "snapshot": Snapshot,
+    "circuit": StoredCircuit,
+    "words": WordShares,
+}
+
+
 class Attachment(BaseModel):
-    """Data behind a claim. `figures.py` says what each kind holds."""
+    """Data behind a claim: a kind of figure (`figures/kinds.py`), or one of the results above."""
 
     title: str
-    kind: Literal["table", "snapshot", "dots", "interaction", "words", "circuit", "heatmap"]
+    kind: str
+    # For a table, its rows.
     data: Any
     caption: str = ""
     # A table's columns of measurements, with their units.
@@ -50,10 +68,39 @@ class Attachment(BaseModel):
     # A table's column that says what is wrong with a row, and is empty in the others.
     flag: str | None = None
 
+    @classmethod
+    def of(cls, figure: Figure) -> "Attachment":
+        """The `figure`, as a record keeps it."""
+        content = figure.content
+        fields: dict[str, Any] = {"data": content.model_dump()}
+        if isinstance(content, Tabular):
+            fields = {"data": content.rows, "units": content.units, "flag": content.flag}
+        return cls(title=figure.heading, kind=content.kind, caption=figure.caption, **fields)
+
+    @property
+    def content(self) -> Any:
+        """Its data, as an object of its kind."""
+        if self.kind == Tabular.kind:
+            return Tabular(rows=self.data, units=self.units, flag=self.flag)
+        return (KINDS.get(self.kind) or _RESULTS[self.kind]).model_validate(self.data)
+
     @model_validator(mode="after")
     def _is_of_its_kind(self) -> Self:
-        TypeAdapter(SCHEMAS[self.kind]).validate_python(self.data)
+        if self.kind not in KINDS | _RESULTS:
+            raise ValueError(f'"{self.kind}" is no kind of attachment')
+        self.content  # noqa: B018
         return self
+
+
+class Blamed(BaseModel):
+    """What --circuit-blame found for a claim. It has no `outcome` if something stopped it."""
+
+    # For a snapshot, which of its values.
+    subject: str = ""
+    summary: str
+    outcome: BlameOutcome | None = None
+    runs: int = 0
+    shares: list[UndoneShare] = []
 
 
 class Change(BaseModel):
@@ -67,12 +114,15 @@ class Change(BaseModel):
     flipped: dict[str, tuple[float, float]] = {}
 
 
-class Group(BaseModel):
-    """A chapter of a suite."""
+class Chapter(BaseModel):
+    """A part of a suite, as `circuit_group` names it."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
     title: str
     about: str = ""
+
+
+Group = Chapter  # MOVED
 
 
 class ClaimRecord(BaseModel):
@@ -81,7 +131,7 @@ class ClaimRecord(BaseModel):
     test: str
     model: str | None
     kind: str
-    group: Group | None = None
+    group: Chapter | None = None
     # It shows that the measure works on the model, and is no finding about the model yet.
     gate: bool = False
     # How many claims of its model have its label, whether they were selected or not.
@@ -165,6 +215,15 @@ class ClaimRecord(BaseModel):
     @property
     def is_snapshot(self) -> bool:
         return any(attachment.kind == "snapshot" for attachment in self.attachments)
+
+    def snapshots(self) -> list[tuple[Attachment, Snapshot]]:
+        """One that gives no unit has the claim's."""
+        unit = {"unit": self.unit} if self.bound else {}
+        return [
+            (each, Snapshot(**unit | each.data))
+            for each in self.attachments
+            if each.kind == "snapshot"
+        ]
 
     def subject(self, of: Subject) -> float | None:
         """The number that a bound is about."""

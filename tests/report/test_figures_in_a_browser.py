@@ -7,15 +7,17 @@ from itertools import product
 
 import pandas as pd
 import pytest
+from report_records import claim_of, run_of
 from support.browser import opened
 
 from gps_metrics import Circuit, Measurement, ResidPost, Sweep, load_pairs
-from gps_metrics.data.results.circuit_files import SearchRecord
+from gps_metrics.data.results.blame import UndoneShare
+from gps_metrics.data.results.circuits import SearchRecord
 from gps_metrics.data.results.sample import Sample
 from gps_metrics.plugin import plots
 from gps_metrics.report.writing import write_views
 from gps_metrics.verdicts import record
-from gps_metrics.verdicts.figures import Blamed, Share, Snapshot
+from gps_metrics.verdicts.snapshot import Snapshot
 
 PHONE = {"width": 390, "height": 844, "has_touch": True, "is_mobile": True}
 
@@ -41,10 +43,10 @@ MARKS = {
     "interaction": "x: 1.5",
     "heatmap": "L1resid, last: -2 logits",
     "edges": "L5H5->L9H9q: weight 40%",
-    "edges-its-size": "17 edges: 93% on dev",
+    "edges-its-size": "17 edges: 93%",
     "nodes": "L3mlp: weight -10%",
     "claim-what-each-part-s-old-weights-undo": "L7H4: 81% (95% CI 70% to 92%)",
-    "kept-lost-and-gained": "L9H9->output: weight 60%, lost",
+    "kept-lost-and-gained": "L9H9->output: weight 60% on record, lost",
     "claim": "new: 2, holds",
 }
 
@@ -76,8 +78,8 @@ def attachments():
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    shares = [Share(parts="L7H4", value=0.81, interval=(0.7, 0.92), is_culprit=True)]
-    shares += [Share(parts="layers 0-5", value=0.02, interval=None, is_culprit=False)]
+    shares = [UndoneShare(parts="L7H4", value=0.81, interval=(0.7, 0.92), is_culprit=True)]
+    shares += [UndoneShare(parts="layers 0-5", value=0.02, interval=None, is_culprit=False)]
     facts = {"id": "claim", "title": "", "test": "", "kind": "finding", "verdict": "holds"}
     facts["bound"] = record.Bound(op=">", value=0)
     claims = [
@@ -88,7 +90,9 @@ def path(tmp_path_factory):
             value=2,
             attachments=attachments(),
             change=record.Change(verdict_was="holds", value_was=1),
-            blame=Blamed(summary="Old weights in L7H4 undo 81%", outcome="located", shares=shares),
+            blame=record.Blamed(
+                summary="Old weights in L7H4 undo 81%", outcome="located", shares=shares
+            ),
         ),
     ]
     kept = {"kept": record.KeptCircuit(recorded=EDGES._stored(), fresh=FRESH._stored())}
@@ -182,3 +186,22 @@ def test_of_thousands_of_edges_the_strongest_are_drawn_and_the_figure_says_so(tm
     drawn = re.findall(r'<line aria-label="([^:]+)', plot.svg.replace("&gt;", ">"))
     assert set(drawn) == set(map(str, list(circuit.weights)[:400]))
     assert "Only 400 of the 5,000 edges are drawn: the strongest." in plot.svg
+
+
+@pytest.mark.parametrize("screen", [{}, PHONE], ids=["pointer", "tap"])
+def test_pointing_at_a_mean_gives_the_mean_among_items_of_the_other_sign(browser, tmp_path, screen):
+    crowd = {f"item {n}": n / 100 - 0.3 for n in range(60)} | {"far": 9, "far left": -6}
+    measured = Measurement(crowd)
+    dots = plots.dots("dots", {"row": measured, "next": -measured}, None)
+    run = run_of([claim_of(attachments=[dots])])
+    with opened(browser, write_views(run, tmp_path), **screen) as page:
+        press, readout = page.touchscreen.tap if screen else page.mouse.move, page.locator("output")
+        mean, bar = (page.locator(f'{tag}[aria-label^="row: mean"]') for tag in ("path", "line"))
+        x, y = centre_of(mean)
+        ends = bar.evaluate("each => each.getBoundingClientRect().toJSON()")
+        on_the_mean = [(x + dx, y + dy) for dx, dy in product((-3, 0, 3), repeat=2)]
+        for place in [*on_the_mean, (ends["left"], y), (ends["right"], y)]:
+            press(*centre_of(page.locator('[aria-label^="far: 9 "]')))
+            assert readout.inner_text() == "far: 9 (row)"
+            press(*place)
+            assert readout.inner_text().startswith(f"row: mean {measured.value:.3g} (95% CI")

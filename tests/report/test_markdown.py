@@ -9,8 +9,8 @@ from gps_metrics import Introduction
 from gps_metrics.report.markdown import markdown
 from gps_metrics.verdicts.record import (
     Bound,
+    Chapter,
     ClaimRecord,
-    Group,
     ModelRecord,
     Provenance,
     Run,
@@ -63,7 +63,7 @@ def summary_with(text):
         started="",
         seconds=0,
     )
-    claims = [claim.model_copy(update={"bound": bound, "group": Group(title=text)})]
+    claims = [claim.model_copy(update={"bound": bound, "group": Chapter(title=text)})]
     introduction = Introduction(title=text, paragraphs=[text], result=text, terms={text: text})
     return markdown(
         Run(provenance=provenance, introduction=introduction, claims=claims, problems=[text])

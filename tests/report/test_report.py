@@ -17,18 +17,18 @@ from gps_metrics.report.__main__ import main as remake_report
 from gps_metrics.report.markdown import markdown
 from gps_metrics.report.wording.provenance import repeat_command
 from gps_metrics.report.writing import write_views
-from gps_metrics.verdicts.figures import Snapshot
 from gps_metrics.verdicts.record import (
     Attachment,
     Bound,
     Change,
+    Chapter,
     ClaimRecord,
-    Group,
     ModelRecord,
     Provenance,
     Run,
     StimulusSet,
 )
+from gps_metrics.verdicts.snapshot import Snapshot
 
 RECORDED = ROOT / "reports" / "default"
 TEXTS = [
@@ -94,7 +94,7 @@ def full_of(text):
         "attachments": attachments,
     }
     shared |= {"reason": text, "method": text, "details": [text], "item_names": {"b": text}}
-    shared |= {"group": Group(title=text, about=text), "divisor": text, "weights": [1, 1]}
+    shared |= {"group": Chapter(title=text, about=text), "divisor": text, "weights": [1, 1]}
     change = Change(verdict_was="holds", value_was=2, flipped={text: (1, -1)})
     names = [text, "other"]
     models = [
@@ -213,6 +213,15 @@ def test_a_control_character_leaves_the_figures_valid(tmp_path):
     (tmp_path / "run.json").write_text(full_of("a\x1b\x00b").model_dump_json())
     remake_report([str(tmp_path), "--figures"])
     assert len([ElementTree.parse(path) for path in tmp_path.glob("figures/*/*.svg")]) == 6
+
+
+def test_the_figures_across_models_are_written_too(tmp_path):
+    (tmp_path / "run.json").write_text(full_of("mine").model_dump_json())
+    remake_report([str(tmp_path), "--figures"])
+    (across,) = tmp_path.glob("figures/*.svg")
+    assert (across.name, "other: 0.3, fails" in across.read_text()) == ("01-mine.svg", True)
+    on_the_page = (tmp_path / "report.html").read_text().count("<figure")
+    assert len(list(tmp_path.rglob("*.svg"))) == on_the_page == 7
 
 
 def test_several_models_get_a_grid_and_a_line_in_their_order(browser, pytester):

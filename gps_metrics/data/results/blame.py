@@ -5,21 +5,35 @@ from html import escape
 from itertools import groupby
 from typing import Any, Literal
 
+from pydantic import BaseModel
+
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.results.circuit_parts import OUTPUT
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
-from gps_metrics.data.results.views import notebook_views
+from gps_metrics.data.results.views import Plot
 from gps_metrics.data.sites import AttnOut, Embed, Head, MlpOut, ResidPost, Site, parse_site
+from gps_metrics.figures.kinds import Bar, Bars, Figure
+from gps_metrics.figures.text import listed
 
 # A part that has weights: a site of one of these kinds, or "output".
 WeightPart = Site | str
 _KINDS = Embed | ResidPost | AttnOut | MlpOut | Head
-Outcome = Literal["located", "spread", "not additive", "unchanged", "unfinished"]
+BlameOutcome = Literal["located", "spread", "not additive", "unchanged", "unfinished"]
+Outcome = BlameOutcome  # MOVED
 MOST_EVALUATIONS = 48
 # Both versions, all the old weights, five groups, the culprits together, and the new one again.
 FEWEST_EVALUATIONS = 10
-_MOST_NAMED = 6
+_MOST_NAMED, _MOST_BARS = 6, 12
+
+
+class UndoneShare(BaseModel):
+    """Of a change, what some parts' old weights undo."""
+
+    parts: str
+    value: float
+    interval: tuple[float, float] | None
+    is_culprit: bool
 
 
 class Blame(Sweep):
@@ -41,7 +55,7 @@ class Blame(Sweep):
     def __init__(
         self,
         shares: Mapping[Any, Measurement],
-        outcome: Outcome,
+        outcome: BlameOutcome,
         summary: str,
         change: Measurement,
         evaluations: int,
@@ -53,11 +67,14 @@ class Blame(Sweep):
         self.leading, self.together, self._summary = list(leading), together, summary
         self.culprits = self.leading if outcome == "located" else []
 
-    def plot(self, *, curves: bool = False) -> Any:
+    def plot(self, *, curves: bool = False) -> Plot:
         """A bar for each of the largest shares, with its interval. It has no `curves` to draw."""
+        return Plot.of(self._figure())
+
+    def _figure(self, curves: bool = False) -> Figure:
         if not self:
             raise CircuitError(f"There are no shares to plot. {self}")
-        return notebook_views().blame(self)
+        return Figure("What each part's old weights undo", share_bars(shares_of(self)))
 
     def __str__(self) -> str:
         return self._summary
@@ -67,6 +84,37 @@ class Blame(Sweep):
 
     def _repr_html_(self) -> str:
         return f"<p>{escape(str(self))}</p>" + (self.plot().svg if self else "")
+
+
+def shares_of(found: Blame) -> list[UndoneShare]:
+    """As a run's record keeps them."""
+    return [
+        UndoneShare(
+            parts=parts_in_words(parts),
+            value=share.value,
+            interval=share.interval,
+            is_culprit=as_weight_parts(parts)[0] in found.culprits,
+        )
+        for parts, share in found.items()
+    ]
+
+
+def share_bars(shares: Sequence[UndoneShare]) -> Bars:
+    """A bar for each of the largest."""
+    largest = sorted(shares, key=lambda each: -abs(each.value))[:_MOST_BARS]
+    bars = [
+        Bar(
+            name=each.parts,
+            value=each.value,
+            interval=each.interval,
+            colour="blue" if each.is_culprit else "grey",
+        )
+        for each in sorted(largest, key=lambda each: -each.value)
+    ]
+    culprit = "Blue: a culprit. " if any(each.is_culprit for each in shares) else ""
+    of_all = f" The {len(bars)} largest of {len(shares)}." if len(bars) < len(shares) else ""
+    note = f"{culprit}Line: the 95% interval. Dashed: the whole change.{of_all}"
+    return Bars(unit="share", axis="share of the change undone", bars=bars, whole=1, note=note)
 
 
 def as_weight_parts(given: WeightPart | Iterable[WeightPart]) -> list[WeightPart]:
@@ -92,7 +140,7 @@ def parts_in_words(parts: WeightPart | Iterable[WeightPart]) -> str:
         run = [part for _, part in entries]
         names += _run_in_words(run)
     if len(names) > _MOST_NAMED + 1:
-        names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED} more"]
+        return listed(names, _MOST_NAMED)
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 

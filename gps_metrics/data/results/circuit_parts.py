@@ -53,7 +53,8 @@ class Edge:
         return f"{self.source}{_ARROW}{self.target}"
 
 
-Part = Site | Edge
+CircuitPart = Site | Edge
+Part = CircuitPart  # MOVED
 
 
 def depth_of(end: Site | str) -> tuple[float, int]:
@@ -61,7 +62,7 @@ def depth_of(end: Site | str) -> tuple[float, int]:
     return end.depth if isinstance(end, Site) else (-1 if end == EMBED else float("inf"), 0)
 
 
-def as_parts(given: Iterable[Part | str]) -> list[Part]:
+def as_parts(given: Iterable[CircuitPart | str]) -> list[CircuitPart]:
     """Nodes or edges, given as objects or by name."""
     parts, problems = [], []
     for each in [given] if isinstance(given, str | Site | Edge) else given:
@@ -73,7 +74,7 @@ def as_parts(given: Iterable[Part | str]) -> list[Part]:
     return parts
 
 
-def _as_part(given: Part | str) -> Part:
+def _as_part(given: CircuitPart | str) -> CircuitPart:
     if isinstance(given, str) and _ARROW in given:
         source, _, target = (name.strip() for name in given.partition(_ARROW))
         return Edge(
@@ -88,7 +89,7 @@ def _as_part(given: Part | str) -> Part:
     return part
 
 
-def in_order(part: Part | str) -> tuple[Any, ...]:
+def in_order(part: CircuitPart | str) -> tuple[Any, ...]:
     """A key that sorts parts as a pass meets them."""
     if isinstance(part, Edge):
         return *in_order(part.target), *in_order(part.source)

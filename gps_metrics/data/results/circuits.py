@@ -1,31 +1,75 @@
-"""A circuit: some of a model's heads and MLPs, or some of the edges between them."""
+"""A circuit: some of a model's heads and MLPs, or some of the edges between them.
+
+Also its file, and how a fresh one differs from one on record.
+"""
 
 import operator
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
+
 from gps_metrics.data.errors import CircuitError, CircuitWarning
-from gps_metrics.data.files import parse_json, read_text
+from gps_metrics.data.files import parse_json, read_text, save_json, validated
 from gps_metrics.data.inputs.pairs import Pair
-from gps_metrics.data.results.circuit_files import (
-    SearchRecord,
-    StoredCircuit,
-    read_circuit,
-    write_circuit,
-)
+from gps_metrics.data.results.circuit_figures import circuit_figure, parts_table
 from gps_metrics.data.results.circuit_parts import (
+    CircuitPart,
     Edge,
-    Part,
     as_parts,
     in_order,
 )
 from gps_metrics.data.results.eap_graphs import from_eap_graph, is_eap_graph
-from gps_metrics.data.results.matching import prompt_digest
 from gps_metrics.data.results.measurement import Measurement
-from gps_metrics.data.results.views import notebook_views
+from gps_metrics.data.results.sample import prompt_digest
+from gps_metrics.data.results.views import Plot, Plottable
 from gps_metrics.data.sites import Site
+from gps_metrics.figures.kinds import Figure, SizeCurve, Tabular
+from gps_metrics.figures.text import at_most
+
+_MOST_NAMED = 4
+
+
+class SearchRecord(BaseModel):
+    """What a search learnt of the circuit that it found. Parts go by their names."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+    weights: dict[str, FiniteFloat] = {}
+    # For each repeat of the search, 1 if it found the part and else 0, as in "1101".
+    found_again: dict[str, str] = Field(default={}, exclude_if=operator.not_)
+    faithfulness_by_size: dict[int, FiniteFloat] = Field(default={}, exclude_if=operator.not_)
+
+    @field_validator("found_again")
+    @classmethod
+    def _has_a_mark_for_each_repeat(cls, by_part: dict[str, str]) -> dict[str, str]:
+        is_well_marked = all(marks and set(marks) <= {"0", "1"} for marks in by_part.values())
+        if not is_well_marked or len(set(map(len, by_part.values()))) > 1:
+            raise ValueError("each part needs a 0 or a 1 for each repeat")
+        return by_part
+
+    def is_of(self, names: set[str]) -> bool:
+        """Whether all that it says of parts, it says of exactly those."""
+        return all(set(each) == names for each in (self.weights, self.found_again) if each)
+
+    def __bool__(self) -> bool:
+        return bool(self.weights or self.found_again or self.faithfulness_by_size)
+
+
+class StoredCircuit(BaseModel):
+    """A circuit's file, and its entry in a baseline or a report. `shape` is layers and heads."""
+
+    model_config = ConfigDict(extra="forbid")
+    format: int = 3
+    shape: tuple[int, int] | None = None
+    nodes: list[str]
+    edges: list[str]
+    # A digest of each prompt that the search saw. It is all that format 2 adds.
+    chosen_on: list[str] = Field(default=[], exclude_if=operator.not_)
+    # All that format 3 adds.
+    search: SearchRecord = Field(default=SearchRecord(), exclude_if=operator.not_)
 
 
 class GraphShape(NamedTuple):
@@ -38,7 +82,7 @@ class GraphShape(NamedTuple):
         return f"{self.layers} layers of {self.heads} heads"
 
 
-class Circuit:
+class Circuit(Plottable):
     """Nodes, such as `["L9H9", "L8mlp"]`, or edges, such as `["L8H6->L9H9q"]`.
 
     A node may have a position (`"L9H9@last"`), and is then in the circuit only there. `shape` is
@@ -56,7 +100,7 @@ class Circuit:
 
     def __init__(
         self,
-        parts: Iterable[Part | str],
+        parts: Iterable[CircuitPart | str],
         *,
         shape: tuple[int, int] | None = None,
         chosen_on: Iterable[Pair] = (),
@@ -80,7 +124,7 @@ class Circuit:
         return sorted((n for n in {*self._parts, *ends} if isinstance(n, Site)), key=in_order)
 
     @property
-    def weights(self) -> dict[Part, float]:
+    def weights(self) -> dict[CircuitPart, float]:
         """For a circuit that `find_circuit` gave, each part's weight, from the strongest down.
 
         That is an estimate, by gradients on dev, of `sweep_parts`: the share of the behaviour that
@@ -112,21 +156,17 @@ class Circuit:
         """Whether the `pair`'s clean prompt is among those that the circuit was chosen on."""
         return prompt_digest(pair.clean) in self._chosen_on
 
-    def plot(self) -> Any:
-        """A drawing of it: its edges with the input at the bottom, or its nodes as a grid."""
-        return notebook_views().circuit(self)
-
-    def plot_sizes(self) -> Any:
+    def plot_sizes(self) -> Plot:
         """A curve of `faithfulness_by_size`."""
         if not self.faithfulness_by_size:
             raise CircuitError(
                 "The circuit's size was given, so no others were tried. Find it with faithfulness=."
             )
-        return notebook_views().circuit_sizes(self)
+        return Plot.of(self._figure_of_sizes())
 
     def save(self, path: str | Path) -> None:
         """Write it as JSON."""
-        write_circuit(Path(path).expanduser(), self._stored())
+        save_json(Path(path).expanduser(), self._stored())
 
     @classmethod
     def load(cls, path: str | Path, *, edges: int | None = None) -> "Circuit":
@@ -138,9 +178,10 @@ class Circuit:
         file = Path(path).expanduser()
         content = parse_json(file, read_text(file))
         if is_eap_graph(content):
-            stored = from_eap_graph(file, content, edges)
+            names, shape = from_eap_graph(file, content, edges)
+            stored = StoredCircuit(shape=shape, nodes=[], edges=names)
         elif edges is None:
-            stored = read_circuit(file)
+            stored = validated(file, content, StoredCircuit)
         else:
             raise CircuitError(f"{path}: it has no scores to choose edges by. Leave out edges=.")
         try:
@@ -184,28 +225,30 @@ class Circuit:
             warnings.warn(problem, CircuitWarning, stacklevel=3)
         return circuit
 
-    def _combined(self, combine: Callable[[set[Part], set[Part]], set[Part]], other: Any) -> Self:
+    def _combined(
+        self, combine: Callable[[set[CircuitPart], set[CircuitPart]], set[CircuitPart]], other: Any
+    ) -> Self:
         combined = type(self)(combine(set(self), set(as_parts(other))), shape=self.shape)
         combined._chosen_on = self._chosen_on | _chosen_on(other)
         combined._expects_bos = self._expects_bos
         return combined
 
-    def __iter__(self) -> Iterator[Part]:
+    def __iter__(self) -> Iterator[CircuitPart]:
         return iter(self._parts)
 
     def __len__(self) -> int:
         return len(self._parts)
 
-    def __contains__(self, part: Part | str) -> bool:
+    def __contains__(self, part: CircuitPart | str) -> bool:
         return as_parts([part])[0] in self._parts
 
-    def __sub__(self, other: Iterable[Part | str]) -> "Circuit":
+    def __sub__(self, other: Iterable[CircuitPart | str]) -> "Circuit":
         return self._combined(operator.sub, other)
 
-    def __or__(self, other: Iterable[Part | str]) -> "Circuit":
+    def __or__(self, other: Iterable[CircuitPart | str]) -> "Circuit":
         return self._combined(operator.or_, other)
 
-    def __and__(self, other: Iterable[Part | str]) -> "Circuit":
+    def __and__(self, other: Iterable[CircuitPart | str]) -> "Circuit":
         return self._combined(operator.and_, other)
 
     def __eq__(self, other: object) -> bool:
@@ -215,16 +258,105 @@ class Circuit:
         return hash(self._parts)
 
     def __str__(self) -> str:
-        return (
-            f"a circuit of {len(self)} {'edge' if self.edges else 'node'}{'s' * (len(self) != 1)}"
-        )
+        noun = "edge" if self.edges else "node"
+        return f"a circuit of {len(self)} {noun if len(self) == 1 else noun + 's'}"
 
     def __repr__(self) -> str:
         return f"Circuit({list(map(str, self._parts))})"
 
-    def _repr_svg_(self) -> str:
-        return str(self.plot().svg)
+    def _figure(self) -> Figure:
+        """Its edges with the input at the bottom, or its nodes as a grid."""
+        about = "" if self.edges else "Each square is a head or an MLP."
+        drawn = circuit_figure(self._parts, self.weights, self.shape)
+        return Figure(str(self).capitalize(), drawn, caption=about)
+
+    def _figure_of_sizes(self) -> Figure:
+        curve = SizeCurve(
+            parts="edges" if self.edges else "nodes",
+            measure="faithfulness on dev",
+            shares=self.faithfulness_by_size,
+            chosen=len(self),
+            note="One search for each size, which stops once it keeps enough. Ring: the chosen.",
+        )
+        return Figure("Faithfulness by size", curve, caption="How much each size kept on dev.")
+
+    def _table(self) -> Tabular:
+        """Its nodes, ranked."""
+        return parts_table(self._parts, self.weights)
 
 
 def _chosen_on(parts: object) -> frozenset[str]:
     return parts._chosen_on if isinstance(parts, Circuit) else frozenset()
+
+
+class CircuitChange:
+    """Searches differ by seed. So where a circuit has repeats, only its stable parts can count.
+
+    `lost` are those of the recorded one that the fresh one lacks, and `gained` the other way round.
+    """
+
+    def __init__(self, recorded: Circuit, fresh: Circuit) -> None:
+        self.recorded, self.fresh = recorded, fresh
+        self.lost, self.gained = _sure_of(recorded) - fresh, _sure_of(fresh) - recorded
+
+    def __str__(self) -> str:
+        """It follows "a fresh selection"."""
+        recorded, fresh = self.recorded, self.fresh
+        noun = "edges" if recorded.edges or fresh.edges else "nodes"
+        kind = f"stable {noun}" if _has_repeats(recorded) else noun
+        losses = f"loses {len(self.lost)} of the {len(_sure_of(recorded))} {kind}"
+        gains = f"gains {len(self.gained)}" + (" stable" if _has_repeats(fresh) else "")
+        caveat = ", some perhaps by chance, which find_circuit(repeats=) would tell"
+        is_by_chance = any(each.weights and not _has_repeats(each) for each in (recorded, fresh))
+        return (
+            f"{losses}{_by_node('lost', self.lost, recorded)},"
+            f" and {gains}{_by_node('gained', self.gained, fresh)}{caveat if is_by_chance else ''}"
+        )
+
+    def figure(self, title: str) -> Figure:
+        """The parts of both circuits, coloured by what became of them."""
+        recorded, fresh = self.recorded, self.fresh
+        fates = dict.fromkeys([*recorded, *fresh], "not stable")
+        for fate, parts in ("kept", recorded & fresh), ("lost", self.lost), ("gained", self.gained):
+            fates |= dict.fromkeys(parts, fate)
+        parts_of_both, on_record = list(recorded | fresh), set(recorded - fresh)
+        weights = {part: weight for part, weight in recorded.weights.items() if part in on_record}
+        drawn = circuit_figure(
+            parts_of_both, weights | fresh.weights, recorded.shape, fates, on_record
+        )
+        return Figure(title, drawn, caption=f"A fresh selection {self}.")
+
+
+def _has_repeats(circuit: Circuit) -> bool:
+    return bool(circuit._search.found_again)
+
+
+def _sure_of(circuit: Circuit) -> Circuit:
+    return circuit.stable if _has_repeats(circuit) else circuit
+
+
+def _by_node(verb: str, changed: Circuit, among: Circuit) -> str:
+    """A few parts by name, and more of them by the heads and MLPs at their ends."""
+    if len(changed) <= _MOST_NAMED or not changed.edges:
+        phrases = list(map(str, changed))
+    else:
+        n_changed, n_in_all = _count_ends(changed), _count_ends(_sure_of(among))
+        edge = "stable edge" if _has_repeats(among) else "edge"
+        # Both how many edges it lost, and how much of its own that is.
+        worst_first = sorted(n_changed, key=lambda node: -(n_changed[node] ** 2) / n_in_all[node])
+        phrases = [
+            f"{node} {verb} {_so_many(n_changed[node], n_in_all[node], edge)}"
+            for node in worst_first
+        ]
+    return f" ({', '.join(at_most(phrases, _MOST_NAMED, 'nodes'))})" if phrases else ""
+
+
+def _count_ends(parts: Iterable[CircuitPart]) -> Counter[Site]:
+    ends = (end for part in parts if isinstance(part, Edge) for end in part.ends)
+    return Counter(end for end in ends if isinstance(end, Site))
+
+
+def _so_many(some: int, in_all: int, edge: str) -> str:
+    if in_all == 1:
+        return f"its one {edge}"
+    return f"all {some} of its {edge}s" if some == in_all else f"{some} of its {in_all} {edge}s"

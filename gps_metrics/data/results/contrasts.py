@@ -17,7 +17,7 @@ from gps_metrics.data.inputs.pairs import Cell
 Cells = Mapping[str, Cell]
 
 
-class Contrast(NamedTuple):
+class ContrastTerms(NamedTuple):
     """Each term is a coefficient, and for each item the name of its row in one condition."""
 
     terms: list[tuple[float, dict[str, str]]]
@@ -33,7 +33,7 @@ def require_design(cells: Cells, rows: Sequence[str]) -> None:
         )
 
 
-def contrast_of(cells: Cells, asked: Mapping[str, Any]) -> Contrast:
+def contrast_of(cells: Cells, asked: Mapping[str, Any]) -> ContrastTerms:
     """As `Measurement.contrast` describes it."""
     named = read_levels(cells.values(), asked)
     within = [
@@ -51,7 +51,7 @@ def contrast_of(cells: Cells, asked: Mapping[str, Any]) -> Contrast:
 
     rows = in_conditions(cells, conditions)
     terms = list(zip(map(coefficient, conditions), rows, strict=True))
-    return Contrast(terms, _description(named, averaged))
+    return ContrastTerms(terms, _description(named, averaged))
 
 
 def _description(named: Mapping[str, Sequence[str]], averaged: Mapping[str, Sequence[str]]) -> str:

@@ -11,7 +11,6 @@ from pydantic import BaseModel
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning
 from gps_metrics.data.files import validated
-from gps_metrics.data.results.circuit_files import StoredCircuit
 
 _CONVENTIONS = (
     "EAP-IG scores a graph under other conventions, so its figures may not be these. It always adds"
@@ -25,16 +24,16 @@ class _Config(BaseModel):
     n_heads: int
 
 
-class _Part(BaseModel):
+class _EapPart(BaseModel):
     in_graph: bool
     score: float | None = None
     neurons: list[bool] = []
 
 
-class _Graph(BaseModel):
+class _EapGraph(BaseModel):
     cfg: _Config
-    nodes: dict[str, _Part | bool] = {}
-    edges: dict[str, _Part]
+    nodes: dict[str, _EapPart | bool] = {}
+    edges: dict[str, _EapPart]
 
 
 def is_eap_graph(content: Any) -> bool:
@@ -42,9 +41,11 @@ def is_eap_graph(content: Any) -> bool:
     return isinstance(content, dict) and "cfg" in content
 
 
-def from_eap_graph(path: Path, content: Any, size: int | None) -> StoredCircuit:
-    """The edges that it has selected or, given a `size`, that many with the largest scores."""
-    graph = validated(path, content, _Graph)
+def from_eap_graph(path: Path, content: Any, size: int | None) -> tuple[list[str], tuple[int, int]]:
+    """The edges that it has selected or, given a `size`, that many with the largest scores; and its
+    model's numbers of layers and heads.
+    """
+    graph = validated(path, content, _EapGraph)
     edges = _selected(path, graph) if size is None else _highest_scoring(path, graph, size)
     message = f"{path}: {_CONVENTIONS}"
     if n_pruned := len(edges) - len(_on_a_path(edges)):
@@ -54,13 +55,12 @@ def from_eap_graph(path: Path, content: Any, size: int | None) -> StoredCircuit:
         )
     message += " Once you have checked that, .save() gives a file that loads without this warning."
     warnings.warn(message, CircuitWarning, stacklevel=3)
-    shape = graph.cfg.n_layers, graph.cfg.n_heads
-    return StoredCircuit(shape=shape, nodes=[], edges=list(map(_our_edge, edges)))
+    return list(map(_our_edge, edges)), (graph.cfg.n_layers, graph.cfg.n_heads)
 
 
-def _selected(path: Path, graph: _Graph) -> list[str]:
+def _selected(path: Path, graph: _EapGraph) -> list[str]:
     for name, node in graph.nodes.items():
-        if isinstance(node, _Part) and node.in_graph and not all(node.neurons):
+        if isinstance(node, _EapPart) and node.in_graph and not all(node.neurons):
             raise CircuitError(
                 f"{path}: only some neurons of {name} are in the graph, and a circuit has whole "
                 "nodes. Save a graph of edges."
@@ -82,7 +82,7 @@ def _n_edges(cfg: _Config) -> int:
     return into_layers + sources[-1]
 
 
-def _highest_scoring(path: Path, graph: _Graph, size: int) -> list[str]:
+def _highest_scoring(path: Path, graph: _EapGraph, size: int) -> list[str]:
     """By absolute score, as its `apply_topn` ranks them."""
     scores = {name: abs(edge.score or 0) for name, edge in graph.edges.items()}
     scored = [name for name, score in scores.items() if score and not math.isnan(score)]

@@ -1,23 +1,21 @@
 """What a look inside gives: a lens, direct effects, and an attention pattern."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
-from gps_metrics.data.results.views import notebook_views
+from gps_metrics.data.results.views import Plottable
+from gps_metrics.figures.kinds import Figure, HeatCell, Heatmap
+from gps_metrics.figures.text import visible
 
 
 class Lens(Sweep):
     """What `logit_lens` gives: a measurement for each layer, or for each at each position."""
 
-    def _repr_html_(self) -> Any:
+    def _repr_html_(self) -> None:
         """None, so that a notebook shows the picture and not a table."""
-
-    def _repr_svg_(self) -> str:
-        return str(self.plot().svg)
 
 
 class DirectEffects(Sweep):
@@ -34,12 +32,11 @@ class DirectEffects(Sweep):
     rest: Measurement
 
     def _repr_html_(self) -> str:
-        views = notebook_views()
-        return str(views.sweep_table(self) + views.measurement_summary(self.total))
+        return f"{super()._repr_html_()}{self.total._repr_html_()}"
 
 
 @dataclass(frozen=True, eq=False)
-class AttentionPattern:
+class AttentionPattern(Plottable):
     """What `attention_pattern` gives. `weights[query, key]` is a share, and each row adds up to 1.
 
     Both axes run over the `tokens`, of which the first may be an added BOS.
@@ -49,9 +46,25 @@ class AttentionPattern:
     tokens: list[str]
     weights: np.ndarray = field(repr=False)
 
-    def plot(self) -> Any:
-        """A heatmap with a row for each token that attends."""
-        return notebook_views().attention(self)
-
-    def _repr_svg_(self) -> str:
-        return str(self.plot().svg)
+    def _figure(self) -> Figure:
+        """A row for each token that attends. Of a long prompt, the last tokens."""
+        last = slice(-Heatmap.MOST_ROWS, None)
+        tokens = list(map(visible, self.tokens[last]))
+        cells = [
+            HeatCell(row=query, column=key, value=weight)
+            for query, row in enumerate(self.weights[last, last].tolist())
+            for key, weight in enumerate(row)
+            if key <= query or weight
+        ]
+        cut = f"Only the last {len(tokens)} of {len(self.tokens)} tokens are drawn."
+        heatmap = Heatmap(
+            unit="share",
+            measure="attention",
+            row_title="from (query)",
+            column_title="to (key)",
+            rows=tokens,
+            columns=tokens,
+            cells=cells,
+            note=cut if len(tokens) < len(self.tokens) else "",
+        )
+        return Figure(f"Attention of {self.head}", heatmap)

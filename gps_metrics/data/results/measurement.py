@@ -2,15 +2,18 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from html import escape
 from numbers import Real
 from statistics import fmean
 from typing import Any
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning, Inconclusive
-from gps_metrics.data.results.comparable import EqualToItsValue
+from gps_metrics.data.inputs.designs import conditions_of, levels_of, require_factor
+from gps_metrics.data.results.comparable import EqualToItsValue, with_marks
+from gps_metrics.data.results.contrasts import require_design
 from gps_metrics.data.results.intervals import (
     Interval,
     bootstrap_interval,
@@ -18,7 +21,6 @@ from gps_metrics.data.results.intervals import (
     t_interval,
 )
 from gps_metrics.data.results.item_mean import BY_HAND, UNBOUNDED, ItemMean
-from gps_metrics.data.results.marked_number import with_marks
 from gps_metrics.data.results.sample import Sample
 from gps_metrics.data.results.sums import (
     contrasted,
@@ -28,13 +30,15 @@ from gps_metrics.data.results.sums import (
     summed,
     summed_limits,
 )
-from gps_metrics.data.results.views import frame_of_items, notebook_views
+from gps_metrics.data.results.views import Plot, Plottable, frame_of_items
+from gps_metrics.figures import text
+from gps_metrics.figures.kinds import ConditionMean, DotRow, Dots, Figure, Interaction, finite
 
 SMALLEST_GAP = 0.1
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Measurement(ItemMean):
+class Measurement(ItemMean, Plottable):
     """The mean of `by_item`, in `unit` ("logits", "bits", "share" or "number").
 
     `method` says in words what was done. `estimated` is true if it comes from gradients, and not
@@ -104,8 +108,8 @@ class Measurement(ItemMean):
         part, whole = paired([self, whole])
         sample = joined_sample([part, whole])
         divisor = whole if sample is whole._sample else replace(whole, _sample=sample)
-        if doubt := divisor._doubt_as_a_divisor:
-            warnings.warn(doubt, CircuitWarning, stacklevel=2)
+        if warning := divisor._warning_as_a_divisor:
+            warnings.warn(warning, CircuitWarning, stacklevel=2)
         total = whole.value
         ratio = part.value / total
         to_first_order = [(1 / total, part), (-ratio / total, whole)]
@@ -127,16 +131,13 @@ class Measurement(ItemMean):
             return share
         return share._deviating_as(to_first_order)
 
-    def plot(self, *factors: str) -> Any:
+    def plot(self, *factors: str) -> Plot:
         """A dot for each item, with the mean and its interval; for a design, its interaction plot.
 
         Of two `factors`, the first has a line for each level, and the second lies along the axis.
         By default they are the design's first two. Any others are averaged over.
         """
-        has_factors = any(cell.levels for cell in self._sample.cells.values())
-        if factors or (has_factors and not self._from_gaps):
-            return notebook_views().interaction(self, factors)
-        return notebook_views().dots(self.method or "A measurement", {"": self})
+        return Plot.of(self._figure(factors))
 
     def to_frame(self) -> Any:
         """A pandas data frame with a row for each item: its value, any raw scores, your columns.
@@ -148,7 +149,7 @@ class Measurement(ItemMean):
         return frame_of_items(results, self._sample)
 
     @cached_property
-    def _doubt_as_a_divisor(self) -> str | None:
+    def _warning_as_a_divisor(self) -> str | None:
         """Raises `Inconclusive` if it is too near 0 to divide by."""
         total, interval = self.value, self.interval
         too_small = total == 0 or (self.unit in ("logits", "bits") and abs(total) < SMALLEST_GAP)
@@ -160,8 +161,8 @@ class Measurement(ItemMean):
         values, gaps = list(self.by_item.values()), list(self._weight_by_item.values())
         if too_small or _has_zero(bootstrap_interval(values, gaps)):
             raise Inconclusive(f"{fact}, too small to divide by. {advice}")
-        doubt = "so it may be 0, and a share of it may lie far outside its own interval"
-        return f"{fact}, {doubt}. {advice}" if interval else None
+        risk = "so it may be 0, and a share of it may lie far outside its own interval"
+        return f"{fact}, {risk}. {advice}" if interval else None
 
     def _marked_as(self, number: object) -> "Measurement":
         """What is computed from an estimate is one."""
@@ -217,7 +218,19 @@ class Measurement(ItemMean):
         )
 
     def _repr_html_(self) -> str:
-        return str(notebook_views().measurement_summary(self))
+        value = text.with_unit(self.value, self.unit) + text.marks(self.estimated)
+        spread = f" (95% CI {text.from_to(self.interval, self.unit)})" if self.interval else ""
+        return (
+            f"<p><strong>{escape(value)}</strong>{spread}, {len(self.by_item)} items"
+            f"<br><small>{escape(self.method)}</small></p>"
+        )
+
+    def _figure(self, factors: Sequence[str] = ()) -> Figure:
+        title = self.method or "A measurement"
+        has_factors = any(cell.levels for cell in self._sample.cells.values())
+        if factors or (has_factors and not self._from_gaps):
+            return Figure(title, interaction_of(self, factors), estimated=self.estimated)
+        return Figure(title, Dots(unit=self.unit, rows=[dot_row("", self)]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -288,3 +301,61 @@ def difference_of(method: str, other: str) -> str:
 
 def _has_zero(interval: Interval) -> bool:
     return interval[0] <= 0 <= interval[1]
+
+
+def marked(title: str, values: Iterable[object]) -> str:
+    """The title, which says so if any of the values is an estimate."""
+    return (title + text.marks(has_estimates(values))).lstrip()
+
+
+def has_estimates(values: Iterable[object]) -> bool:
+    """Whether any of them, measurements or plain numbers, comes from gradients."""
+    return any(getattr(each, "estimated", False) for each in values)
+
+
+def weights_of(share: Measurement) -> list[float] | None:
+    """For a share, each item's divisor, scaled to a mean of 1."""
+    return list(map(float, share._weights)) if share._weights else None
+
+
+def dot_row(label: str, row: Measurement | Sequence[Measurement]) -> DotRow:
+    """A measurement's items, or several measurements' means, as they are drawn."""
+    label = marked(label, [row] if isinstance(row, Measurement) else row)
+    if not isinstance(row, Measurement):
+        return DotRow(label=label, of="draws", dots=[(draw.method, finite(draw)) for draw in row])
+    mean = finite(row)
+    return DotRow(
+        label=label,
+        of="items",
+        dots=[(str(item), finite(value)) for item, value in row.by_item.items()],
+        mean=mean,
+        interval=None if mean is None else row.interval,
+        divisor=row._divisor,
+        weights=None if row._from_gaps else weights_of(row),
+    )
+
+
+def interaction_of(measured: Measurement, factors: Sequence[str]) -> Interaction:
+    """For those factors of its design, as in `Measurement.plot`."""
+    cells = measured._sample.cells
+    require_design(cells, list(measured.by_item))
+    levels = levels_of(cells.values())
+    shown = [require_factor(name, levels) for name in factors or list(levels)[:2]]
+    if len(shown) > 2 or len(set(shown)) < len(shown):
+        raise CircuitError("An interaction plot shows one factor, or two that differ. Name those.")
+    lines, along = ["", *shown][-2:]
+    means = []
+    for condition in conditions_of({name: levels[name] for name in shown}):
+        in_it = measured.contrast(**condition)
+        mean = finite(in_it)
+        interval = None if mean is None else in_it.interval
+        line, place = condition.get(lines, ""), condition[along]
+        means.append(ConditionMean(line=line, place=place, mean=mean, interval=interval))
+    return Interaction(
+        unit=measured.unit,
+        lines=lines,
+        along=along,
+        averaged=[name for name in levels if name not in shown and len(levels[name]) > 1],
+        n_items=len({cell.item for cell in cells.values()}),
+        means=means,
+    )

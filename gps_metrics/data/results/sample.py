@@ -1,6 +1,8 @@
 """What a result knows of its items besides their values: which are alike, and their columns."""
 
+import hashlib
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -8,9 +10,12 @@ from typing import Any, NamedTuple
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.designs import agreed
 from gps_metrics.data.inputs.pairs import SIDES, Cell, Pair, Side
+from gps_metrics.data.inputs.spaces import SPACES
 from gps_metrics.data.inputs.tables.table import label_of
-from gps_metrics.data.results.matching import Contents, contents_of, digest, moved, prompt_digest
 
+# For each item that has no id, and so is named by an index that changes when its list is reordered:
+# a digest of its prompts and answers.
+Contents = Mapping[str, str]
 # For each item, a label that it shares with those that it belongs with.
 Labels = Mapping[str, str]
 # Inputs that are no item's own.
@@ -240,3 +245,34 @@ def prompts_read(pair: Pair, sides: Sequence[Side], answers: bool) -> list[str]:
         return digest(getattr(pair, side), places, scored if answers else None)
 
     return [of_side(side) for side in sorted(set(sides))]
+
+
+def contents_of(pairs: Mapping[str, Pair]) -> dict[str, str]:
+    return {
+        item: digest(pair.clean, pair.corrupted, pair.answer, pair.foil)
+        for item, pair in pairs.items()
+        if pair.id is None
+    }
+
+
+def prompt_digest(prompt: str) -> str:
+    """By which a circuit or a direction knows a prompt that it was chosen on, however spaced."""
+    return digest(prompt.rstrip(SPACES))
+
+
+def digest(*content: object) -> str:
+    """A short name for some text, which is the same in every process."""
+    return hashlib.sha256(ascii(content).encode()).hexdigest()[:12]
+
+
+def moved(first: Contents, other: Contents) -> dict[str, str]:
+    """For each of `first` that stands at another index in `other`, that index."""
+    places = defaultdict(list)
+    for item, content in other.items():
+        if first.get(item) != content:
+            places[content].append(item)
+    now_at = {}
+    for item, content in first.items():
+        if other.get(item) != content and places[content]:
+            now_at[item] = places[content].pop(0)
+    return now_at

@@ -8,7 +8,9 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.measurement import Count
 from gps_metrics.data.results.sample import CountedTexts, Sample
-from gps_metrics.data.results.views import frame_of_items, notebook_views
+from gps_metrics.data.results.views import HasFigure, frame_of_items
+from gps_metrics.figures.drawing import draw
+from gps_metrics.figures.kinds import Figure, Tabular
 
 
 class _OfAPrompt:
@@ -39,7 +41,7 @@ class Continuation(_OfAPrompt, str):
     __hash__ = str.__hash__
 
 
-class Tokens(_OfAPrompt, list[str]):
+class LikeliestTokens(_OfAPrompt, list[str]):
     """The likeliest next tokens, from the likeliest down, with their `probabilities`."""
 
     probabilities: Sequence[float] = ()
@@ -60,10 +62,11 @@ class Tokens(_OfAPrompt, list[str]):
         return ", ".join(f"{token!r} {probability:.1%}" for token, probability in both)
 
 
+Tokens = LikeliestTokens  # MOVED
 Member = TypeVar("Member", bound=_OfAPrompt)
 
 
-class _ByPrompt(list[Member]):
+class _ByPrompt(list[Member], HasFigure):
     """One for each prompt, in their order. `method` says in words how they were made."""
 
     _heading: str
@@ -92,8 +95,11 @@ class _ByPrompt(list[Member]):
     def _rows(self) -> list[dict[str, str]]:
         return [{"prompt": each.prompt, self._heading: str(each)} for each in self]
 
+    def _figure(self) -> Figure:
+        return Figure(self.method, Tabular(rows=self._rows()), caption=f"{self.method}.")
+
     def _repr_html_(self) -> str:
-        return str(notebook_views().text_table(self.method, self._rows()))
+        return draw(self._figure())
 
 
 class Generations(_ByPrompt[Continuation]):
@@ -110,7 +116,7 @@ class Generations(_ByPrompt[Continuation]):
         return frame_of_items(results, self._sample)
 
 
-class TopTokens(_ByPrompt[Tokens]):
+class TopTokens(_ByPrompt[LikeliestTokens]):
     """What `top_tokens` gives: for each prompt, a list of its likeliest next tokens."""
 
     _heading = "likeliest tokens"

@@ -1,23 +1,81 @@
-"""How a result reaches its views. They are imported when asked for, so imports run one way."""
+"""A result outside a report: as a plot, in a notebook and as a data frame."""
 
+import sys  # MOVED
 import warnings
-from collections.abc import Iterable, Mapping
-from importlib import import_module
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from html import escape
+from pathlib import Path
 from typing import Any
 
-from gps_metrics.data.errors import CircuitWarning
+from gps_metrics.data.errors import CircuitError, CircuitWarning
 from gps_metrics.data.inputs.tables.table import label_of
 from gps_metrics.data.results.sample import Sample
+from gps_metrics.figures.drawing import draw
+from gps_metrics.figures.kinds import Figure
 
 
-def notebook_views() -> Any:
-    """The module that plots results."""
-    return import_module("gps_metrics.report.notebook")
+@dataclass(frozen=True)
+class Plot:
+    """A drawn figure. Jupyter shows it, and `save` writes it."""
+
+    title: str
+    svg: str = field(repr=False)
+
+    @classmethod
+    def of(cls, figure: Figure) -> "Plot":
+        """The `figure`, drawn."""
+        return cls(figure.heading, draw(figure))
+
+    def save(self, path: str | Path) -> None:
+        """Write it as SVG, PNG or PDF, by the `path`'s ending."""
+        import vl_convert  # pytest loads this module in every project
+
+        path = Path(path).expanduser()
+        converters: dict[str, Callable[[str], bytes]] = {
+            ".svg": str.encode,
+            ".png": lambda svg: vl_convert.svg_to_png(svg, scale=3),
+            ".pdf": vl_convert.svg_to_pdf,
+        }
+        if path.suffix.lower() not in converters:
+            raise CircuitError(
+                f"{path}: a plot is not saved like that. End it in .svg, .png or .pdf."
+            )
+        try:
+            path.write_bytes(converters[path.suffix.lower()](self.svg))
+        except OSError as error:
+            raise CircuitError(f"{path}: {error.strerror}. Check the path.") from None
+
+    def _repr_svg_(self) -> str:
+        return self.svg
+
+
+class HasFigure:
+    """A result that gives its own chart or table, which `claim.show` puts in the report."""
+
+    def _figure(self) -> Figure:
+        raise NotImplementedError
+
+
+class Plottable(HasFigure):
+    """One whose figure is a chart. A notebook shows that, unless the result has a text for it."""
+
+    def plot(self) -> Plot:
+        """Its figure, which a notebook shows and `.save(path)` writes."""
+        return Plot.of(self._figure())
+
+    def _repr_html_(self) -> str | None:
+        return None
+
+    def _repr_svg_(self) -> str | None:
+        return None if self._repr_html_() else self.plot().svg
 
 
 def data_frame(rows: Any) -> Any:
     """A pandas data frame of the rows."""
-    return import_module("pandas").DataFrame(rows)
+    import pandas as pd  # pytest loads this module in every project
+
+    return pd.DataFrame(rows)
 
 
 def frame_of_items(results: Iterable[tuple[str, Mapping[str, Any]]], sample: Sample) -> Any:
@@ -49,3 +107,13 @@ def frame_of_items(results: Iterable[tuple[str, Mapping[str, Any]]], sample: Sam
         for row, cell_of_theirs in zip(rows, cells, strict=True):
             row.setdefault(heading, cell_of_theirs)
     return data_frame(rows)
+
+
+def direction_summary(direction: Any) -> str:  # MOVED: to be the body of Direction._repr_html_
+    """HTML: where it is, and what was measured of it on holdout."""
+    facts = f"rank {len(direction.vectors)}, length {direction.length:.3g}"
+    measured = "".join(each._repr_html_() for each in direction._measured.values())
+    return f"<p><strong>{escape(str(direction))}</strong>, {facts}</p>{measured}"
+
+
+notebook_views = lambda: sys.modules[__name__]  # noqa: E731  # MOVED

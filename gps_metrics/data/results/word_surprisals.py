@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Self
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.results.item_mean import BY_HAND
 from gps_metrics.data.results.sample import Sample
-from gps_metrics.data.results.views import frame_of_items, notebook_views
+from gps_metrics.data.results.views import Plot, Plottable, frame_of_items
+from gps_metrics.figures.kinds import Bar, Bars, Figure
 
 
 class _Fields(NamedTuple):
@@ -30,7 +31,7 @@ class WordSurprisal(_Fields):
         return self
 
 
-class WordSurprisals(list[WordSurprisal]):
+class WordSurprisals(list[WordSurprisal], Plottable):
     """What `surprisal_by_word` gives: a row for each word, item after item."""
 
     _sample = BY_HAND
@@ -50,10 +51,17 @@ class WordSurprisals(list[WordSurprisal]):
         ]
         return frame_of_items(results, self._sample)
 
-    def plot(self, item: str | int | None = None) -> Any:
+    def plot(self, item: str | int | None = None) -> Plot:
         """A bar for each word of the item with that id or index; by default, of the first."""
+        return Plot.of(self._figure(item))
+
+    def _repr_svg_(self) -> None:
+        """A notebook shows the rows, since a figure has only one item's."""
+
+    def _figure(self, item: str | int | None = None) -> Figure:
         name = self[0].item if item is None else str(item)
         words = [row for row in self if row.item == name]
         if not words:
             raise CircuitError(f'There is no item "{name}". Name one, such as "{self[0].item}".')
-        return notebook_views().word_bars(words)
+        bars = [Bar(name=row.word, value=row.bits) for row in words]
+        return Figure(f"Surprisal by word, item {name}", Bars(unit="bits", bars=bars))

@@ -1,1 +1,1 @@
-"""Charts and drawings, as SVG."""
+# MOVED

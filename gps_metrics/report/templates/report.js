@@ -48,8 +48,10 @@ function lightUp(marks, node) {
 function addReadout(svg, tools) {
   const nodes = [...svg.querySelectorAll("text[aria-label]")];
   // Edges are drawn from the weakest up, and the keys take the strongest first.
-  const edges = [...svg.querySelectorAll("line[aria-label]")].reverse();
-  const marks = [...nodes, ...edges, ...svg.querySelectorAll("path[aria-label]")];
+  const lines = [...svg.querySelectorAll("line[aria-label]")].reverse();
+  const marks = [...nodes, ...svg.querySelectorAll("path[aria-label]"), ...lines];
+  // Outside a circuit a line is a mean's interval. It says what its mean does, so the keys skip it.
+  const stops = nodes.length ? marks.length : marks.length - lines.length;
   if (!marks.length) return;
   const readout = tools.appendChild(document.createElement("output"));
   let current = -1;
@@ -73,7 +75,8 @@ function addReadout(svg, tools) {
       return box.left - 3 <= event.clientX && event.clientX <= box.right + 3 && box.top - 3 <= event.clientY && event.clientY <= box.bottom + 3;
     });
     if (node) return marks.indexOf(node);
-    if (event.target.matches("path[aria-label]") && svg.querySelector(".mark-rect")) return marks.indexOf(event.target);
+    // The mark that is seen there comes before one whose centre is nearer.
+    if (event.target.matches("path[aria-label]:not([opacity='0'])")) return marks.indexOf(event.target);
     const distances = marks.map((mark) => (mark.matches(".dimmed") ? Infinity : distance(mark, event)));
     const nearest = distances.indexOf(Math.min(...distances));
     return distances[nearest] <= REACH || marks.includes(event.target) ? nearest : -1;
@@ -96,7 +99,7 @@ function addReadout(svg, tools) {
     if (event.key === "Escape") lightUp(marks, undefined);
     if (!(event.key in STEPS)) return;
     event.preventDefault();
-    choose((current + STEPS[event.key] + marks.length) % marks.length);
+    choose((current + STEPS[event.key] + stops) % stops);
   });
 }
 

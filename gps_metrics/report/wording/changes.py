@@ -1,12 +1,21 @@
-"""What changed from the baseline and what stayed, in the words that every view uses."""
+"""What changed from the baseline and what stayed, in the words that every view uses; and which
+of those changes --circuit-blame looks into.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from gps_metrics.report.wording import drift, labels, leaders, numbers
-from gps_metrics.verdicts.figures import Blamed, Snapshot
-from gps_metrics.verdicts.record import ClaimRecord, ModelRecord
+from gps_metrics.figures.text import (
+    number,
+    with_unit,
+)
+from gps_metrics.report.wording import drift, labels, numbers, provenance
+from gps_metrics.verdicts.record import Blamed, ClaimRecord, ModelRecord, Run
+from gps_metrics.verdicts.snapshot import ComparedValue, Snapshot
 
+MOST_SUSPECTS = 3
+INVITATION = "To find the weights behind these changes:"
 VALUE_HEADER = ("", "on record", "now", "change", "95% CI, paired")
 # Smaller changes are not listed, being about what another dtype or machine does to a value.
 _NOTICEABLE = {"share": 0.01, "logits": 0.1, "bits": 0.1, "count": 1}
@@ -59,7 +68,7 @@ class Changes:
 def changes_of(model: ModelRecord | None, claims: list[ClaimRecord]) -> Changes | None:
     """None if nothing was compared with a baseline."""
     snapshots = [
-        (c, each) for c in claims for _, each in drift.snapshots_of(c) if each.baseline is not None
+        (c, each) for c in claims for _, each in c.snapshots() if each.baseline is not None
     ]
     compared = [claim for claim in claims if claim.change]
     origin = model.baseline_origin if model else None
@@ -128,7 +137,7 @@ def _stayed(
     lines = []
     for claim, snapshot in sorted(snapshots, key=lambda entry: not entry[1].is_grid):
         if snapshot.is_grid:
-            line = leaders.still_leading(snapshot, leaders.chosen_heads(model, snapshot))
+            line = drift.still_leading(snapshot, drift.chosen_heads(model, snapshot))
         else:
             line = drift.steady_curves(snapshot)
         lines += [f"{claim.id}: {line}"] if line else []
@@ -188,7 +197,7 @@ def noticeable(value: float, unit: str) -> float:
 
 
 def _value_row(claim: ClaimRecord) -> tuple[str, ...]:
-    now = numbers.with_unit(claim.value, claim.unit)
+    now = with_unit(claim.value, claim.unit)
     return (
         claim.id,
         numbers.on_record(claim),
@@ -203,8 +212,75 @@ def _flips(claims: list[ClaimRecord]) -> list[str]:
     for claim in claims:
         for item, values in claim.change.flipped.items() if claim.change else ():
             shown = [
-                ("yes" if v else "no") if claim.unit == "count" else numbers.number(v, claim.unit)
+                ("yes" if v else "no") if claim.unit == "count" else number(v, claim.unit)
                 for v in values
             ]
             lines.append(f"{claim.id}, {' -> '.join(shown)}: {claim.name_of(item)}")
     return lines
+
+
+class Suspect(NamedTuple):
+    """A number that is not as on record: a claim's value, or its snapshot's worst `cell`."""
+
+    claim: ClaimRecord
+    was: float
+    now: float
+    unit: str
+    interval: tuple[float, float] | None  # of the change
+    cell: ComparedValue | None = None
+    subject: str = ""  # the cell's name
+
+    @property
+    def is_within_noise(self) -> bool:
+        return bool(self.interval and self.interval[0] <= 0 <= self.interval[1])
+
+
+def suspects(claims: list[ClaimRecord]) -> list[Suspect]:
+    """Those that turn the run red, and then those that moved most.
+
+    A change beyond noise goes before one within it, and a value before a snapshot, which takes a
+    whole sweep at each run.
+    """
+
+    def rank(each: Suspect) -> tuple[bool, bool, bool, float]:
+        size = abs(each.now - each.was) / (noticeable(each.was, each.unit) or 1)
+        return each.claim.expected, each.is_within_noise, each.cell is not None, -size
+
+    return sorted(filter(None, map(_suspect, claims)), key=rank)[:MOST_SUSPECTS]
+
+
+def _suspect(claim: ClaimRecord) -> Suspect | None:
+    for _, snapshot in claim.snapshots():
+        if cell := snapshot.worst_departure():
+            interval, subject = snapshot.worst_interval, snapshot.name_of(cell)
+            return Suspect(claim, cell.recorded, cell.now, snapshot.unit, interval, cell, subject)
+    change = claim.change
+    if change and change.value_was is not None and claim.value is not None and has_moved(claim):
+        return Suspect(claim, change.value_was, claim.value, claim.unit, change.interval)
+    return None
+
+
+def why_no_blame(model: ModelRecord, claims: list[ClaimRecord]) -> str | None:
+    """Why none of that model's claims can be blamed on its weights."""
+    origin = model.baseline_origin
+    if not model.dtype:
+        return "the model was not loaded"
+    if origin is None:
+        return "the model has no baseline. Hold it to another's with --circuit-baseline"
+    if origin.shape not in (None, model.shape):
+        return "the baseline is of another shape, whose weights do not fit this model"
+    if not suspects(claims):
+        return "no value or snapshot differs from the baseline's, on the same inputs"
+    return "the weights are those of the baseline" if origin.has_weights_of(model) else None
+
+
+def how_to_blame(run: Run, model: ModelRecord | None, claims: list[ClaimRecord]) -> str | None:
+    """For a red run of other weights than the baseline's: the command that says which did it."""
+    origin = model and model.baseline_origin
+    if not (model and origin) or model.null or "--circuit-blame" in run.provenance.command:
+        return None
+    is_same = (origin.source, origin.revision) == (model.source, model.revision)
+    is_blamed = any(claim.blame for claim in claims)
+    if is_same or is_blamed or all(c.expected for c in claims) or why_no_blame(model, claims):
+        return None
+    return f"{provenance.repeat_command(run)} --circuit-blame"

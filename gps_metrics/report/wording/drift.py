@@ -1,20 +1,24 @@
-"""Where a snapshot left its tolerance, and where it did not, in words."""
+"""A snapshot in words: where it left its tolerance, where it did not, and which heads lead it."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import groupby
+from typing import Any, NamedTuple
 
-from gps_metrics.report.wording import numbers
-from gps_metrics.verdicts.figures import Cell, Snapshot
-from gps_metrics.verdicts.record import Attachment, ClaimRecord
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.sites import Head, Site, parse_site
+from gps_metrics.figures.text import (
+    distance,
+    number,
+    signed,
+    with_unit,
+)
+from gps_metrics.verdicts.record import ClaimRecord, ModelRecord
+from gps_metrics.verdicts.snapshot import ComparedValue, Series, Snapshot, by_head
 
-
-def snapshots_of(claim: ClaimRecord) -> list[tuple[Attachment, Snapshot]]:
-    """One that gives no unit has its claim's."""
-    unit = {"unit": claim.unit} if claim.bound else {}
-    return [
-        (each, Snapshot(**unit | each.data))
-        for each in claim.attachments
-        if each.kind == "snapshot"
-    ]
+# So many leading heads are named, unless the suite has chosen some.
+_UNLESS_CHOSEN = 4
 
 
 def departures(snapshot: Snapshot) -> list[str]:
@@ -37,8 +41,8 @@ def _drift_or_noise(snapshot: Snapshot) -> str:
     if snapshot.worst_interval is None:
         return ""
     low, high = snapshot.worst_interval
-    ends = " to ".join(numbers.signed(end, snapshot.unit) for end in (low, high))
-    points = " points" * (snapshot.unit == "share")
+    ends = " to ".join(signed(end, snapshot.unit) for end in (low, high))
+    points = " points" if snapshot.unit == "share" else ""
     reading = "it may be noise" if low <= 0 <= high else "beyond noise"
     return f" (95% CI of the change, paired: {ends}{points}, so {reading})"
 
@@ -64,31 +68,20 @@ def steady_curves(snapshot: Snapshot) -> str:
     return "; ".join(parts)
 
 
-def head_name(cell: Cell) -> str:
-    return f"{cell.series}H{cell.place}"
-
-
-def cell_name(cell: Cell, snapshot: Snapshot) -> str:
-    if snapshot.is_grid:
-        return head_name(cell)
-    place = f", {snapshot.along(cell.series)} {cell.place}"
-    return cell.series + place * (not snapshot.is_of_single_values)
-
-
-def _one_value(cell: Cell, snapshot: Snapshot) -> str:
-    name, unit = cell_name(cell, snapshot), snapshot.unit
+def _one_value(cell: ComparedValue, snapshot: Snapshot) -> str:
+    name, unit = snapshot.name_of(cell), snapshot.unit
     verb = "gained" if cell.change > 0 else "lost"
-    return f"{name} {verb} {numbers.distance(cell.change, unit)}: {_from_to(cell, unit)}"
+    return f"{name} {verb} {distance(cell.change, unit)}: {_from_to(cell, unit)}"
 
 
-def _curve(cells: list[Cell], snapshot: Snapshot) -> str:
+def _curve(cells: list[ComparedValue], snapshot: Snapshot) -> str:
     worst, over = cells[0], snapshot.along(cells[0].series)
     sides = {
         "lower": [c.place for c in cells if c.change < 0],
         "higher": [c.place for c in cells if c.change > 0],
     }
     where = [
-        f"{side} at {over}{'s' * (len(places) > 1)} {_runs(places)}"
+        f"{side} at {over}{'s' if len(places) > 1 else ''} {_runs(places)}"
         for side, places in sides.items()
         if places
     ]
@@ -96,8 +89,8 @@ def _curve(cells: list[Cell], snapshot: Snapshot) -> str:
     return f"{worst.series} is {' and '.join(where)}: {most}{_from_to(worst, snapshot.unit)}"
 
 
-def _from_to(cell: Cell, unit: str) -> str:
-    was, now = numbers.with_unit(cell.recorded, unit), numbers.with_unit(cell.now, unit)
+def _from_to(cell: ComparedValue, unit: str) -> str:
+    was, now = with_unit(cell.recorded, unit), with_unit(cell.now, unit)
     return f"{was} -> {now}" if was != now else f"{cell.recorded} -> {cell.now}"
 
 
@@ -108,3 +101,90 @@ def _runs(places: list[int]) -> str:
         for _, run in groupby(enumerate(sorted(places)), lambda at: at[1] - at[0])
     ]
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+class Leader(NamedTuple):
+    rank: int
+    head: Head
+    value: str
+    on_record: str
+    chosen: bool
+
+
+@dataclass(frozen=True)
+class Ranking:
+    title: str
+    leaders: list[Leader]
+
+    @property
+    def line(self) -> str:
+        listed = ", ".join(
+            f"{leader.rank}. {leader.head} {leader.value}" for leader in self.leaders
+        )
+        return f"{self.title}: {listed}"
+
+
+def chosen_heads(model: ModelRecord | None, grid: Snapshot) -> list[Head]:
+    """The grid's heads that are among the suite's recorded choices."""
+    sites = _sites_in(model.choices if model and grid.is_grid else {})
+    heads = dict.fromkeys(site.at(None) for site in sites if isinstance(site, Head))
+    in_grid = by_head(grid.series)
+    return [head for head in heads if head in in_grid]
+
+
+def _sites_in(choice: Any) -> Iterator[Site]:
+    """A record has a chosen site as {"site": name}, at any depth."""
+    if isinstance(choice, dict) and list(choice) == ["site"]:
+        with suppress(CircuitError):  # a dict of the suite's own may have that key too
+            yield parse_site(str(choice["site"]))
+    elif isinstance(choice, dict | list):
+        for part in choice.values() if isinstance(choice, dict) else choice:
+            yield from _sites_in(part)
+
+
+def rankings(model: ModelRecord | None, claims: Sequence[ClaimRecord]) -> Iterator[Ranking]:
+    """For each grid, its leading heads, and any chosen ones that are not among them."""
+    for claim in claims:
+        for attachment, grid in claim.snapshots():
+            if grid.is_grid:
+                yield Ranking(attachment.title, _leaders(grid, chosen_heads(model, grid)))
+
+
+def still_leading(grid: Snapshot, chosen: Sequence[Head]) -> str | None:
+    """Whether the heads that led on record lead now, with both values of each."""
+    if not grid.baseline or grid.mismatched():
+        return None
+    count, now = len(chosen) or _UNLESS_CHOSEN, _ranked(grid.series, grid)
+    led = dict(list(_ranked(grid.baseline, grid).items())[:count])
+    rank = {head: place for place, head in enumerate(now, start=1)}
+    stayed = sum(rank[head] <= count for head in led)
+
+    def change(head: Head) -> str:
+        fell = f" (now rank {rank[head]})" if rank[head] > count else ""
+        return f"{head} {number(led[head], grid.unit)} -> {number(now[head], grid.unit)}{fell}"
+
+    verdict = (
+        f"the same {stayed} heads lead"
+        if stayed == len(led)
+        else f"{stayed} of the {len(led)} leaders still lead"
+    )
+    return f"{verdict}: {', '.join(map(change, led))}"
+
+
+def _leaders(grid: Snapshot, chosen: Sequence[Head]) -> list[Leader]:
+    recorded = {
+        head: number(value, grid.unit) for head, value in by_head(grid.baseline or {}).items()
+    }
+    return [
+        Leader(rank, head, number(value, grid.unit), recorded.get(head, ""), head in chosen)
+        for rank, (head, value) in enumerate(_ranked(grid.series, grid).items(), start=1)
+        if rank <= (len(chosen) or _UNLESS_CHOSEN) or head in chosen
+    ]
+
+
+def _ranked(series: Series, grid: Snapshot) -> dict[Head, float]:
+    """Strongest first, in the direction of the grid's largest effect on record: an ablation's are
+    negative.
+    """
+    largest = max(by_head(grid.baseline or grid.series).values(), key=abs, default=0)
+    return dict(sorted(by_head(series).items(), key=lambda entry: entry[1], reverse=largest >= 0))

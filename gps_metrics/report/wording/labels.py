@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from gps_metrics.figures.text import at_most
+from gps_metrics.figures.text import count as count
 from gps_metrics.report.wording import numbers
 from gps_metrics.verdicts.baselines.advice import how_to_renew
-from gps_metrics.verdicts.record import ClaimRecord, Group, ModelRecord, Origin, Run
+from gps_metrics.verdicts.record import Chapter, ClaimRecord, ModelRecord, Origin, Run
 
 UNGROUPED, FIRST_CHANGE = "Other claims", "first change of verdict"
 ORDINARY = "ordinary tests that pass"
@@ -53,7 +55,8 @@ def first_change(row: Sequence[ClaimRecord | None]) -> str:
 
 def title(run: Run) -> str:
     """What heads the report."""
-    return "Null run: " * run.provenance.null + (run.introduction.title or "Circuit claims")
+    own = run.introduction.title or "Circuit claims"
+    return f"Null run: {own}" if run.provenance.null else own
 
 
 def source(origin: Origin) -> str:
@@ -64,7 +67,7 @@ def source(origin: Origin) -> str:
 def heading(model: ModelRecord) -> list[str]:
     """The model's name and source, and then how it was run."""
     named = source(model) if model.name == model.source else f"{model.name} = {source(model)}"
-    named += " with random weights" * model.null
+    named += " with random weights" if model.null else ""
     adapter = model.base and f"LoRA on {model.base}"
     engine = model.engine and f"{model.engine} engine"
     baseline = model.dtype and (f"baseline {model.baseline}" if model.baseline else "no baseline")
@@ -102,10 +105,6 @@ def ids(claims: list[ClaimRecord], most: int = 4) -> str:
     )
 
 
-def count(number: int, one: str, several: str = "") -> str:
-    return f"{number} {one if number == 1 else several or one + 's'}"
-
-
 def count_claims(claims: Sequence[ClaimRecord], one: str, several: str = "") -> str:
     """A claim that has run on several models is still one claim."""
     n_claims, n_models = len({c.id for c in claims}), len({c.model for c in claims})
@@ -117,9 +116,9 @@ def count_claims(claims: Sequence[ClaimRecord], one: str, several: str = "") -> 
     return f"{counted}, {len(claims)} times on {n_models} models"
 
 
-def by_group(claims: list[ClaimRecord]) -> dict[Group | None, list[ClaimRecord]]:
+def by_group(claims: list[ClaimRecord]) -> dict[Chapter | None, list[ClaimRecord]]:
     """The claims of each chapter, in the order in which chapters first appear."""
-    groups: dict[Group | None, list[ClaimRecord]] = defaultdict(list)
+    groups: dict[Chapter | None, list[ClaimRecord]] = defaultdict(list)
     for claim in claims:
         groups[claim.group].append(claim)
     return dict(groups)
@@ -130,11 +129,7 @@ def left_out(run: Run) -> list[str]:
     names: dict[str, dict[str, None]] = defaultdict(dict)
     for each in run.left_out:
         names[each.why][each.id] = None
-    lines = []
-    for why, (*its,) in names.items():
-        more = f", and {len(its) - _MOST_LEFT_OUT} more" if len(its) > _MOST_LEFT_OUT else ""
-        lines.append(f"{why}: {', '.join(its[:_MOST_LEFT_OUT])}{more}")
-    return lines
+    return [f"{why}: {', '.join(at_most(list(its), _MOST_LEFT_OUT))}" for why, its in names.items()]
 
 
 def passing(claims: Sequence[ClaimRecord]) -> list[ClaimRecord]:

@@ -1,51 +1,23 @@
-"""A claim's numbers as text, the same in every view."""
+"""A claim's numbers as text, the same in every view: its value, its bound and its items."""
 
-from gps_metrics.verdicts.record import ClaimRecord
+from typing import NamedTuple
 
-_PLURALS = ("logits", "bits", "layers", "heads")
+from gps_metrics.figures.text import (
+    at_most,
+    count,
+    from_to,
+    marks,
+    number,
+    own_share,
+    signed,
+    unit_suffix,
+    with_unit,
+)
+from gps_metrics.figures.text import distance as distance  # MOVED
+from gps_metrics.verdicts.record import Bound, ClaimRecord
 
-
-def number(value: float | None, unit: str) -> str:
-    if value is None:
-        return "NaN"
-    if unit == "share":
-        return f"{round(value * 100, 1) + 0:g}%".replace("-0%", "0%")
-    return f"{value:.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
-
-
-def with_unit(value: float | None, unit: str) -> str:
-    """`number`, followed by the unit where it has one to give."""
-    text = number(value, unit)
-    return text + _suffix(unit, is_one=text == "1") if value is not None else text
-
-
-def with_interval(value: float | None, ends: tuple[float, float] | None, unit: str) -> str:
-    """`number`, followed by its 95% interval if it has one."""
-    spread = " to ".join(number(end, unit) for end in ends or ())
-    return number(value, unit) + (f" (95% CI {spread})" if spread else "")
-
-
-def _suffix(unit: str, is_one: bool = False) -> str:
-    if unit in ("share", "number", "count"):
-        return ""
-    return f" {unit.removesuffix('s') if is_one and unit in _PLURALS else unit}"
-
-
-def distance(change: float, unit: str) -> str:
-    """The size of a change. A share's is in points, which cannot be taken for a relative change."""
-    return with_unit(abs(change), unit).replace("%", " points")
-
-
-def signed(change: float, unit: str) -> str:
-    text = number(change, unit).removesuffix("%")
-    return text if text.startswith("-") or text == "0" else f"+{text}"
-
-
-def own_share(share: float | None, weight: float) -> str:
-    """An item's share of the mean divisor, as a share of its own,
-    which is `weight` times the mean.
-    """
-    return number(share / weight, "share") if share is not None and weight > 0 else ""
+_MOST_COUNTED = 6
+_MOST_MEASURED = 3
 
 
 def measured(claim: ClaimRecord) -> str:
@@ -56,11 +28,6 @@ def measured(claim: ClaimRecord) -> str:
     return text + marks(_has_estimated_value(claim), claim.in_sample)
 
 
-def marks(estimated: bool, in_sample: bool) -> str:
-    """What follows a value or a statement that is less than it seems."""
-    return (" (estimate)" if estimated else "") + (" (in sample)" if in_sample else "")
-
-
 def _has_estimated_value(claim: ClaimRecord) -> bool:
     return claim.estimated and not (claim.bound and claim.bound.estimated)
 
@@ -68,12 +35,12 @@ def _has_estimated_value(claim: ClaimRecord) -> bool:
 def sample_size(claim: ClaimRecord) -> str:
     """How many items it rests on, and how many independent groups those are."""
     n_items, n_groups = len(claim.by_item), len(set(claim.groups))
-    in_groups = f" in {n_groups} group{'s' * (n_groups != 1)}" if n_groups else ""
-    return f"{n_items} item{'s' * (n_items != 1)}{in_groups}"
+    in_groups = f" in {count(n_groups, 'group')}" if n_groups else ""
+    return count(n_items, "item") + in_groups
 
 
 def interval(claim: ClaimRecord) -> str:
-    return " to ".join(number(end, claim.unit) for end in claim.interval or ())
+    return from_to(claim.interval, claim.unit)
 
 
 def needs(claim: ClaimRecord) -> str:
@@ -82,7 +49,7 @@ def needs(claim: ClaimRecord) -> str:
     subject = {"value": "", "abs": "abs ", "low": "CI low ", "high": "CI high "}[claim.bound.of]
     unit = _unit_beside_bound(claim)
     within = "" if claim.bound.tolerance is None else f" +-{number(claim.bound.tolerance, unit)}"
-    mark = " (estimate)" * claim.bound.estimated
+    mark = marks(claim.bound.estimated)
     return f"{subject}{claim.bound.op} {number(claim.bound.value, unit)}{within}{mark}"
 
 
@@ -112,7 +79,7 @@ def change(claim: ClaimRecord) -> str:
     if was is None or claim.value is None:
         return ""
     return signed(claim.value - was, claim.unit) + (
-        " points" if claim.unit == "share" else _suffix(claim.unit)
+        " points" if claim.unit == "share" else unit_suffix(claim.unit)
     )
 
 
@@ -134,3 +101,63 @@ def against_bound(claim: ClaimRecord, with_interval: bool = True) -> str:
     spread = f" (95% CI {interval(claim)})" if claim.interval and with_interval else ""
     verb = "found" if _has_estimated_value(claim) else "measured"
     return f"{verb} {measured(claim)}{spread}, needs {needs(claim)}"
+
+
+class ItemRow(NamedTuple):
+    name: str
+    value: str
+    # A share of the item's own divisor, where `value` is one of the mean divisor.
+    own: str
+    against: bool
+
+
+def item_rows(claim: ClaimRecord) -> list[ItemRow]:
+    """Every item. In a count, those that count against the claim come first."""
+    if claim.unit == "count":
+        against = set(_counted_against(claim))
+        rows = [
+            ItemRow(claim.name_of(i), "yes" if counts else "no", "", i in against)
+            for i, counts in claim.by_item.items()
+        ]
+        return sorted(rows, key=lambda row: not row.against)
+    # Only a plain share has an own share.
+    weights = claim.weights if claim.weights and not claim.from_gaps else [0.0] * len(claim.by_item)
+    return [
+        ItemRow(
+            claim.name_of(item),
+            with_unit(value, claim.unit),
+            own_share(value, weight),
+            False,
+        )
+        for (item, value), weight in zip(claim.by_item.items(), weights, strict=False)
+    ]
+
+
+def worst_items(claim: ClaimRecord) -> list[str]:
+    """A line for each of the few items that count most against the claim."""
+    bound = claim.bound
+    if bound is None or claim.verdict == "holds":
+        return []
+    if claim.unit == "count":
+        return at_most([claim.name_of(item) for item in _counted_against(claim)], _MOST_COUNTED)
+    ranked = sorted(claim.by_item.items(), key=lambda entry: -_badness(entry[1], bound))
+    return [
+        f"{with_unit(value, claim.unit):>8}  {claim.name_of(item)}"
+        for item, value in ranked[:_MOST_MEASURED]
+    ]
+
+
+def _counted_against(claim: ClaimRecord) -> list[str]:
+    if claim.bound is None:
+        return []
+    wanted = claim.bound.op not in ("<", "<=") and claim.bound.value != 0
+    return [item for item, counts in claim.by_item.items() if bool(counts) != wanted]
+
+
+def _badness(value: float | None, bound: Bound) -> float:
+    if value is None:
+        return float("inf")
+    excess = (abs(value) if bound.of == "abs" else value) - (bound.value or 0)
+    return (
+        -excess if bound.op in (">", ">=") else excess if bound.op in ("<", "<=") else abs(excess)
+    )

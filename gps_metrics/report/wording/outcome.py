@@ -1,37 +1,40 @@
-"""The line that every view opens with: what was verified, what did not replicate, and what was not
-tested.
+"""What every view opens with: a line on what was verified, what did not replicate and what was not
+tested; and then what the run says to its suite's questions.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from gps_metrics.report.wording import labels
+from gps_metrics.figures.text import marks
+from gps_metrics.report.wording import labels, numbers
 from gps_metrics.verdicts.record import ClaimRecord, LeftOut, Run
 
 Tone = Literal["good", "known", "bad", "idle"]
 _MOST_NAMED = 6
 
 
-class Part(NamedTuple):
-    """A sentence of the line."""
+class Sentence(NamedTuple):
+    """Of the opening line."""
 
     text: str
     tone: Tone
 
 
 # Never "good", so that its page is not taken for a real run's.
-_NULL_RUN = Part("NULL RUN on random weights: nothing here is a result about the model.", "known")
+_NULL_RUN = Sentence(
+    "NULL RUN on random weights: nothing here is a result about the model.", "known"
+)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class OpeningLine:
     """`reason` is why claims are inconclusive, if the line says it; a view then need not say it
     again.
     """
 
-    parts: list[Part]
+    parts: list[Sentence]
     reason: str | None = None
 
     @property
@@ -54,12 +57,12 @@ def tone_of(claim: ClaimRecord) -> Tone:
     return "good" if claim.verdict == "holds" else "known"
 
 
-def outcome_of_run(run: Run) -> Outcome:
+def outcome_of_run(run: Run) -> OpeningLine:
     reason = _only_reason(run.claims)
     problems = labels.count(len(run.problems), "problem")
-    of_problems = [Part(f"The run has {problems}, given below.", "bad")] if run.problems else []
+    of_problems = [Sentence(f"The run has {problems}, given below.", "bad")] if run.problems else []
     if run.provenance.null:
-        return Outcome([_NULL_RUN, *of_problems, *_null_outcomes(run.claims, run.left_out)])
+        return OpeningLine([_NULL_RUN, *of_problems, *_null_outcomes(run.claims, run.left_out)])
     parts = [
         *_warnings(run.claims),
         *of_problems,
@@ -68,28 +71,28 @@ def outcome_of_run(run: Run) -> Outcome:
     strictly = [claim for claim in run.claims if claim.strict]
     if any(claim.known for claim in strictly):
         parts.append(
-            Part("Under --circuit-strict, what is on record turns the run red too.", "bad")
+            Sentence("Under --circuit-strict, what is on record turns the run red too.", "bad")
         )
     if not all(claim.known for claim in strictly):
-        parts.append(Part("Under --circuit-strict, a snapshot needs a baseline.", "bad"))
-    return Outcome(parts, reason)
+        parts.append(Sentence("Under --circuit-strict, a snapshot needs a baseline.", "bad"))
+    return OpeningLine(parts, reason)
 
 
-def outcome_of(run: Run, claims: Sequence[ClaimRecord]) -> Outcome:
+def outcome_of(run: Run, claims: Sequence[ClaimRecord]) -> OpeningLine:
     """Of one model's claims."""
     left_out = [each for each in run.left_out if each.model in (None, claims[0].model)]
     if any(claim.null for claim in claims):
-        return Outcome([_NULL_RUN, *_null_outcomes(claims, left_out)])
-    return Outcome([*_warnings(claims), *_three_outcomes(claims, left_out, None)])
+        return OpeningLine([_NULL_RUN, *_null_outcomes(claims, left_out)])
+    return OpeningLine([*_warnings(claims), *_three_outcomes(claims, left_out, None)])
 
 
-def _warnings(claims: Sequence[ClaimRecord]) -> list[Part]:
+def _warnings(claims: Sequence[ClaimRecord]) -> list[Sentence]:
     parts = []
     if not any(claim.is_finding and claim.is_judged for claim in claims):
         past_the_gate = " past the gate" if any(claim.gate for claim in claims) else ""
-        parts.append(Part(f"No finding{past_the_gate} was tested.", "known"))
+        parts.append(Sentence(f"No finding{past_the_gate} was tested.", "known"))
     if failed := [claim for claim in claims if claim.verdict == "fails" and not claim.known]:
-        parts.append(Part(f"Failed: {_named(failed)}.", "bad"))
+        parts.append(Sentence(f"Failed: {_named(failed)}.", "bad"))
     return parts
 
 
@@ -101,7 +104,7 @@ def _named(claims: Sequence[ClaimRecord]) -> str:
 
 def _three_outcomes(
     claims: Sequence[ClaimRecord], left_out: Sequence[LeftOut], reason: str | None
-) -> list[Part]:
+) -> list[Sentence]:
     return [
         _verified(claims),
         *_not_compared(claims),
@@ -111,23 +114,23 @@ def _three_outcomes(
     ]
 
 
-def _not_compared(claims: Sequence[ClaimRecord]) -> list[Part]:
+def _not_compared(claims: Sequence[ClaimRecord]) -> list[Sentence]:
     parts, snapshots = [], [claim for claim in claims if claim.is_snapshot]
     if uncompared := [claim for claim in snapshots if claim.verdict == "not run"]:
         fact = f"{len(uncompared)} of {len(snapshots)} snapshots were not compared"
         fact = "No snapshot was compared" if uncompared == snapshots else fact
         allowed = " (if_recorded=True)" if all(each.if_recorded for each in uncompared) else ""
-        parts.append(Part(f"{fact} with a baseline{allowed}.", "known"))
+        parts.append(Sentence(f"{fact} with a baseline{allowed}.", "known"))
     if others := [claim for claim in claims if claim.other_inputs]:
         count = labels.count_claims(others, "claim has", "claims have")
-        parts.append(Part(f"{count} other inputs than on record.", "known"))
+        parts.append(Sentence(f"{count} other inputs than on record.", "known"))
     return parts
 
 
-def _ordinary(claims: Sequence[ClaimRecord]) -> list[Part]:
+def _ordinary(claims: Sequence[ClaimRecord]) -> list[Sentence]:
     passing = labels.passing(claims)
     count = labels.count_claims(passing, "ordinary test passes", "ordinary tests pass")
-    return [Part(f"{count}, which verifies nothing.", "idle")] if passing else []
+    return [Sentence(f"{count}, which verifies nothing.", "idle")] if passing else []
 
 
 def _known_how(claims: Sequence[ClaimRecord]) -> str:
@@ -135,20 +138,20 @@ def _known_how(claims: Sequence[ClaimRecord]) -> str:
     return " or ".join(sorted(sources)) or "as on record"
 
 
-def _verified(claims: Sequence[ClaimRecord]) -> Part:
+def _verified(claims: Sequence[ClaimRecord]) -> Sentence:
     held = [claim for claim in claims if claim.verdict == "holds"]
     if not held:
-        return Part("Verified: none.", "known")
+        return Sentence("Verified: none.", "known")
     count = labels.count_claims(held, "claim holds", "claims hold")
     if n_in_sample := len({claim.id for claim in held if claim.in_sample}):
         count += f" ({n_in_sample} in sample)"
     if any(claim.is_finding for claim in held):
-        return Part(f"Verified: {count}.", "good")
+        return Sentence(f"Verified: {count}.", "good")
     subjects = dict.fromkeys("the gate" if claim.gate else "the instrument" for claim in held)
-    return Part(f"Only about {' and '.join(subjects)}: {count}.", "known")
+    return Sentence(f"Only about {' and '.join(subjects)}: {count}.", "known")
 
 
-def _not_replicated(claims: Sequence[ClaimRecord]) -> Part:
+def _not_replicated(claims: Sequence[ClaimRecord]) -> Sentence:
     misses = [claim for claim in claims if claim.verdict == "fails" and claim.known]
     count = labels.count_claims(misses, "known miss", "known misses") if misses else "none"
     held_before = [miss for miss in misses if miss.change and miss.change.verdict_was == "holds"]
@@ -156,12 +159,12 @@ def _not_replicated(claims: Sequence[ClaimRecord]) -> Part:
         text = f"Did not replicate: {count}, though the baseline has {_named(held_before)} holding."
     else:
         text = f"Did not replicate, {_known_how(misses)}: {count}."
-    return Part(text, _tone_of_all(misses))
+    return Sentence(text, _tone_of_all(misses))
 
 
 def _not_tested(
     claims: Sequence[ClaimRecord], left_out: Sequence[LeftOut], reason: str | None
-) -> Part:
+) -> Sentence:
     inconclusive = [claim for claim in claims if claim.verdict == "inconclusive"]
     not_run = [claim for claim in claims if claim.verdict == "not run"]
     known = [claim for claim in inconclusive if claim.known]
@@ -179,7 +182,7 @@ def _not_tested(
     why = f". Why: {reason.rstrip('.')}" if reason else "; see why below" if counts else ""
     *others, last = [*_counts_left_out(left_out), *counts] or ["none" if claims else "all"]
     listed = f"{', '.join(others)} and {last}" if others else last
-    return Part(f"Not tested: {listed}{why}.", _tone_of_all(inconclusive))
+    return Sentence(f"Not tested: {listed}{why}.", _tone_of_all(inconclusive))
 
 
 def _counts_left_out(left_out: Sequence[LeftOut]) -> list[str]:
@@ -190,7 +193,7 @@ def _counts_left_out(left_out: Sequence[LeftOut]) -> list[str]:
     ]
 
 
-def _null_outcomes(claims: Sequence[ClaimRecord], left_out: Sequence[LeftOut]) -> list[Part]:
+def _null_outcomes(claims: Sequence[ClaimRecord], left_out: Sequence[LeftOut]) -> list[Sentence]:
     judged = labels.judged(list(claims))
     findings = [claim for claim in judged if claim.needs_learning]
     others = [claim for claim in judged if not claim.needs_learning]
@@ -205,7 +208,7 @@ def _null_outcomes(claims: Sequence[ClaimRecord], left_out: Sequence[LeftOut]) -
         ("Instrument claims and controls that hold", sound, "idle"),
     ]
     parts = [
-        Part(
+        Sentence(
             f"{text}: {_named(some) if tone == 'bad' else labels.count_claims(some, 'claim')}.",
             tone,
         )
@@ -228,3 +231,63 @@ def _only_reason(claims: Sequence[ClaimRecord]) -> str | None:
         return None
     ((reason, is_error),) = reasons
     return reason if not is_error and len(reason.splitlines()) == 1 else None
+
+
+class Answer(NamedTuple):
+    question: str
+    text: str
+
+
+def answers(run: Run, claims: Sequence[ClaimRecord]) -> Iterator[Answer]:
+    """For one model's claims. A question is left out if only other models have claims about it."""
+    for question, statements in {} if run.provenance.null else run.introduction.answers.items():
+        about_it = [label for ids in statements.values() for label in ids]
+        evidence = [claim for label in about_it for claim in _labelled(label, claims)]
+        if any(claim.is_judged for claim in evidence):
+            sentences = (_as_far_as_it_holds(text, ids, claims) for text, ids in statements.items())
+            yield Answer(question, " ".join(sentences))
+        elif evidence or not any(_labelled(label, run.claims) for label in about_it):
+            yield Answer(question, "Not tested.")
+
+
+def _labelled(label: str, claims: Sequence[ClaimRecord]) -> list[ClaimRecord]:
+    """A label without parameters stands for all of them."""
+    return [claim for claim in claims if label in (claim.id, claim.id.partition("[")[0])]
+
+
+def _all_hold(label: str, claims: Sequence[ClaimRecord]) -> bool:
+    held = [claim for claim in _labelled(label, claims) if claim.verdict == "holds"]
+    return bool(held) and len(held) >= (1 if label.endswith("]") else held[0].cases)
+
+
+def _as_far_as_it_holds(statement: str, ids: Sequence[str], claims: Sequence[ClaimRecord]) -> str:
+    evidence = [claim for label in ids for claim in _labelled(label, claims)]
+    if failed := [claim for claim in evidence if claim.verdict == "fails"]:
+        first = failed[0]
+        values = f", {numbers.against_bound(first, with_interval=False)}" if first.bound else ""
+        return f'Not confirmed: "{statement.rstrip(".")}" ({first.id}{values}).'
+    if ids and all(_all_hold(label, claims) for label in ids):
+        estimated = any(claim.estimated for claim in evidence)
+        return statement + marks(estimated, any(claim.in_sample for claim in evidence))
+    return f'Not tested: "{statement.rstrip(".")}".'
+
+
+def main_result(run: Run, claims: Sequence[ClaimRecord]) -> str | None:
+    """The suite's main result in a sentence, if that claim is among these."""
+    claim = next((claim for claim in claims if claim.id == run.introduction.result), None)
+    if claim is None or claim.null:
+        return None
+    named = f'"{claim.title}" ({claim.id})' if claim.title else claim.id
+    subject = f"The main claim, {named},"
+    if not claim.is_judged:
+        return f"{subject} was not tested."
+    on_items = f" on {numbers.sample_size(claim)}" if claim.by_item else ""
+    published = numbers.published(claim) and f"; the published figure is {numbers.published(claim)}"
+    values = f": {numbers.against_bound(claim)}{published}" if claim.bound else ""
+    return f"{subject} {numbers.verdict(claim)}{on_items}{values}."
+
+
+def disclosures(claims: Sequence[ClaimRecord]) -> list[str]:
+    """What the claims ask to have said first, each once."""
+    real = (claim for claim in claims if not claim.null)
+    return list(dict.fromkeys(text for claim in real for text in claim.disclosures))

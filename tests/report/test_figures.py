@@ -1,0 +1,100 @@
+"""A result has one figure, wherever it is drawn."""
+
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from report_records import claim_of, run_of
+
+from gps_metrics import Circuit, CircuitError, Head, Measurement, Neuron, ResidPost, Sweep
+from gps_metrics.data.results.looks import AttentionPattern
+from gps_metrics.data.results.views import Plottable
+from gps_metrics.figures.kinds import Bar, Bars, Figure
+from gps_metrics.figures.text import at_most, listed
+from gps_metrics.plugin import plots
+from gps_metrics.report.page import page
+from gps_metrics.report.wording.drift import chosen_heads
+from gps_metrics.verdicts.record import Attachment, ModelRecord, Run
+from gps_metrics.verdicts.snapshot import Snapshot, as_series
+
+
+def sweep_of(sites):
+    return Sweep(
+        (site, Measurement({"a": n / 100, "b": n / 50}, "share")) for n, site in enumerate(sites)
+    )
+
+
+def marks_in(markup):
+    """What each mark says, and its shape."""
+    return re.findall(r'<path aria-label="([^"]+)"[^>]* d="([^"]+)"', markup)
+
+
+def page_with(attachment):
+    """By way of the record's JSON."""
+    run = run_of([claim_of(attachments=[attachment])])
+    return page(Run.model_validate_json(run.model_dump_json()))
+
+
+@dataclass
+class NewKindOfResult(Plottable):
+    size: float
+
+    def _figure(self):
+        return Figure("Size", Bars(unit="bits", bars=[Bar(name="it", value=self.size)]))
+
+
+HEADS = [Head(layer, head) for layer in (4, 5) for head in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("result", "kind", "mark"),
+    [
+        (sweep_of(HEADS), "heatmap", "L5H1: 6%"),
+        (sweep_of(map(ResidPost, range(6))), "curves", "resid, layer 4: 6%"),
+        (sweep_of([HEADS[1], HEADS[4]]), "dots", "b: 2% (L5H1)"),
+        (sweep_of(Neuron(0, 2 * n) for n in range(40)), "dots", "a: 39% (L0N78)"),
+        (AttentionPattern("L0H0", ["a", " b"], np.eye(2)), "heatmap", "b, b: 100%"),
+        (Circuit(["L1H2", "L0mlp"]), "heatmap", "L1H2"),
+        (NewKindOfResult(3), "bars", "it: 3"),
+    ],
+)
+def test_the_report_draws_what_plot_does(result, kind, mark):
+    shown, plotted = plots.shown("Title", result), marks_in(result.plot().svg)
+    assert (shown.kind, mark in dict(plotted)) == (kind, True)
+    assert marks_in(page_with(shown)) == plotted
+
+
+def test_a_snapshot_of_heads_is_the_same_grid():
+    swept = sweep_of(HEADS)
+    series = {name: list(map(float, row)) for name, row in as_series(swept).items()}
+    data = Snapshot(series=series, baseline=None, tolerance=0).model_dump()
+    drawn = page_with(Attachment(title="Title", kind="snapshot", data=data))
+    assert marks_in(drawn) == marks_in(swept.plot().svg) != []
+
+
+def test_a_sweep_of_two_units_is_not_drawn_on_one_axis():
+    mixed = Sweep({HEADS[0]: Measurement({"a": 1}, "share"), HEADS[1]: Measurement({"a": 1})})
+    with pytest.raises(CircuitError, match="in 2 units"):
+        mixed.plot()
+
+
+def test_only_heads_count_as_chosen_heads():
+    choices = {"a": [{"site": "L0H1@last"}, {"site": "L0H0q"}], "b": {"site": "a word"}}
+    grid = Snapshot(series={"L0": [0, 1]}, baseline=None, tolerance=0)
+    assert chosen_heads(ModelRecord(name="", source="", choices=choices), grid) == [Head(0, 1)]
+
+
+def test_a_long_list_says_how_many_it_leaves_out():
+    assert [listed("abc", most) for most in (2, 3)] == ["a, b and 1 more", "a, b, c"]
+    assert at_most("abc", 1, "nodes") == ["a", "and 2 more nodes"]
+
+
+def test_only_drawing_imports_what_draws():
+    code = (
+        "import sys, gps_metrics.plugin, gps_metrics.report.page; from gps_metrics import Sweep;"
+        " print(*{'altair', 'vl_convert', 'torch', 'numpy'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"
