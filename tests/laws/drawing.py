@@ -8,7 +8,7 @@ import warnings
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from unittest import mock
 
 import torch
@@ -152,6 +152,7 @@ class Case:
                     gps.patch(self.model, self.pairs, self.model.heads, at="last", unit="raw")
             for module in (self.model.module, self.reference().module):
                 _vary(self.variation, module, self.reference(), undo)
+            self._seen.clear()
             yield
 
     def call(self, experiment, *args, **options):
@@ -169,10 +170,16 @@ class Case:
             for site, at, new in self._edits
         ]
 
+    @cached_property
+    def _seen(self):
+        """By text, the activations of its unpatched run."""
+        return {}
+
     def read(self, text, site):
         """With a row for each token."""
-        seen = self.reference().run(tokens_of(text), self.standing(text))[1]
-        return site.spot.read(seen[site.spot[:2]])
+        if text not in self._seen:
+            self._seen[text] = self.reference().run(tokens_of(text), self.standing(text))[1]
+        return site.spot.read(self._seen[text][site.spot[:2]])
 
     def taken_from(self, source, target, site, position):
         return self.read(source, site)[matching(target, source, position)]
@@ -184,6 +191,7 @@ class Case:
         """
         text, reference = self.texts[item][side], self.reference()
 
+        @cache
         def log_probs(more=()):
             tokens, standing = tokens_of(text) + list(more), self.standing(text)
             made = writes(tokens) if callable(writes) else writes
@@ -193,11 +201,11 @@ class Case:
 
         def log_prob_of(answer):
             tokens = tokens_of(answer)[1:]
-            return log_probs(tokens[:-1])[range(-len(tokens), 0), tokens].sum()
+            return log_probs(tuple(tokens[:-1]))[range(-len(tokens), 0), tokens].sum()
 
         def log_prob_of_word(answer):
             any_word = [END, *tokens_of(" ".join([*WORDS, "a"]))[1:]]
-            next_word = log_probs(tokens_of(answer)[1:])[-1, any_word]
+            next_word = log_probs(tuple(tokens_of(answer)[1:]))[-1, any_word]
             return log_prob_of(answer) + next_word.logsumexp(0)
 
         if self.metric_name == "whole words":

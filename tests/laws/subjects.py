@@ -103,9 +103,14 @@ def draw_receivers(layer, draw):
     return [into_a_head, whole("mlp_in", layer)]
 
 
+@cache
+def _sample_activations(family):
+    return models(family, "float32", 0)[1].run([0])[1]
+
+
 def draw_site(family, draw, raw=False):
     """`draw` is a seeded `random.Random`. With `raw`, it may be an output before its norm."""
-    _, activations = models(family, "float32", 0)[1].run([0])
+    activations = _sample_activations(family)
     layer, n_neurons = draw.randrange(LAYERS), activations["hidden", 0].shape[1]
     neuron = draw.randrange(n_neurons)
     sites = [

@@ -1,12 +1,13 @@
 """The laws of docs/architecture.md, on combinations that are drawn in drawing.py."""
 
 import math
+import re
 from contextlib import contextmanager
 
 import pandas as pd
 import pytest
 import torch
-from drawing import FAMILIES, PLAIN_VALUES, POSITIONS, VALUES, VARIATIONS, cases, examples
+from drawing import FAMILIES, PLAIN_VALUES, POSITIONS, VALUES, VARIATIONS, Case, cases, examples
 from hypothesis import given, note
 from subjects import EMBED, NODES, draw_receivers, draw_site, draw_sites, head, tokens_of, whole
 from support.reference import HEADS, LAYERS, Spot, Write
@@ -25,6 +26,26 @@ WITHOUT_EDITS = {"variation": [each for each in VARIATIONS if each != "with_edit
 WITH_GRADIENTS = {"engine": ["fast", "general"], "dtype": ["float32"]}
 
 
+# TransformerLens puts its own attention in place of one with a `forward` of the user's, which its
+# trial then shows, and it cannot run a layer whose batch matters. It must do everything else.
+BEYOND_TRANSFORMER_LENS = {
+    "spread": "TransformerLens cannot do this, since its logits are off by",
+    "quantised": "TransformerLens cannot do this, since .* is quantised",
+}
+
+
+def causes_to_refuse(case):
+    """Patterns for the refusals that this combination may meet."""
+    if case.engine == "transformer_lens" and case.variation in BEYOND_TRANSFORMER_LENS:
+        yield BEYOND_TRANSFORMER_LENS[case.variation]
+    if case.lengths == "unequal":
+        yield "site_means at='all' needs equally many tokens"
+    if case.variation == "quantised":
+        yield "its gradient cannot be checked"
+    if case.metric_name == "surprisal":  # nothing at the last token can change its surprisal
+        yield "no site is before|all come too late"
+
+
 @contextmanager
 def lawfully(case):
     """Run a case, and let pass only the refusals that it gives a cause for."""
@@ -32,12 +53,7 @@ def lawfully(case):
         with case.running():
             yield
     except gps.CircuitError as refusal:
-        causes = ["TransformerLens cannot do this"] * (case.engine == "transformer_lens")
-        causes += ["equally many tokens"] * (case.lengths == "unequal")  # for site_means
-        causes += ["its gradient cannot be checked"] * (case.variation == "quantised")
-        # Nothing at the last token can change that token's surprisal.
-        causes += ["no site is before", "all come too late"] * (case.metric_name == "surprisal")
-        if not any(cause in str(refusal) for cause in causes):
+        if not any(re.search(cause, str(refusal)) for cause in causes_to_refuse(case)):
             raise
 
 
@@ -87,6 +103,23 @@ def test_a_patch_gives_what_the_reference_gives(case):
         items = range(len(case.pairs))
         writes = [from_source(case, item, into, sites, position, other_model) for item in items]
         assert_agree(case, patched(found), [case.score(n, into, w) for n, w in enumerate(writes)])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_transformer_lens_answers_and_agrees_in_every_variation_that_it_may_not_refuse(family):
+    """So the draws of that engine are comparisons, and not a row of lawful refusals."""
+    for variation in sorted(set(VARIATIONS) - set(BEYOND_TRANSFORMER_LENS)):
+        case = Case(
+            family, "float32", "transformer_lens", variation, "logit difference", "unequal", "on", 0
+        )
+        site = draw_site(family, case.random("site"))
+        with case.running():
+            found = case.call(gps.patch, case.pairs, site.ours, at="all", unit="raw")
+            items = range(len(case.pairs))
+            writes = [[patching(case, item, CORRUPTED, site, "all")] for item in items]
+            expected = [case.score(item, CORRUPTED, writes[item]) for item in items]
+        assert_agree(case, patched(found), expected)
+        assert "reference" in case.model.executors
 
 
 def along_paths(case, text, sent, receiver, direct):

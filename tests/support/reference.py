@@ -6,6 +6,7 @@ its input from a sum that is spelt out, and each head gets a forward pass of its
 
 import sys
 from contextlib import ExitStack, suppress
+from functools import cache
 from typing import NamedTuple
 from unittest import mock
 
@@ -203,11 +204,14 @@ class Reference:
         """
         outputs = {("embed", 0): self.run(tokens, standing)[1]["embed", 0]}
 
+        @cache
+        def present_and_ablated(point, layer):
+            return outputs[point, layer], apply(ablations, point, layer, outputs[point, layer])
+
         def carried(point, layer, names, target):
             """The point's activation, with the part of each source that is not kept ablated."""
-            present = outputs[point, layer]
-            ablated = apply(ablations, point, layer, present)
-            parts = zip(names, *(x.chunk(len(names), 1) for x in (present, ablated)), strict=True)
+            both = present_and_ablated(point, layer)
+            parts = zip(names, *(x.chunk(len(names), 1) for x in both), strict=True)
             return torch.cat([a if f"{name}->{target}" in kept else b for name, a, b in parts], 1)
 
         def stream(target, n_attentions, n_mlps):
