@@ -14,7 +14,7 @@ from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.anatomy.architecture import blocks_of
 from gps_metrics.engine.anatomy.points import first_tensor
-from gps_metrics.engine.executors.plain import plain_logits
+from gps_metrics.engine.executors.passes import plain_logits
 from gps_metrics.engine.numerics.settings import measuring
 from gps_metrics.experiments.harness.arguments import position_of
 

@@ -18,10 +18,10 @@ from gps_metrics.engine.backend import Backend
 from gps_metrics.engine.executors import checked
 from gps_metrics.engine.executors.edges import executor as edge_executor
 from gps_metrics.engine.executors.edges.head_columns import ColumnRange
-from gps_metrics.engine.executors.general.shortcuts import Trials
+from gps_metrics.engine.executors.general.shortcuts import ShortcutTrials
+from gps_metrics.engine.executors.model_key import checksum
 from gps_metrics.engine.executors.self_check import SelfCheck
 from gps_metrics.engine.numerics import transfers, unembedding
-from gps_metrics.engine.numerics.checksum import checksum
 from gps_metrics.engine.request import Request, Runs, Unsupported
 from gps_metrics.experiments.circuits import descent
 from gps_metrics.loading.placement import skeleton_of
@@ -39,7 +39,7 @@ def counted_model(config: Any, tokenizer: Any) -> Iterator[tuple[Model, Counter]
         (runner, "checksum", _unchanged_checksum),
         (checked, "Probe", _UnscaledProbe),
         *((SelfCheck, name, _passes) for name in ("logits", "alone", "against_general", "edges")),
-        (Trials, "passes", lambda *_: True),
+        (ShortcutTrials, "passes", lambda *_: True),
         (edge_executor, "find_columns", _gemmas_columns),
         (edge_executor.EdgeExecutor, "_are_equal", lambda *_: False),  # its MLPs follow attention
         (descent, "require_gap", _passes),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from benchmarks.families.hooked import HookedModel
 from benchmarks.families.prompts import INDEX, LEAST_EFFECT, PAIRS, TOLERANCE
-from benchmarks.families.table import Outcome
+from benchmarks.families.table import CheckResult
 from gps_metrics import (
     Circuit,
     Head,
@@ -26,12 +26,12 @@ _STEPS = (0.03, 0.01, 0.003)
 _SLOPE_TOLERANCE, _SLOPE_SHARE = 2e-4, 0.02
 
 
-def gradients(model: Model, hooked: HookedModel) -> Outcome:
+def gradients(model: Model, hooked: HookedModel) -> CheckResult:
     """`attribute` against finite differences, for the first two layers and the first head."""
     sites: list[Head | ResidPost] = [*model.layers[:2], *model.heads[:1]]
     estimates = attribute(model, _EQUALLY_LONG, sites, at="word", unit="raw")
     if max(each.largest for each in estimates.values()) < 10 * _SLOPE_TOLERANCE:
-        return Outcome("wrong", "no site has a slope to compare")
+        return CheckResult("wrong", "no site has a slope to compare")
 
     def slope(site: Head | ResidPost, pair: Pair, step: float) -> float:
         patches = (
@@ -45,12 +45,12 @@ def gradients(model: Model, hooked: HookedModel) -> Outcome:
         for pair, estimate in zip(_EQUALLY_LONG, estimates[site].by_item.values(), strict=True):
             error = min(abs(slope(site, pair, step) - estimate) for step in _STEPS)
             if not error <= _SLOPE_TOLERANCE + _SLOPE_SHARE * abs(estimate):
-                return Outcome("wrong", f"the slope of {site} is off by {error:.2g}")
+                return CheckResult("wrong", f"the slope of {site} is off by {error:.2g}")
             worst = max(worst, error)
-    return Outcome("right", error=worst)
+    return CheckResult("right", error=worst)
 
 
-def edges(model: Model, hooked: HookedModel) -> Outcome:
+def edges(model: Model, hooked: HookedModel) -> CheckResult:
     """All the edges from a head against a patch of that head, in each layer; and a short search."""
     graph = model.backend.graph
     every_edge = [graph.edge(int(cell)) for cell in graph.exists.flatten().nonzero()]
@@ -64,13 +64,13 @@ def edges(model: Model, hooked: HookedModel) -> Outcome:
             logits = hooked.patched(head, slice(1, None), corrupted, clean)
             errors.append(abs(scores.patched - _logit_difference(model, logits)))
     if max(effects) < LEAST_EFFECT:
-        return Outcome("wrong", "no head's edges have an effect to compare")
+        return CheckResult("wrong", "no head's edges have an effect to compare")
     if not (error := float(torch.tensor(errors).max())) <= TOLERANCE:
-        return Outcome("wrong", f"it is off by {error:.2g}")
+        return CheckResult("wrong", f"it is off by {error:.2g}")
     with warnings.catch_warnings():  # it need only run, and five edges keep little
         warnings.filterwarnings("ignore", "find_circuit: its 5 edges")
         find_circuit(model, PAIRS[:1], edges=5, metric=kl_from_clean, steps=1)
-    return Outcome("right", error=error)
+    return CheckResult("right", error=error)
 
 
 def _tokens(model: Model, pair: Pair) -> tuple[list[int], list[int]]:

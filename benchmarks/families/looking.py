@@ -4,7 +4,7 @@ import torch
 
 from benchmarks.families.hooked import HookedModel
 from benchmarks.families.prompts import PAIRS, TOLERANCE
-from benchmarks.families.table import Outcome
+from benchmarks.families.table import CheckResult
 from benchmarks.families.tiny_models import WORDS
 from gps_metrics import Model, ResidPost, direct_effects, generate, logit_lens
 
@@ -14,7 +14,7 @@ _PROMPTS = [" ".join(WORDS[3:][:length]) for length in (5, 21, 21, 30)]
 _NEW_TOKENS, _END = 6, 1
 
 
-def lens(model: Model, hooked: HookedModel) -> Outcome:
+def lens(model: Model, hooked: HookedModel) -> CheckResult:
     """Each layer's output at the last token, put in place of the last layer's by hand."""
     pair, last_layer = PAIRS[0], ResidPost(max(hooked.layers))
     found, tokens = logit_lens(model, [pair]), model.tokenizer.encode(pair.clean)
@@ -25,7 +25,7 @@ def lens(model: Model, hooked: HookedModel) -> Outcome:
     return _judged(max(errors))
 
 
-def direct(model: Model, hooked: HookedModel) -> Outcome:
+def direct(model: Model, hooked: HookedModel) -> CheckResult:
     """They add up to the logit difference of a plain pass, with any cap taken off."""
     pair = PAIRS[0]
     effects = direct_effects(model, [pair])
@@ -36,7 +36,7 @@ def direct(model: Model, hooked: HookedModel) -> Outcome:
     return _judged(abs(total - float(logits[_ANSWER] - logits[_FOIL])))
 
 
-def generation(model: Model, hooked: HookedModel) -> Outcome:
+def generation(model: Model, hooked: HookedModel) -> CheckResult:
     """Greedy and steered, against a whole pass for each token."""
     site = ResidPost(min(hooked.layers))
     texts = generate(model.with_edits({site: torch.tanh}), _PROMPTS, max_tokens=_NEW_TOKENS)
@@ -49,11 +49,11 @@ def generation(model: Model, hooked: HookedModel) -> Outcome:
                 break
             tokens.append(token)
         if text != model.backend.text_of(tokens[n_given:]):
-            return Outcome("wrong", "it writes another text")
-    return Outcome("right")
+            return CheckResult("wrong", "it writes another text")
+    return CheckResult("right")
 
 
-def _judged(error: float) -> Outcome:
+def _judged(error: float) -> CheckResult:
     if not error <= TOLERANCE:
-        return Outcome("wrong", f"it is off by {error:.2g}")
-    return Outcome("right", error=error)
+        return CheckResult("wrong", f"it is off by {error:.2g}")
+    return CheckResult("right", error=error)

@@ -21,7 +21,7 @@ from benchmarks.families.hooked import HookedModel
 from benchmarks.families.long_texts import long_texts
 from benchmarks.families.looking import direct, generation, lens
 from benchmarks.families.prompts import INDEX, LEAST_EFFECT, PAIRS, TOLERANCE
-from benchmarks.families.table import ENGINES, Finding, Outcome, summary, write_table
+from benchmarks.families.table import ENGINES, CheckResult, Finding, summary, write_table
 from benchmarks.families.tiny_models import families, tiny_module, word_tokenizer
 from gps_metrics import (
     AttnOut,
@@ -69,7 +69,9 @@ def _expected(hooked: HookedModel, tokenizer: Callable[[str], dict[str, list[int
     return Expected(sites, torch.stack(rows))
 
 
-def _against_hooks(model: Model, hooked: HookedModel, expected: Callable[[], Expected]) -> Outcome:
+def _against_hooks(
+    model: Model, hooked: HookedModel, expected: Callable[[], Expected]
+) -> CheckResult:
     """All logits, unpatched and under a patch of each layer and of two heads in each."""
     seen: list[Tensor] = []
 
@@ -80,20 +82,20 @@ def _against_hooks(model: Model, hooked: HookedModel, expected: Callable[[], Exp
     patch(model, PAIRS[:1], ResidPost(0), at="word", unit="raw")  # so that a refusal comes first
     heads = [Head(layer, n) for layer, (count, _) in hooked.heads.items() for n in range(count)]
     if extra := set(model.heads) - set(heads):
-        return Outcome("wrong", f"it has no head {min(map(str, extra))}")
+        return CheckResult("wrong", f"it has no head {min(map(str, extra))}")
     sites, logits = expected()
     sweep(model, PAIRS, sites, unit="raw", metric=keep_logits)
     if missing := set(heads) - set(model.heads):
-        return Outcome("wrong", f"model.heads lacks {min(map(str, missing))}")
+        return CheckResult("wrong", f"model.heads lacks {min(map(str, missing))}")
 
     error = float((torch.stack(seen).view(logits.shape) - logits).abs().max())
     if not error <= TOLERANCE:
-        return Outcome("wrong", f"it is off by {error:.2g}")
+        return CheckResult("wrong", f"it is off by {error:.2g}")
     effects = (logits[:, 2:] - logits[:, :1]).abs().amax(dim=(0, 2))
     for kind in {type(site) for site in sites}:
         if effects[[isinstance(site, kind) for site in sites]].max() < LEAST_EFFECT:
-            return Outcome("wrong", f"no patch of a {kind.__name__} has an effect to compare")
-    return Outcome("right", error=error)
+            return CheckResult("wrong", f"no patch of a {kind.__name__} has an effect to compare")
+    return CheckResult("right", error=error)
 
 
 def _other_experiments(model: Model) -> dict[str, Callable[[Model], Measurement]]:
@@ -120,21 +122,21 @@ def _other_experiments(model: Model) -> dict[str, Callable[[Model], Measurement]
     }
 
 
-def _attempt(work: Callable[[], Outcome]) -> Outcome:
+def _attempt(work: Callable[[], CheckResult]) -> CheckResult:
     try:
         return work()
     except CircuitError as refusal:
         cause = str(refusal).partition("since ")[2] or str(refusal)
-        return Outcome("refused", cause.rpartition(". ")[0])
+        return CheckResult("refused", cause.rpartition(". ")[0])
     except Exception as error:
-        return Outcome("crashed", _first_line(error))
+        return CheckResult("crashed", _first_line(error))
 
 
 def _first_line(error: Exception) -> str:
     return shorten(f"{type(error).__name__}: {error}", 120)
 
 
-def _compare_engines(model: Model, outcomes: dict[str, Outcome]) -> list[str]:
+def _compare_engines(model: Model, outcomes: dict[str, CheckResult]) -> list[str]:
     """Mark the engines that differ from the first to answer, and list what the default refuses."""
     refused = []
     for name, experiment in _other_experiments(model).items():
@@ -150,16 +152,20 @@ def _compare_engines(model: Model, outcomes: dict[str, Outcome]) -> list[str]:
 
 def _agrees(
     model: Model, experiment: Callable[[Model], Measurement], answers: list[Measurement]
-) -> Outcome:
+) -> CheckResult:
     answers.append(experiment(model))
     error = (answers[-1] - answers[0]).largest
-    return Outcome("right") if error <= TOLERANCE else Outcome("wrong", f"it is off by {error:.2g}")
+    return (
+        CheckResult("right")
+        if error <= TOLERANCE
+        else CheckResult("wrong", f"it is off by {error:.2g}")
+    )
 
 
 def _shortcuts_of(model: Model) -> list[str]:
     """Those that the general executor takes with the survey's long prompts."""
     trials, longest = (
-        model.backend.runner.executors.trials,
+        model.backend.runner.executors.shortcut_trials,
         len(model.backend.encode(PAIRS)[1].prompt("clean")),
     )
     counts = range(1, len(trials.layers.outputs) + 1)
@@ -189,7 +195,7 @@ def examine(family: str) -> Finding:
     expected = cache(partial(_expected, hooked, tokenizer))
     loaded = cache(partial(load_model, module, tokenizer))
 
-    def on(engine: str) -> Outcome:
+    def on(engine: str) -> CheckResult:
         return _against_hooks(loaded().with_engine(engine), hooked, expected)
 
     outcomes = {"fast": _attempt(partial(on, "fast"))}

@@ -13,7 +13,7 @@ _VERDICTS = ("right", "refused", "wrong", "crashed")
 _HEADING = "## Results\n"
 
 
-class Outcome(NamedTuple):
+class CheckResult(NamedTuple):
     """How one engine did, and why if it was not right. `error` is in logits."""
 
     verdict: Literal["right", "refused", "wrong", "crashed"]
@@ -29,11 +29,11 @@ class Finding:
     """
 
     family: str
-    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    outcomes: dict[str, CheckResult] = field(default_factory=dict)
     executors: dict[str, str | None] = field(default_factory=dict)
     lacks: list[str] = field(default_factory=list)
     not_built: str = ""
-    further: dict[str, Outcome] = field(default_factory=dict)
+    further: dict[str, CheckResult] = field(default_factory=dict)
     shortcuts: list[str] = field(default_factory=list)  # of the general executor
 
     @property

@@ -33,7 +33,7 @@ from gps_metrics import (
     sweep,
 )
 from gps_metrics.data.sites import Site
-from gps_metrics.engine.executors.plain import plain_logits
+from gps_metrics.engine.executors.passes import plain_logits
 from gps_metrics.engine.numerics.settings import measuring
 from gps_metrics.engine.weights.hybrids import sharing_weights
 from gps_metrics.engine.weights.random_weights import randomise

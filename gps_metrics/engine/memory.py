@@ -1,12 +1,12 @@
-"""What bounds an executor's memory: the tokens that it runs at once, and the passes it keeps."""
+"""The memory budget: how many tokens run at once, and how much is kept between runs."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
 import torch
 
+from gps_metrics.engine.anatomy.architecture import blocks_of
 from gps_metrics.engine.request import Needs
 
 # A CPU gains nothing from more tokens than it takes to keep the matrix products busy.
@@ -16,6 +16,14 @@ GPU_TOKENS = 2048
 _TOKENS_WITH_GRADIENTS = 256
 # A pass by edges keeps every source's output besides.
 TOKENS_WITH_EDGES = 128
+# Those outputs, in float32. A token's are 0.5 MB in GPT-2, 6.5 in a 1.7B model and 44 in 27b.
+_BYTES_OF_SOURCES = 3e9
+# What an experiment of many steps keeps between them, so as to compute it only once.
+BYTES_TO_KEEP = 1.2e9
+# A kept token has this many rows in each layer: its keys, values, heads and output.
+_ROWS_IN_A_LAYER = 4
+# A large model keeps this many tokens though they take more, or a search would redo every prefix.
+_FEWEST_TOKENS_KEPT = 2400
 # CUDA's libraries allocate outside torch, and their failures come as a plain RuntimeError.
 _OUT_OF_MEMORY = ("out of memory", "_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_NOT_INITIALIZED")
 
@@ -37,32 +45,37 @@ class Memory:
     """
 
     def __init__(self, module: Any) -> None:
-        embeddings = module.get_input_embeddings().weight
+        self._module, embeddings = module, module.get_input_embeddings().weight
         # In a very narrow model, attention outweighs the products sooner.
         on_cpu = min(CPU_TOKENS, 3 * embeddings.shape[1])
         self._most_at_once = on_cpu if embeddings.device.type == "cpu" else GPU_TOKENS
         self.tokens_at_once = self._most_at_once
         self.tokens_to_keep = 0
         self._passes: list[UnpatchedPass] = []  # the latest first
-        self._state_of_model: object = None
         # Once glibc has freed a block this large, it reuses smaller ones and maps no fresh pages.
         torch.empty(31 << 20, dtype=torch.uint8)
 
-    def tokens_for(self, needs: Needs, that_fit: float = math.inf) -> int:
-        """How many tokens a pass with edits may compute. Every `shrink` halves it."""
-        by_gradients = _TOKENS_WITH_GRADIENTS if needs.gradients else math.inf
-        by_edges = TOKENS_WITH_EDGES if needs.edges else math.inf
-        at_first = min(self._most_at_once, by_gradients, by_edges, that_fit)
-        return max(1, int(at_first * self.tokens_at_once / self._most_at_once))
+    def tokens_for(self, needs: Needs, n_sources: int = 0) -> int:
+        """How many tokens a pass with edits may compute. Every `shrink` halves it.
 
-    def drop_unless(self, state_of_model: object) -> None:
-        """Drop the passes, unless they are of a model in this state."""
-        if state_of_model != self._state_of_model:
-            self._passes, self._state_of_model = [], state_of_model
+        A pass by edges keeps the outputs of `n_sources`.
+        """
+        limits = [self._most_at_once]
+        if needs.gradients:
+            limits.append(_TOKENS_WITH_GRADIENTS)
+        if needs.edges:
+            limits.append(TOKENS_WITH_EDGES)
+        if n_sources:
+            width = self._module.get_input_embeddings().weight.shape[1]
+            limits.append(int(_BYTES_OF_SOURCES / (n_sources * width * torch.float32.itemsize)))
+        return max(1, min(limits) * self.tokens_at_once // self._most_at_once)
 
-    def mark_unrepeatable(self) -> None:
-        """Keep the passes for now, but not through the next `drop_unless`."""
-        self._state_of_model = object()
+    @property
+    def tokens_in_budget(self) -> int:
+        """How many tokens of unpatched passes an experiment of many steps may keep."""
+        row = self._module.get_input_embeddings().weight[0]
+        bytes_of_a_token = _ROWS_IN_A_LAYER * len(blocks_of(self._module)) * row.nbytes
+        return max(_FEWEST_TOKENS_KEPT, int(BYTES_TO_KEEP / bytes_of_a_token))
 
     def passes(self, kind: type[Kind]) -> list[Kind]:
         """The kept passes of one executor."""
@@ -79,10 +92,13 @@ class Memory:
         while self._passes and sum(kept.n_tokens for kept in self._passes) > room:
             self._passes.pop()
 
+    def drop_passes(self) -> None:
+        """Drop those that there are, and go on keeping new ones."""
+        self._passes = []
+
     def forget(self) -> None:
         """Drop every pass, and keep no more."""
         self.tokens_to_keep, self._passes = 0, []
-        self.mark_unrepeatable()
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:

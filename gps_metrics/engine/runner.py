@@ -22,14 +22,12 @@ from gps_metrics.engine.executors.checked import (
     EDGES,
     GENERAL,
     PACKED,
-    PIECEWISE,
     REFERENCE,
     Executors,
 )
-from gps_metrics.engine.executors.general.executor import is_opaque
-from gps_metrics.engine.executors.piecewise import LONGEST_WHOLE
+from gps_metrics.engine.executors.general.executor import needs_plain_passes, reads_long_texts
+from gps_metrics.engine.executors.model_key import ModelKey, build_of, checksum
 from gps_metrics.engine.memory import Memory, is_out_of_memory
-from gps_metrics.engine.numerics.checksum import checksum
 from gps_metrics.engine.numerics.settings import eager_attention, measuring
 from gps_metrics.engine.request import (
     EditedToken,
@@ -38,7 +36,6 @@ from gps_metrics.engine.request import (
     PromptGroup,
     Runs,
     Unsupported,
-    longest_in,
 )
 from gps_metrics.engine.saes.autoencoders import Sae
 from gps_metrics.engine.saes.reconstruction import prompts_to_try, warn_of_poor_reconstruction
@@ -82,8 +79,7 @@ class _Job(Generic[Result]):
 def _executors_for(engine: str, groups: Sequence[PromptGroup], needs: Needs) -> Sequence[str]:
     if needs.edges:
         return (EDGES,)
-    is_long = needs.only_final_states and longest_in(groups) > LONGEST_WHOLE
-    return (PIECEWISE, GENERAL) if is_long and engine == "fast" else ENGINES[engine]
+    return (GENERAL,) if engine == "fast" and reads_long_texts(groups, needs) else ENGINES[engine]
 
 
 class Runner:
@@ -95,10 +91,11 @@ class Runner:
         # The executors that have run, each with why a faster one did not, if one was tried.
         self.ran: dict[str, str | None] = {}
         self._executors: Executors | None = None
-        self._is_running = False
         self._checked_saes: WeakSet[Sae] = WeakSet()
-        # Between the steps of one experiment the model cannot change, and need not be read again.
-        self._is_unchanged = False
+        self._key = ModelKey(build=[])
+        # The key that an experiment of many steps began with. While that is still the latest, the
+        # model is not looked at again.
+        self._pinned_key: ModelKey | None = None
 
     def for_module(self, module: Any, name: str) -> "Runner":
         """One for other weights on the same devices."""
@@ -112,6 +109,8 @@ class Runner:
             require_in_memory(self._module, self._name)
             with Temporary(), self.refusing():
                 self._executors = Executors(self._module, self._name, self._sample, self.memory)
+            # After that pass, in which a quantiser may unpack its weights.
+            self._key.build = build_of(self._module)
         return self._executors
 
     @in_one_thread
@@ -121,12 +120,13 @@ class Runner:
         """What `work` gives for each group. It is called again for groups that it gave none for."""
         self._check_saes(engine, groups, needs)
         tokens = (token for group in groups for prompt in group for token in prompt)
-        self._notice_changes(has_edits=any(isinstance(each, EditedToken) for each in tokens))
+        self._update_key(has_edits=any(isinstance(each, EditedToken) for each in tokens))
         job = _Job(groups, needs, work)
         *faster, last = _executors_for(engine, groups, needs)
         # This block undoes whatever an interrupt keeps the inner ones from undoing.
         with Temporary() as temporary, self.refusing(last):
-            temporary.set(self, "_is_running", True)
+            # The work calls the user's metric, which may change the model and then measure it.
+            temporary.set(self, "_pinned_key", None)
             for name in faster:
                 try:
                     return self._shrinking(partial(self._finish, name, job))
@@ -140,7 +140,7 @@ class Runner:
     ) -> Result:
         """For `work` that calls the module itself. Short of memory, it is called again."""
         self._check_saes(GENERAL, [prompts], needs)
-        self._notice_changes(has_edits=True)
+        self._update_key(has_edits=True)
         with Temporary(), self.refusing():
             self.executors.checked(GENERAL, needs.sites)
             with measuring(self._module):
@@ -167,19 +167,25 @@ class Runner:
                     self.memory.forget()
 
     @contextmanager
-    def one_experiment(self, n_tokens: int) -> Iterator[None]:
-        """`keeping_passes`, for a block in which nothing changes the model."""
+    def one_experiment(self, n_tokens: int | None = None) -> Iterator[None]:
+        """For the steps of one experiment, between which nothing changes the model.
+
+        Its unpatched passes are kept, within the memory budget, and its weights are read only once.
+        """
+        n_tokens = n_tokens or self.memory.tokens_in_budget  # MOVED
         with ONE_THREAD, self.keeping_passes(n_tokens), Temporary() as temporary:
-            self._notice_changes(has_edits=False)
-            temporary.set(self, "_is_unchanged", not is_opaque(self._module))
+            self._update_key(has_edits=False)
+            if self._key.weights is not None:
+                temporary.set(self, "_pinned_key", self._key)
             yield
 
     @in_one_thread
     def drop_outdated_executors(self) -> None:
-        """The user may have changed the model since they were checked."""
-        if self._executors and not self._is_unchanged and self._executors.is_outdated():
-            self._executors = None
-            self.memory.drop_unless(object())
+        """Have them built and checked anew if the user has changed how the model is built."""
+        if self._key is self._pinned_key or not self._executors:
+            return
+        if (build := build_of(self._module)) != self._key.build:
+            self._executors, self._key = None, ModelKey(build)
 
     @contextmanager
     def refusing(self, executor: str = GENERAL) -> Iterator[None]:
@@ -198,28 +204,28 @@ class Runner:
                 "the prompts."
             ) from error
 
-    def _notice_changes(self, has_edits: bool) -> None:
-        if has_hooks(self._module):
+    def _update_key(self, has_edits: bool) -> None:
+        """Before each run: drop the checks and the kept passes that are of the model as it was.
+
+        A function in `with_edits` may depend on anything, as may a hook. So a pass with either
+        serves the experiment that made it, and no later one.
+        """
+        module = self._module
+        if has_hooks(module):
             raise CircuitError(
                 f"{self._name}: it has a hook on the model as a whole, and experiments run its"
                 " layers. Hook a layer or lm_head instead, or remove that hook."
             )
-        if self._is_running:  # so the user's metric may be the caller, and have changed the model
-            self._is_unchanged = False
-        self.drop_outdated_executors()
-        self._drop_stale_passes(has_edits)
-
-    def _drop_stale_passes(self, has_edits: bool) -> None:
-        """A function of the user's may depend on anything, so its passes serve one experiment."""
-        if not self.memory.tokens_to_keep:
-            return
-        if self._is_unchanged:
+        if self._key is self._pinned_key:
             if has_edits:
-                self.memory.mark_unrepeatable()
-        elif has_edits or is_opaque(self._module):
-            self.memory.drop_unless(object())
-        else:
-            self.memory.drop_unless(checksum(self._module))
+                self._key.weights = None
+            return
+        self.drop_outdated_executors()
+        may_reuse = self.memory.tokens_to_keep and not has_edits and not needs_plain_passes(module)
+        weights = checksum(module) if may_reuse else None
+        if weights is None or weights != self._key.weights:
+            self.memory.drop_passes()
+        self._key = ModelKey(self._key.build, weights)
 
     def _check_saes(self, engine: str, groups: Sequence[PromptGroup], needs: Needs) -> None:
         """Each once, on some of the prompts of its first experiment."""
@@ -240,7 +246,7 @@ class Runner:
         return self.run(engine, [[prompt] for prompt in prompts], Needs(sites), work)
 
     def _shrinking(self, attempt: Callable[[], Result]) -> Result:
-        """Short of memory, do less at once."""
+        """What `attempt` gives. Short of memory, it is repeated with a smaller budget."""
         while True:
             try:
                 return attempt()
@@ -252,7 +258,7 @@ class Runner:
             torch.cuda.empty_cache()  # cuBLAS cannot use what torch keeps
 
     def _finish(self, name: str, job: _Job[Result]) -> list[Result]:
-        """Run the groups that have no result yet."""
+        """Check that executor, and run on it the groups that have no result yet."""
         module, needs, n_done = self._module, job.needs, len(job.results)
         executor = self.executors.checked(name, needs.sites)
         if needs.gradients:

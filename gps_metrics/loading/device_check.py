@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, Gemma3TextConfig
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.sites import Head, MlpOut, ResidPost
+from gps_metrics.engine.executors.trials import DEVICES
 from gps_metrics.engine.numerics.unembedding import logits_of
 from gps_metrics.engine.request import FINAL_STATE, Edit, Needs, Readout, Request, Runs
 from gps_metrics.engine.runner import Runner
@@ -21,8 +22,6 @@ from gps_metrics.engine.runner import Runner
 _TARGET, _SOURCE = (3, 4, 5, 6, 7, 8, 9, 10, 11, 12), (3, 4, 5, 15, 14, 13, 12, 6, 11, 7)
 _SITES, _PATCHED = (Head(1, 2), MlpOut(0), ResidPost(1)), [4, 5, 7]
 _N_TOKENS = 16
-# The error that is allowed, as a share of the size of what is compared.
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 
 def require_like_the_cpu(devices: Iterable[torch.device | str | int], dtype: torch.dtype) -> None:
@@ -63,12 +62,12 @@ def _compare(device: torch.device, dtype: torch.dtype) -> None:
     except (CircuitError, RuntimeError, TypeError) as error:
         fact = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
         raise CircuitError(f"{subject}: a trial fails there ({fact}). {remedy}") from error
+    allowed = DEVICES.allowed(dtype)
     for name, values in results.items():
-        share = float((values - expected[name]).norm() / expected[name].norm())
-        if not share <= _TOLERANCE[dtype]:
+        if not (share := DEVICES.error(values, expected[name])) <= allowed:
             raise CircuitError(
                 f"{subject}: a tiny random model's {name} differ from the CPU's by {share:.1%},"
-                f" where rounding explains {_TOLERANCE[dtype]:.1%}. {remedy}"
+                f" where rounding explains {allowed:.1%}. {remedy}"
             )
 
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DynamicCache
 
 from gps_metrics import Pair, find_circuit, generate, load_model
-from gps_metrics.engine.executors.rounding import Rounding
+from gps_metrics.engine.executors import trials
 
 pytestmark = pytest.mark.filterwarnings("ignore::gps_metrics.CircuitWarning")
 PROMPTS = ["w3 w4 w5 w6 w7 w8", "w5 w9 w3"]
@@ -40,7 +40,7 @@ def why_slower(model):
 
 def test_rounding_does_not_cost_generation_its_batches_and_its_cache(deep_gemma, monkeypatch):
     assert why_slower(deep_gemma) is None
-    monkeypatch.setattr(Rounding, "explains", lambda *_: False)
+    monkeypatch.setattr(trials, "rounding", lambda *_: 0)
     assert why_slower(deep_gemma) is not None
 
 

@@ -32,9 +32,9 @@ from gps_metrics import (
 )
 from gps_metrics.engine.executors.edges import edge_pass
 from gps_metrics.engine.executors.edges.executor import EdgeExecutor
-from gps_metrics.engine.executors.edges.graph import Graph
+from gps_metrics.engine.executors.edges.graph import EdgeGraph
 from gps_metrics.engine.executors.edges.table import SumTable
-from gps_metrics.engine.executors.general.shortcuts import Shortcuts, Trials
+from gps_metrics.engine.executors.general.shortcuts import Shortcuts, ShortcutTrials
 from gps_metrics.experiments.circuits.objective import Objective
 from gps_metrics.experiments.circuits.spaces import Edges, Nodes
 from gps_metrics.experiments.harness.ablations import Ablations
@@ -76,7 +76,7 @@ def kept_score(model, pairs, edges, **options):
 
 
 def test_gpt2_small_has_the_published_number_of_edges():
-    assert Graph([12] * 12, is_parallel=False).exists.sum() == 32_491
+    assert EdgeGraph([12] * 12, is_parallel=False).exists.sum() == 32_491
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -149,7 +149,7 @@ def test_what_a_search_leaves_out_does_not_change_its_gradient(family, monkeypat
     weights = torch.rand(len(candidates), generator=torch.Generator().manual_seed(0))
     of_every_edge = torch.zeros(len(every_edge)).index_put((candidates,), weights)
     with monkeypatch.context() as whole_passes:
-        whole_passes.setattr(Trials, "shortcuts", lambda *_: Shortcuts())
+        whole_passes.setattr(ShortcutTrials, "shortcuts", lambda *_: Shortcuts())
         expected = gradient_of_edges(model, every_edge, of_every_edge)[candidates]
     rounding = 1e-3 * float(expected.abs().max())
     assert rounding > 0

@@ -124,7 +124,7 @@ def test_attention_equals_the_models_own(engine, layer):
 
 
 def test_a_long_prompt_is_attended_in_tiles(model, monkeypatch):
-    monkeypatch.setattr("gps_metrics.engine.executors.packed.layers._TILE", 3)
+    monkeypatch.setattr("gps_metrics.engine.executors.packed.packing._TILE", 3)
     (pair,) = EVEN
     for head, measured in sweep(model, EVEN, model.heads[:8], at=3, unit="logits").items():
         expected = overwritten(
@@ -149,9 +149,9 @@ def test_the_reference_engine_shares_the_weights_and_leaves_the_model_as_it_was(
     before = hooked(model, EVEN[0].clean, [])
     logit_diff(model.with_engine("transformer_lens"), EVEN)
     assert hooked(model, EVEN[0].clean, []) == before
-    twin = model.backend.runner.executors.checked("reference", []).bridge.original_model
+    copied = model.backend.runner.executors.checked("reference", []).bridge.original_model
     # TransformerLens copies a fused query-key-value weight in order to split it.
     unfused = [
         p for n, p in model.module.named_parameters() if "c_attn" not in n and "query_key" not in n
     ]
-    assert {p.data_ptr() for p in twin.parameters()} >= {p.data_ptr() for p in unfused}
+    assert {p.data_ptr() for p in copied.parameters()} >= {p.data_ptr() for p in unfused}

@@ -4,7 +4,7 @@ import pytest
 from support.broken_engine import misread
 
 from benchmarks.families.survey import examine
-from benchmarks.families.table import Finding, Outcome, write_table
+from benchmarks.families.table import CheckResult, Finding, write_table
 from benchmarks.families.tiny_models import tiny_module, word_tokenizer
 from gps_metrics import CircuitError, Pair, load_model, patch
 
@@ -66,8 +66,8 @@ def test_the_table_counts_only_what_was_built_and_keeps_the_pages_own_text(tmp_p
     page = tmp_path / "families.md"
     page.write_text("# Method\n\n## Results\n\nold figures\n")
     engines = ("fast", "general", "transformer_lens")
-    right = Finding("a", dict.fromkeys(engines, Outcome("right")), {"packed": None})
-    refused = Finding("b", dict.fromkeys(engines, Outcome("refused", "it is odd")))
+    right = Finding("a", dict.fromkeys(engines, CheckResult("right")), {"packed": None})
+    refused = Finding("b", dict.fromkeys(engines, CheckResult("refused", "it is odd")))
     write_table(page, [right, refused, Finding("c", not_built="ImportError: timm")])
     text = page.read_text()
     assert text.startswith("# Method")

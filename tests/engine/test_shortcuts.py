@@ -6,11 +6,12 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import DynamicCache
 
 from benchmarks.families.tiny_models import WORDS, tiny_module, word_tokenizer
-from gps_metrics import Pair, attribute, load_model, logit_diff, sweep
-from gps_metrics.engine.executors.general.planning import into_passes
-from gps_metrics.engine.executors.general.shortcuts import Shortcuts, Trials
+from gps_metrics import Pair, attribute, load_model, logit_diff, surprisal, sweep
+from gps_metrics.engine.executors.general.forward_pass import into_passes
+from gps_metrics.engine.executors.general.shortcuts import Shortcuts, ShortcutTrials
 from gps_metrics.engine.memory import Memory
 from gps_metrics.engine.numerics.settings import measuring
 
@@ -29,13 +30,13 @@ def general(family, dtype=torch.float32):
 
 @contextmanager
 def shortcuts_of(model):
-    trials = model.backend.runner.executors.trials
+    trials = model.backend.runner.executors.shortcut_trials
     with measuring(model.module, gradients=True):
         yield trials.shortcuts(longest=40)
 
 
 def without_shortcuts():
-    return mock.patch.object(Trials, "shortcuts", lambda *_, **__: Shortcuts())
+    return mock.patch.object(ShortcutTrials, "shortcuts", lambda *_, **__: Shortcuts())
 
 
 def effects(model, experiment=sweep, layers=slice(None)):
@@ -75,7 +76,7 @@ def test_without_its_trial_such_a_cache_would_give_a_wrong_number():
     with without_shortcuts():
         expected = effects(general("bamba"))
     assert effects(general("bamba")) == pytest.approx(expected, abs=1e-4)
-    with mock.patch.object(Trials, "passes", return_value=True):
+    with mock.patch.object(ShortcutTrials, "passes", return_value=True):
         assert effects(general("bamba")) != pytest.approx(expected, abs=1e-3)
 
 
@@ -121,11 +122,11 @@ def test_a_model_with_edits_does_no_more_work():
 
 def test_a_backward_batch_is_one_pass_though_it_has_a_cache_besides():
     memory = Memory(tiny_module("llama"))
-    passes = into_passes(range(4), lambda _: 36, 32, 16, memory, Shortcuts())
+    passes = into_passes(range(4), lambda _: 36, 32, 16, memory, Shortcuts().pads)
     assert list(passes) == [[0, 1, 2, 3]]
     # A long enough cache leaves no room for a second row.
     start = 8 * memory.tokens_at_once
-    passes = into_passes(range(4), lambda _: start + 4, start, 16, memory, Shortcuts())
+    passes = into_passes(range(4), lambda _: start + 4, start, 16, memory, Shortcuts().pads)
     assert list(passes) == [[0], [1], [2], [3]]
 
 
@@ -155,3 +156,37 @@ def test_a_model_with_the_users_hook_runs_whole_prompts_one_at_a_time():
     model = general("llama")
     model.module.model.layers[1].register_forward_hook(lambda *_: None)
     assert set(work_of(model, lambda: effects(model))) == {(1, 38), (1, 39)}
+
+
+@pytest.fixture
+def long_text(monkeypatch):
+    for module in ("executor", "unpatched"):
+        monkeypatch.setattr(f"gps_metrics.engine.executors.general.{module}.LONGEST_WHOLE", 20)
+    return START
+
+
+@pytest.mark.parametrize("engine", ["fast", "general"])
+def test_a_long_text_runs_in_pieces_and_a_short_one_beside_it_whole(engine, long_text):
+    model = general("llama").with_engine(engine).with_edits({"L1resid": torch.tanh})
+
+    def bits():
+        return list(surprisal(model, [long_text, "w3 w4 w5"]).by_item.values())
+
+    with mock.patch.object(ShortcutTrials, "allows_pieces", return_value=False):
+        expected = bits()
+    assert bits() == pytest.approx(expected, abs=1e-3)
+    assert set(work_of(model, bits)) == {(1, 11), (1, 3)}
+    assert dict(model.executors) == {"general": None}
+
+
+def test_it_runs_whole_where_the_cache_is_wrong(long_text, monkeypatch):
+    expected, update = surprisal(general("llama"), [long_text]).value, DynamicCache.update
+
+    def forgetful(cache, keys, values, *args, **options):
+        all_keys, all_values = update(cache, keys, values, *args, **options)
+        return all_keys, all_values.roll(1, dims=2)
+
+    monkeypatch.setattr(DynamicCache, "update", forgetful)
+    assert surprisal(general("llama"), [long_text]).value == pytest.approx(expected, abs=1e-3)
+    with mock.patch.object(ShortcutTrials, "passes", return_value=True):
+        assert surprisal(general("llama"), [long_text]).value != pytest.approx(expected, abs=0.1)

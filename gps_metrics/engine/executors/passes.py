@@ -1,4 +1,8 @@
-"""Forward passes of the model itself, with visits at some places, as far as the unembedding."""
+"""Forward passes of the model itself, with hooks at some places.
+
+A hook is given the activation at its place, [prompt, token, feature], and returns the one to go on
+with.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,9 +19,10 @@ from gps_metrics.engine.anatomy.layout import Place
 from gps_metrics.engine.anatomy.points import PassShape, Visit
 from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.numerics.transfers import to_device
+from gps_metrics.engine.numerics.unembedding import product_in_float32
 from gps_metrics.engine.request import Prompt, Unsupported
 
-Visits = Mapping[Place, Visit]
+Hooks = Mapping[Place, Visit]
 
 
 class FarEnough(Exception):
@@ -25,29 +30,27 @@ class FarEnough(Exception):
 
 
 @contextmanager
-def visiting(visits: Visits, shape: PassShape) -> Iterator[None]:
-    """Make the visits in the one pass that runs within this block."""
+def hooking(hooks: Hooks, shape: PassShape) -> Iterator[None]:
+    """Make the hooks in the one pass that runs within this block."""
     counts: Counter[Place] = Counter()
 
     def counted(place: Place, activation: Tensor) -> Tensor:
         counts[place] += 1
-        return visits[place](activation)
+        return hooks[place](activation)
 
     with Temporary() as temporary:
-        for place in visits:
+        for place in hooks:
             place.point.attach(temporary, partial(counted, place), shape)
         yield
     # A hook that does not land would measure "no effect".
-    for place in visits:
+    for place in hooks:
         if counts[place] != 1:
             raise Unsupported(
                 f"a forward pass shows {place.description} {counts[place]} times, and not once"
             )
 
 
-def run_until(
-    part: nn.Module, run: Callable[[], object], visits: Visits, shape: PassShape
-) -> Tensor:
+def run_until(part: nn.Module, run: Callable[[], object], hooks: Hooks, shape: PassShape) -> Tensor:
     """Start a pass with `run`, end it as it comes to `part`, and give that part's input."""
     arrived: list[Tensor] = []
 
@@ -56,9 +59,9 @@ def run_until(
         raise FarEnough
 
     with Temporary() as temporary:
-        # A visit to that very input is attached later, and so comes before this.
+        # A hook to that very input is attached later, and so comes before this.
         temporary.pre_hook(part, stop, first=True)
-        with visiting(visits, shape), suppress(FarEnough):
+        with hooking(hooks, shape), suppress(FarEnough):
             run()
     if not arrived:
         raise Unsupported(f"a forward pass bypasses one of its {type(part).__name__} modules")
@@ -68,7 +71,7 @@ def run_until(
 def run_pass(
     module: Any,
     rows: Sequence[Prompt],
-    visits: Visits,
+    hooks: Hooks,
     cache: Cache | None = None,
     n_cached: int = 0,
     use_cache: bool = False,
@@ -82,4 +85,15 @@ def run_pass(
     if cache is not None:
         forward = partial(forward, use_cache=True, **{cache_argument(module): cache})
     shape = PassShape(len(rows), len(rows[0]), n_cached)
-    return run_until(module.get_output_embeddings(), forward, visits, shape)
+    return run_until(module.get_output_embeddings(), forward, hooks, shape)
+
+
+def plain_logits(
+    module: Any, prompt: Prompt, n_last: int = 1, hooks: Hooks | None = None
+) -> Tensor:
+    """[token, vocabulary], for the last tokens. The unembedding's product is in float32."""
+    tokens = torch.tensor([prompt], device=module.get_input_embeddings().weight.device)
+    hooked = hooking(hooks or {}, PassShape(*tokens.shape))
+    with product_in_float32(module.get_output_embeddings()), hooked:
+        logits = module(input_ids=tokens, use_cache=False, logits_to_keep=n_last).logits
+    return logits[0, -n_last:].float().cpu()

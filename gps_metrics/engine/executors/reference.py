@@ -33,7 +33,7 @@ from gps_metrics.engine.request import (
 )
 
 # By the name of a TransformerLens hook, what it saw in one pass.
-Activations = dict[str, Tensor]
+_ByHookName = dict[str, Tensor]
 
 
 class ReferenceExecutor:
@@ -41,13 +41,13 @@ class ReferenceExecutor:
         with quiet_transformers():  # or else this import would silence it for good
             from transformer_lens.model_bridge.sources import build_bridge_from_module
 
-        # The bridge rewires what it is given, so it gets a twin that shares the weights.
+        # The bridge rewires what it is given, so it gets a copy that shares the weights.
         shared = {id(tensor): tensor for tensor in chain(module.parameters(), module.buffers())}
         with eager_attention(module):
-            twin = copy.deepcopy(module, shared)
+            copied = copy.deepcopy(module, shared)
         architecture = type(module).__name__
         try:
-            self.bridge = build_bridge_from_module(twin, architecture, hf_config=twin.config)
+            self.bridge = build_bridge_from_module(copied, architecture, hf_config=copied.config)
         except (ValueError, NotImplementedError) as error:
             raise Unsupported(f"it has no adapter that fits {architecture}") from error
         self.layout, self.memory = layout, memory
@@ -55,7 +55,7 @@ class ReferenceExecutor:
         self.stable_length = stable_length(module)
 
     def needs_eager_attention(self, needs: Needs) -> bool:
-        return True  # the twin always has it
+        return True  # the copy always has it
 
     def batches(
         self, groups: Sequence[PromptGroup], needs: Needs
@@ -69,10 +69,10 @@ class ReferenceExecutor:
 
 
 @dataclass(eq=False)
-class _Unpatched:
+class _KeptPass:
     prompt: Prompt
     n_tokens: int  # with the padding
-    activations: Activations
+    activations: _ByHookName
 
 
 class _ReferenceRuns:
@@ -86,7 +86,7 @@ class _ReferenceRuns:
         self._longest, self._kept_hooks = longest, hooks
         self._unpatched = {
             kept.prompt: kept.activations
-            for kept in self._memory.passes(_Unpatched)
+            for kept in self._memory.passes(_KeptPass)
             if kept.n_tokens == self._length_of(kept.prompt) and hooks <= kept.activations.keys()
         }
 
@@ -116,11 +116,11 @@ class _ReferenceRuns:
     def _hook_of(self, site: Site) -> str:
         return self._layout.tap(site).place.lens_hook
 
-    def _activations(self, prompt: Prompt) -> Activations:
+    def _activations(self, prompt: Prompt) -> _ByHookName:
         if prompt not in self._unpatched:
             self._memory.make_room(self._length_of(prompt))
             self._unpatched[prompt] = self._forward(prompt, self._kept_hooks)
-            self._memory.keep(_Unpatched(prompt, self._length_of(prompt), self._unpatched[prompt]))
+            self._memory.keep(_KeptPass(prompt, self._length_of(prompt), self._unpatched[prompt]))
         return self._unpatched[prompt]
 
     def _plain_edits(self, request: Request) -> list[Edit]:
@@ -148,8 +148,8 @@ class _ReferenceRuns:
         kept_hooks: set[str],
         edits: Sequence[Edit] = (),
         held: Iterable[type[Site]] = (),
-    ) -> Activations:
-        seen: Activations = {}
+    ) -> _ByHookName:
+        seen: _ByHookName = {}
         padding = self._length_of(prompt) - len(prompt)
         padded = prompt + prompt[-1:] * padding
         token_edits = TokenEdits(self._layout, padded)
@@ -195,7 +195,7 @@ class _ReferenceRuns:
         return edited
 
     def _picked(
-        self, seen: Activations, prompt: Prompt, site: Site, indices: Sequence[int]
+        self, seen: _ByHookName, prompt: Prompt, site: Site, indices: Sequence[int]
     ) -> Tensor:
         tap = self._layout.tap(site)
         activation = seen[tap.place.lens_hook]

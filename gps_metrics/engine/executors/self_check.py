@@ -26,7 +26,8 @@ from gps_metrics.engine.anatomy.layout import Layout, Place
 from gps_metrics.engine.anatomy.probe import Probe
 from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
 from gps_metrics.engine.executors.edges.executor import EdgeExecutor
-from gps_metrics.engine.executors.plain import plain_logits
+from gps_metrics.engine.executors.passes import plain_logits
+from gps_metrics.engine.executors.trials import LOGITS, cut_has_its_effect
 from gps_metrics.engine.numerics.settings import eager_attention
 from gps_metrics.engine.numerics.unembedding import logits_of, require_finite
 from gps_metrics.engine.request import (
@@ -46,11 +47,6 @@ from gps_metrics.engine.request import (
 
 SAMPLE_TOKENS = 10
 _LOGITS_COMPARED = 256
-# The rounding error that is allowed, as a share of the spread of what is compared.
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
-# A cut's rounding may be this many times that of a pass with all edges kept, plus this share of
-# the spread.
-_ROUNDINGS, _LEAST_ROUNDING = 3, 1e-5
 
 
 class SelfCheck:
@@ -163,18 +159,16 @@ class SelfCheck:
         (all_kept,) = self._patched(runs, from_donor, kept_edges=KeptEdges(graph.every_cell()))
         self._require_close(all_kept, intact, "its logits, taken as a sum over edges,")
         # Every other head, so that one which got its neighbour's input would show.
-        trials: dict[str, Sequence[Site]] = {
+        cuts: dict[str, Sequence[Site]] = {
             f"into its {kind.__name__}": [t for t in targets if type(t) is kind and t.part % 2 == 0]
             for kind in (Query, Key, Value, MlpIn, ResidPost)
         }
-        trials["from its heads and MLPs"] = sources[1::2]
-        for name, sites in trials.items():
+        cuts["from its heads and MLPs"] = sources[1::2]
+        for name, sites in cuts.items():
             (patched,) = self._patched(runs, self._from_donor(runs, sites, tokens))
             by_edges, subject = cut(set(sites)), f"its logits without the edges {name}"
             self._require_close(by_edges, patched, subject)
-            # The tolerance alone would let a cut pass that does nothing, if it should do little.
-            allowed = _distance(patched, intact) / 2 + _ROUNDINGS * _distance(all_kept, intact)
-            if not _distance(by_edges, patched) <= allowed + _LEAST_ROUNDING * intact.std():
+            if not cut_has_its_effect(by_edges, patched, all_kept, intact):
                 raise Unsupported(f"{subject} do not move as they should in a trial")
 
     def _require_same_effect(
@@ -223,11 +217,4 @@ class SelfCheck:
         return [logits_of(self._probe, states, self._compared_tokens) for (states,) in answers]
 
     def _require_close(self, logits: Tensor, expected: Tensor, subject: str) -> None:
-        error, spread = _distance(logits, expected), expected.std(dim=1).max()
-        if not error <= _TOLERANCE[self._module.dtype] * spread:
-            raise Unsupported(f"{subject} are off by {error:.2g} in a trial")
-
-
-def _distance(logits: Tensor, others: Tensor) -> Tensor:
-    """The root mean square of their difference."""
-    return (logits - others).square().mean().sqrt()
+        LOGITS.require(logits, expected, self._module.dtype, subject)

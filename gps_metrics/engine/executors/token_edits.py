@@ -10,7 +10,7 @@ from torch import Tensor
 from gps_metrics.engine.anatomy.layout import Layout, Place
 from gps_metrics.engine.anatomy.points import Visit
 from gps_metrics.engine.batching import grouped
-from gps_metrics.engine.executors.passes import Visits
+from gps_metrics.engine.executors.passes import Hooks
 from gps_metrics.engine.request import Edit, EditedToken, TokenEdit, features_together
 
 _EVERY_TOKEN = slice(None)
@@ -61,17 +61,17 @@ class TokenEdits:
 
     def before(
         self,
-        visits: Visits,
+        hooks: Hooks,
         numbers: Tensor | slice = _EVERY_TOKEN,
         only: Callable[[Place], bool] = lambda _: True,
-    ) -> Visits:
-        """Visits that make these edits, at the places that `only` takes, and then the `visits`."""
+    ) -> Hooks:
+        """Hooks that make these edits, at the places that `only` takes, and then the `hooks`."""
 
-        def edit_and_visit(place: Place, activation: Tensor) -> Tensor:
+        def edit_and_call(place: Place, activation: Tensor) -> Tensor:
             edited = self.apply(place, activation, numbers)
-            return visits[place](edited) if place in visits else edited
+            return hooks[place](edited) if place in hooks else edited
 
         editing: dict[Place, Visit] = {
-            place: partial(edit_and_visit, place) for place in filter(only, self._edits)
+            place: partial(edit_and_call, place) for place in filter(only, self._edits)
         }
-        return {**visits, **editing}
+        return {**hooks, **editing}

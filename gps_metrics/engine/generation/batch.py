@@ -1,24 +1,59 @@
 """One call of transformers' `generate`, with each token's edits made in whichever pass has it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import wraps
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
 
 from gps_metrics.engine.anatomy.layout import Layout
 from gps_metrics.engine.anatomy.points import PassShape
 from gps_metrics.engine.anatomy.temporary import Temporary
-from gps_metrics.engine.executors.passes import visiting
+from gps_metrics.engine.executors.passes import hooking
 from gps_metrics.engine.executors.token_edits import TokenEdits
-from gps_metrics.engine.generation.choosing import Chooser, Decoding
 from gps_metrics.engine.numerics.settings import quiet_transformers
 from gps_metrics.engine.numerics.transfers import to_device
-from gps_metrics.engine.numerics.unembedding import product_in_float32
+from gps_metrics.engine.numerics.unembedding import product_in_float32, require_finite
 from gps_metrics.engine.request import Prompt, Unsupported
+
+_COLDEST = 1e-20  # as good as greedy, and float32 can still divide by it
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """At a `temperature` of 0 it is greedy. `model` is what errors call the model."""
+
+    max_tokens: int
+    temperature: float
+    top_p: float
+    model: str
+
+
+class Chooser(LogitsProcessor):
+    """It makes the token that a row is to take the largest, for a greedy loop.
+
+    To sample, it adds Gumbel noise from a generator of that row's own.
+    """
+
+    def __init__(self, decoding: Decoding, seeds: Sequence[int]) -> None:
+        self._decoding = decoding
+        self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        decoding = self._decoding
+        require_finite(scores, decoding.model)
+        if not decoding.temperature:
+            return scores
+        below_best = scores - scores.amax(dim=1, keepdim=True)
+        scores = below_best / max(decoding.temperature, _COLDEST)
+        if decoding.top_p < 1:
+            scores = TopPLogitsWarper(decoding.top_p)(input_ids, scores)
+        uniform = torch.stack([torch.rand(scores.shape[1], generator=g) for g in self._generators])
+        return scores - to_device(uniform.log().neg().log(), scores.device)
 
 
 class Start(NamedTuple):
@@ -36,7 +71,7 @@ class Written(NamedTuple):
     states: Tensor
 
 
-class Batch:
+class PromptBatch:
     """Its prompts are padded on the left. Without a cache, each step is a plain, whole pass."""
 
     def __init__(
@@ -98,7 +133,7 @@ class Batch:
                     raise Unsupported("transformers' loop gives it only a part of each prompt")
                 options = {"use_cache": False, "logits_to_keep": 1}
             edits = TokenEdits(self._layout, chain.from_iterable(row[n_cached:end] for row in rows))
-            with visiting(edits.before({}), PassShape(len(rows), end - n_cached, n_cached)):
+            with hooking(edits.before({}), PassShape(len(rows), end - n_cached, n_cached)):
                 return forward(input_ids=input_ids, **options)
 
         return edited

@@ -1,26 +1,27 @@
 """Continuing many prompts, in the fastest way that gives what plain passes give.
 
-Some families misread padding on the left, and some go on wrongly from their own cache. So two texts
-of each batch are read again by a plain pass, and if that differs, the next way is tried.
+Some families misread padding on the left, and some go on wrongly from their own cache. So each
+batch is a trial: two of its texts are read again by a plain pass, and if that differs, the next way
+is taken. The general executor's trials cannot say this, since it pads on the right and never goes
+on from a cache by one token.
 """
 
 from collections.abc import Sequence
-from enum import IntEnum, auto
-from textwrap import shorten
+from typing import NamedTuple
 
 import torch
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.sites import Site
+from gps_metrics.engine.anatomy.layout import Layout
 from gps_metrics.engine.backend import Backend
-from gps_metrics.engine.batching import split
+from gps_metrics.engine.batching import split_evenly
 from gps_metrics.engine.executors.checked import Executors
-from gps_metrics.engine.executors.general.executor import is_opaque
+from gps_metrics.engine.executors.general.executor import needs_plain_passes
 from gps_metrics.engine.executors.passes import run_pass
 from gps_metrics.engine.executors.token_edits import TokenEdits
-from gps_metrics.engine.generation.batch import Batch, Start, Written
-from gps_metrics.engine.generation.choosing import Decoding
-from gps_metrics.engine.memory import is_out_of_memory
+from gps_metrics.engine.executors.trials import require_same_states, trying
+from gps_metrics.engine.generation.batch import Decoding, PromptBatch, Start, Written
 from gps_metrics.engine.request import EditedToken, Needs, Progress, Unsupported
 
 GENERATION = "generation"
@@ -28,89 +29,81 @@ GENERATION = "generation"
 _PASSES_IN_A_BATCH = 8
 
 
-class _Way(IntEnum):
-    PADDED = auto()
-    EQUAL_LENGTHS = auto()
-    ALONE = auto()
-    ALONE_WITHOUT_CACHE = auto()
+class _Way(NamedTuple):
+    pads: bool
+    uses_cache: bool
+    why_slower: str | None = None
 
 
-_WHY_SLOWER = {
-    _Way.EQUAL_LENGTHS: "only prompts of one length ran together, since it misreads padding",
-    _Way.ALONE: "one prompt ran at a time, since it has hooks or misreads a batch",
-    _Way.ALONE_WITHOUT_CACHE: "each token took a whole pass, since it misreads its own cache",
-}
+_PADDED = _Way(pads=True, uses_cache=True)
+_UNPADDED = _Way(False, True, "only prompts of one length ran together, since it misreads padding")
+_PLAIN = _Way(False, False, "each token took a whole pass, since it misreads its own cache")
+_ALONE = "one prompt ran at a time, since it has hooks or quantised layers"
 
 
 class Continuer:
-    """`edited` are the sites of the model's edits. `ends` are the tokens that end a text."""
+    """`edited` are the sites of the model's edits."""
 
     def __init__(self, backend: Backend, edited: Sequence[Site], decoding: Decoding) -> None:
         self._backend, self._edited, self._decoding = backend, edited, decoding
-        self._way = _Way.ALONE if is_opaque(backend.module) else _Way.PADDED
-        self.ends = backend.ends
+        self._runs_alone = needs_plain_passes(backend.module)
+        with_cache = [_Way(False, True, _ALONE)] if self._runs_alone else [_PADDED, _UNPADDED]
+        self._ways = [*with_cache, _PLAIN]  # those that have not failed, the fastest first
+        self.ends = backend.ends  # MOVED
 
     def continued(self, starts: Sequence[Start], progress: Progress) -> list[list[int]]:
-        """Each one's new tokens, of which the last may be one of the `ends`."""
+        """Each one's new tokens, of which the last may be one that ends a text."""
         done: dict[Start, list[int]] = {}
 
         def work(executors: Executors) -> None:
             while left := [start for start in starts if start not in done]:
-                batch = self._next_batch(left)
-                if (written := self._attempt(executors, batch)) is None:
-                    self._way = _Way(self._way + 1)
+                way = self._ways[0]
+                batch = self._next_batch(left, way)
+                try:
+                    written = self._written(executors.layout, batch, way)
+                except (Unsupported, CircuitError) as error:
+                    # A NaN is the model's own, unless padding made it, in a row that is all masked.
+                    is_nan = isinstance(error, CircuitError)
+                    if way is _PLAIN or (is_nan and not way.pads):
+                        raise
+                    del self._ways[0]
                     continue
                 done.update(zip(batch, (each.tokens for each in written), strict=True))
                 progress(len(batch))
 
-        prompts = [start.prompt for start in starts]
-        self._backend.runner.run_module(prompts, Needs(self._edited), work)
-        ran = self._backend.runner.ran
-        ran[GENERATION] = _WHY_SLOWER.get(self._way, ran.get(GENERATION))
+        runner = self._backend.runner
+        runner.run_module([start.prompt for start in starts], Needs(self._edited), work)
+        runner.ran[GENERATION] = self._ways[0].why_slower or runner.ran.get(GENERATION)
         return [done[start] for start in starts]
 
-    def _next_batch(self, left: Sequence[Start]) -> list[Start]:
+    def _next_batch(self, left: Sequence[Start], way: _Way) -> list[Start]:
         """From the longest prompt down."""
         by_length = sorted(left, key=lambda start: -len(start.prompt))
         longest = len(by_length[0].prompt)
-        if self._way >= _Way.ALONE:
+        if self._runs_alone or not way.uses_cache:
             return by_length[:1]
-        if self._way == _Way.EQUAL_LENGTHS:
+        if not way.pads:
             by_length = [start for start in by_length if len(start.prompt) == longest]
         most_tokens = _PASSES_IN_A_BATCH * self._backend.runner.memory.tokens_at_once
-        return next(split(by_length, most_tokens, lambda *_: longest + self._decoding.max_tokens))
+        return next(split_evenly(by_length, most_tokens, longest + self._decoding.max_tokens))
 
-    def _attempt(self, executors: Executors, starts: Sequence[Start]) -> list[Written] | None:
-        """None if the present way does not serve."""
-        uses_cache = self._way < _Way.ALONE_WITHOUT_CACHE
-        batch = Batch(self._backend.module, executors.layout, starts, uses_cache)
-        try:
-            written = batch.generate(self._decoding, self.ends)
-        except CircuitError:
-            # The logits are NaN. Padding can make them so, as in a row that is all masked.
-            if self._way == _Way.PADDED:
-                return None
-            raise
-        except Exception as error:  # an unknown model may break in any way
-            if is_out_of_memory(error):
-                raise
-            if uses_cache:
-                return None
-            fact = shorten(str(error).strip().partition("\n")[0], 200).rstrip(".")
-            raise Unsupported(f"transformers cannot generate with it ({fact})") from error
-        # The least padded, and the most.
-        checked = {0, len(starts) - 1} if uses_cache else ()
-        is_right = all(self._is_as_plain(executors, starts[n], written[n]) for n in checked)
-        return written if is_right else None
+    def _written(self, layout: Layout, starts: Sequence[Start], way: _Way) -> list[Written]:
+        """It raises `Unsupported` if that way does not give what plain passes give."""
+        batch = PromptBatch(self._backend.module, layout, starts, way.uses_cache)
+        with trying("transformers cannot generate with it"):
+            written = batch.generate(self._decoding, self._backend.ends)
+        least_and_most_padded = {0, len(starts) - 1}
+        for row in least_and_most_padded if way.uses_cache else ():
+            self._require_as_plain(layout, starts[row], written[row])
+        return written
 
-    def _is_as_plain(self, executors: Executors, start: Start, written: Written) -> bool:
-        later = zip(written.tokens[:-1], start.later, strict=False)
+    def _require_as_plain(self, layout: Layout, start: Start, written: Written) -> None:
+        module, later = self._backend.module, zip(written.tokens[:-1], start.later, strict=False)
         whole = start.prompt + tuple(
             EditedToken(token, stand_in.edits) if isinstance(stand_in, EditedToken) else token
             for token, stand_in in later
         )
-        visits = TokenEdits(executors.layout, whole).before({})
-        (expected,) = run_pass(self._backend.module, [whole], visits)
+        (expected,) = run_pass(module, [whole], TokenEdits(layout, whole).before({}))
         # The prompt's own states give the spread by which an error is judged.
         found = torch.cat([expected[: len(start.prompt) - 1], written.states.to(expected)])
-        return executors.trials.are_close(found, expected, whole)
+        require_same_states(module, layout, whole, found, expected)

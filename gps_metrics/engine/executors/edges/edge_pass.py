@@ -22,7 +22,7 @@ from gps_metrics.engine.executors.edges.projections import Projections
 from gps_metrics.engine.executors.edges.stream import Call, Stream, StreamEdit
 from gps_metrics.engine.executors.edges.wiring import Wiring
 from gps_metrics.engine.executors.general.forward_pass import Pass
-from gps_metrics.engine.executors.general.request_visits import RequestVisits
+from gps_metrics.engine.executors.general.runs import RequestHooks
 from gps_metrics.engine.numerics.cpu_products import faster_products, float32_linear
 from gps_metrics.engine.numerics.transfers import to_device
 from gps_metrics.engine.request import KeptEdges, Unsupported, Whole
@@ -44,8 +44,8 @@ class Readers:
     shares_norm: bool
 
 
-class Plan:
-    """All that passes with one wiring have in common. Its tensors are on the `device`."""
+class PassSetup:
+    """What all passes with one wiring have in common. Its tensors are on the `device`."""
 
     def __init__(self, wiring: Wiring, readers: Readers, layout: Layout, device: Any) -> None:
         self.wiring, self.readers, self.layout, self.device = wiring, readers, layout, device
@@ -56,39 +56,39 @@ class Plan:
 
 
 class EdgePass:
-    """`kept` is for each of the pass's prompts. Visits get [prompt, token, feature]."""
+    """`kept` is for each of the pass's prompts. Hooks get [prompt, token, feature]."""
 
     def __init__(
-        self, plan: Plan, run: Pass, requested: RequestVisits, kept: Sequence[KeptEdges]
+        self, setup: PassSetup, run: Pass, requested: RequestHooks, kept: Sequence[KeptEdges]
     ) -> None:
-        self._plan, self._run, self._requested = plan, run, requested
-        self._wiring, self._readers, self._blocks = plan.wiring, plan.readers, plan.layout.blocks
+        self._setup, self._run, self._requested = setup, run, requested
+        self._wiring, self._readers, self._blocks = setup.wiring, setup.readers, setup.layout.blocks
         self._kept = kept[:1] if all(each is kept[0] for each in kept) else kept
         # [prompt, 1, 1]: the weight of the edges that are not wired.
         others = torch.tensor([[[float(each.others)]] for each in self._kept])
-        self._others = to_device(others, plan.device)
-        self._call = _caller_for(run, plan.wiring)
+        self._others = to_device(others, setup.device)
+        self._call = _caller_for(run, setup.wiring)
 
     def run(self) -> None:
         run, place = self._run, self._place
         shape = PassShape(len(run.rows), len(run.rows[0]), run.start)
-        visits: dict[Place, Visit] = {
+        hooks: dict[Place, Visit] = {
             place(0, Embed): self._write_embedding,
             place(len(self._blocks) - 1, ResidPost): self._read_as_output,
         }
         with Temporary() as temporary:
             for layer, head_inputs in enumerate(self._readers.head_inputs):
                 project = partial(self._call, self._project_for_heads, layer)
-                head_inputs.attach(temporary, self._plan.projections[layer], project, shape)
-                visits[place(layer, Head)] = partial(self._write_heads, layer)
-                visits[self._readers.mlp_inputs[layer]] = partial(self._read_as_mlp, layer)
-                visits[place(layer, MlpOut)] = partial(self._write_mlp, layer)
-            visits |= self._requested.reading()
-            run.run(self._requested.token_edits.before(visits))
+                head_inputs.attach(temporary, self._setup.projections[layer], project, shape)
+                hooks[place(layer, Head)] = partial(self._write_heads, layer)
+                hooks[self._readers.mlp_inputs[layer]] = partial(self._read_as_mlp, layer)
+                hooks[place(layer, MlpOut)] = partial(self._write_mlp, layer)
+            hooks |= self._requested.reading()
+            run.run(self._requested.token_edits.before(hooks))
 
     def _write_embedding(self, embedding: Tensor) -> Tensor:
         self._dtype = embedding.dtype
-        matrices = [self._wiring.matrix(each, self._plan.device) for each in self._kept]
+        matrices = [self._wiring.matrix(each, self._setup.device) for each in self._kept]
         self._stream = Stream(self._wiring, torch.stack(matrices), embedding, self._call)
         self._stream.write(self._terms_of_one_source(0, self._place(0, Embed), embedding))
         return embedding
@@ -119,7 +119,7 @@ class EdgePass:
 
     def _terms_of_heads(self, layer: int, present: Tensor, ablated: Tensor) -> Tensor:
         block: Any = self._blocks[layer]
-        weight, wired = weight_of(block.output_projection), self._plan.wired_heads[layer]
+        weight, wired = weight_of(block.output_projection), self._setup.wired_heads[layer]
         present, ablated = (each.unflatten(2, (block.n_heads, -1)) for each in (present, ablated))
         kept = self._others.expand(-1, 1, block.n_heads).index_fill(2, wired, 0).to(present)
         rest = torch.lerp(ablated, present, kept[..., None]).flatten(2)
@@ -149,7 +149,10 @@ class EdgePass:
         return edit if place in token_edits.places else None
 
     def _project_for_heads(self, layer: int) -> Sequence[Tensor]:
-        norm, projections = self._blocks[layer].norm_before_attention, self._plan.projections[layer]
+        norm, projections = (
+            self._blocks[layer].norm_before_attention,
+            self._setup.projections[layer],
+        )
         streams = self._stream.read(2 * layer, projections.stream_rows, n_writers=1 + 2 * layer)
         streams = streams.to(self._dtype)
         return projections.project(norm(streams) if norm else streams)
@@ -167,7 +170,7 @@ class EdgePass:
         return self._stream.read(last, _LAST_ROW, last + 1)[:, :, 0].to(models_stream)
 
     def _place(self, layer: int, kind: type[Site]) -> Place:
-        return self._plan.layout.tap(Whole(layer, kind)).place
+        return self._setup.layout.tap(Whole(layer, kind)).place
 
 
 def _caller_for(run: Pass, wiring: Wiring) -> Call:

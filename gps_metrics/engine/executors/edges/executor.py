@@ -10,16 +10,17 @@ from torch import Tensor
 from gps_metrics.data.sites import Embed, Head, MlpIn, Site
 from gps_metrics.engine.anatomy.layout import Layout, Place, Stage
 from gps_metrics.engine.anatomy.points import Input, Output
-from gps_metrics.engine.executors.edges.edge_pass import EdgePass, Plan, Readers
-from gps_metrics.engine.executors.edges.graph import Graph
+from gps_metrics.engine.executors.edges.edge_pass import EdgePass, PassSetup, Readers
+from gps_metrics.engine.executors.edges.graph import EdgeGraph
 from gps_metrics.engine.executors.edges.head_columns import find_columns
 from gps_metrics.engine.executors.edges.head_inputs import HeadInputs
 from gps_metrics.engine.executors.edges.wiring import Wiring
 from gps_metrics.engine.executors.general.executor import GeneralExecutor
 from gps_metrics.engine.executors.general.forward_pass import Pass
-from gps_metrics.engine.executors.general.request_visits import RequestVisits
-from gps_metrics.engine.executors.general.shortcuts import Shortcuts, Trials
+from gps_metrics.engine.executors.general.runs import RequestHooks
+from gps_metrics.engine.executors.general.shortcuts import Shortcuts, ShortcutTrials
 from gps_metrics.engine.executors.passes import run_pass
+from gps_metrics.engine.executors.trials import require_same_states
 from gps_metrics.engine.memory import Memory
 from gps_metrics.engine.request import (
     FINAL_STATE,
@@ -32,16 +33,12 @@ from gps_metrics.engine.request import (
     Whole,
 )
 
-# A pass keeps every source's output at each token, and a backward pass their gradients too. That
-# is 0.5 MB a token in GPT-2, 6.5 in a 1.7B model and 44 in gemma-3-27b.
-_BYTES_OF_SOURCES = 3e9
-
 
 class EdgeExecutor(GeneralExecutor):
     """For a model whose every layer has heads and one MLP. Raises `Unsupported` for another."""
 
     def __init__(
-        self, module: Any, layout: Layout, memory: Memory, trials: Trials, sample: Prompt
+        self, module: Any, layout: Layout, memory: Memory, trials: ShortcutTrials, sample: Prompt
     ) -> None:
         super().__init__(module, layout, memory, trials)
         self._trials, self._sample = trials, sample
@@ -53,8 +50,8 @@ class EdgeExecutor(GeneralExecutor):
         shares_norm = bool(normed and self._are_equal(normed, mlp_inputs[0], sample))
         is_parallel = shares_norm or self._are_equal(self._place(0, Embed), mlp_inputs[0], sample)
         self._readers = Readers(head_inputs, mlp_inputs, is_parallel, shares_norm)
-        self.graph = Graph([block.n_heads for block in layout.blocks], is_parallel)
-        self._latest_plan: Plan | None = None
+        self.graph = EdgeGraph([block.n_heads for block in layout.blocks], is_parallel)
+        self._latest_setup: PassSetup | None = None
 
     def needs_eager_attention(self, needs: Needs) -> bool:
         return True
@@ -64,30 +61,30 @@ class EdgeExecutor(GeneralExecutor):
         return super().shortcuts(longest) if continues else Shortcuts()
 
     def tokens_for(self, needs: Needs) -> int:
-        width = self.module.get_input_embeddings().weight.shape[1]
-        that_fit = int(_BYTES_OF_SOURCES / (4 * width * len(self.graph.sources)))
-        return self.memory.tokens_for(needs, that_fit)
+        return self.memory.tokens_for(needs, n_sources=len(self.graph.sources))
 
     def run_requests(
-        self, requests: Sequence[Request], run: Pass, visits: RequestVisits, skipped: Place | None
+        self, requests: Sequence[Request], run: Pass, hooks: RequestHooks, skipped: Place | None
     ) -> None:
         kept = [request.kept_edges for request in requests if request.kept_edges]
         if kept:
             assert len(kept) == len(requests), "edits go along edges in all requests, or in none"
-            EdgePass(self._plan_for(kept), run, visits, kept).run()
+            EdgePass(self._setup_for(kept), run, hooks, kept).run()
         else:
-            super().run_requests(requests, run, visits, skipped)
+            super().run_requests(requests, run, hooks, skipped)
 
-    def _plan_for(self, kept: Sequence[KeptEdges]) -> Plan:
+    def _setup_for(self, kept: Sequence[KeptEdges]) -> PassSetup:
         """A search runs many passes with other weights on the same edges."""
         cells = list(dict.fromkeys(each.cells for each in kept))
-        if not (self._latest_plan and self._latest_plan.wiring.is_for(cells)):
+        if not (self._latest_setup and self._latest_setup.wiring.is_for(cells)):
             device = self.module.get_input_embeddings().weight.device
-            self._latest_plan = Plan(Wiring(self.graph, cells), self._readers, self.layout, device)
-        return self._latest_plan
+            wiring = Wiring(self.graph, cells)
+            self._latest_setup = PassSetup(wiring, self._readers, self.layout, device)
+        return self._latest_setup
 
-    def _try_after_cache(self) -> bool:
-        """Whether attention's rounds give the same after a cache, with every seventh edge cut."""
+    @torch.no_grad()
+    def _try_after_cache(self) -> None:
+        """Attention's rounds give the same after a cache, with every seventh edge cut."""
         prompt, late = self._sample, range(len(self._sample) // 2, len(self._sample))
         edits = [
             Edit(Whole(layer, Head), late, torch.neg) for layer in range(len(self.layout.blocks))
@@ -98,13 +95,13 @@ class EdgeExecutor(GeneralExecutor):
         prefixes = Pass(self.module, [prompt[: late.start]]).run_into_cache({}, first_layer)
 
         def final_states(run: Pass) -> Tensor:
-            visits = RequestVisits(self.layout, [request], run, dict[Prompt, Any]().__getitem__)
-            self.run_requests([request], run, visits, None)
-            return visits.answers()[0][0]
+            hooks = RequestHooks(self.layout, [request], run, dict[Prompt, Any]().__getitem__)
+            self.run_requests([request], run, hooks, None)
+            return hooks.answers()[0][0]
 
         passes = map(partial(Pass, self.module, [prompt]), (prefixes, None))
         continued, whole = map(final_states, passes)
-        return self._trials.are_close(continued, whole, prompt)
+        require_same_states(self.module, self.layout, prompt, continued, whole)
 
     def _place(self, layer: int, kind: type[Site]) -> Place:
         return self.layout.tap(Whole(layer, kind)).place

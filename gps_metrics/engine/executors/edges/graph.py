@@ -10,7 +10,7 @@ from gps_metrics.data.results.circuit_parts import EMBED, OUTPUT, Edge
 from gps_metrics.data.sites import Head, Key, MlpIn, MlpOut, Query, Site, Value
 
 
-class Graph:
+class EdgeGraph:
     """Sources and targets are in the order in which a pass meets them.
 
     `is_parallel` says that an MLP reads what its layer's heads read, and so not their output.
@@ -65,3 +65,6 @@ class Graph:
         """The edge at that index of the flattened matrix."""
         row, column = divmod(cell, len(self.sources))
         return Edge(self.sources[column], self.targets[row])
+
+
+Graph = EdgeGraph  # MOVED

@@ -30,7 +30,7 @@ from gps_metrics.engine.executors.edges.head_columns import (
     weight_of,
 )
 from gps_metrics.engine.executors.edges.projections import Projections, Round
-from gps_metrics.engine.executors.passes import FarEnough, Visits, visiting
+from gps_metrics.engine.executors.passes import FarEnough, Hooks, hooking
 
 
 class HeadInputs:
@@ -70,8 +70,8 @@ class HeadInputs:
                         in_round.set(projection, "forward", partial(_giving, projected))
                     for cache in caches if outputs is not by_round[-1] else ():
                         self._spare(in_round, cache)
-                    visits = self._collecting(number, collected) if len(by_round) > 1 else {}
-                    with visiting(visits, shape):
+                    hooks = self._collecting(number, collected) if len(by_round) > 1 else {}
+                    with hooking(hooks, shape):
                         output = forward(*args, **options)
             return output
 
@@ -83,8 +83,8 @@ class HeadInputs:
         layers[self._layer] = copy.copy(layers[self._layer])
         temporary.set(cache, "layers", layers)
 
-    def _collecting(self, round_number: int, collected: dict[Place, Tensor]) -> Visits:
-        """Visits that add a round's queries, keys and values to those `collected` before."""
+    def _collecting(self, round_number: int, collected: dict[Place, Tensor]) -> Hooks:
+        """Hooks that add a round's queries, keys and values to those `collected` before."""
         to_come = set(self._places)
 
         def collect(place: Place, is_served: Tensor, activation: Tensor) -> Tensor:

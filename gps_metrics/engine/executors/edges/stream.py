@@ -11,6 +11,7 @@ what is cut: where it should be 0 it would be rounding noise, which a norm scale
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -110,36 +111,55 @@ class Stream:
         self._writers.append(_Writer(rows, scales, edit_of_output, edit_of_stream))
 
     def read(self, reader: int, targets: Tensor | slice, n_writers: int) -> Tensor:
-        """[prompt, token, target, feature] after the first writers, for some of a reader's rows."""
+        """[prompt, token, target, feature] after the first writers, for some of a reader's rows.
+
+        With table(r) the term in row r of the table, and w(t, r) its weight for target t,
+
+            output(t, k) = sum over writer k's rows r of  w(t, r) * table(r)
+            stream(t, k) = edit_of_stream(stream(t, k - 1) + edit_of_output(output(t, k)))
+
+        A model without edits has neither function, and the whole stream is one matrix product. So
+        rows are left to wait, and are added together when an edit needs their sum, or at the end.
+        """
         weights = self._weights(reader, targets, n_writers)
-        total: Any = 0
 
-        def plus(earlier: Any, rows: slice) -> Any:
-            if rows.start == rows.stop:
-                return earlier
-            sums = self._table.sums(weights[:, :, rows], rows)
-            return earlier + sums if isinstance(earlier, Tensor) else sums
+        def sum_of(start: int, stop: int) -> Tensor:
+            return self._table.sums(weights[:, :, start:stop], slice(start, stop))
 
-        # Writers are summed in one product, as far as no edit comes between them.
-        n_summed = 0
+        parts: list[Tensor] = []  # with the rows that wait, they add up to the stream
+        first_waiting = 0
         for writer in self._writers[:n_writers]:
+            start, stop = writer.rows.start, writer.rows.stop
             if writer.edit_of_output:
-                output = writer.edit_of_output(plus(0, writer.rows))
-                total = plus(total + output, slice(n_summed, writer.rows.start))
-                n_summed = writer.rows.stop
+                parts = [_total([*parts, writer.edit_of_output(sum_of(start, stop))])]
+                if first_waiting < start:
+                    parts.append(sum_of(first_waiting, start))
+                first_waiting = stop
             if writer.edit_of_stream:
-                total = writer.edit_of_stream(plus(total, slice(n_summed, writer.rows.stop)))
-                n_summed = writer.rows.stop
-        return plus(total, slice(n_summed, weights.shape[2])).unflatten(0, self._shape)
+                if first_waiting < stop:
+                    parts.append(sum_of(first_waiting, stop))
+                parts, first_waiting = [writer.edit_of_stream(_total(parts))], stop
+        if first_waiting < weights.shape[2]:
+            parts.append(sum_of(first_waiting, weights.shape[2]))
+        return _total(parts).unflatten(0, self._shape)
 
     def _weights(self, reader: int, targets: Tensor | slice, n_writers: int) -> Tensor:
-        """[token of any prompt, target, row of the table]"""
+        """w(t, r), as [token of any prompt, target, row of the table].
+
+        It is the weight of the edge, times the scale of any norm after that row's writer. The scale
+        differs by token and by target.
+        """
         writers = self._writers[:n_writers]
         n_rows = writers[-1].rows.stop
-        weights = self._by_reader[reader][:, None, targets, :n_rows]
+        weights = self._by_reader[reader][:, None, targets, :n_rows]  # [prompt, 1, target, row]
         if any(writer.scales for writer in writers):
             ones = weights.new_ones(*self._shape, self._wiring.rows_by_reader[reader])
             scales = [each.scales[reader].to(ones) if each.scales else ones for each in writers]
-            by_writer = torch.stack(scales, dim=3)[:, :, targets]
-            weights = weights * (by_writer @ self._has_row[:n_writers, :n_rows])
+            scale_by_writer = torch.stack(scales, dim=3)[:, :, targets]
+            scale_by_row = scale_by_writer @ self._has_row[:n_writers, :n_rows]
+            weights = weights * scale_by_row
         return weights.expand(*self._shape, -1, -1).flatten(0, 1)
+
+
+def _total(parts: list[Tensor]) -> Tensor:
+    return reduce(torch.add, parts)

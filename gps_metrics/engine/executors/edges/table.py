@@ -6,8 +6,8 @@ That takes longer than the model does. Here the rows, and their gradients, each 
 that is written in place.
 
 Autograd cannot see such writes, and so would not know that a row's gradient is complete only after
-all the later sums have had their turn. An empty tensor, the baton, tells it: each write hands it to
-the next, and each sum takes the latest.
+all the later sums have had their turn. An empty tensor, `order`, tells it: each write takes it from
+the write before, and each sum from the latest write.
 """
 
 from dataclasses import dataclass
@@ -23,20 +23,20 @@ class SumTable:
     def __init__(self, n_rows: int, like: Tensor) -> None:
         n_tokens, width = like.shape
         self._storage = _Storage(like.new_empty(n_tokens, n_rows, width, dtype=torch.float32))
-        self._baton = self._storage.values.new_empty(0)
+        self._order = self._storage.values.new_empty(0)
         self._n_written = 0
 
     def append(self, vectors: Tensor) -> slice:
         """Write the next rows, from [token, row, feature]. It gives which they are."""
         rows = slice(self._n_written, self._n_written + vectors.shape[1])
         vectors = vectors.to(self._storage.values)
-        self._baton = _Write.apply(self._baton, vectors, self._storage, rows)
+        self._order = _Write.apply(self._order, vectors, self._storage, rows)
         self._n_written = rows.stop
         return rows
 
     def sums(self, weights: Tensor, rows: slice) -> Tensor:
         """[token, reader, feature], from weights [token, reader, row] for those rows."""
-        return _Sum.apply(self._baton, weights.to(self._storage.values), self._storage, rows)
+        return _Sum.apply(self._order, weights.to(self._storage.values), self._storage, rows)
 
 
 @dataclass
@@ -47,14 +47,14 @@ class _Storage:
 
 class _Write(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, baton: Tensor, new: Tensor, storage: _Storage, rows: slice) -> Tensor:
+    def forward(context: Any, order: Tensor, new: Tensor, storage: _Storage, rows: slice) -> Tensor:
         context.storage, context.rows = storage, rows
         storage.values[:, rows] = new
-        return baton.clone()
+        return order.clone()
 
     @staticmethod
-    def backward(context: Any, baton: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        return baton, context.storage.gradients[:, context.rows], None, None
+    def backward(context: Any, order: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        return order, context.storage.gradients[:, context.rows], None, None
 
 
 class _Sum(torch.autograd.Function):

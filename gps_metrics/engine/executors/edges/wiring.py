@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gps_metrics.engine.executors.edges.graph import Graph
+from gps_metrics.engine.executors.edges.graph import EdgeGraph
 from gps_metrics.engine.numerics.transfers import to_device
 from gps_metrics.engine.request import KeptEdges
 
@@ -41,7 +41,7 @@ class _Ends(NamedTuple):
 class Wiring:
     """For the edges in all those tensors of `cells`."""
 
-    def __init__(self, graph: Graph, cells: Sequence[Tensor]) -> None:
+    def __init__(self, graph: EdgeGraph, cells: Sequence[Tensor]) -> None:
         self._cells, every_cell = cells, torch.cat(list(cells))
         n_sources = len(graph.sources)
         targets = _Ends.of(every_cell // n_sources, graph.reader_sizes)

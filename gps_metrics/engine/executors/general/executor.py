@@ -13,13 +13,16 @@ from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
 from gps_metrics.engine.anatomy.temporary import in_one_thread
 from gps_metrics.engine.anatomy.user_hooks import first_hooked_part
 from gps_metrics.engine.batching import split
-from gps_metrics.engine.executors.general.forward_pass import FEWEST_TOKENS, Pass
-from gps_metrics.engine.executors.general.planning import CACHED_SHARE, is_worth_a_pass
-from gps_metrics.engine.executors.general.request_visits import RequestVisits
-from gps_metrics.engine.executors.general.runs import GeneralRuns
-from gps_metrics.engine.executors.general.shortcuts import Shortcuts, Trials
-from gps_metrics.engine.executors.general.skipping import Layers
-from gps_metrics.engine.executors.general.unpatched import Unpatched
+from gps_metrics.engine.executors.general.forward_pass import (
+    CACHED_SHARE,
+    FEWEST_TOKENS,
+    LONGEST_WHOLE,
+    Pass,
+    is_worth_a_pass,
+)
+from gps_metrics.engine.executors.general.runs import GeneralRuns, RequestHooks
+from gps_metrics.engine.executors.general.shortcuts import Layers, Shortcuts, ShortcutTrials
+from gps_metrics.engine.executors.general.unpatched import UnpatchedPasses
 from gps_metrics.engine.memory import Memory
 from gps_metrics.engine.request import Needs, Prompt, PromptGroup, Request, Runs, longest_in
 from gps_metrics.engine.text.positions import count_shared
@@ -29,7 +32,7 @@ _PASSES_WITHOUT_SITES = 8
 
 
 @in_one_thread
-def is_opaque(module: Any) -> bool:
+def needs_plain_passes(module: Any) -> bool:
     """Whether its passes may depend on more than a prompt and the weights that can be read.
 
     The user's hooks may be written for a batch of one, and a quantised layer may round a whole
@@ -38,11 +41,16 @@ def is_opaque(module: Any) -> bool:
     return bool(first_hooked_part(module) or first_quantised_part(module))
 
 
+def reads_long_texts(groups: Sequence[PromptGroup], needs: Needs) -> bool:
+    """Whether the work is of the kind that this executor runs in pieces, to save memory."""
+    return needs.only_final_states and longest_in(groups) > LONGEST_WHOLE
+
+
 class GeneralExecutor:
     """Without `trials` it takes no shortcuts."""
 
     def __init__(
-        self, module: Any, layout: Layout, memory: Memory, trials: Trials | None = None
+        self, module: Any, layout: Layout, memory: Memory, trials: ShortcutTrials | None = None
     ) -> None:
         self.module, self.layout, self.memory, self.trials = module, layout, memory, trials
 
@@ -52,17 +60,27 @@ class GeneralExecutor:
     def batches(
         self, groups: Sequence[PromptGroup], needs: Needs
     ) -> Iterator[tuple[list[int], Runs]]:
-        may_share = not is_opaque(self.module)
-        shortcuts = self.shortcuts(longest_in(groups)) if may_share else Shortcuts()
+        longest, may_share = longest_in(groups), not needs_plain_passes(self.module)
+        in_pieces = may_share and self._runs_in_pieces(groups, needs)
+        # The other shortcuts' trials are whole passes of the prompts' length.
+        shortcuts = self.shortcuts(longest) if may_share and not in_pieces else Shortcuts()
         shared_start = self._shared_start(groups, needs, shortcuts)
-        places = {self.layout.tap(site).place for site in needs.sites}
+        sites = () if needs.only_final_states else needs.sites
+        places = {self.layout.tap(site).place for site in sites}
         # Patterns grow with the square of the length, so they are read when asked for.
         places = {place for place in places if place.stage != Stage.PATTERNS}
         layers = self._layers_to_skip(places, needs) if may_share else None
         places |= {self.layout.final_state, *(layers.outputs if layers else ())}
-        most_tokens = self.memory.tokens_at_once * may_share
-        unpatched = Unpatched(
-            self.module, self.layout, self.memory, shortcuts, places, shared_start, most_tokens
+        most_tokens = self.memory.tokens_at_once if may_share else 0
+        unpatched = UnpatchedPasses(
+            self.module,
+            self.layout,
+            self.memory,
+            shortcuts,
+            places,
+            shared_start,
+            most_tokens,
+            in_pieces,
         )
 
         def n_tokens(index: int, _: object) -> float:
@@ -85,10 +103,15 @@ class GeneralExecutor:
         return self.memory.tokens_for(needs)
 
     def run_requests(
-        self, requests: Sequence[Request], run: Pass, visits: RequestVisits, skipped: Place | None
+        self, requests: Sequence[Request], run: Pass, hooks: RequestHooks, skipped: Place | None
     ) -> None:
         """One pass, with a row for each request. Layers up to the output `skipped` do nothing."""
-        run.run(visits.all_after(skipped))
+        run.run(hooks.all_after(skipped))
+
+    def _runs_in_pieces(self, groups: Sequence[PromptGroup], needs: Needs) -> bool:
+        if not (self.trials and reads_long_texts(groups, needs)):
+            return False
+        return self.trials.allows_pieces(longest_in(groups))
 
     def _shared_start(
         self, groups: Sequence[PromptGroup], needs: Needs, shortcuts: Shortcuts

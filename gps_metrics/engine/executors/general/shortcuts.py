@@ -7,35 +7,62 @@ trial is at least as long as the prompts that it is for, and runs when a shortcu
 
 import math
 import random
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gps_metrics.data.sites import ResidPost
 from gps_metrics.engine.anatomy.architecture import dense_length, stable_length
-from gps_metrics.engine.anatomy.layout import Layout, Place
+from gps_metrics.engine.anatomy.layout import Layout, Place, Stage
 from gps_metrics.engine.anatomy.probe import Probe
+from gps_metrics.engine.anatomy.temporary import Temporary
+from gps_metrics.engine.anatomy.user_hooks import hooks_set_aside
 from gps_metrics.engine.executors.general.forward_pass import (
     FEWEST_TOKENS,
     Pass,
     Prefixes,
+    final_states_in_pieces,
     kernel_of,
     noting_arguments,
 )
-from gps_metrics.engine.executors.general.skipping import Layers
-from gps_metrics.engine.executors.passes import Visits
-from gps_metrics.engine.executors.rounding import Rounding, largest_error
-from gps_metrics.engine.memory import is_out_of_memory
-from gps_metrics.engine.numerics.settings import quiet_transformers
-from gps_metrics.engine.request import Prompt
+from gps_metrics.engine.executors.passes import Hooks, plain_logits
+from gps_metrics.engine.executors.trials import LOGITS, Trial, Trials, require_same_states
+from gps_metrics.engine.numerics.unembedding import logits_of
+from gps_metrics.engine.request import Prompt, Unsupported
 
 # Trials are this long, or twice that, and so on. From the second length on, they grow by it.
 _SHORTEST_TRIAL, _LONG_TRIAL = 32, 256
 _LAST_TOKENS = 5
-# The error that any one token may have in any model, as a share of the spread.
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.08}
+
+
+class Layers:
+    """The layers that run on text. A pass that skips `n` of them is given `outputs[n - 1]`."""
+
+    def __init__(self, layout: Layout, probe: Probe) -> None:
+        self.outputs = layout.places_of(ResidPost)
+        self.modules = [layout.blocks[place.layer].layer for place in self.outputs]
+        self._probe = probe
+
+    def n_before(self, place: Place) -> int:
+        """How many of them have ended when a pass comes to that place."""
+        first_needed = place.layer + (place.stage >= Stage.LAYER_OUTPUT)
+        return sum(output.layer < first_needed for output in self.outputs)
+
+    @contextmanager
+    def skipping(self, n_layers: int) -> Iterator[None]:
+        """Within this block the first layers hand on their input, for a hook to replace."""
+        with Temporary() as temporary:
+            for layer in self.modules[:n_layers]:
+                temporary.set(layer, "forward", partial(_hand_on, self._probe.n_outputs[layer]))
+            yield
+
+
+def _hand_on(n_outputs: int | None, hidden: Tensor, *_: Any, **__: Any) -> Any:
+    return hidden if n_outputs is None else (hidden, *[None] * (n_outputs - 1))
 
 
 class Shortcuts:
@@ -54,15 +81,15 @@ class Shortcuts:
         return dict.fromkeys(counts, 0)
 
 
-class Trials:
-    """One model's shortcuts, by attention kernel and by the length of its prompts."""
+class ShortcutTrials(Trials):
+    """One model's. `sample` is a short prompt, from which those of the trials are made."""
 
     def __init__(self, module: Any, layout: Layout, probe: Probe, sample: Prompt) -> None:
-        self.module, self.final_state = module, layout.final_state
-        self.layers, self.rounding = Layers(layout, probe), Rounding(module, layout)
-        self._sample = sample
+        super().__init__()
+        self.module, self.layout, self.layers = module, layout, Layers(layout, probe)
+        self._probe, self._sample = probe, sample
+        # By attention kernel, and by the length of their trials.
         self._shortcuts: dict[tuple[str, int], Shortcuts] = {}
-        self._has_passed: dict[Hashable, bool] = {}
 
     def shortcuts(self, longest: int) -> Shortcuts:
         """For prompts of up to so many tokens."""
@@ -78,26 +105,21 @@ class Trials:
             self._shortcuts[key] = _TriedShortcuts(self, self._prompt(length))
         return self._shortcuts[key]
 
-    def passes(self, key: Hashable, trial: Callable[[], bool]) -> bool:
-        """The outcome of a trial, which runs once. An unknown model may break one in any way."""
-        if key not in self._has_passed:
-            try:
-                with torch.no_grad(), quiet_transformers():
-                    self._has_passed[key] = trial()
-            except Exception as error:
-                if is_out_of_memory(error):
-                    return False  # for now
-                self._has_passed[key] = False
-        return self._has_passed[key]
+    def allows_pieces(self, longest: int) -> bool:
+        """Whether prompts of up to so many tokens may run as `final_states_in_pieces`."""
+        if longest > min(stable_length(self.module), dense_length(self.module)):
+            return False
+        return self.passes(("pieces", kernel_of(self.module)), self._try_pieces)
 
-    def are_close(self, states: Tensor, expected: Tensor, prompt: Prompt) -> bool:
-        """Whether no token's error is more than rounding. Both are [..., token, feature].
-
-        They are of that `prompt`, or of others like it.
-        """
-        error = largest_error(states, expected)
-        is_small = error <= _TOLERANCE[self.module.dtype]
-        return is_small or self.rounding.explains(error, prompt)
+    @torch.no_grad()
+    def _try_pieces(self) -> None:
+        """It is short, since a whole pass of a long prompt is what pieces are there to avoid."""
+        module, sample = self.module, self._sample
+        with hooks_set_aside(module):
+            states = final_states_in_pieces(module, self.layout, sample, len(sample))
+            logits = logits_of(self._probe, states)
+            expected = plain_logits(module, sample, len(sample))
+        LOGITS.require(logits, expected, module.dtype, "its logits in pieces")
 
     def _prompt(self, length: int) -> Prompt:
         """It has the tokens that pad and end a text, at which some models count or start anew."""
@@ -112,43 +134,47 @@ class Trials:
 class _TriedShortcuts(Shortcuts):
     """Those that pass on `prompt`, and on another that ends differently."""
 
-    def __init__(self, trials: Trials, prompt: Prompt) -> None:
+    def __init__(self, trials: ShortcutTrials, prompt: Prompt) -> None:
         self._trials, self._layers, self._prompt = trials, trials.layers, prompt
         self._other = prompt[: -2 * _LAST_TOKENS] + prompt[1 : 1 + 2 * _LAST_TOKENS]
-        self._pass = partial(Pass, trials.module)
+        self._pass, self._final_state = partial(Pass, trials.module), trials.layout.final_state
+        self._require_same = partial(require_same_states, trials.module, trials.layout, prompt)
 
     def pads(self) -> bool:
         # Sparse attention breaks ties between keys by a pass's shape, which a trial may not show.
         is_dense = len(self._prompt) <= dense_length(self._trials.module)
-        return is_dense and self._trials.passes((self, "padding"), self._try_padding)
+        return is_dense and self._passes("padding", self._try_padding)
 
     def caches(self, gradients: bool) -> bool:
-        passes = self._trials.passes
         # A prefix is run without the tokens after it.
-        if not (self.pads() and passes((self, "cache"), self._try_cache)):
+        if not (self.pads() and self._passes("cache", self._try_cache)):
             return False
-        return not gradients or passes((self, "gradients"), self._try_gradients)
+        return not gradients or self._passes("gradients", self._try_gradients)
 
     def skips(self, counts: Iterable[int], after_cache: bool) -> dict[int, int]:
         unskipped = cache(partial(self._unskipped, after_cache))
 
         def may_skip(n_layers: int) -> bool:
-            def trial() -> bool:
-                return self._try_skipping(n_layers, *unskipped())
+            def trial() -> None:
+                self._try_skipping(n_layers, *unskipped())
 
-            return self._trials.passes((self, "layers", n_layers, after_cache), trial)
+            return self._passes(("layers", n_layers, after_cache), trial)
 
         return {count: next(filter(may_skip, range(count, 0, -1)), 0) for count in set(counts)}
 
-    def _try_padding(self) -> bool:
+    def _passes(self, key: Hashable, trial: Trial) -> bool:
+        with torch.no_grad():
+            return self._trials.passes((self, key), trial)
+
+    def _try_padding(self) -> None:
         """The first tokens are the same without those after them."""
         (whole,) = self._final_states(self._pass([self._prompt]))
         ends = _LAST_TOKENS, len(whole) - _LAST_TOKENS
         alone = [self._final_states(self._pass([self._prompt[:end]]))[0] for end in ends]
         expected = torch.cat([whole[:end] for end in ends])
-        return self._trials.are_close(torch.cat(alone), expected, self._prompt)
+        self._require_same(torch.cat(alone), expected)
 
-    def _try_cache(self) -> bool:
+    def _try_cache(self) -> None:
         """A cache serves rows in any order, and more than once."""
         prefixes, prompts = self._prefixes(), [self._other, self._prompt]
         orders = [0, 1, 0], [1]
@@ -163,29 +189,30 @@ class _TriedShortcuts(Shortcuts):
         # positions that start again from 0, and a recurrent state that is kept but never read.
         positions = [each.get("position_ids") for each in (of_whole, of_continued)]
         if len({int(each.max()) for each in positions if each is not None}) > 1:
-            return False
+            raise Unsupported("its positions start again after a cache")
         for state in prefixes.recurrent_states:
             state.fill_(math.nan)
         if prefixes.recurrent_states and self._final_states(passes[-1]).isfinite().all():
-            return False
-        return self._trials.are_close(continued, expected, self._prompt)
+            raise Unsupported("it does not read the recurrent state in its cache")
+        self._require_same(continued, expected)
 
-    def _try_gradients(self) -> bool:
+    def _try_gradients(self) -> None:
         """A cache that is written in place may spoil them."""
         passes = self._pass([self._prompt], self._prefixes()), self._pass([self._prompt])
         continued, whole = map(self._gradient, passes)
-        return self._trials.are_close(continued, whole, self._prompt)
+        self._require_same(continued, whole)
 
-    def _try_skipping(self, n_layers: int, run: Pass, seen: dict[Place, Tensor]) -> bool:
+    def _try_skipping(self, n_layers: int, run: Pass, seen: dict[Place, Tensor]) -> None:
         """With equal shapes, not a bit may change."""
         output = self._layers.outputs[n_layers - 1]
         with self._layers.skipping(n_layers):
             states = self._final_states(run, {output: lambda _: seen[output].clone()})
-        return states.equal(seen[self._trials.final_state])
+        if not states.equal(seen[self._final_state]):
+            raise Unsupported("its later layers read more of the first than their output")
 
     def _unskipped(self, after_cache: bool) -> tuple[Pass, dict[Place, Tensor]]:
         run = self._pass([self._prompt], self._prefixes() if after_cache else None)
-        return run, _seen_in(run, [*self._layers.outputs, self._trials.final_state], {})
+        return run, _seen_in(run, [*self._layers.outputs, self._final_state], {})
 
     def _prefixes(self) -> Prefixes:
         """Of both prompts, in steps: the shortest, a long one, and one that widens the cache."""
@@ -196,9 +223,8 @@ class _TriedShortcuts(Shortcuts):
         assert prefixes is not None
         return prefixes
 
-    def _final_states(self, run: Pass, visits: Visits | None = None) -> Tensor:
-        final_state = self._trials.final_state
-        return _seen_in(run, [final_state], visits or {})[final_state]
+    def _final_states(self, run: Pass, hooks: Hooks | None = None) -> Tensor:
+        return _seen_in(run, [self._final_state], hooks or {})[self._final_state]
 
     @torch.enable_grad()
     def _gradient(self, run: Pass) -> Tensor:
@@ -214,7 +240,7 @@ class _TriedShortcuts(Shortcuts):
         return torch.autograd.grad(last, leaves, direction.to(last))[0][0, -_LAST_TOKENS:]
 
 
-def _seen_in(run: Pass, places: Sequence[Place], visits: Visits) -> dict[Place, Tensor]:
+def _seen_in(run: Pass, places: Sequence[Place], hooks: Hooks) -> dict[Place, Tensor]:
     """Each is [prompt, token, feature]."""
     seen: dict[Place, Tensor] = {}
 
@@ -222,5 +248,5 @@ def _seen_in(run: Pass, places: Sequence[Place], visits: Visits) -> dict[Place, 
         seen[place] = activation.clone()
         return activation
 
-    run.run({**visits, **{place: partial(note, place) for place in places}})
+    run.run({**hooks, **{place: partial(note, place) for place in places}})
     return seen

@@ -11,10 +11,16 @@ from torch import Tensor
 
 from gps_metrics.engine.anatomy.layout import Layout, Place
 from gps_metrics.engine.batching import split_evenly
-from gps_metrics.engine.executors.general.forward_pass import Pass, Prefixes, kernel_of
-from gps_metrics.engine.executors.general.planning import into_passes
+from gps_metrics.engine.executors.general.forward_pass import (
+    LONGEST_WHOLE,
+    Pass,
+    Prefixes,
+    final_states_in_pieces,
+    into_passes,
+    kernel_of,
+)
 from gps_metrics.engine.executors.general.shortcuts import Shortcuts
-from gps_metrics.engine.executors.passes import Visits
+from gps_metrics.engine.executors.passes import Hooks
 from gps_metrics.engine.executors.token_edits import TokenEdits
 from gps_metrics.engine.memory import Memory
 from gps_metrics.engine.request import Prompt
@@ -24,13 +30,13 @@ _KEPT_SHARE = 1 / 4
 
 
 @dataclass(eq=False)
-class Activations:
+class PromptActivations:
     """One prompt's. Those of its first tokens are `earlier`, where other prompts have them too."""
 
     prompt: Prompt
     kernel: str
     by_place: dict[Place, Tensor]  # each [token, feature]
-    earlier: "Activations | None" = None
+    earlier: "PromptActivations | None" = None
 
     @property
     def n_tokens(self) -> int:
@@ -45,10 +51,11 @@ class Activations:
 
 
 @dataclass
-class Unpatched:
+class UnpatchedPasses:
     """For one experiment, whose prompts all begin with `shared_start`, which may be empty.
 
-    Passes keep their activations at the `places`, and compute `most_tokens` at most.
+    Passes keep their activations at the `places`, and compute `most_tokens` at most. With
+    `in_pieces`, the final state is the only place, and long prompts run a few tokens at a time.
     """
 
     module: Any
@@ -58,17 +65,23 @@ class Unpatched:
     places: set[Place]
     shared_start: Prompt
     most_tokens: int
+    in_pieces: bool
 
-    def activations(self, prompts: Iterable[Prompt]) -> dict[Prompt, Activations]:
+    def activations(self, prompts: Iterable[Prompt]) -> dict[Prompt, PromptActivations]:
         """Each prompt's."""
         known = self._kept_activations()
         new = [prompt for prompt in prompts if prompt not in known]
+        if self.in_pieces:
+            known |= {each: self._in_pieces(each) for each in new if len(each) > LONGEST_WHOLE}
+            new = [prompt for prompt in new if prompt not in known]
         start = len(self.shared_start)
-        for some in into_passes(new, len, start, self.most_tokens, self.memory, self.shortcuts):
+        for some in into_passes(
+            new, len, start, self.most_tokens, self.memory, self.shortcuts.pads
+        ):
             earlier = self._start_activations if start else None
             run = Pass(self.module, some, self.after_shared_start)
             self.memory.make_room(sum(map(len, run.rows)))
-            stored = [Activations(each, kernel_of(self.module), {}, earlier) for each in some]
+            stored = [PromptActivations(each, kernel_of(self.module), {}, earlier) for each in some]
             with torch.no_grad():
                 run.run(self._storing(run, stored))
             for each in stored:
@@ -92,21 +105,27 @@ class Unpatched:
         return self._kept_prefixes([self.shared_start]) or self._run_shared_start[0]
 
     @cached_property
-    def _start_activations(self) -> Activations:
+    def _start_activations(self) -> PromptActivations:
         return self._kept_activations().get(self.shared_start) or self._run_shared_start[1]
 
     @cached_property
-    def _run_shared_start(self) -> tuple[Prefixes, Activations]:
-        stored = Activations(self.shared_start, kernel_of(self.module), {})
+    def _run_shared_start(self) -> tuple[Prefixes, PromptActivations]:
+        stored = PromptActivations(self.shared_start, kernel_of(self.module), {})
         prefixes = self._into_cache(Pass(self.module, [self.shared_start]), [stored])
         self.memory.keep(stored)
         return prefixes, stored
 
-    def _kept_activations(self) -> dict[Prompt, Activations]:
+    @torch.no_grad()
+    def _in_pieces(self, prompt: Prompt) -> PromptActivations:
+        at_once = self.memory.tokens_at_once
+        states = final_states_in_pieces(self.module, self.layout, prompt, at_once)
+        return PromptActivations(prompt, kernel_of(self.module), {self.layout.final_state: states})
+
+    def _kept_activations(self) -> dict[Prompt, PromptActivations]:
         kernel = kernel_of(self.module)
         return {
             kept.prompt: kept
-            for kept in self.memory.passes(Activations)
+            for kept in self.memory.passes(PromptActivations)
             if kept.kernel == kernel and self.places <= kept.by_place.keys()
         }
 
@@ -118,14 +137,14 @@ class Unpatched:
         return None
 
     @torch.no_grad()
-    def _into_cache(self, run: Pass, stored: Sequence[Activations] = ()) -> Prefixes:
+    def _into_cache(self, run: Pass, stored: Sequence[PromptActivations] = ()) -> Prefixes:
         self.memory.make_room(sum(map(len, run.prompts)))
         prefixes = run.run_into_cache(self._storing(run, stored), self.layout.blocks[0].layer)
         self.memory.keep(prefixes)
         return prefixes
 
-    def _storing(self, run: Pass, stored: Sequence[Activations]) -> Visits:
-        """Visits that make the model's own edits, and fill in any `stored`, one for each row."""
+    def _storing(self, run: Pass, stored: Sequence[PromptActivations]) -> Hooks:
+        """Hooks that make the model's own edits, and fill in any `stored`, one for each row."""
 
         def store(place: Place, activation: Tensor) -> Tensor:
             # A copy, since the model or the user's hook may go on to write into it.

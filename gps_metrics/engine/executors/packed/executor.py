@@ -13,10 +13,8 @@ from gps_metrics.engine.anatomy.layout import Layout, Stage
 from gps_metrics.engine.anatomy.user_hooks import first_hooked_part
 from gps_metrics.engine.batching import split
 from gps_metrics.engine.executors.packed.packing import Decoder
-from gps_metrics.engine.executors.packed.patched import PatchedBatch
-from gps_metrics.engine.executors.packed.patched_run import PatchedRun
-from gps_metrics.engine.executors.packed.prefix_tree import PrefixTree
-from gps_metrics.engine.executors.packed.unpatched import ActivationCache
+from gps_metrics.engine.executors.packed.patched import PatchedBatch, PatchedRun
+from gps_metrics.engine.executors.packed.unpatched import ActivationCache, PrefixTree
 from gps_metrics.engine.memory import Memory
 from gps_metrics.engine.numerics.settings import eager_attention
 from gps_metrics.engine.request import (

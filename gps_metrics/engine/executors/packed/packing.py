@@ -2,6 +2,9 @@
 
 A layer learns where a token stands only from its arguments (rope, mask, position ids). So we
 capture the arguments that the model itself gives each layer, and gather their rows by position.
+
+A layer runs in two halves. Only the first, up to the heads' outputs, lets tokens see each other. So
+the second can be run on just the tokens that need it, and alone where the heads are known.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,18 +16,21 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 
 from gps_metrics.engine.anatomy.architecture import Block, final_norm
-from gps_metrics.engine.anatomy.points import PassShape
+from gps_metrics.engine.anatomy.attention_function import Attend, eager_function, wrap_attention
+from gps_metrics.engine.anatomy.points import PassShape, first_tensor
 from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.batching import split_evenly
-from gps_metrics.engine.executors.passes import run_until
+from gps_metrics.engine.executors.passes import Hooks, hooking, run_until
 from gps_metrics.engine.numerics.transfers import to_device
 from gps_metrics.engine.request import Prompt, Unsupported
 
+# Queries that attend at once on a CPU. Each tile is spared the keys that none of its queries sees.
+_TILE = 64
 # Prompts are embedded a few at a time, since the model also builds a mask for each.
 _TOKENS_EMBEDDED_AT_ONCE = 2048
 
 
-class Arguments(NamedTuple):
+class LayerArguments(NamedTuple):
     """What a layer is called with, beside its input."""
 
     positional: tuple[Any, ...]
@@ -61,12 +67,12 @@ class Decoder:
             run = partial(self._run, [prompt + (0,) * (length - len(prompt)) for prompt in some])
             yield from run_until(self.blocks[0].layer, run, {}, PassShape(len(some), length))
 
-    def arguments(self, prompt: Prompt) -> list[Arguments]:
+    def arguments(self, prompt: Prompt) -> list[LayerArguments]:
         """Each layer's arguments, from a pass that skips the layers."""
-        captured: list[Arguments] = []
+        captured: list[LayerArguments] = []
 
         def skip(hidden: Tensor, *positional: Any, **named: Any) -> Any:
-            captured.append(Arguments(positional, named))
+            captured.append(LayerArguments(positional, named))
             return (hidden,) if self._returns_tuple else hidden
 
         with Temporary() as temporary:
@@ -92,7 +98,7 @@ class Decoder:
 
 
 def _leaves(nested: Any) -> Iterator[Any]:
-    if isinstance(nested, Arguments):
+    if isinstance(nested, LayerArguments):
         yield from _leaves((*nested.positional, *nested.named.values()))
     elif isinstance(nested, tuple | list):
         for part in nested:
@@ -123,16 +129,18 @@ class Pack:
     mask does the rest.
     """
 
-    def __init__(self, arguments: list[Arguments], positions: Tensor, visible: Tensor) -> None:
+    def __init__(self, arguments: list[LayerArguments], positions: Tensor, visible: Tensor) -> None:
         self._arguments, self._positions, self._visible = arguments, positions, visible
         self.n_cached = len(positions) - len(visible)
         self._gathered: dict[int, Tensor] = {}
 
-    def arguments(self, layer: int, n_tokens: int, cache: KeyValueCache) -> Arguments:
+    def arguments(self, layer: int, n_tokens: int, cache: KeyValueCache) -> LayerArguments:
         """A layer's arguments for the pack's first `n_tokens` tokens."""
         positional, named = self._arguments[layer]
         adapt = partial(self._adapt, n_tokens=n_tokens, cache=cache)
-        return Arguments(adapt(positional), {name: adapt(value) for name, value in named.items()})
+        return LayerArguments(
+            adapt(positional), {name: adapt(value) for name, value in named.items()}
+        )
 
     def _adapt(self, argument: Any, n_tokens: int, cache: KeyValueCache) -> Any:
         if isinstance(argument, Cache):
@@ -158,3 +166,49 @@ class Pack:
             raise Unsupported("its attention mask is not additive")
         mask = argument[:1, :, queries[:, None], keys]
         return mask.masked_fill(~to_device(self._visible, mask.device), torch.finfo(mask.dtype).min)
+
+
+def up_to_heads(
+    block: Any, hidden: Tensor, arguments: LayerArguments, hooks: Hooks, n_cached: int
+) -> Tensor:
+    """The heads' outputs, side by side, given the layer's input."""
+    run_layer, shape = (
+        partial(arguments.run, block.layer, hidden),
+        PassShape(1, len(hidden), n_cached),
+    )
+    with Temporary() as temporary:
+        if eager_function(block.attention) and hidden.is_cpu and len(hidden) > _TILE:
+            wrap_attention(temporary, block.attention, _attend_in_tiles)
+        return run_until(block.output_projection, run_layer, hooks, shape)[0]
+
+
+def from_heads(
+    block: Any, hidden: Tensor, heads: Tensor, arguments: LayerArguments, hooks: Hooks
+) -> Tensor:
+    """The layer's output, given its input and its heads' outputs."""
+
+    def project(*_: Any, **__: Any) -> tuple[Tensor, None]:
+        return block.output_projection(heads[None]), None
+
+    with Temporary() as temporary, hooking(hooks, PassShape(1, len(hidden))):
+        temporary.set(block.attention, "forward", project)
+        return first_tensor(arguments.run(block.layer, hidden))[0]
+
+
+def _attend_in_tiles(attend: Attend, caller: nn.Module, *tensors: Tensor, **options: Any) -> Any:
+    # Any other tensor, such as a bias for each query and key, would have to be cut up too.
+    if len(tensors) != 4 or any(map(_is_by_key, options.values())):
+        return attend(caller, *tensors, **options)
+    # The mask is [1, head, query, key], and the others are [1, head, token, feature].
+    queries, keys, values, mask = tensors
+    tiles = []
+    for some, rows in zip(queries.split(_TILE, dim=2), mask.split(_TILE, dim=2), strict=True):
+        is_seen = rows[0].amax(dim=(0, 1)) > torch.finfo(mask.dtype).min
+        seen = is_seen.nonzero()[:, 0]
+        inputs = keys.index_select(2, seen), values.index_select(2, seen)
+        tiles.append(attend(caller, some, *inputs, rows.index_select(3, seen), **options)[0])
+    return torch.cat(tiles, dim=1), None
+
+
+def _is_by_key(option: Any) -> bool:
+    return isinstance(option, Tensor) and option.ndim > 2

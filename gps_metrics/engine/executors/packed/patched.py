@@ -14,7 +14,7 @@ A row of the pack stands for the row of the cache that has the same token of the
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -25,11 +25,75 @@ from torch import Tensor
 
 from gps_metrics.engine.anatomy.layout import Layout, Place, Stage, Tap
 from gps_metrics.engine.executors.packed.packing import Pack
-from gps_metrics.engine.executors.packed.patched_run import PatchedRun, joining_layer
 from gps_metrics.engine.executors.packed.unpatched import ActivationCache
-from gps_metrics.engine.executors.passes import Visits
+from gps_metrics.engine.executors.passes import Hooks
 from gps_metrics.engine.numerics.transfers import index_for, take
-from gps_metrics.engine.request import Readout
+from gps_metrics.engine.request import Edit, Readout, Request
+
+
+def joining_layer(place: Place) -> int:
+    """The last layer at which a run can start and still pass through `place`.
+
+    A run joins a layer after its heads, so to reach anything before them it joins a layer earlier.
+    """
+    return place.layer - (place.stage < Stage.HEADS)
+
+
+class PatchedRun:
+    """A request with edits, which is computed from `first_layer` and `first_token` on.
+
+    A run may continue a `parent`, which makes the same first edits. It then attends to the
+    parent's tokens, and starts where its own further edits do.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        layout: Layout,
+        cache: ActivationCache,
+        parent: "PatchedRun | None" = None,
+    ) -> None:
+        self.request, self.parent = request, parent
+        self._layout, self._cache = layout, cache
+        n_inherited = len(parent.request.edits) if parent else 0
+        self.own_edits: Sequence[Edit] = request.edits[n_inherited:]
+        places = [layout.tap(edit.site).place for edit in request.edits]
+        self.first_layer: int = min(map(joining_layer, places))
+        self.first_token: int = _first_token(self.own_edits)
+        # Tokens after the last that is edited or read cannot matter.
+        used: list[Edit | Readout] = [*request.edits, *request.readouts]
+        self.last_token: int = max(max(each.indices) for each in used)
+        rows = cache.rows[request.prompt][: self.last_token + 1]
+        # Rows of the cache: those that it attends to as they are, and those that it computes anew.
+        self.unchanged_rows = rows[: (parent or self).first_token]
+        self.recomputed_rows = rows[self.first_token :]
+
+    def beside(self, others: Iterable["PatchedRun"]) -> "PatchedRun":
+        """This run as a continuation of the first of `others` that it can continue, if any."""
+        parent = next(filter(self._continues, others), None) if len(self.own_edits) > 1 else None
+        return PatchedRun(self.request, self._layout, self._cache, parent) if parent else self
+
+    def _continues(self, other: "PatchedRun") -> bool:
+        """Whether it makes the other's edits, and edits and reads only later tokens besides."""
+        n_shared = len(other.own_edits)
+        shared, further = self.own_edits[:n_shared], self.own_edits[n_shared:]
+        if not further or other.parent or other.first_layer != self.first_layer:
+            return False
+        if (other.request.prompt, other.request.held) != (self.request.prompt, self.request.held):
+            return False
+        start = _first_token(further)
+        edits_later = all(max(edit.indices) < start <= other.last_token + 1 for edit in shared)
+        reads_later = all(min(readout.indices) >= start for readout in self.request.readouts)
+        return edits_later and reads_later and all(map(_are_same, shared, other.own_edits))
+
+
+def _are_same(edit: Edit, other: Edit) -> bool:
+    # Runs mostly share the very edit, and to compare its values would wait for a GPU.
+    return (edit is other and not edit.adds) or edit.is_same_as(other)
+
+
+def _first_token(edits: Iterable[Edit]) -> int:
+    return min(min(edit.indices) for edit in edits)
 
 
 @dataclass
@@ -158,11 +222,11 @@ class PatchedBatch:
     def _attend(self, layer: int, hidden: Tensor) -> Tensor:
         """The heads' outputs, [row, feature], for the rows that are under way."""
         cache, cache_rows = self._cache, self._cache_rows[: len(hidden)]
-        visits = self._visits(layer, Stage.HEAD_INPUTS)
+        hooks = self._hooks(layer, Stage.HEAD_INPUTS)
         # Held heads need no attention, unless what they read is asked for.
-        if len(hidden) and (visits or not self._holds_heads):
+        if len(hidden) and (hooks or not self._holds_heads):
             earlier = cache.keys_and_values(layer, self._attended_rows)
-            heads = cache.up_to_heads(layer, cache_rows, hidden, self._pack, earlier, visits)
+            heads = cache.up_to_heads(layer, cache_rows, hidden, self._pack, earlier, hooks)
             if not self._holds_heads:
                 return heads
         return take(cache.heads(layer), cache_rows)
@@ -179,14 +243,14 @@ class PatchedBatch:
 
         rows = self._rows_to_complete(layer, n_under_way)
         if rows and len(rows) == len(hidden):
-            visits = self._visits(layer, Stage.AFTER_HEADS)
-            output = cache.from_heads(layer, cache_rows, hidden, heads, visits)
+            hooks = self._hooks(layer, Stage.AFTER_HEADS)
+            output = cache.from_heads(layer, cache_rows, hidden, heads, hooks)
         else:
             output = take(cache.entering(layer + 1), cache_rows)
             if rows:
-                visits = self._visits(layer, Stage.AFTER_HEADS, rows)
+                hooks = self._hooks(layer, Stage.AFTER_HEADS, rows)
                 inputs = cache_rows[rows], take(hidden, rows), take(heads, rows)
-                output[index_for(output, rows)] = cache.from_heads(layer, *inputs, visits)
+                output[index_for(output, rows)] = cache.from_heads(layer, *inputs, hooks)
         return self._accesses.make_at(layer, _AT_THE_END, output)
 
     def _rows_to_complete(self, layer: int, n_under_way: int) -> list[int]:
@@ -197,10 +261,10 @@ class PatchedBatch:
             changed &= self._accesses.rows_read(layer, *_AT_THE_END)
         return sorted(changed | self._accesses.rows_read(layer, Stage.AFTER_HEADS))
 
-    def _visits(self, layer: int, stage: Stage, rows: list[int] | None = None) -> Visits:
+    def _hooks(self, layer: int, stage: Stage, rows: list[int] | None = None) -> Hooks:
         """For a part of a layer that runs on those `rows` of the pack, or on its first ones."""
 
-        def visit(place: Place, activation: Tensor) -> Tensor:
+        def hook(place: Place, activation: Tensor) -> Tensor:
             if rows is None:
                 return self._accesses.make(place, activation[0])[None]
             # Accesses go by the pack's rows, so the others are filled in, and then dropped.
@@ -209,7 +273,7 @@ class PatchedBatch:
             whole_pack[index] = activation[0]
             return self._accesses.make(place, whole_pack)[None, index]
 
-        return {place: partial(visit, place) for place in self._accesses.places(layer, stage)}
+        return {place: partial(hook, place) for place in self._accesses.places(layer, stage)}
 
     def _lay_out(self) -> tuple[Pack, Tensor]:
         """The pack, and the rows of the cache that it attends to.

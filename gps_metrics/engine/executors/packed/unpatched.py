@@ -8,14 +8,53 @@ from torch import Tensor
 
 from gps_metrics.engine.anatomy.layout import Layout, Place, Stage, Tap
 from gps_metrics.engine.anatomy.points import PassShape
-from gps_metrics.engine.executors.packed.layers import from_heads, up_to_heads
-from gps_metrics.engine.executors.packed.packing import Decoder, KeyValueCache, Pack
-from gps_metrics.engine.executors.packed.prefix_tree import PrefixTree
-from gps_metrics.engine.executors.passes import Visits, visiting
+from gps_metrics.engine.executors.packed.packing import (
+    Decoder,
+    KeyValueCache,
+    Pack,
+    from_heads,
+    up_to_heads,
+)
+from gps_metrics.engine.executors.passes import Hooks, hooking
 from gps_metrics.engine.executors.token_edits import TokenEdits
 from gps_metrics.engine.memory import Memory
 from gps_metrics.engine.numerics.transfers import index_for, take
 from gps_metrics.engine.request import Prompt, Unsupported
+
+_ROOT = -1
+
+
+class PrefixTree:
+    """Nodes are numbered from 0, in the order in which they were added."""
+
+    def __init__(self) -> None:
+        self._child: dict[tuple[int, int], int] = {}
+
+    def __len__(self) -> int:
+        return len(self._child)
+
+    @property
+    def tokens(self) -> list[int]:
+        """Each node's token."""
+        return [token for _, token in self._child]
+
+    def add(self, prompt: Prompt) -> list[int]:
+        """The node of each of the prompt's tokens."""
+        nodes = self.find(prompt)
+        for token in prompt[len(nodes) :]:
+            parent = nodes[-1] if nodes else _ROOT
+            nodes.append(len(self))
+            self._child[parent, token] = nodes[-1]
+        return nodes
+
+    def find(self, prompt: Prompt) -> list[int]:
+        """The nodes of as much of the prompt's start as the tree has."""
+        nodes, node = [], _ROOT
+        for token in prompt:
+            if (child := self._child.get((node, token))) is None:
+                break
+            nodes.append(node := child)
+        return nodes
 
 
 @dataclass
@@ -96,23 +135,23 @@ class ActivationCache:
         hidden: Tensor,
         pack: Pack,
         earlier: KeyValueCache,
-        visits: Visits,
+        hooks: Hooks,
     ) -> Tensor:
         """Run a layer's first half on a pack's first tokens, which stand for those `rows`."""
-        visits = self._token_edits.before(
-            visits, rows, lambda at: (at.layer, at.stage) == (layer, Stage.HEADS)
+        hooks = self._token_edits.before(
+            hooks, rows, lambda at: (at.layer, at.stage) == (layer, Stage.HEADS)
         )
         arguments = pack.arguments(layer, len(hidden), earlier)
-        return up_to_heads(self.decoder.blocks[layer], hidden, arguments, visits, pack.n_cached)
+        return up_to_heads(self.decoder.blocks[layer], hidden, arguments, hooks, pack.n_cached)
 
     def from_heads(
-        self, layer: int, rows: Tensor, hidden: Tensor, heads: Tensor, visits: Visits
+        self, layer: int, rows: Tensor, hidden: Tensor, heads: Tensor, hooks: Hooks
     ) -> Tensor:
         """Run a layer's second half on tokens that stand for those `rows`."""
-        visits = self._token_edits.before(
-            visits, rows, lambda at: at.layer == layer and at.stage > Stage.HEADS
+        hooks = self._token_edits.before(
+            hooks, rows, lambda at: at.layer == layer and at.stage > Stage.HEADS
         )
-        return from_heads(self.decoder.blocks[layer], hidden, heads, self.arguments[layer], visits)
+        return from_heads(self.decoder.blocks[layer], hidden, heads, self.arguments[layer], hooks)
 
     def read(self, prompt: Prompt, tap: Tap, indices: Sequence[int]) -> Tensor:
         """A site's activations, with a row for each token index."""
@@ -202,7 +241,7 @@ class ActivationCache:
         all_visible = torch.ones(length, length, dtype=torch.bool)
         pack = Pack(self.arguments, torch.arange(length), all_visible)
         arguments = pack.arguments(place.layer, length, KeyValueCache())
-        with visiting({place: store}, PassShape(1, length)):
+        with hooking({place: store}, PassShape(1, length)):
             hidden = take(self.entering(place.layer), self.rows[prompt])
             arguments.run(self.decoder.blocks[place.layer].layer, hidden)
         return seen[0]

@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from gps_metrics.data.errors import CircuitWarning
 from gps_metrics.engine.anatomy.stored_weights import is_quantised, quantised_parts
+from gps_metrics.engine.executors.trials import SLOPES
 from gps_metrics.engine.request import Unsupported
 
 _TOKENS = 4
-# Rounding an input to 8 bits moves the ratio that is tested by under 1%, and a lost gradient by 1.
-_GRADIENT_TOLERANCE = 0.05
 _OUTLIER = 100
 
 
@@ -37,9 +36,11 @@ def require_true_gradients(module: Any) -> None:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             raise Unsupported(f"{name} is quantised, and gives no gradient") from error
-        predicted_share = (gradient.float() * step).sum() / change.square().sum()
+        # The change along its own direction: as the gradient predicts it, and as it was.
+        predicted, actual = (gradient.float() * step).sum(), change.square().sum()
+        is_right = SLOPES.error(predicted[None], actual[None]) <= SLOPES.allowed(module.dtype)
         # A layer of zeros, as pruning leaves, rightly has no gradient.
-        if change.any() and not abs(predicted_share - 1) <= _GRADIENT_TOLERANCE:
+        if change.any() and not is_right:
             raise Unsupported(f"{name} is quantised, and its gradient is wrong in a trial")
 
 

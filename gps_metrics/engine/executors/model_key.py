@@ -1,21 +1,48 @@
-"""Telling whether a model's weights have changed. torch does not count changes made via `.data`."""
+"""Has the model changed? The user may alter a module at any time, and torch does not say so."""
 
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
+from gps_metrics.engine.anatomy.user_hooks import users_modules
 from gps_metrics.engine.numerics.transfers import to_host
 
 # Words are summed in this many columns. As a prime, it also shows heads or rows changing places.
 _COLUMNS = 251
 
 
+@dataclass(eq=False)
+class ModelKey:
+    """What a model was when it was last looked at.
+
+    Checks and trials hold while its `build` stays the same, and unpatched passes while its
+    `weights` do too. Those are None where no later experiment may use the passes.
+    """
+
+    build: list[object]
+    weights: int | None = None
+
+
+def build_of(module: Any) -> list[object]:
+    """Its modules, which tensors its weights are, its config, and all of the user's own modules.
+
+    Such a module may do nothing at first, and then depend on a token's place in the pass.
+    """
+    config = vars(module.config.get_text_config())
+    # The private settings have the attention kernel, which the trials tell apart themselves.
+    settings = {name: repr(value) for name, value in config.items() if not name.startswith("_")}
+    of_the_users = [] if first_quantised_part(module) else map(checksum, users_modules(module))
+    return [*module.modules(), *map(id, module.parameters()), settings, *of_the_users]
+
+
 def checksum(module: Any) -> int:
     """Of every bit of the weights and other tensors, and of settings such as attention's scale.
 
-    It takes as long as reading the weights once.
+    It takes as long as reading the weights once. torch's own count misses changes made via `.data`.
     """
     attributes = [each for part in module.modules() for each in vars(part).items()]
     unregistered = (x for _, x in attributes if isinstance(x, Tensor) and x.layout == torch.strided)
