@@ -1,126 +1,182 @@
-"""The package in another project: what a wheel holds, and the tutorial as a reader follows it, on
+"""The package in another project: what a wheel holds, and the manual as a reader follows it, on
 real GPT-2.
+
+A block with a `title` is saved as that file, and one titled "prints" is the output of the block
+before it. Other Python runs as in a notebook, but for a `sketch`, which needs what only the reader
+has.
 """
 
+import ast
 import inspect
+import io
 import json
-import os
 import re
-import runpy
-import subprocess
-import sys
+import shlex
 import zipfile
+from contextlib import redirect_stdout
 from pathlib import Path
+from typing import NamedTuple
 
-import nbformat
 import pytest
+import transformers.models.gpt2.modeling_gpt2  # noqa: F401  (see support.suite)
 from hatchling.builders.wheel import WheelBuilder
-from nbclient import NotebookClient
+from IPython.core.formatters import DisplayFormatter
 from support.suite import ROOT, run
 
 import gps_metrics
 
+DOCS = ROOT / "docs"
+GPT2 = "--circuit-model=openai-community/gpt2"
+
+
+class Block(NamedTuple):
+    language: str
+    sketch: str
+    title: str
+    code: str
+
 
 def blocks_of(page):
-    """Each fenced block's language, title and code."""
-    text = (ROOT / "docs" / page).read_text()
-    return re.findall(r'```(\w+)(?: title="(.*?)")?\n(.*?)```', text, re.DOTALL)
+    fence = r'```(\w+)( sketch)?(?: title="(.*?)")?\n(.*?)```'
+    return [Block(*found) for found in re.findall(fence, page.read_text(), re.DOTALL)]
 
 
-def test_the_tutorial_works_as_written(tmp_path):
-    def output_of(program, *arguments):
-        command = [sys.executable, *(["-m", program] if program != "python" else []), *arguments]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
+def run_command(pytester, line):
+    _, *arguments = shlex.split(line, comments=True)
+    return run(pytester, *arguments)
 
-    printed = ""
-    for language, title, code in blocks_of("tutorial.md"):
+
+def follow(pytester, page, *, with_commands=False):
+    """Do what a page says. It gives the variables of its code, and its pytest runs' outcomes."""
+    variables, outcomes, printed = {}, [], None
+    for language, sketch, title, code in blocks_of(page):
         if title == "prints":
-            assert output_of("python", "explore.py") == code
+            assert printed == code
         elif title:
-            (tmp_path / title).write_text(code)
-        elif language == "sh":
-            printed += "".join(output_of(*line.split()) for line in code.splitlines())
-    assert re.findall(r"holds: (\d+)", printed) == ["1", "2", "3", "1"]
-    *_, with_curves, with_circuit = sorted(tmp_path.glob("reports/*/report.html"))
-    assert "resid@subject, layer 0" in with_curves.read_text()
-    assert "a circuit of 300 edges" in with_circuit.read_text()
+            (pytester.path / title).write_text(code)
+        elif language == "python" and not sketch:
+            with redirect_stdout(io.StringIO()) as output:
+                exec(code, variables)
+            printed = output.getvalue()
+        elif language == "sh" and with_commands:
+            outcomes += [run_command(pytester, line) for line in re.findall("(?m)^pytest.*", code)]
+    return variables, outcomes
 
 
-def test_the_example_of_surprisal_works_as_written(tmp_path, monkeypatch, capsys):
-    for _, title, code in blocks_of("surprisal.md")[:2]:
-        (tmp_path / title).write_text(code)
-    monkeypatch.chdir(tmp_path)
-    runpy.run_path("effect.py")
-    assert re.search(r"<Measurement \d\S* bits.*L\d+H\d+", capsys.readouterr().out, re.DOTALL)
-    assert (tmp_path / "deer.png").exists()
+def n_holding(outcome):
+    assert outcome.exit == 0, outcome.output
+    return list(outcome.verdicts.values()).count("holds")
 
 
-def test_the_example_of_a_design_works_as_written(tmp_path, monkeypatch, capsys):
-    for _, title, code in blocks_of("designs.md"):
-        (tmp_path / title).write_text(code)
-    monkeypatch.chdir(tmp_path)
-    runpy.run_path("design.py")
-    assert re.search(r"3 items: .* the interaction .*L5resid", capsys.readouterr().out, re.DOTALL)
-    assert (tmp_path / "for_r.csv").read_text().startswith("item,ambiguity,length,value,sentence")
-    assert "Means of 3 items" in (tmp_path / "interaction.svg").read_text()
+@pytest.fixture
+def reader(pytester):
+    """A folder that has the tutorial's file of pairs."""
+    pairs = blocks_of(DOCS / "tutorial.md")[0]
+    (pytester.path / pairs.title).write_text(pairs.code)
+    return pytester
 
 
-def test_the_example_of_activations_works_as_written(tmp_path, capsys):
-    _, title, code = blocks_of("interventions.md")[0]
-    (tmp_path / title).write_text(code)
-    runpy.run_path(tmp_path / title)
-    put_in, steered = map(float, re.findall(r"<Measurement (\S+) logits", capsys.readouterr().out))
-    assert put_in < -1 and steered > 1
+def test_the_readmes_example_runs_alone(pytester):
+    _, outcomes = follow(pytester, ROOT / "README.md", with_commands=True)
+    assert [n_holding(outcome) for outcome in outcomes] == [1]
 
 
-def test_the_example_of_a_first_look_works_as_written(tmp_path, monkeypatch, capsys):
-    _, title, code = blocks_of("looking.md")[0]
-    (tmp_path / title).write_text(code)
-    monkeypatch.chdir(tmp_path)
-    runpy.run_path(title)
-    assert "' Anna' 22.0%" in capsys.readouterr().out
+def test_the_tutorial_works_as_written(pytester):
+    _, outcomes = follow(pytester, DOCS / "tutorial.md", with_commands=True)
+    assert [n_holding(outcome) for outcome in outcomes] == [2, 4]
+    report = (pytester.path / "out" / "report.html").read_text()
+    assert "resid@subject, layer 0" in report
+    assert "a circuit of 300 edges" in report
+
+
+@pytest.mark.parametrize(
+    "page", ["concepts", "files", "surprisal", "circuits", "directions", "intervals", "blame"]
+)
+def test_a_page_works_as_written(reader, page):
+    variables, _ = follow(reader, DOCS / f"{page}.md")
+    assert variables.keys() & set(gps_metrics.__all__)
+
+
+def test_the_examples_of_interventions_work_as_written(reader):
+    variables, _ = follow(reader, DOCS / "interventions.md")
+    assert variables["swapped"] < -1
+    assert "L7H4" in map(str, variables["leaders"])
+
+
+def test_the_example_of_a_design_works_as_written(pytester):
+    variables, _ = follow(pytester, DOCS / "designs.md")
+    assert re.search(r"3 items: .* the interaction ", repr(variables["interaction"]))
+    assert Path("for_r.csv").read_text().startswith("item,ambiguity,length,value,sentence")
+    assert "Means of 3 items" in Path("interaction.svg").read_text()
+
+
+def test_a_first_look_draws_the_pictures_that_it_shows(pytester):
+    follow(pytester, DOCS / "looking.md")
     for name in ("lens.svg", "attention.svg", "trace.svg"):
-        made, shown = (folder / name for folder in (tmp_path, ROOT / "docs" / "pictures"))
+        made, shown = (folder / name for folder in (pytester.path, DOCS / "pictures"))
         assert made.read_text().count("aria-label") == shown.read_text().count("aria-label")
 
 
 def test_the_steering_claim_holds_as_written_in_under_20_lines(pytester):
-    _, _, code = blocks_of("steering.md")[0]
-    pytester.makepyfile(test_steering=code)
-    outcome = run(pytester, "--circuit-model=openai-community/gpt2")
-    assert (outcome.exit, list(outcome.verdicts.values())) == (0, ["holds"])
-    assert len(code.splitlines()) < 20
+    follow(pytester, DOCS / "steering.md")
+    assert n_holding(run(pytester, GPT2)) == 1
+    assert len(Path("test_steering.py").read_text().splitlines()) < 20
 
 
-def test_the_notebook_runs_and_shows_what_it_is_saved_with(tmp_path, monkeypatch):
-    def kinds_shown(notebook):
-        cells = (cell for cell in notebook.cells if cell.cell_type == "code")
-        return [
-            [sorted(each.data) for each in cell.outputs if "data" in each][-1:] for cell in cells
-        ]
+def test_the_example_suite_holds_and_introduces_itself(reader):
+    for page in ("suites.md", "report.md"):
+        follow(reader, DOCS / page)
+    assert n_holding(run(reader, GPT2)) == 2
+    assert "Three heads carry much of it." in Path("out/report.html").read_text()
 
-    notebook = nbformat.read(ROOT / "docs" / "first_look.ipynb", as_version=4)
-    as_saved = kinds_shown(notebook)
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
-    assert kinds_shown(notebook) == as_saved
-    (record,) = tmp_path.glob("report/run.json")
-    assert [claim["verdict"] for claim in json.loads(record.read_text())["claims"]] == ["holds"]
+
+def test_every_sketch_calls_the_library_as_it_can_be_called():
+    sketches = [each.code for page in DOCS.glob("*.md") for each in blocks_of(page) if each.sketch]
+    calls = [
+        node
+        for code in sketches
+        for node in ast.walk(ast.parse(code))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in gps_metrics.__all__
+    ]
+    assert len(calls) > 10
+    for call in calls:
+        signature = inspect.signature(getattr(gps_metrics, call.func.id))
+        signature.bind(*call.args, **{keyword.arg: keyword.value for keyword in call.keywords})
+
+
+def test_the_notebook_runs_and_shows_what_it_is_saved_with(pytester):
+    """Its cells run in this process, since a kernel and a pytest would each import torch anew."""
+    variables, outcomes = {}, []
+    for cell in json.loads((DOCS / "first_look.ipynb").read_text())["cells"]:
+        if cell["cell_type"] != "code":
+            continue
+        first, *others = cell["source"]
+        if first.startswith("%%writefile"):
+            Path(first.split()[1]).write_text("".join(others))
+        elif first.startswith("!pytest"):
+            outcomes.append(run_command(pytester, first.replace("report=report", "report=out")))
+        else:
+            *statements, last = map(ast.unparse, ast.parse("".join(cell["source"])).body)
+            exec("\n".join(statements), variables)
+            shown, _ = DisplayFormatter().format(eval(last, variables))
+            assert shown.keys() == cell["outputs"][-1]["data"].keys()
+    assert [n_holding(outcome) for outcome in outcomes] == [1]
 
 
 def test_every_link_in_the_manual_leads_somewhere():
     def anchors(page):
-        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
         return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
 
+    pages = ["README.md", "CHANGELOG.md", "docs/*.md", "docs/*.ipynb", "reports/*.md"]
+    pages += ["circuit_tests/README.md", "examples/*/README.md"]
     broken = []
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]:
+    for page in (page for pattern in pages for page in ROOT.glob(pattern)):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {file}#{anchor}")
+                broken.append(f"{page.relative_to(ROOT)}: {file}#{anchor}")
     assert broken == []
 
 
@@ -149,7 +205,7 @@ def test_every_public_function_names_its_arguments():
 
 
 def test_the_reference_names_every_export():
-    page = (ROOT / "docs" / "library.md").read_text()
+    page = (DOCS / "library.md").read_text()
     assert [name for name in gps_metrics.__all__ if not re.search(rf"`{name}\b", page)] == []
 
 
