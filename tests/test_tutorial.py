@@ -25,6 +25,8 @@ from support.suite import ROOT, run
 
 import gps_metrics
 
+pytestmark = pytest.mark.filterwarnings("error::gps_metrics.CircuitWarning")
+
 DOCS = ROOT / "docs"
 GPT2 = "--circuit-model=openai-community/gpt2"
 
