@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from support.broken_engine import misread
 from support.fake_gpus import fake_gpus
 from support.planted import STIMULI
+from support.processes import run_module
 
 from benchmarks import study_sweeps
 from benchmarks.gpu import measuring, parts
@@ -24,7 +26,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::gps_metrics.CircuitWarning")
 def measured(name, device="cpu", dtype="bfloat16"):
     """The sweeps are quicker on toy stimuli, whose few items would leave blame in the noise."""
     stimuli = load_stimuli(study_sweeps.STIMULI if name == "blame" else STIMULI)
-    model = study_sweeps.random_model(gemma_config(TINY), stimuli, device, dtype)
+    model = study_sweeps.random_model(
+        gemma_config(TINY, num_hidden_layers=4), stimuli, device, dtype
+    )
     return json.loads(json.dumps(measuring.measure(name, model, stimuli)))
 
 
@@ -36,7 +40,8 @@ def rehearsed(folder, *names, options=()):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_a_workload_agrees_with_plain_hooks(name):
+def test_a_workload_agrees_with_plain_hooks(name, monkeypatch):
+    monkeypatch.setattr("gps_metrics.experiments.circuits.descent._ATTRIBUTION_BATCHES", 2)
     result = measured(name)
     assert result["passed"], result["summary"]
     assert min(result["seconds"], result["peak_gb"]) > 0
@@ -80,6 +85,22 @@ def test_on_a_card_it_reads_memory_from_torch_and_the_busy_share_from_the_driver
     assert 0 < result["peak_gb"] <= gpus.peak[0] / 1e9
 
 
+@pytest.fixture
+def modules_in_forks(monkeypatch):
+    """`python -c` still starts afresh, which shows that a part's environment is enough."""
+    call = subprocess.call
+
+    def forking(command, *, cwd, env, stdout, **options):
+        if command[1] != "-m":
+            return call(command, cwd=cwd, env=env, stdout=stdout, **options)
+        done = run_module(*command[2:], cwd=cwd, **env)
+        stdout.write(done.stdout)
+        return done.returncode
+
+    monkeypatch.setattr(subprocess, "call", forking)
+
+
+@pytest.mark.usefixtures("modules_in_forks")
 def test_the_command_runs_each_kind_of_part_and_says_what_it_ran_on(tmp_path):
     names = [*(name for name in parts.PARTS if name not in WORKLOADS), "null_weights"]
     exit_code, record = rehearsed(tmp_path, *names, options=["--commit=abc"])

@@ -16,6 +16,7 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from unittest import mock
 
+import huggingface_hub.constants
 import torch
 
 PRELOADED = [
@@ -55,7 +56,8 @@ def _can_fork(environment):
     """The Hub's client reads its settings when imported, and a GPU's driver survives no fork."""
 
     def hub_settings(variables):
-        return {name: value for name, value in variables.items() if name.startswith("HF_")}
+        names = {name for name in variables if name.startswith("HF_")} - {"HF_HUB_OFFLINE"}
+        return {name: variables[name] for name in names}
 
     is_same_hub = hub_settings(environment) == hub_settings(_SERVER_ENVIRONMENT)
     return is_same_hub and sys.platform == "linux" and not _HAS_GPU
@@ -78,6 +80,7 @@ def _become(module, args, cwd, environment, output):
     with Path(output).open("a") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
+    huggingface_hub.constants.HF_HUB_OFFLINE = environment.get("HF_HUB_OFFLINE", "0") != "0"
     if "OMP_NUM_THREADS" in environment:
         torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
     sys.dont_write_bytecode = bool(environment.get("PYTHONDONTWRITEBYTECODE"))
