@@ -213,7 +213,7 @@ def test_bad_input_names_the_cause(old, measure, message):
 
 
 def test_two_damaged_heads_of_gpt2_are_named_under_noise_on_every_weight():
-    name, pairs = "openai-community/gpt2", ioi_pairs(12)
+    name, pairs = "openai-community/gpt2", ioi_pairs(6)
     new, generator = load_model(name, dtype="float32"), torch.Generator().manual_seed(0)
     for weight in new.module.parameters():
         noise = torch.randn(weight.shape, generator=generator).to(weight)

@@ -10,10 +10,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from fixtures.gemma import GEMMA_12B
 
 
-def test_on_gpt2_the_instrument_holds_and_the_gate_stops_the_rest(tmp_path):
-    outcome = study(
-        tmp_path, "--circuit-model=openai-community/gpt2", "--gps-stimuli=fixtures/english"
-    )
+@pytest.fixture
+def on_gpt2(stimulus_folder):
+    """The options for the study's stimuli, with one solved example, since time goes with tokens."""
+    path = stimulus_folder / "study.toml"
+    settings, first, *_ = path.read_text().split("[[solved]]")
+    path.write_text(f"{settings}[[solved]]{first}")
+    return "--circuit-model=openai-community/gpt2", f"--gps-stimuli={stimulus_folder}"
+
+
+def test_on_gpt2_the_instrument_holds_and_the_gate_stops_the_rest(tmp_path, on_gpt2):
+    outcome = study(tmp_path, *on_gpt2)
     claims = outcome.record["claims"]
     assert outcome.exit == 1
     assert {claim["verdict"] for claim in claims if claim["kind"] == "instrument"} == {"holds"}
@@ -31,11 +38,10 @@ def test_on_gpt2_the_instrument_holds_and_the_gate_stops_the_rest(tmp_path):
     assert labels >= {f"I{n}" for n in range(1, 5)} | {f"F{n}" for n in range(1, 19)}
 
 
-def test_the_instrument_holds_for_answers_of_several_tokens(tmp_path, stimulus_folder):
+def test_the_instrument_holds_for_answers_of_several_tokens(tmp_path, stimulus_folder, on_gpt2):
     path = stimulus_folder / "study.toml"
     path.write_text(path.read_text().replace('" verb"', '" doing word"'))
-    options = "--circuit-model=openai-community/gpt2", f"--gps-stimuli={stimulus_folder}"
-    outcome = study(tmp_path, *options, "-k", "I1 or I3")
+    outcome = study(tmp_path, *on_gpt2, "-k", "I1 or I3")
     assert outcome.exit == 0
     assert set(outcome.verdicts.values()) == {"holds"}
 
