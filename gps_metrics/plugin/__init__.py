@@ -81,8 +81,9 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(reruns, "circuit-reruns")
         config.pluginmanager.register(blamer, "circuit-blamer")
     if settings.worker:
+        # xdist's workers read --dist from the command, and so miss the controller's change to it.
         config.option.loadgroup = settings.worker.grouped
-    if hasattr(config, "workerinput"):
+    if settings.is_worker:
         ReportFolder.of(config).give_back()  # only the controller writes one
     else:
         run_problems = RunProblems(settings, collector)

@@ -69,7 +69,7 @@ class CensusTaker:
 
     def __init__(self, settings: Settings, collector: ClaimCollector, files: SuiteFiles) -> None:
         self._settings, self._collector, self._files = settings, collector, files
-        self._is_to_be_sent = hasattr(settings.config, "workerinput")
+        self._is_to_be_sent = settings.is_worker
         self.taken: Census | None = None
 
     @pytest.hookimpl(trylast=True)

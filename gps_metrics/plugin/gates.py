@@ -104,7 +104,7 @@ class Gates:
             self._not_asked_for = {*items, *self._gates} - set(asked_for)
             # Other plugins must see every gate, since xdist gives a test its group only now.
             items[:] = dict.fromkeys([*asked_for, *self._gates])
-        if hasattr(self._settings.config, "workerinput"):
+        if self._settings.is_worker:
             are_all_gated_alike = any(_record(gate).model is None for gate in self._gates)
             self._collector.group_for_workers(together=are_all_gated_alike)
         yield

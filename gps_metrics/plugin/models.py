@@ -38,10 +38,8 @@ class Models(Mapping[str, ModelRecord]):
 
     @cached_property
     def _as_asked(self) -> dict[str, ModelRecord]:
-        models = self._named
-        if not models and (
-            defaults := self._config.hook.pytest_circuit_default_models(config=self._config)
-        ):
+        models, config = self._named, self._config
+        if not models and (defaults := config.hook.pytest_circuit_default_models(config=config)):
             models = parse_models(*defaults)
         return {model.name: model for model in models}
 

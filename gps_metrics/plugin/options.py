@@ -130,7 +130,9 @@ class Settings:
         self.baselines = Baselines(config, root, self.get("baseline"), self.updating)
         self._require_no_conflict()
 
-        told = getattr(config, "workerinput", {}).get(WORKER_INPUT)
+        from_controller = getattr(config, "workerinput", None)  # as xdist documents it
+        self.is_worker = from_controller is not None
+        told = (from_controller or {}).get(WORKER_INPUT)  # only in a run that names models
         self.worker = WorkerInput.model_validate_json(told) if told else None
         # Workers must agree on the models, and their own hardware or disk could lead them to
         # others.

@@ -105,9 +105,8 @@ class ExpectedSnapshot:
                 return Incomparable(fact)
             return CircuitError(f"{fact} Record this one with --snapshot-update.")
         if not in_use.stored.recorded:
-            return (Incomparable if needs_no_record else CircuitError)(
-                _no_baseline(settings.baselines)
-            )
+            fact = _no_baseline(settings.baselines)
+            return Incomparable(fact) if needs_no_record else CircuitError(fact)
         if other_inputs := in_use.other_inputs(record):
             return Inconclusive(
                 f"{other_inputs} So a difference would say nothing of the model. Restore the"

@@ -18,7 +18,7 @@ _NO_LIMIT = (
 )
 
 
-class Limit(NamedTuple):
+class AllowedRange(NamedTuple):
     """The range in which a claim's value, or an end of its interval, must lie; and what to say if
     it does not.
     """
@@ -37,7 +37,7 @@ class Expectation:
 
     verdict: Literal["fails", "inconclusive"]
     reason: str | None = None
-    limits: tuple[Limit, ...] = ()
+    limits: tuple[AllowedRange, ...] = ()
     # A publication is its only source.
     as_published: bool = False
     # Why it covers no value at all.
@@ -143,13 +143,13 @@ def _moved_bound(
 
 def _listed_limits(
     claim: ClaimRecord, listed: KnownMiss, recorded: RecordedClaim | None
-) -> tuple[Limit, ...]:
+) -> tuple[AllowedRange, ...]:
     """The value stays within the tolerance, and an interval's end gets no further from the value
     than that.
     """
     value, tolerance = listed.value, listed.tolerance
     objection = f"It is a known miss only within {tolerance:g} of {value:g}."
-    limits = [Limit("value", value - tolerance, value + tolerance, objection)]
+    limits = [AllowedRange("value", value - tolerance, value + tolerance, objection)]
     of = claim.bound.of if claim.bound else "value"
     end_was = subject_on_record(recorded, claim, of) if of in ("low", "high") else None
     if recorded and recorded.value is not None and end_was is not None and claim.value is not None:
@@ -158,17 +158,19 @@ def _listed_limits(
             "It is a known miss, but its interval is wider than on record, by more than the"
             " tolerance."
         )
-        limits.append(Limit(of, claim.value - reach, claim.value + reach, objection))
+        limits.append(AllowedRange(of, claim.value - reach, claim.value + reach, objection))
     return tuple(limits)
 
 
-def _recorded_limits(claim: ClaimRecord, recorded: RecordedClaim) -> tuple[Limit, ...]:
+def _recorded_limits(claim: ClaimRecord, recorded: RecordedClaim) -> tuple[AllowedRange, ...]:
     of = claim.bound.of if claim.bound else "value"
     was = subject_on_record(recorded, claim, of)
     return () if was is None else _no_worse_than(was, claim, of, "its baseline")
 
 
-def _no_worse_than(known: float, claim: ClaimRecord, of: Subject, source: str) -> tuple[Limit, ...]:
+def _no_worse_than(
+    known: float, claim: ClaimRecord, of: Subject, source: str
+) -> tuple[AllowedRange, ...]:
     """What the bound is about stays on its side of it, and gets no further from it than is `known`.
 
     For "abs", `known` has its sign.
@@ -182,12 +184,14 @@ def _no_worse_than(known: float, claim: ClaimRecord, of: Subject, source: str) -
     stays_on_its_side = of == bound.of
     if _falls_short(was, bound):
         most = bound.value if stays_on_its_side else math.inf
-        return (Limit(of, was - rounding, most, objection),)
+        return (AllowedRange(of, was - rounding, most, objection),)
     least = bound.value if stays_on_its_side else -math.inf
-    limits = [Limit(of, least, was + rounding, objection)]
+    limits = [AllowedRange(of, least, was + rounding, objection)]
     if of == "abs" and known:
         low, high = (0, math.inf) if known > 0 else (-math.inf, 0)
-        limits.append(Limit("value", low, high, _WORSE.format(source, "it has changed sign")))
+        limits.append(
+            AllowedRange("value", low, high, _WORSE.format(source, "it has changed sign"))
+        )
     return tuple(limits)
 
 
