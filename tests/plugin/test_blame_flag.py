@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 from support.browser import opened
+from support.remote_worker import remote_worker
 from support.suite import run
 from support.tiny import tiny_module, word_tokenizer
 
@@ -48,10 +49,22 @@ def save(folder, damage=None):
     word_tokenizer().save_pretrained(folder)
 
 
+@pytest.fixture(scope="module")
+def versions(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("versions")
+    save(folder / "old")
+    save(folder / "new", damage=0.05)
+    return folder
+
+
 @pytest.fixture
-def project(pytester):
-    save(pytester.path / "old")
-    save(pytester.path / "new", damage=0.05)
+def unrecorded(pytester, versions):
+    shutil.copytree(versions, pytester.path, dirs_exist_ok=True)
+    return pytester
+
+
+@pytest.fixture
+def project(pytester, unrecorded):
     assert run(pytester, "--circuit-model=./old", "--snapshot-update", source=SUITE).exit == 0
     return pytester
 
@@ -78,9 +91,9 @@ def test_the_flag_names_the_head_and_changes_no_verdict(project, browser):
         ).count()
 
 
-@pytest.mark.parametrize("flag", ["-x", "-n1"])
-def test_it_also_runs_after_the_first_failure_and_on_a_worker(project, flag):
-    outcome = run(project, *HELD, "--circuit-blame", flag, subprocess=flag == "-n1")
+def test_it_also_runs_on_a_worker(project):
+    with remote_worker(project.path) as remote:
+        outcome = run(project, *HELD, "--circuit-blame", "-d", remote, "-kL2H1")
     assert "in at most 144 more runs" in outcome.output
     assert outcome.claims["test_size[L2H1]"]["blame"]["outcome"] == "located"
 
@@ -103,23 +116,24 @@ def pytest_circuit_load_model(device):
 """
 
 
-@pytest.mark.parametrize("fault", ["no longer those of the baseline", "no such folder", "a GPU"])
-def test_old_weights_that_cannot_be_had_leave_the_run_as_it_is(project, fault):
-    if fault == "a GPU":
-        project.makeconftest(SKIPS)
-    elif fault == "no such folder":
-        shutil.rmtree(project.path / "old")
-    else:
-        save(project.path / "old", damage=1)
-    outcome = run(project, *HELD, "--circuit-blame")
-    assert re.search(f"note: --circuit-blame stopped.*{fault}", outcome.output)
-    assert (outcome.exit, "Old weights" in outcome.output) == (1, False)
+def test_old_weights_that_cannot_be_had_leave_the_run_as_it_is(project):
+    faults = {
+        "no longer those of the baseline": lambda: save(project.path / "old", damage=1),
+        "no such folder": lambda: shutil.rmtree(project.path / "old"),
+        "a GPU": lambda: project.makeconftest(SKIPS),
+    }
+    for fault, cause in faults.items():
+        cause()
+        outcome = run(project, *HELD, "--circuit-blame", "-ksize")
+        assert re.search(f"note: --circuit-blame stopped.*{fault}", outcome.output)
+        assert (outcome.exit, "Old weights" in outcome.output) == (1, False)
 
 
 @pytest.mark.filterwarnings("ignore:.*bfloat16 can change")
-def test_a_baseline_in_another_dtype_is_known_by_its_weights(project):
-    run(project, "--circuit-model=./old", "--snapshot-update", "--circuit-dtype=bfloat16")
-    assert "Old weights in L2H1 undo" in run(project, *HELD, "--circuit-blame").output
+def test_a_baseline_in_another_dtype_is_known_by_its_weights_also_after_a_first_failure(unrecorded):
+    update = "--circuit-model=./old", "--snapshot-update", "--circuit-dtype=bfloat16"
+    run(unrecorded, *update, "-ksize", source=SUITE)
+    assert "Old weights in L2H1 undo" in run(unrecorded, *HELD, "--circuit-blame", "-x").output
 
 
 CLEANS_UP = """
@@ -130,10 +144,10 @@ def test_halved(circuit_model, size_of, claim):
 """
 
 
-def test_a_test_goes_on_after_its_claim_and_so_cleans_up(project):
+def test_a_test_goes_on_after_its_claim_and_so_cleans_up(unrecorded):
     only = ("-k", "halved")
-    run(project, "--circuit-model=./old", "--snapshot-update", *only, source=SUITE + CLEANS_UP)
-    outcome = run(project, *HELD, "--circuit-blame", *only)
+    run(unrecorded, "--circuit-model=./old", "--snapshot-update", *only, source=SUITE + CLEANS_UP)
+    outcome = run(unrecorded, *HELD, "--circuit-blame", *only)
     assert (outcome.exit, "test_halved: Old weights in L2H1 undo 100%" in outcome.output) == (
         0,
         True,
@@ -161,33 +175,30 @@ def test_writer(size_of, claim, pytestconfig, tmp_path_factory):
 """
 
 
-def test_it_leaves_the_files_that_tests_write_as_the_run_wrote_them(project):
+def test_it_leaves_the_files_that_tests_write_as_the_run_wrote_them(unrecorded):
     def written():
-        texts = {file: file.read_text() for file in project.path.rglob("*.txt")}
+        texts = {file: file.read_text() for file in unrecorded.path.rglob("*.txt")}
         for file in texts:
             file.unlink()
-        return texts, torch.load(project.path / "size.pt")
+        return texts, torch.load(unrecorded.path / "size.pt")
 
-    run(project, "--circuit-model=./old", "--snapshot-update", "-kwriter", source=SUITE + WRITES)
+    run(unrecorded, "--circuit-model=./old", "--snapshot-update", "-kwriter", source=SUITE + WRITES)
     written()
-    run(project, *HELD, "-kwriter")
+    run(unrecorded, *HELD, "-kwriter")
     without_blame = written()
-    assert "Old weights in L2H1" in run(project, *HELD, "--circuit-blame", "-kwriter").output
+    assert "Old weights in L2H1" in run(unrecorded, *HELD, "--circuit-blame", "-kwriter").output
     assert written() == without_blame
 
 
-@pytest.mark.parametrize(
-    ("flags", "exit_code", "message"),
-    [
+def test_it_says_why_it_does_not_run(project):
+    for flags, exit_code, message in [
         (["--circuit-model=./old"], 0, "did not run, since no value or snapshot differs"),
         (["--circuit-model=./new"], 1, "did not run, since the model has no baseline"),
         (["--circuit-model=./old", "--snapshot-update"], 4, "neither an update nor a null run"),
         ([*HELD, "--circuit-blame-runs=3"], 4, "a whole number from 10 up"),
-    ],
-)
-def test_it_says_why_it_does_not_run(project, flags, exit_code, message):
-    outcome = run(project, *flags, "--circuit-blame")
-    assert (outcome.exit, message in outcome.output) == (exit_code, True)
+    ]:
+        outcome = run(project, *flags, "--circuit-blame")
+        assert (outcome.exit, message in outcome.output) == (exit_code, True), message
 
 
 def snapshot_of(outcome):
@@ -203,18 +214,16 @@ def test_a_snapshots_worst_cell_has_the_paired_interval_that_a_claim_on_it_has(p
     assert "so beyond noise)" in outcome.output
 
 
-@pytest.mark.parametrize("cause", ["other items", "an older snapshot"])
-def test_there_is_no_interval_without_the_same_items_on_record(project, cause):
+def test_there_is_no_interval_without_the_same_items_on_record(project):
     suite, (file,) = project.path / "test_claims.py", project.path.glob("baselines/*/*/*/*.json")
-    if cause == "other items":
-        suite.write_text(suite.read_text().replace("range(6, 18)", "range(7, 19)"))
-    else:
-        file.write_text(json.dumps({"format": 1, "series": json.loads(file.read_text())["series"]}))
-    outcome = run(project, *HELD)
-    assert (outcome.verdicts["test_grid"], "worst_interval" in snapshot_of(outcome)) == (
-        "fails",
-        False,
-    )
+    source = suite.read_text()
+    suite.write_text(source.replace("range(6, 18)", "range(10, 22)"))
+    of_other_items = run(project, *HELD, "-kgrid")
+    suite.write_text(source)
+    file.write_text(json.dumps({"format": 1, "series": json.loads(file.read_text())["series"]}))
+    for outcome in (of_other_items, run(project, *HELD, "-kgrid")):
+        assert outcome.verdicts == {"test_grid": "fails"}
+        assert "worst_interval" not in snapshot_of(outcome)
 
 
 def test_the_page_says_where_each_claim_first_changes_verdict(project):

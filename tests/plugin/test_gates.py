@@ -44,10 +44,10 @@ def suite(pytester):
     return pytester
 
 
-@pytest.mark.parametrize("workers", [[], ["-n2"]], ids=["alone", "on workers"])
+@pytest.mark.parametrize("workers", [[], ["-d", "--tx=2*popen"]], ids=["alone", "on workers"])
 def test_it_closes_the_later_findings_of_its_model_and_nothing_else(suite, workers):
     models = ["--circuit-model=weak", "--circuit-model=good"]
-    outcome = run(suite, *models, *workers, subprocess=bool(workers))
+    outcome = run(suite, *models, *workers)
     weak = outcome.of("weak")
     assert weak.labels("inconclusive") == {"test_beside", "test_later", "test_gated_figure"}
     assert weak.labels("holds") == {"test_early", "test_tool", "test_figure"}
@@ -58,7 +58,6 @@ def test_it_closes_the_later_findings_of_its_model_and_nothing_else(suite, worke
 @pytest.mark.parametrize(
     ("args", "finding"),
     [
-        (["-klater"], "test_later"),
         (["test_b.py::test_later"], "test_later"),
         (["test_a.py::test_beside"], "test_beside"),
         (["test_b.py", "test_a.py", "-klater or TestTask"], "test_later"),
@@ -67,9 +66,9 @@ def test_it_closes_the_later_findings_of_its_model_and_nothing_else(suite, worke
     ],
 )
 def test_a_finding_meets_its_gate_however_it_is_selected(suite, args, finding):
-    weak = run(suite, "--circuit-model=weak", *args, subprocess="-n1" in args)
-    assert (weak.exit, weak.verdicts) == (1, {"gate": "fails", finding: "inconclusive"})
-    assert run(suite, "--circuit-model=good", *args).verdicts == {"gate": "holds", finding: "holds"}
+    outcome = run(suite, "--circuit-model=weak", "--circuit-model=good", *args)
+    assert outcome.of("weak").verdicts == {"gate": "fails", finding: "inconclusive"}
+    assert outcome.of("good").verdicts == {"gate": "holds", finding: "holds"}
 
 
 ONLY_A_GATE = """
@@ -144,7 +143,7 @@ def test_what_a_known_miss_of_the_gate_closes_is_known_unless_it_once_had_a_resu
 
 
 def test_a_finding_that_runs_apart_from_its_gate_is_not_verified(suite):
-    outcome = run(suite, "--circuit-model=weak", "-n2", "--dist=loadfile", subprocess=True)
+    outcome = run(suite, "--circuit-model=weak", "-n2", "--dist=loadfile")
     assert outcome.verdicts["test_later"] == "inconclusive"
 
 

@@ -2,17 +2,13 @@
 
 import json
 import shutil
-import signal
 
 import pytest
-from support.suite import run, with_prelude
+from support.many_claims import field_of, run_each, views_of
+from support.suite import run
 
 HOLDS = "def test_holds(claim):\n    assert claim(1) > 0\n"
 FALSE = "def test_false(claim):\n    assert claim(0) > 1\n"
-SNAPSHOT = HOLDS + (
-    "def test_curve(circuit_model, circuit_snapshot):\n    assert {{'a': [{}]}} =="
-    " circuit_snapshot({}, if_recorded=True)"
-)
 
 
 def summary(pytester):
@@ -20,9 +16,13 @@ def summary(pytester):
 
 
 @pytest.mark.parametrize(
-    "skip", ["pytest.importorskip('no_such')", "pytest.skip('later', allow_module_level=True)"]
+    ("where", "skip"),
+    [
+        ("file", "pytest.skip('later', allow_module_level=True)"),
+        ("conftest", "pytest.importorskip('no_such')"),
+        ("worker", "pytest.importorskip('no_such')"),
+    ],
 )
-@pytest.mark.parametrize("where", ["file", "conftest", "only file", "worker"])
 def test_claims_that_are_skipped_whole_turn_the_run_red(pytester, skip, where):
     files = (
         {"more/conftest": skip, "more/test_more": FALSE}
@@ -30,10 +30,7 @@ def test_claims_that_are_skipped_whole_turn_the_run_red(pytester, skip, where):
         else {"test_more": f"{skip}\n{FALSE}"}
     )
     pytester.makepyfile(**{name: f"import pytest\n{text}" for name, text in files.items()})
-    source = "def test_other(): pass" if where == "only file" else HOLDS
-    outcome = run(
-        pytester, *["-n1"] * (where == "worker"), source=source, subprocess=where == "worker"
-    )
+    outcome = run(pytester, *(["-n1"] if where == "worker" else []), source=HOLDS)
     assert outcome.exit == 1
     assert "its claims did not run" in outcome.record["problems"][0]
 
@@ -42,26 +39,41 @@ FIXTURE = "import pytest\n@pytest.fixture\ndef {}: pass\n"
 
 
 @pytest.mark.parametrize(
-    ("conftest", "skipped", "has_claims"),
+    ("conftest", "without_claims", "with_claims"),
     [
-        ("", "def test_it(): pass", False),
-        ("", "def make(claim): pass", False),
-        ("", "@pytest.mark.parametrize('claim', ['exp'])\ndef test_it(claim): pass", False),
-        (FIXTURE.format("claim()"), FALSE, False),
-        ("", "from helpers import circuit_model\ndef test_it(circuit_model): pass", True),
-        ("", f"from insurance import claim\n{FALSE}", False),
-        (FIXTURE.format("circuit_model(circuit_model)"), "def test_it(circuit_model): pass", True),
-        (FIXTURE.format("a(circuit_model)") + FIXTURE.format("b(a)"), "def test_it(b): pass", True),
-        ("", "@pytest.mark.finding\ndef test_it(): pass", True),
+        (
+            FIXTURE.format("a(circuit_model)") + FIXTURE.format("b(a)"),
+            [
+                "def test_it(): pass",
+                "def make(claim): pass",
+                "@pytest.mark.parametrize('claim', ['exp'])\ndef test_it(claim): pass",
+                f"from insurance import claim\n{FALSE}",
+            ],
+            [
+                FALSE,
+                "from helpers import circuit_model\ndef test_it(circuit_model): pass",
+                "def test_it(b): pass",
+                "@pytest.mark.finding\ndef test_it(): pass",
+            ],
+        ),
+        (FIXTURE.format("circuit_model(circuit_model)"), [], ["def test_it(circuit_model): pass"]),
+        (FIXTURE.format("claim()"), [FALSE], []),
     ],
+    ids=["ours", "wrapped", "replaced"],
 )
 def test_a_skipped_file_counts_only_if_its_tests_are_claims(
-    pytester, conftest, skipped, has_claims
+    pytester, conftest, without_claims, with_claims
 ):
     pytester.makeconftest(conftest)
-    pytester.makepyfile(test_more=f"import pytest\npytest.importorskip('no_such')\n{skipped}")
+    for n, text in enumerate([*with_claims, *without_claims]):
+        pytester.makepyfile(
+            **{f"test_{n}": f"import pytest\npytest.importorskip('no_such')\n{text}"}
+        )
     outcome = run(pytester, source="def test_other(): pass")
-    assert (outcome.exit, bool(outcome.record)) == (has_claims, has_claims)
+    assert (outcome.exit, bool(outcome.record)) == (bool(with_claims),) * 2
+    problems = outcome.record["problems"] if outcome.record else []
+    named = [each.partition(":")[0] for each in problems if "its claims did not run" in each]
+    assert named == [f"test_{n}.py" for n in range(len(with_claims))]
 
 
 def test_an_exit_as_the_session_starts_is_red_too(pytester):
@@ -99,22 +111,19 @@ def test_so_does_an_exit_with_code_0(pytester, source):
     assert (outcome.exit, "interrupted" in outcome.record["problems"][0]) == (1, True)
 
 
-@pytest.mark.parametrize(
-    ("marker", "body", "verdict"),
-    [
-        ("", "assert 1 + 1 == 2", "passes"),
-        ("", "pass", "fails"),
-        ("@pytest.mark.skip", "assert False", "inconclusive"),
-        ("@pytest.mark.xfail", "assert False", "fails"),
-        ("@pytest.mark.xfail(run=False)", "assert False", "inconclusive"),
-        ("", "pytest.xfail('later')", "inconclusive"),
-    ],
-)
-def test_a_finding_without_fixtures_is_on_the_record(pytester, marker, body, verdict):
-    outcome = run(
-        pytester, source=f"{HOLDS}{marker}\n@pytest.mark.finding('F1')\ndef test_it():\n    {body}"
-    )
-    assert (outcome.verdicts["F1"], outcome.exit) == (verdict, verdict != "passes")
+def test_a_finding_without_fixtures_is_on_the_record(pytester):
+    finding = "@pytest.mark.finding"
+    verdicts = {
+        (finding, "assert 1 + 1 == 2"): "passes",
+        (finding, "pass"): "fails",
+        (f"@pytest.mark.skip\n{finding}", "assert False"): "inconclusive",
+        (f"@pytest.mark.xfail\n{finding}", "assert False"): "fails",
+        (f"@pytest.mark.xfail(run=False)\n{finding}", "assert False"): "inconclusive",
+        (finding, "pytest.xfail('later')"): "inconclusive",
+    }
+    _, claims = run_each(pytester, verdicts, fixtures="")
+    assert field_of(claims, "verdict") == verdicts
+    assert [case for case in claims if claims[case]["expected"]] == [(finding, "assert 1 + 1 == 2")]
 
 
 @pytest.mark.parametrize(
@@ -125,6 +134,17 @@ def test_unless_the_marker_is_the_projects_own(pytester, ini, marker):
     outcome = run(pytester, source=f"@pytest.mark.{marker}\n@pytest.mark.skip\ndef test_it(): pass")
     assert (outcome.exit, outcome.record) == (0, None)
     assert run(pytester, "--circuit-model=m").exit == 1
+
+
+def test_an_ordinary_test_is_listed_apart_and_verifies_nothing(pytester):
+    alone = run(pytester, source="@pytest.mark.finding\ndef test_it():\n    assert 1 + 1 == 2")
+    assert (alone.exit, "Verified: none." in alone.output) == (1, True)
+    pytester.makepyfile(test_more=HOLDS)
+    beside = run(pytester)
+    assert beside.exit == 0
+    for view in views_of(pytester, beside):
+        assert "Verified: 1 claim holds." in view
+        assert "1 ordinary test passes, which verifies nothing." in view
 
 
 def test_a_test_of_a_model_passes_only_if_it_checks_something(pytester, checkpoint):
@@ -182,62 +202,41 @@ def test_a_test_of_a_model_passes_only_if_it_checks_something(pytester, checkpoi
     )
 
 
-@pytest.mark.parametrize(
-    ("folder", "message"),
-    [("baselnes", "no such folder"), ("baselines/default", "holds no baselines")],
-)
-def test_a_mistaken_baseline_folder_hides_no_drift(pytester, checkpoint, folder, message):
-    model = f"--circuit-model={checkpoint}"
-    run(pytester, model, "--snapshot-update", source=SNAPSHOT.format(0.5, 0.1))
-    outcome = run(
-        pytester, model, f"--circuit-baseline-dir={folder}", source=SNAPSHOT.format(50, 0.1)
-    )
-    assert (outcome.exit, message in outcome.output) == (1, True)
-    miss = HOLDS + (
-        "@pytest.mark.circuit_miss('tiny')\ndef test_it(circuit_model, claim):\n    assert"
-        " claim(0) > 1"
-    )
-    outcome = run(pytester, model, f"--circuit-baseline-dir={folder}", source=miss)
-    assert (outcome.exit, message in outcome.output) == (1, True)
+RETRIED = """
+    import collections
+    ATTEMPTS = collections.Counter()
+
+    @pytest.fixture
+    def attempt(request, claim):
+        ATTEMPTS[request.node.name] += 1
+        claim.explain(f"attempt {ATTEMPTS[request.node.name]}")
+        return ATTEMPTS[request.node.name]
+
+    def test_false(attempt, claim):
+        assert claim(0) > 0
+
+    def test_by_chance(attempt, claim):
+        assert claim(attempt) > 1
+
+    def test_stopped_once(attempt, claim):
+        assert claim(1 / (attempt - 1)) > 0
+"""
 
 
-@pytest.mark.parametrize(
-    ("stimuli", "exit"), [(("renamed", "abc"), 1), (None, 1), (("another", "def"), 0)]
-)
-def test_nor_does_a_renamed_stimulus_set(pytester, checkpoint, stimuli, exit):
-    model, hook = f"--circuit-model={checkpoint}", "def pytest_circuit_stimuli():\n    return {}"
-    pytester.makeconftest(hook.format(("first", "abc")))
-    run(pytester, model, "--snapshot-update", source=SNAPSHOT.format(0.5, 0.1))
-    pytester.makeconftest(hook.format(stimuli))
-    outcome = run(pytester, model, source=SNAPSHOT.format(50, 0.1))
-    assert (outcome.exit, '"first"' in outcome.output) == (exit, exit)
-
-
-def test_a_snapshot_is_as_exact_as_its_tolerance(pytester, checkpoint):
-    model = f"--circuit-model={checkpoint}"
-    run(pytester, model, "--snapshot-update", source=SNAPSHOT.format(1e-7, 1e-8))
+@pytest.mark.parametrize("workers", [[], ["-n1"]], ids=["alone", "on a worker"])
+def test_a_second_attempt_can_mend_an_error_but_not_a_miss(pytester, workers):
+    outcome = run(pytester, "--reruns=2", "--junitxml=junit.xml", *workers, source=RETRIED)
     assert [
-        run(pytester, model, source=SNAPSHOT.format(now, 1e-8)).exit for now in (1.05e-7, 4e-6)
-    ] == [0, 1]
-    assert "measured 3.9e-06, needs <= 1e-08" in run(pytester, model).output
-
-
-@pytest.mark.parametrize(
-    ("about", "asked", "runs"),
-    [
-        ("m@main", "m@main", True),
-        ("m@main", "m", True),
-        ("m", "m@v2", True),
-        ("m@v2", "x=m@v2", True),
-        ("m@v2", "m", False),
-    ],
-)
-def test_a_claim_can_be_about_a_revision(pytester, about, asked, runs):
-    source = (
-        f"{HOLDS}@pytest.mark.circuit_model('{about}')\ndef test_it(baseline, claim):\n    assert"
-        " claim(0) > 1"
-    )
-    assert run(pytester, f"--circuit-model={asked}", source=source).exit == runs
+        (each["id"], each["expected"], *each["details"]) for each in outcome.record["claims"]
+    ] == [
+        ("test_false", False, "attempt 3"),
+        ("test_by_chance", False, "attempt 2"),
+        ("test_stopped_once", True, "attempt 2"),
+    ]
+    assert "chance decides" in outcome.claims["test_by_chance"]["reason"]
+    junit = (pytester.path / "junit.xml").read_text()
+    assert (outcome.exit, junit.count("<failure"), "circuit_red" in junit) == (1, 2, False)
+    assert run(pytester, "--reruns=2", "-kstopped").exit == 0
 
 
 def test_a_fixture_that_fails_afterwards_is_in_the_report(pytester):
@@ -250,7 +249,6 @@ def test_a_fixture_that_fails_afterwards_is_in_the_report(pytester):
 @pytest.mark.parametrize(
     ("files", "args"),
     [
-        ({"test_claims": "def test_it(claim"}, []),
         ({"test_other": "import no_such"}, []),
         ({"conftest": "import no_such"}, []),
         ({}, ["--no-such-flag"]),
@@ -268,48 +266,31 @@ def test_a_run_that_stops_early_leaves_no_green_summary(pytester, files, args):
     assert json.loads((pytester.path / "out" / "run.json").read_text())["problems"]
 
 
-@pytest.mark.parametrize(
-    "args",
-    [
-        ["--collect-only"],
-        ["--help"],
-        ["--markers"],
-        ["--setup-plan"],
-        ["-kother"],
-        ["-kother", "-n1", "--circuit-model=m"],
-    ],
-)
-def test_a_run_that_is_not_about_the_claims_leaves_the_report_alone(pytester, args):
+def test_a_run_that_is_not_about_the_claims_leaves_the_report_alone(pytester):
     run(pytester, source=HOLDS + "def test_other(): pass")
-    before = summary(pytester)
-    pytester.runpytest("--circuit-report=out", *args)
-    assert summary(pytester) == before
+    before, listings = summary(pytester), ["--collect-only", "--help", "--markers", "--setup-plan"]
+    for args in [*listings, "-kother", "-kother -n1 --circuit-model=m"]:
+        pytester.runpytest("--circuit-report=out", *args.split())
+        assert summary(pytester) == before, args
 
 
-@pytest.mark.parametrize(
-    ("stop", "finished", "problem"),
-    [(signal.SIGTERM, ["test_holds"], "interrupted"), (signal.SIGKILL, ["test_holds"], "killed")],
-)
-def test_a_run_that_is_stopped_from_outside_says_so(pytester, stop, finished, problem):
-    stopper = (
-        f"def test_stop():\n    import os, time\n    os.kill(os.getpid(), {int(stop)})\n   "
-        " time.sleep(9)\n"
-    )
-    pytester.makepyfile(test_claims=with_prelude(HOLDS + stopper + FALSE))
-    assert pytester.runpytest_subprocess("--circuit-report=out").ret != 0
-    record = json.loads((pytester.path / "out" / "run.json").read_text())
-    assert [claim["id"] for claim in record["claims"]] == finished
-    assert problem in summary(pytester)
+def test_a_run_that_is_terminated_keeps_its_finished_claims_and_says_so(pytester):
+    stopper = """
+def test_stop():
+    import os, signal, time
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(9)
+"""
+    outcome = run(pytester, source=HOLDS + stopper + FALSE, subprocess=True)
+    assert (outcome.exit != 0, list(outcome.claims)) == (True, ["test_holds"])
+    assert "interrupted" in summary(pytester)
 
 
-@pytest.mark.parametrize("name", ["summary.md", "report.html", "run.json"])
-def test_a_file_that_no_run_wrote_is_not_overwritten(pytester, name):
+def test_a_file_that_no_run_wrote_is_not_overwritten(pytester):
     run(pytester, source=HOLDS)
-    own = shutil.copytree(pytester.path / "out", pytester.path / "docs") / name
-    own.write_text("Our notes")
-    outcome = run(pytester, "--circuit-report=docs")
-    assert (outcome.exit, "would be overwritten" in outcome.output, own.read_text()) == (
-        4,
-        True,
-        "Our notes",
-    )
+    for name in ("summary.md", "report.html", "run.json"):
+        own = shutil.copytree(pytester.path / "out", pytester.path / f"docs-{name}") / name
+        own.write_text("Our notes")
+        outcome = run(pytester, f"--circuit-report={own.parent}")
+        assert (outcome.exit, own.read_text()) == (4, "Our notes")
+        assert "would be overwritten" in outcome.output

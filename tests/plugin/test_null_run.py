@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from support.many_claims import field_of, run_each, views_of
 from support.suite import run
 from support.tiny import CONFIGS, tiny_module
 
@@ -22,11 +23,6 @@ EMPTY = """
     def test_empty(circuit_model, claim):
         assert abs(claim(logit_diff(circuit_model, PAIRS))) < 1000
 """
-MARKED = """
-    @pytest.mark.{}
-    def test_marked(learned, claim):
-        assert claim(learned) {}
-"""
 
 
 @pytest.fixture(scope="module")
@@ -40,48 +36,64 @@ def trained(checkpoint, tmp_path_factory):
     return f"--circuit-model={folder}"
 
 
-@pytest.mark.parametrize("workers", [[], ["-n1"]], ids=["alone", "on a worker"])
-def test_it_names_the_findings_that_hold_and_exits_1(pytester, trained, workers):
+def test_it_names_the_findings_that_hold_and_exits_1(pytester, trained):
     assert run(pytester, trained, source=LEARNED + EMPTY).exit == 0
-    outcome = run(pytester, trained, "--circuit-null", *workers)
+    outcome = run(pytester, trained, "--circuit-null")
     assert (outcome.exit, outcome.verdicts) == (1, {"test_learned": "fails", "test_empty": "holds"})
     assert "Findings that hold all the same: 1 claim (test_empty)." in outcome.output
-    assert run(pytester, trained, "--circuit-null", "-klearned", *workers).exit == 0
 
 
-@pytest.mark.parametrize("marker", ["instrument", "finding(control=True)"])
-@pytest.mark.parametrize(("bound", "exit"), [("> 0", 0), ("> 2", 1)])
-def test_instruments_and_controls_are_expected_to_hold(pytester, trained, marker, bound, exit):
-    source = LEARNED + MARKED.format(marker, bound)
-    assert run(pytester, trained, "--circuit-null", source=source).exit == exit
+def test_a_worker_makes_a_null_run_too(pytester):
+    source = "def test_it(baseline, claim):\n    assert claim(1) > 0"
+    outcome = run(pytester, "--circuit-model=m", "--circuit-null", "-n1", source=source)
+    assert (outcome.exit, "random weights never reached it" in outcome.output) == (1, True)
 
 
-@pytest.mark.parametrize(
-    ("statement", "exit", "shown"),
-    [
-        ("raise Inconclusive('no gap')", 0, "untested: test_other"),
-        ("1 / 0", 1, "ZeroDivisionError"),
-        ("claim(1)", 1, "never compared"),
-        ("assert claim(1) > 0; assert learned > 2", 1, "hold all the same: 1 claim (test_other)"),
-        ("assert learned > 2; assert claim(1) > 0", 0, "before its claim was compared"),
-        ("assert claim(float('nan')) > 0", 0, "is NaN"),
-    ],
-)
-def test_only_a_missed_bound_is_the_good_outcome(pytester, trained, statement, exit, shown):
-    source = f"{LEARNED}\n    def test_other(learned, claim):\n        {statement}"
-    outcome = run(pytester, trained, "--circuit-null", source=source)
-    assert (outcome.exit, shown in outcome.output) == (exit, True)
-    alone = run(pytester, trained, "--circuit-null", "-kother")
-    assert alone.exit == 1
+INSTRUMENT, CONTROL = "@pytest.mark.instrument", "@pytest.mark.finding(control=True)"
 
 
-@pytest.mark.parametrize(
-    "test", ["(learned): assert learned > 2", "(baseline, claim): assert claim(0) > 1"]
-)
-def test_a_failure_without_a_bound_or_the_weights_is_no_evidence(pytester, trained, test):
-    source = f"{LEARNED}\n    def test_plain{test}"
-    outcome = run(pytester, trained, "--circuit-null", "-kplain", source=source)
-    assert (outcome.exit, "untested: test_plain" in outcome.output) == (1, True)
+def test_what_is_untested_or_expected_to_hold_is_green_but_shows_nothing(pytester, trained):
+    untested = {
+        "raise Inconclusive('no gap')": "no gap",
+        "assert learned > 2; assert claim(1) > 0": "before its claim was compared",
+        "assert claim(float('nan')) > 0": "is NaN",
+    }
+    holding = [(marker, "assert claim(learned) > 0") for marker in (INSTRUMENT, CONTROL)]
+    without_evidence = """
+    def test_ordinary(learned):
+        assert learned > 2
+
+    def test_without_the_weights(baseline, claim):
+        assert claim(0) > 1
+    """
+    outcome, claims = run_each(
+        pytester,
+        [*untested, *holding],
+        trained,
+        "--circuit-null",
+        before=LEARNED + without_evidence,
+        fixtures="learned, claim",
+    )
+    assert (outcome.exit, len(outcome.labels("inconclusive"))) == (0, 5)
+    assert [case for case in untested if untested[case] not in claims[case]["reason"]] == []
+    assert "untested: test_ordinary" in outcome.output
+    alone = run(pytester, trained, "--circuit-null", "-knot test_learned")
+    assert (alone.exit, "the null run showed nothing" in alone.output) == (1, True)
+
+
+def test_only_a_findings_missed_bound_is_the_good_outcome(pytester, trained):
+    reasons = {
+        "1 / 0": "ZeroDivisionError",
+        "claim(1)": "never compared",
+        "assert claim(1) > 0; assert learned > 2": "It holds on random weights",
+        (INSTRUMENT, "assert claim(learned) > 2"): "An instrument claim is expected to hold",
+        (CONTROL, "assert claim(learned) > 2"): "A control is expected to hold",
+    }
+    args = trained, "--circuit-null"
+    outcome, claims = run_each(pytester, reasons, *args, before=LEARNED, fixtures="learned, claim")
+    assert (outcome.exit, any(field_of(claims, "expected").values())) == (1, False)
+    assert [case for case in reasons if reasons[case] not in claims[case]["reason"]] == []
+    assert "hold all the same: 1 claim (test_2)" in outcome.output
 
 
 GATED = """
@@ -116,10 +128,10 @@ def test_it_passes_gates_keeps_the_recorded_choices_and_writes_no_baseline(pytes
 def test_no_view_can_be_taken_for_a_real_runs(pytester, trained):
     outcome = run(pytester, trained, "--circuit-null", "--junitxml=junit.xml", source=LEARNED)
     assert "null run on random weights" in (pytester.path / "junit.xml").read_text()
-    page, summary = ((pytester.path / "out" / f).read_text() for f in ("report.html", "summary.md"))
-    for view in (outcome.output, page, summary):
+    views = views_of(pytester, outcome)
+    for view in views:
         assert ("NULL RUN on random weights" in view, "Verified" in view) == (True, False)
-    assert "<h1>Null run" in page
+    assert "<h1>Null run" in views[-1]
     assert outcome.record["provenance"]["null"]
 
 

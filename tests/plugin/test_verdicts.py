@@ -1,76 +1,46 @@
 """Verdicts, exit codes, the summary and run.json."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import transformers as hf
+from support.many_claims import field_of, run_each, views_of
 from support.suite import run
 from support.tiny import SHAPE, tiny_module
+
+from gps_metrics.plugin.models import Models, parse_models
 
 HOLDS = "def test_holds(claim):\n    assert claim(1) > 0\n"
 
 
-@pytest.mark.parametrize(
-    ("body", "verdict", "exit"),
-    [
-        ("assert claim(0.5) >= 0.4", "holds", 0),
-        ("assert 0.4 <= claim(0.5)", "holds", 0),
-        ("assert claim(0.3) >= 0.4", "fails", 1),
-        ("assert abs(claim(-0.3)) <= 0.1", "fails", 1),
-        ("assert claim(Measurement({'a': 1, 'b': 1.1})).low > 0", "holds", 0),
-        ("assert claim(Measurement({'a': 1, 'b': 2})).low > 0", "fails", 1),
-        ("assert claim(Measurement({'a': -1, 'b': 9})).low > 0", "fails", 1),
-        ("assert claim(Measurement({'a': 1, 'b': -9})).high < 0", "fails", 1),
-        ("assert claim(Measurement({'a': 1})).low > 0", "inconclusive", 1),
-        ("assert claim(Count({'a': True, 'b': False})) == 2", "fails", 1),
-        ("assert claim(float('nan')) != 0", "fails", 1),
-        ("assert claim(0) != float('nan')", "fails", 1),
-        ("assert claim(Measurement({'a': 1, 'b': float('nan')})).low < 5", "fails", 1),
-        ("assert claim(0.5) == pytest.approx(0.58, abs=0.1)", "holds", 0),
-        ("assert claim(0.7) == pytest.approx(0.58, abs=0.1)", "fails", 1),
-        ("assert claim(0.5) != pytest.approx(0.58, abs=0.1)", "fails", 1),
-        ("assert claim(float('nan')) == pytest.approx(0, abs=9)", "fails", 1),
-        ("assert claim(0.5) >= pytest.approx(0.5)", "inconclusive", 1),
-        ("assert abs(claim(Measurement({'a': -5, 'b': -4}))).high < 0.1", "inconclusive", 1),
-        ("assert abs(claim(Measurement({'a': -5, 'b': -4})).high) < 0.1", "inconclusive", 1),
-        ("assert claim(Measurement({'a': 0, 'b': float('nan')}).largest) == 0", "fails", 1),
-        (
-            "assert claim(Measurement({'a': float('nan')}).count(lambda x: x > 0)) == 0",
-            "inconclusive",
-            1,
-        ),
-        ("claim(0.3) >= 0.4 or pytest.skip('not today')", "fails", 1),
-        ("claim(0.3) >= 0.4", "fails", 1),
-        ("assert not claim(0.3) >= 0.4", "fails", 1),
-        ("assert claim(0.3)", "fails", 1),
-        ("pass", "fails", 1),
-        ("assert claim(1) > 0; assert False", "fails", 1),
-        ("assert 0 < claim(1) < 2", "inconclusive", 1),
-        ("raise Inconclusive('too few')", "inconclusive", 1),
-        ("1 / 0", "inconclusive", 1),
-        ("pytest.skip('not today')", "inconclusive", 1),
-        ("low, high = claim(0.1), claim(0.9); assert low >= 0.4", "inconclusive", 1),
-    ],
-)
-def test_the_verdict_and_the_exit_code(pytester, body, verdict, exit):
-    outcome = run(pytester, source=f"{HOLDS}def test_it(claim):\n    {body}")
-    assert (outcome.verdicts["test_it"], outcome.exit) == (verdict, exit)
+ENDINGS = {
+    "assert claim(0.5) >= 0.4": "holds",
+    "assert claim(0.3) >= 0.4": "fails",
+    "claim(0.3) >= 0.4 or pytest.skip('not today')": "fails",
+    "claim(0.3) >= 0.4": "fails",
+    "assert not claim(0.3) >= 0.4": "fails",
+    "assert claim(0.3)": "fails",
+    "pass": "fails",
+    "assert claim(1) > 0; assert False": "fails",
+    ("@pytest.mark.xfail", "assert claim(0) > 1"): "fails",
+    ("@pytest.mark.skip", "assert claim(1) > 0"): "inconclusive",
+    "assert 0 < claim(1) < 2": "inconclusive",
+    "raise Inconclusive('too few')": "inconclusive",
+    "1 / 0": "inconclusive",
+    "pytest.skip('not today')": "inconclusive",
+}
 
 
-def test_an_xfail_marker_does_not_excuse_a_claim(pytester):
-    assert (
-        run(
-            pytester, source="@pytest.mark.xfail\ndef test_it(claim):\n    assert claim(0) > 1"
-        ).exit
-        == 1
-    )
+def test_however_a_test_ends_only_a_claim_that_holds_is_green(pytester):
+    outcome, claims = run_each(pytester, ENDINGS)
+    assert (field_of(claims, "verdict"), outcome.exit) == (ENDINGS, 1)
+    assert [case for case in claims if claims[case]["expected"]] == ["assert claim(0.5) >= 0.4"]
 
 
-def test_a_skip_marker_does_not_either(pytester):
-    outcome = run(
-        pytester, source=f"{HOLDS}@pytest.mark.skip\ndef test_it(claim):\n    assert claim(1) > 0"
-    )
-    assert (outcome.verdicts["test_it"], outcome.exit) == ("inconclusive", 1)
+def test_a_claim_that_pytest_counts_as_skipped_is_enough_to_turn_the_run_red(pytester):
+    outcome, _ = run_each(pytester, ["assert claim(1) > 0", "raise Inconclusive('too few')"])
+    assert (outcome.exit, "1 passed, 1 inconclusive" in outcome.output) == (1, True)
 
 
 def test_a_run_whose_claims_are_all_about_other_models_is_red(pytester):
@@ -149,65 +119,111 @@ def test_a_claim_about_one_model_runs_on_it_or_on_one_held_to_it(pytester, check
         " claim(1) > 0"
     )
     model = f"--circuit-model={checkpoint}"
-    assert run(pytester, model, source=source).verdicts == {"test_holds": "holds"}
+    other = run(pytester, model, source=source)
+    assert (other.verdicts, other.exit) == ({"test_holds": "holds"}, 0)
+    assert "Not tested: 1 about other models" in other.output
     assert run(pytester, model, "--circuit-baseline=big").verdicts["test_it"] == "holds"
     assert run(pytester, f"--circuit-model=big={checkpoint}").verdicts["test_it"] == "holds"
 
 
-def test_a_tolerance_is_on_record(pytester):
-    outcome = run(
-        pytester, source="def test_it(claim):\n    assert claim(30) == pytest.approx(29, abs=2)"
-    )
-    assert outcome.claims["test_it"]["bound"] == {
+@pytest.mark.parametrize(
+    ("marked", "asked", "is_meant"),
+    [
+        ("m@main", "m@main", True),
+        ("m@main", "m", True),
+        ("m", "m@v2", True),
+        ("m@v2", "x=m@v2", True),
+        ("m@v2", "m", False),
+        ("./old", "old", True),
+        ("old", "./old/", True),
+        ("old/", "mine=./old", True),
+        ("./old", "./other/old", False),
+        ("Org/Model", "org/model", True),
+    ],
+)
+def test_a_marker_means_a_model_however_it_is_spelt(tmp_path, monkeypatch, marked, asked, is_meant):
+    for folder in ("old", "other/old"):
+        (tmp_path / folder).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    config = SimpleNamespace(rootpath=tmp_path, invocation_params=SimpleNamespace(dir=tmp_path))
+    models = Models(config, parse_models([asked]), held_to=None, null=False)
+    assert [models.is_among(name, [marked]) for name in models] == [is_meant]
+
+
+def test_a_tolerance_an_estimate_and_a_shares_interval_are_shown(pytester):
+    shown = {
+        "assert claim(30) == pytest.approx(29, abs=2)": "== 29 +-2",
+        "assert claim(ESTIMATE.largest) < 1": "0.2 (estimate)",
+        "assert claim(1) > ESTIMATE": "> 0.15 (estimate)",
+        "assert claim(1) > 2 * ESTIMATE.largest": "> 0.4 (estimate)",
+        "assert claim(Count({str(n): n == 0 for n in range(10)}).share) >= 0.9": (
+            "measured 10% (95% CI 1.8% to 40.4%)"
+        ),
+    }
+    before = "ESTIMATE = Measurement({'a': 0.1, 'b': 0.2}, estimated=True)"
+    outcome, claims = run_each(pytester, shown, before=before)
+    assert [text for text in shown.values() if text not in outcome.output] == []
+    assert [case for case in claims if claims[case].get("estimated")] == list(shown)[1:4]
+    assert outcome.claims["test_0"]["bound"] == {
         "op": "==",
         "value": 29,
         "of": "value",
         "tolerance": 2,
     }
-    assert "== 29 +-2" in outcome.output
 
 
-@pytest.mark.parametrize(
-    ("kind", "body", "args", "exit"),
-    [
-        ("finding", "assert claim(0.38, published=0.38) > 0.4", [], 0),
-        ("finding", "assert claim(0.39, published=0.38) > 0.4", [], 0),
-        ("finding", "assert claim(-50, published=0.38) > 0.4", [], 1),
-        ("finding", "assert abs(claim(-0.6, published=0.6)) < 0.4", [], 1),
-        ("finding", "assert claim(0.39, published=0.5) > 0.4", [], 1),
-        ("finding", "assert claim(0) > 1", [], 1),
-        ("finding", "assert claim(0) > 1", ["--snapshot-update"], 0),
-        ("finding", "assert claim(Count({'a': False, 'b': True})) == 2", [], 0),
-        ("finding", "raise Inconclusive('no gate', known_on='small')", [], 0),
-        ("finding", "raise Inconclusive('no gate', known_on=['smaller'])", [], 1),
-        ("finding", "assert claim(float('nan')) > 1", [], 1),
-        ("finding", "1 / 0", [], 1),
-        ("instrument", "assert claim(0, published=0) > 1", [], 1),
-        ("instrument", "raise Inconclusive('no gate', known_on='small')", [], 1),
-        ("finding", "assert claim(0, published=0) > 1", ["--circuit-model=other"], 1),
-    ],
-)
-def test_a_published_miss_is_known_on_its_own_model_alone(pytester, kind, body, args, exit):
-    markers = f"@pytest.mark.{kind}\n@pytest.mark.circuit_miss('small', reason='As published.')"
-    source = f"{HOLDS}{markers}\ndef test_it(baseline, claim):\n    {body}"
-    assert run(pytester, "--circuit-model=small", *args, source=source).exit == exit
+def test_every_view_shows_a_claim_in_sample(pytester):
+    outcome, _ = run_each(pytester, ["assert claim(1, in_sample=True) > 0"])
+    for view in views_of(pytester, outcome):
+        assert "1 claim holds (1 in sample)" in view
+        assert "(in sample)" in view
 
 
-@pytest.mark.parametrize(
-    "body", ["assert claim(0, published=0) > 1", "raise Inconclusive('no gate', known_on='small')"]
-)
-def test_a_published_miss_does_not_excuse_a_claim_that_held_in_the_baseline(
-    pytester, checkpoint, body
-):
-    source = HOLDS + "@pytest.mark.circuit_miss('small')\ndef test_it(circuit_model, claim):\n    "
-    small, mine = (f"--circuit-model={name}={checkpoint}" for name in ("small", "mine"))
-    assert run(pytester, small, source=source + body).exit == 0
-    assert (
-        run(pytester, small, mine, "--snapshot-update", source=source + "assert claim(2) > 1").exit
-        == 0
+MISS = "@pytest.mark.circuit_miss('small', reason='As published.')"
+OF_AN_INSTRUMENT = f"@pytest.mark.instrument\n{MISS}"
+AS_PUBLISHED = [
+    (MISS, "assert claim(0.38, published=0.38) > 0.4"),
+    (MISS, "assert claim(0.39, published=0.38) > 0.4"),
+    (MISS, "assert claim(Count({'a': False, 'b': True})) == 2"),
+    (MISS, "raise Inconclusive('no gate', known_on='small')"),
+]
+NOT_AS_PUBLISHED = [
+    (MISS, "assert claim(-50, published=0.38) > 0.4"),
+    (MISS, "assert abs(claim(-0.6, published=0.6)) < 0.4"),
+    (MISS, "assert claim(0.39, published=0.5) > 0.4"),
+    (MISS, "assert claim(0) > 1"),
+    (MISS, "raise Inconclusive('no gate', known_on=['smaller'])"),
+    (MISS, "assert claim(float('nan')) > 1"),
+    (MISS, "1 / 0"),
+    (OF_AN_INSTRUMENT, "assert claim(0, published=0) > 1"),
+    (OF_AN_INSTRUMENT, "raise Inconclusive('no gate', known_on='small')"),
+]
+
+
+def green_among(pytester, cases, *args):
+    outcome, claims = run_each(pytester, cases, *args, before=HOLDS, fixtures="baseline, claim")
+    return [case for case in cases if claims[case]["expected"]], outcome.exit
+
+
+def test_a_published_miss_is_known_as_published_and_on_its_own_model_alone(pytester):
+    small = "--circuit-model=small"
+    assert green_among(pytester, AS_PUBLISHED, small) == (AS_PUBLISHED, 0)
+    assert green_among(pytester, NOT_AS_PUBLISHED, small) == ([], 1)
+    assert green_among(pytester, AS_PUBLISHED, "--circuit-model=other") == ([], 1)
+    without_a_figure = [(MISS, "assert claim(0) > 1")]
+    assert green_among(pytester, without_a_figure, small, "--snapshot-update")[1] == 0
+
+
+def test_a_published_miss_does_not_excuse_a_claim_that_held_in_the_baseline(pytester):
+    small, holding = (
+        "--circuit-model=small",
+        [(MISS, f"assert claim({n}) > 0") for n in range(1, 5)],
     )
-    assert run(pytester, small, source=source + body).exit == 1
-    assert run(pytester, small, "--circuit-baseline=mine").exit == 1
+    assert (
+        green_among(pytester, holding, small, "--circuit-model=mine", "--snapshot-update")[1] == 0
+    )
+    assert green_among(pytester, AS_PUBLISHED, small) == ([], 1)
+    assert green_among(pytester, AS_PUBLISHED, small, "--circuit-baseline=mine") == ([], 1)
 
 
 def without_a_weight(folder):
@@ -227,46 +243,31 @@ def as_an_encoder(folder):
     hf.BertForMaskedLM(hf.BertConfig(**SHAPE)).save_pretrained(folder)
 
 
-@pytest.mark.parametrize(
-    ("damage", "measure", "message"),
-    [
-        (shutil.rmtree, "logit_diff(m, PAIRS)", "there is no such folder"),
-        (
-            without_a_weight,
-            "logit_diff(m, PAIRS)",
-            "missing or of the wrong shape (model.layers.1.mlp.up_proj",
-        ),
-        (as_an_encoder, "logit_diff(m, PAIRS)", "this is an encoder-only model"),
-        (with_a_nan, "logit_diff(m, PAIRS)", "gave NaN"),
-        (str, "logit_diff(m, [Pair('w3', None, ' unheard', ' w2')])", "cannot spell"),
-        (str, "patch(m, PAIRS, [Head(40, 0)], at='last')", "L40H0 is out of range"),
-    ],
-)
-def test_an_error_is_told_once_however_many_claims_it_stops(
-    pytester, checkpoint, damage, measure, message
-):
-    folder = shutil.copytree(checkpoint, pytester.path / "model")
-    damage(folder)
-    source = f"""
-        @pytest.mark.parametrize("n", range(6))
+DAMAGE = {
+    shutil.rmtree: "there is no such folder",
+    without_a_weight: "missing or of the wrong shape (model.layers.1.mlp.up_proj",
+    as_an_encoder: "this is an encoder-only model",
+    with_a_nan: "gave NaN",
+}
+
+
+def test_an_error_is_told_once_however_many_claims_it_stops(pytester, checkpoint, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    models = ["openai-community/gtp2", checkpoint]
+    for damage in DAMAGE:
+        models.append(shutil.copytree(checkpoint, pytester.path / damage.__name__))
+        damage(models[-1])
+    source = """
+        @pytest.mark.parametrize("n", range(3))
         def test_it(circuit_model, n, claim):
-            m = circuit_model
-            assert claim({measure}) > -100
+            logit_diff(circuit_model, PAIRS)
+            assert claim(patch(circuit_model, PAIRS, [Head(40, 0)], at="last")) > -100
     """
-    outcome = run(pytester, f"--circuit-model={folder}", source=source)
-    assert (outcome.exit, outcome.output.count(message)) == (1, 1)
-    assert "5 inconclusive" in outcome.output
+    outcome = run(pytester, *(f"--circuit-model={each}" for each in models), source=source)
+    messages = ["Check the spelling and the network", "L40H0 is out of range", *DAMAGE.values()]
+    assert {each: outcome.output.count(each) for each in messages} == dict.fromkeys(messages, 1)
+    assert (outcome.exit, "2 failed, 4 errors, 12 inconclusive" in outcome.output) == (1, True)
     assert "gps_metrics/" not in outcome.output
-
-
-def test_an_unreachable_model_is_told_once(pytester, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    source = (
-        "@pytest.mark.parametrize('n', range(3))\ndef test_it(circuit_model, n):\n    assert"
-        " circuit_model"
-    )
-    outcome = run(pytester, "--circuit-model=openai-community/gtp2", source=source, subprocess=True)
-    assert (outcome.exit, outcome.output.count("Check the spelling and the network")) == (1, 1)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 
 import pytest
+from support.many_claims import views_of
 from support.suite import run
 
 CLAIMS = """
@@ -17,11 +18,6 @@ CLAIMS = """
     def test_third(claim):
         assert claim(1) > 0
 """
-
-
-def views(pytester, outcome):
-    files = [(pytester.path / "out" / name).read_text() for name in ("summary.md", "report.html")]
-    return [outcome.output, *files]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +35,7 @@ def views(pytester, outcome):
 def test_it_counts_what_did_not_run(pytester, first, second, args, untested):
     pytester.makepyfile(test_more="def test_more(claim):\n    assert claim(1) > 0")
     source = CLAIMS.format(first, second)
-    for view in views(pytester, run(pytester, *args, source=source, subprocess="-n1" in args)):
+    for view in views_of(pytester, run(pytester, *args, source=source)):
         assert f"Not tested: {untested}." in view
 
 
@@ -47,31 +43,6 @@ def test_a_selected_claim_that_a_hook_passes_over_is_red(pytester):
     pytester.makeconftest("def pytest_runtest_protocol(item):\n    return 'd' in item.name or None")
     outcome = run(pytester, source=CLAIMS.format(1, ""))
     assert (outcome.exit, "not reached: test_second, test_third" in outcome.output) == (1, True)
-
-
-@pytest.mark.parametrize(
-    ("marked", "asked", "runs"),
-    [
-        ("./old", "old", True),
-        ("old", "./old/", True),
-        ("old/", "mine=./old", True),
-        ("./old", "./other/old", False),
-        ("Org/Model", "org/model", True),
-    ],
-)
-def test_a_marker_means_a_model_however_it_is_spelt(pytester, marked, asked, runs):
-    for folder in ("old", "other/old"):
-        (pytester.path / folder).mkdir(parents=True)
-    source = f"""
-        def test_holds(claim):
-            assert claim(1) > 0
-
-        @pytest.mark.circuit_model("{marked}")
-        def test_it(baseline, claim):
-            assert claim(0) > 1
-    """
-    outcome = run(pytester, f"--circuit-model={asked}", source=source)
-    assert (outcome.exit, "Not tested: 1 about other models" in outcome.output) == (runs, not runs)
 
 
 def test_control_characters_are_spelt_out_and_huge_items_are_numbers(pytester):
@@ -94,7 +65,7 @@ def test_control_characters_are_spelt_out_and_huge_items_are_numbers(pytester):
     """
     outcome = run(pytester, "-ra", source=source)
     assert (outcome.exit, outcome.labels("holds")) == (1, {"test_huge"})
-    for view in views(pytester, outcome):
+    for view in views_of(pytester, outcome):
         assert (set(view) & set("\x1b\x07\x9b\u202e"), "x1b" in view) == (set(), True)
         assert "2.5e+299" in view
 
@@ -115,10 +86,11 @@ def test_a_run_is_refused_a_folder_that_another_is_writing(pytester):
 
 
 def test_a_run_that_is_killed_leaves_its_claims_in_a_folder_of_its_own(pytester):
-    run(pytester, "--collect-only", source=CLAIMS.format(1, "import os; os.kill(os.getpid(), 9)"))
+    pytester.makepyfile(CLAIMS.format(1, "import os; os.kill(os.getpid(), 9)"))
     pytester.runpytest_subprocess()
     (summary,) = pytester.path.glob("reports/*/summary.md")
     assert "has 1 problem, given below. Verified: 1 claim holds." in summary.read_text()
+    assert "it was killed" in summary.read_text()
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="It needs git.")
@@ -128,12 +100,12 @@ def test_records_name_the_weights_and_the_suites_commit(pytester, checkpoint):
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
     source, model = "def test_it(circuit_model, claim): assert claim(1) > 0", str(checkpoint)
-    run(pytester, "--collect-only", source=source)
+    pytester.makepyfile(test_claims=source)
     git("init"), git("add", "test_claims.py"), git("commit", "-mFirst")
     run(pytester, f"--circuit-model={model}", "--snapshot-update")
     outcome = run(pytester, f"--circuit-model={model}", source=f"{source}\n# edited")
     made, commit = outcome.record["provenance"], git("rev-parse", "HEAD")
     baseline = next(pytester.path.glob("baselines/*/*/baseline.json")).read_text()
     assert made["commit"] == f"{commit}+changes"
-    for text in (baseline, *views(pytester, outcome)[1:]):
+    for text in (baseline, *views_of(pytester, outcome)[1:]):
         assert (commit in text, made["models"][0]["fingerprint"] in text) == (True, True)

@@ -1,16 +1,13 @@
 """pytest-xdist: local workers, a remote one, and their shares of a machine."""
 
+import os
 import shutil
-import socket
-import subprocess
-import sys
-from contextlib import contextmanager
 
 import pytest
 import torch
 from execnet import XSpec
-from execnet.script import socketserver
 from support.fake_gpus import fake_gpus
+from support.remote_worker import remote_worker
 from support.suite import ROOT, run
 from support.watch_loads import loads_in
 
@@ -37,7 +34,7 @@ WITHOUT_TORCH = "def test_it(baseline, claim):\n    assert claim(1) > 0"
 @pytest.fixture
 def loads(pytester, monkeypatch):
     """Makes the plugins in support/ importable, and gives what `watch_loads` has seen."""
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
     monkeypatch.setenv("LOADS", str(pytester.path / "loads"))
     return lambda: loads_in(pytester.path / "loads")
 
@@ -50,81 +47,61 @@ def verdicts(outcome):
     return [(claim["model"], claim["id"], claim["verdict"]) for claim in outcome.record["claims"]]
 
 
-@contextmanager
-def remote_worker(folder):
-    """A socket gateway on 127.0.0.1 that works in `folder`. Gives the flag that selects it."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    with subprocess.Popen(
-        [sys.executable, "-u", socketserver.__file__, address], stdout=subprocess.PIPE
-    ) as server:
-        try:
-            assert b"Accept loop" in server.stdout.readline()
-            yield f"--tx=socket={address}//chdir={folder}"
-        finally:
-            server.kill()
-
-
-def test_a_local_and_a_remote_worker_share_the_cores_and_write_one_record(
-    pytester, checkpoint, loads, tmp_path
-):
+def test_two_workers_share_the_cores_and_write_one_record(pytester, checkpoint, loads, tmp_path):
     args = [*named(checkpoint, "zab"), "--circuit-device=cpu", "--circuit-dtype=float32"]
     alone = run(pytester, *args, source=CLAIMS)
     elsewhere = shutil.copytree(
         pytester.path, tmp_path / "elsewhere", ignore=shutil.ignore_patterns("out")
     )
-    with remote_worker(elsewhere) as remote:
-        workers = ["-d", "--tx=popen", remote, "-psupport.watch_loads"]
+    with remote_worker(elsewhere) as one, remote_worker(elsewhere) as other:
+        workers = ["-d", one, other, "-psupport.watch_loads"]
         together = run(pytester, *args, *workers, "--snapshot-update", subprocess=True)
     assert (verdicts(together), together.exit) == (verdicts(alone), 1)
     assert len(loads()) == 3
     assert len({load["process"] for load in loads()}) == 2
     assert {load["threads"] for load in loads()} == {max(1, torch.get_num_threads() // 2)}
     assert {load["others alive"] for load in loads()} == {0}
-    # What the remote worker measured is written here, and is right.
+    # What they measured is written here, and is right.
     assert not {"out", "baselines"} & {path.name for path in elsewhere.iterdir()}
     assert [verdict for _, _, verdict in verdicts(run(pytester, *args, "-kcurve"))] == ["holds"] * 3
 
 
-@pytest.mark.parametrize("differs_in", ["stimuli", "baseline", None])
-def test_a_remote_checkout_that_differs_turns_the_run_red(pytester, tmp_path, differs_in):
+def test_a_remote_checkout_that_differs_turns_the_run_red(pytester, tmp_path):
     hook = "def pytest_circuit_stimuli(config):\n    return 'set', {!r}"
     pytester.makepyfile(test_claims=WITHOUT_TORCH)
     pytester.makeconftest(hook.format("new"))
-    (tmp_path / "conftest.py").write_text(hook.format("old" if differs_in == "stimuli" else "new"))
     (tmp_path / "test_claims.py").write_text(WITHOUT_TORCH)
-    if differs_in == "baseline":
-        (pytester.path / "baselines/set/tiny").mkdir(parents=True)
-        (pytester.path / "baselines/set/tiny/baseline.json").write_text("{}")
-    with remote_worker(tmp_path) as remote:
-        outcome = run(pytester, "--circuit-model=/only/there/tiny", "-d", remote, subprocess=True)
-    assert (verdicts(outcome), outcome.exit) == (
-        [("tiny", "test_it", "holds")],
-        int(bool(differs_in)),
-    )
-    assert ("other stimuli or another baseline" in outcome.output) == bool(differs_in)
+    (pytester.path / "baselines/set/only_here").mkdir(parents=True)
+    (pytester.path / "baselines/set/only_here/baseline.json").write_text("{}")
+
+    def differing(remote_stimuli):
+        (tmp_path / "conftest.py").write_text(hook.format(remote_stimuli))
+        models = ["--circuit-model=/only/there/tiny", "--circuit-model=only_here"]
+        with remote_worker(tmp_path) as remote:
+            outcome = run(pytester, *models, "-d", remote)
+        assert (outcome.exit, [verdict for *_, verdict in verdicts(outcome)]) == (1, ["holds"] * 2)
+        return [each.partition(": its worker has other")[0] for each in outcome.record["problems"]]
+
+    assert differing("new") == ["only_here"]
+    assert differing("older") == ["tiny", "only_here"]
 
 
-def test_workers_take_a_gpu_each_and_are_no_more_than_the_gpus(
-    pytester, checkpoint, loads, monkeypatch
-):
+def test_workers_take_a_gpu_each(pytester, checkpoint, loads, monkeypatch):
     monkeypatch.setenv("FAKE_GPUS", "1e9,1e9")
-    plugins = ["-psupport.fake_gpus", "-psupport.watch_loads"]
-    outcome = run(
-        pytester,
-        *named(checkpoint, "abc"),
-        *plugins,
-        "-n8",
-        "-keffect",
-        source=CLAIMS,
-        subprocess=True,
-    )
-    assert (len(verdicts(outcome)), outcome.exit) == (12, 0), outcome.output
+    args = [*named(checkpoint, "abc"), "-psupport.fake_gpus", "-psupport.watch_loads", "-keffect"]
+    with remote_worker(pytester.path) as one, remote_worker(pytester.path) as other:
+        outcome = run(pytester, *args, "-d", one, other, source=CLAIMS, subprocess=True)
+    assert (len(verdicts(outcome)), outcome.exit, len(loads())) == (12, 0, 3), outcome.output
+    places = {(load["process"], load["device"]) for load in loads()}
+    assert sorted(device for _, device in places) == ["cuda:0", "cuda:1"]
+
+
+def test_local_workers_are_no_more_than_the_gpus(pytester, checkpoint):
+    with fake_gpus(1e9, 1e9):
+        outcome = run(pytester, *named(checkpoint, "abc"), "-n8", source=WITHOUT_TORCH)
+    assert (len(verdicts(outcome)), outcome.exit) == (3, 0)
     assert "circuit workers: 2 instead of 8, one for each GPU" in outcome.output
-    assert "warning" not in outcome.output
-    assert len(loads()) == 3
-    seats = {(load["process"], load["device"]) for load in loads()}
-    assert sorted(device for _, device in seats) == ["cuda:0", "cuda:1"]
+    assert ("2 workers [3 items]" in outcome.output, "warning" in outcome.output) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -183,7 +160,7 @@ def test_a_lost_worker_is_red_and_is_not_replaced(pytester, dies_in):
         f"import os\ndef {dies_in}():\n    if 'PYTEST_XDIST_WORKER' in os.environ: os._exit(1)"
     )
     pytester.makepyfile(test_claims=WITHOUT_TORCH)
-    outcome = run(pytester, "--circuit-model=a", "--tx=popen", "-d", subprocess=True)
+    outcome = run(pytester, "--circuit-model=a", "--tx=popen", "-d")
     (problem, *_), summary = (
         outcome.record["problems"],
         (pytester.path / "out" / "summary.md").read_text(),
@@ -203,6 +180,6 @@ def test_numpy_values_cross_from_a_worker_and_a_lost_worker_is_red(pytester):
             os._exit(1)
     """
     )
-    outcome = run(pytester, "-n1", "--max-worker-restart=0", subprocess=True)
+    outcome = run(pytester, "-n1", "--max-worker-restart=0")
     assert (outcome.verdicts, outcome.exit) == ({"test_it": "holds"}, 1)
     assert "was lost" in outcome.record["problems"][0]

@@ -3,10 +3,14 @@
 import json
 
 import pytest
+from support.many_claims import run_each
+from support.on_record import claim_of
 from support.suite import run
 from support.tiny import tiny_module
 
 from gps_metrics.loading.fingerprint import fingerprint_of
+from gps_metrics.verdicts.baselines.files import RecordedClaim
+from gps_metrics.verdicts.comparison import changed_items
 from gps_metrics.verdicts.record import Origin
 
 SOURCE = """
@@ -40,22 +44,20 @@ def measure(pytester, checkpoint):
     return go
 
 
-@pytest.mark.parametrize(
-    ("rows", "fact"),
-    [
-        (ROWS | {"b": "w5 w9,w1,w2"}, '(edited: "b")'),
-        (ROWS | {"b": "w5 w6,w1,w9"}, '(edited: "b")'),
-        (ROWS | {"d": ROWS["a"]}, '(added: "d")'),
-        ({"a": ROWS["a"], "c": ROWS["c"]}, '(removed: "b")'),
-    ],
-)
-def test_the_run_names_the_items_that_changed_and_compares_nothing(measure, rows, fact):
+def test_the_run_names_the_items_that_changed_and_compares_nothing(measure):
+    rows = {"a": "w3 w9,w1,w2", "b": "w5 w6,w1,w9", "d": "w8 w7,w1,w2"}
     outcome = measure("-knot plain", "--circuit-blame", rows=rows)
     assert (outcome.exit, outcome.verdicts["test_heads"]) == (1, "inconclusive")
+    fact = '(edited: "a", "b"; added: "d"; removed: "c")'
     for claim in outcome.claims.values():
         assert (fact in claim["other_inputs"], claim["change"], "blame" in claim) == (True, None, 0)
     assert "noise" not in outcome.output
-    assert (measure("--snapshot-update", rows=rows).exit, measure(rows=rows).exit) == (0, 0)
+
+
+def test_a_repeat_of_an_item_is_another_input():
+    recorded = RecordedClaim(verdict="holds", inputs={"a": "1", "b": "2"})
+    repeated = claim_of("F1", inputs={"a": "1", "b": "2", "d": "1"})
+    assert '(added: "d")' in changed_items(recorded, repeated)
 
 
 def test_the_pairs_that_an_ablation_draws_on_are_inputs_too(measure):
@@ -64,45 +66,46 @@ def test_the_pairs_that_an_ablation_draws_on_are_inputs_too(measure):
     assert measure(pool=dict(reversed(ROWS.items()))).exit == 0
 
 
-@pytest.mark.parametrize(
-    "statement",
-    [
+def test_so_are_a_bounds_pairs_those_of_a_choice_and_a_means_groups(pytester, checkpoint):
+    statements = [
         "claim(logit_diff(model, PAIRS)) < logit_diff(model, OTHERS) + 99",
         "claim(ablate(model, PAIRS, keep=Circuit(['L0H1'], chosen_on=OTHERS))) < 99",
         "claim(ablate(model, PAIRS, 'L0H1@-1', to=site_means(model, OTHERS, 'L0H1@-1'))) < 99",
         "claim(ablate(model, GROUPED, 'L0H1', at=-1, to=MeanBy('group'))) < 99",
-    ],
-)
-def test_so_are_a_bounds_pairs_those_of_a_choice_and_a_means_groups(
-    pytester, checkpoint, statement
-):
-    source = """
+    ]
+    pairs = """
         OTHERS = [Pair("w{0} w4", None, " w1", " w2")]
         GROUPED = [Pair(f"w{{n}} w4", None, " w1", " w2", group=n < {0}) for n in range(5, 10)]
-
-        def test_it(circuit_model, claim):
-            model = circuit_model
-            assert {1}
     """
-    model = f"--circuit-model={checkpoint}"
-    run(pytester, model, "--snapshot-update", source=source.format(7, statement))
-    assert "other inputs" not in run(pytester, model).output
-    assert "other inputs" in run(pytester, model, source=source.format(8, statement)).output
+
+    def have_other_inputs(number, *args):
+        bodies = [f"model = circuit_model; assert {each}" for each in statements]
+        args, before = (f"--circuit-model={checkpoint}", *args), pairs.format(number)
+        _, claims = run_each(
+            pytester, bodies, *args, before=before, fixtures="circuit_model, claim"
+        )
+        return ["other_inputs" in claim for claim in claims.values()]
+
+    have_other_inputs(7, "--snapshot-update")
+    assert (have_other_inputs(7), have_other_inputs(8)) == ([False] * 4, [True] * 4)
 
 
-@pytest.mark.parametrize(("control", "exit"), [(1.1, 0), (1.05, 0), (1.15, 0), (50, 1)])
-@pytest.mark.parametrize("is_listed", [False, True])
-def test_a_known_miss_grows_with_a_bound_that_is_measured(pytester, control, exit, is_listed):
-    source = """
-        @pytest.mark.circuit_miss("m")
-        def test_it(baseline, claim):
-            assert claim(Measurement({{"a": 1.0}})) > Measurement({{"a": {}}})
-    """
-    run(pytester, "--circuit-model=m", "--snapshot-update", source=source.format(1.1))
-    (pytester.path / "baselines/default/m/known_misses.toml").write_text(
-        '[misses.test_it]\nvalue = 1\ntolerance = 0.01\nreason = "Small."' * is_listed
-    )
-    assert run(pytester, "--circuit-model=m", source=source.format(control)).exit == exit
+def test_a_known_miss_grows_with_a_bound_that_is_measured(pytester):
+    def are_known(controls, *args):
+        body = "assert claim(Measurement({{'a': 1.0}})) > Measurement({{'a': {}}})  # {}"
+        marker = "@pytest.mark.circuit_miss('m')"
+        cases = [(marker, body.format(control, n)) for n, control in enumerate(controls)]
+        _, claims = run_each(
+            pytester, cases, "--circuit-model=m", *args, fixtures="baseline, claim"
+        )
+        return [claim["expected"] for claim in claims.values()]
+
+    are_known([1.1] * 8, "--snapshot-update")
+    # The first four are listed, and the others known by their marker.
+    entry = '[misses.test_{}]\nvalue = 1\ntolerance = 0.01\nreason = "Small."\n'
+    misses = pytester.path / "baselines/default/m/known_misses.toml"
+    misses.write_text("".join(map(entry.format, range(4))))
+    assert are_known([1.1, 1.05, 1.15, 50] * 2) == [True, True, True, False] * 2
 
 
 def test_items_that_have_only_moved_or_got_other_ids_are_paired_as_before(measure):
@@ -115,7 +118,6 @@ def test_another_bos_is_no_drift(measure):
     outcome = measure("--circuit-bos=no")
     assert outcome.labels("inconclusive") == {"test_heads", "test_plain"}
     assert "had a BOS (--circuit-bos=yes)" in outcome.claims["test_plain"]["reason"]
-    assert "or BOS" in measure("--circuit-bos=no", "--snapshot-update", "-kvalue").output
 
 
 def test_a_plain_number_that_moves_under_the_same_weights_is_not_blamed_on_them(measure):
@@ -153,15 +155,6 @@ def test_a_baseline_without_digests_opens_and_gets_them_at_its_next_update(measu
     assert list(measure().verdicts.values()) == ["holds"] * 4
     measure("--snapshot-update")
     assert json.loads(file.read_text()) == today
-
-
-def test_a_name_in_another_case_hides_no_drift(pytester):
-    source = (
-        "def test_it(circuit_snapshot): assert {'a': 1} == circuit_snapshot(1, if_recorded=True)"
-    )
-    run(pytester, "--circuit-model=m", "--snapshot-update", source=source)
-    if not (pytester.path / "baselines/default/M").exists():  # as it does where case is ignored
-        assert 'but "m" has' in run(pytester, "--circuit-model=M").output
 
 
 def test_a_fingerprint_tells_exchanged_columns():

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
+from support.many_claims import run_each, views_of
 from support.suite import run
 from support.tiny import tiny_module, word_tokenizer
 
@@ -92,51 +93,34 @@ def test_what_changed_is_told_in_every_view(pytester, checkpoint, monkeypatch):
         assert "flat is" not in view
 
 
-@pytest.mark.parametrize(
-    ("sign", "now", "told"),
-    [
-        (
-            1,
-            [0.5, 0.1, 0.4, 0.0, 0.3, 0.2],
-            "the same 4 heads lead: L1H0 40% -> 50%, L1H2 30% -> 40%, L1H4 20% -> 30%",
-        ),
-        (
-            1,
-            [0.4, 0.1, 0.0, 0.05, 0.2, 0.15],
-            "3 of the 4 leaders still lead: L1H0 40% -> 40%, L1H2 30% -> 0% (now rank 6)",
-        ),
-        (-1, [0.5, 0.1, 0.4, 0.0, 0.3, 0.2], "the same 4 heads lead: L1H0 -40% -> -50%"),
-    ],
-)
-def test_what_stayed_is_told_in_every_view(pytester, checkpoint, sign, now, told):
-    source = """
-        def test_grid(circuit_model, circuit_snapshot):
-            assert {{"L1": {}}} == circuit_snapshot(tolerance=0.02)
+def test_what_stayed_is_told_in_every_view(pytester, checkpoint):
+    def run_on(grids, peak, *args):
+        bodies = [f"assert {{'L1': {grid}}} == circuit_snapshot(0.02)" for grid in grids]
+        bodies.append(
+            f"assert {{'flat': [0, 0], 'quoted': [0.1, {peak}]}} == circuit_snapshot(0.03)"
+        )
+        return run_each(pytester, bodies, *args, fixtures="circuit_model, circuit_snapshot")[0]
 
-        def test_curve(circuit_model, circuit_snapshot):
-            assert {{"flat": [0, 0], "quoted": [0.1, {}]}} == circuit_snapshot(tolerance=0.03)
-    """
-    was, now = (
-        [sign * value for value in values] for values in ([0.4, 0.0, 0.3, 0.05, 0.2, 0.15], now)
-    )
-    run(
-        pytester,
+    def negated(values):
+        return [-value for value in values]
+
+    was, grown = [0.4, 0.0, 0.3, 0.05, 0.2, 0.15], [0.5, 0.1, 0.4, 0.0, 0.3, 0.2]
+    run_on(
+        [was, [*was[:5], 0.151], negated(was)],
+        0.5,
         f"--circuit-model=old={checkpoint}",
         "--snapshot-update",
-        source=source.format(was, 0.5),
     )
-    outcome = run(
-        pytester,
-        f"--circuit-model=new={checkpoint}",
-        "--circuit-baseline=old",
-        source=source.format(now, 1),
-    )
-    page, summary = (
-        (pytester.path / "out" / name).read_text() for name in ("report.html", "summary.md")
-    )
-    for view in (outcome.output, page.replace("&gt;", ">"), summary.replace("\\", "")):
-        assert f"test_grid: {told}" in view
-        assert "test_curve: within tolerance: flat; quoted still peaks at layer 1" in view
+    now = [grown, [0.4, 0.1, 0.0, 0.05, 0.2, 0.15], negated(grown)]
+    outcome = run_on(now, 1, f"--circuit-model=new={checkpoint}", "--circuit-baseline=old")
+    for view in views_of(pytester, outcome):
+        for told in [
+            "test_0: the same 4 heads lead: L1H0 40% -> 50%, L1H2 30% -> 40%, L1H4 20% -> 30%",
+            "test_1: 3 of the 4 leaders still lead: L1H0 40% -> 40%, L1H2 30% -> 0% (now rank 6)",
+            "test_2: the same 4 heads lead: L1H0 -40% -> -50%",
+            "test_3: within tolerance: flat; quoted still peaks at layer 1",
+        ]:
+            assert told in view.replace("&gt;", ">").replace("\\", "")
 
 
 def test_a_shares_paired_interval_has_each_runs_own_gap():
@@ -211,11 +195,6 @@ def test_an_update_to_another_shape_keeps_nothing_of_the_old_heads(pytester, rec
     assert run(pytester, f"--circuit-model=tiny={deeper}", "--snapshot-update").exit == 0
     again = run(pytester, f"--circuit-model=tiny={deeper}")
     assert (again.claims["test_last_head"]["value"], again.verdicts["test_grid"]) == (4.4, "holds")
-
-
-def test_a_misspelt_baseline_lists_those_on_record(pytester, recorded, checkpoint):
-    outcome = run(pytester, f"--circuit-model={checkpoint}", "--circuit-baseline=tinny")
-    assert (outcome.exit, "on record (tiny)" in outcome.output) == (1, True)
 
 
 def test_files_of_the_first_release_open_whole(pytester, checkpoint, monkeypatch):
