@@ -1,6 +1,6 @@
 """Hold every engine to plain hooked passes, on a tiny random model of each causal family.
 
-python -m benchmarks.families.survey [FAMILY ...] [--table=docs/families.md]
+python -m benchmarks.families.survey [FAMILY ...] [--table=reports/families.md]
 """
 
 import argparse

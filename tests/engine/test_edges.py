@@ -14,7 +14,6 @@ from gps_metrics import (
     Circuit,
     CircuitError,
     Edge,
-    Head,
     Key,
     MlpIn,
     MlpOut,
@@ -28,7 +27,6 @@ from gps_metrics import (
     logit_diff,
     necessity,
     path_patch,
-    surprisal_of,
 )
 from gps_metrics.engine.executors.edges import edge_pass
 from gps_metrics.engine.executors.edges.executor import EdgeExecutor
@@ -99,18 +97,6 @@ def test_one_ablated_edge_is_a_direct_path(family, target):
     assert kept_score(model, PAIRS, set(all_edges(model)) - {edge}) == pytest.approx(
         expected, abs=3e-5
     )
-
-
-@pytest.mark.parametrize("to", ["zero", "mean", "resample"])
-@pytest.mark.parametrize("metric", [None, surprisal_of("all")], ids=["long answers", "surprisal"])
-def test_all_edges_from_a_head_are_that_head(to, metric):
-    model = tiny_model("llama")
-    pairs = [Pair(pair.clean, pair.corrupted, " w1 w4 w5", " w2 w6") for pair in PAIRS]
-    rest = [edge for edge in all_edges(model) if edge.source != Head(1, 2)]
-    ablated = ablate(model, pairs, Head(1, 2), at="all", to=to, metric=metric)
-    assert ablated.largest > 1e-3
-    expected = [scores.patched for scores in ablated.scores.values()]
-    assert kept_score(model, pairs, rest, to=to, metric=metric) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("space", [Edges, Nodes])

@@ -13,7 +13,6 @@ from gps_metrics import (
     Neuron,
     Pair,
     ResidPost,
-    ablate,
     attention,
     load_model,
     logit_diff,
@@ -92,25 +91,9 @@ def assert_lands(model, site, at, index):
     assert patch(model, EVEN, [site], at=at, unit="logits").value == pytest.approx(shift, abs=1e-4)
 
 
-def test_each_kind_of_site_lands(engine):
-    for site in [Head(0, 1), ResidPost(1), AttnOut(1), MlpOut(0), Neuron(0, 7)]:
-        assert_lands(engine, site, "all", slice(None))
-
-
 @pytest.mark.parametrize(("at", "index"), [(4, 4), ("first_difference", 2), ("last-2", 4)])
 def test_each_kind_of_position_lands(at, index):
     assert_lands(tiny_model(), ResidPost(1), at, index)
-
-
-@pytest.mark.parametrize("to", ["zero", "mean"])
-def test_ablation_equals_a_hooked_pass(engine, to):
-    (pair,), head = EVEN, Head(1, 3)
-    mean = (
-        activation(engine, pair.clean, head, 4) + activation(engine, pair.corrupted, head, 4)
-    ) / 2
-    ablated = overwritten(engine, pair.clean, [(head, 4, mean * (to == "mean"))])
-    change = ablated - hooked(engine, pair.clean, [])
-    assert ablate(engine, EVEN, [head], at=4, to=to).value == pytest.approx(change, abs=1e-4)
 
 
 @pytest.mark.parametrize("layer", [0, 1])

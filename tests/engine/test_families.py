@@ -6,7 +6,7 @@ from support.broken_engine import misread
 from benchmarks.families.survey import examine
 from benchmarks.families.table import CheckResult, Finding, write_table
 from benchmarks.families.tiny_models import tiny_module, word_tokenizer
-from gps_metrics import CircuitError, Pair, load_model, patch
+from gps_metrics import CircuitError, Pair, generate, load_model, patch
 
 PAIRS = [Pair("w3 w4 w5", "w3 w6 w5", " w1", " w2")]
 # The default engine's executors, and whether TransformerLens runs the family too.
@@ -43,6 +43,16 @@ def test_a_family_is_right_in_every_engine_that_takes_it(family):
 def test_a_family_without_such_sites_is_refused_with_the_cause(family, cause):
     with pytest.raises(CircuitError, match=cause):
         patch(load_model(tiny_module(family), word_tokenizer()), PAIRS, "L0resid", at="last")
+
+
+@pytest.mark.parametrize(
+    ("family", "why_slower"),
+    [("bart", "misreads padding"), ("rwkv", "misreads a batch"), ("roberta", "its own cache")],
+)
+def test_generation_gives_up_no_more_speed_than_a_family_needs(family, why_slower):
+    model = load_model(tiny_module(family, vocab_size=43), word_tokenizer())
+    generate(model, ["w3 w4", "w5 w6", "w3 w4 w5 w6 w7", "w8 w4 w5 w9 w7"], max_tokens=4)
+    assert model.executors["generation"].endswith(why_slower)
 
 
 def test_a_layer_without_heads_has_residual_and_mlp_sites():

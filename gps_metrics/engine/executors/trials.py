@@ -5,7 +5,7 @@ trial allows is in this file.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from textwrap import shorten
@@ -30,9 +30,9 @@ class Trials:
     """The outcomes of some trials, each of which runs the first time that its key is asked for."""
 
     def __init__(self) -> None:
-        self._faults: dict[Hashable, str | None] = {}
+        self._faults: dict[object, str | None] = {}
 
-    def fault(self, key: Hashable, trial: Trial) -> str | None:
+    def fault(self, key: object, trial: Trial) -> str | None:
         """Why it failed, or None. A lack of memory, or a NaN, is raised and not remembered."""
         if key not in self._faults:
             try:
@@ -43,12 +43,12 @@ class Trials:
                 self._faults[key] = str(cause)
         return self._faults[key]
 
-    def require(self, key: Hashable, trial: Trial) -> None:
+    def require(self, key: object, trial: Trial) -> None:
         """For what the work cannot do without: raise `Unsupported` if it failed."""
         if (fault := self.fault(key, trial)) is not None:
             raise Unsupported(fault)
 
-    def passes(self, key: Hashable, trial: Trial) -> bool:
+    def passes(self, key: object, trial: Trial) -> bool:
         """For what only saves time: a trial that cannot be finished counts as failed, this once."""
         try:
             return self.fault(key, trial) is None

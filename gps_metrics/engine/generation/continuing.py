@@ -7,7 +7,7 @@ on from a cache by one token.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -30,15 +30,22 @@ _PASSES_IN_A_BATCH = 8
 
 
 class _Way(NamedTuple):
-    pads: bool
+    """Which prompts share a batch, and whether each step goes on from the model's cache."""
+
+    shares: Literal["any", "equally long", "none"]
     uses_cache: bool
     why_slower: str | None = None
 
 
-_PADDED = _Way(pads=True, uses_cache=True)
-_UNPADDED = _Way(False, True, "only prompts of one length ran together, since it misreads padding")
-_PLAIN = _Way(False, False, "each token took a whole pass, since it misreads its own cache")
-_ALONE = "one prompt ran at a time, since it has hooks or quantised layers"
+# The fastest first. Each is the best for some family: Llama, BART, RWKV and RoBERTa, in turn.
+_WAYS = (
+    _Way("any", True),
+    _Way(
+        "equally long", True, "only prompts of one length ran together, since it misreads padding"
+    ),
+    _Way("none", True, "one prompt ran at a time, since it has hooks or misreads a batch"),
+    _Way("none", False, "each token took a whole pass, since it misreads its own cache"),
+)
 
 
 class Continuer:
@@ -46,9 +53,9 @@ class Continuer:
 
     def __init__(self, backend: Backend, edited: Sequence[Site], decoding: Decoding) -> None:
         self._backend, self._edited, self._decoding = backend, edited, decoding
-        self._runs_alone = needs_plain_passes(backend.module)
-        with_cache = [_Way(False, True, _ALONE)] if self._runs_alone else [_PADDED, _UNPADDED]
-        self._ways = [*with_cache, _PLAIN]  # those that have not failed, the fastest first
+        may_share = not needs_plain_passes(backend.module)
+        # Those that have not failed.
+        self._ways = [way for way in _WAYS if may_share or way.shares == "none"]
         self.ends = backend.ends  # MOVED
 
     def continued(self, starts: Sequence[Start], progress: Progress) -> list[list[int]]:
@@ -64,7 +71,7 @@ class Continuer:
                 except (Unsupported, CircuitError) as error:
                     # A NaN is the model's own, unless padding made it, in a row that is all masked.
                     is_nan = isinstance(error, CircuitError)
-                    if way is _PLAIN or (is_nan and not way.pads):
+                    if len(self._ways) == 1 or (is_nan and way.shares != "any"):
                         raise
                     del self._ways[0]
                     continue
@@ -80,9 +87,9 @@ class Continuer:
         """From the longest prompt down."""
         by_length = sorted(left, key=lambda start: -len(start.prompt))
         longest = len(by_length[0].prompt)
-        if self._runs_alone or not way.uses_cache:
+        if way.shares == "none":
             return by_length[:1]
-        if not way.pads:
+        if way.shares == "equally long":
             by_length = [start for start in by_length if len(start.prompt) == longest]
         most_tokens = _PASSES_IN_A_BATCH * self._backend.runner.memory.tokens_at_once
         return next(split_evenly(by_length, most_tokens, longest + self._decoding.max_tokens))
