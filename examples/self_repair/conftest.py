@@ -1,6 +1,12 @@
 """What the report tells a reader who has not seen this suite."""
 
+from ioi_circuit import BACKUP_NAME_MOVERS, NAME_MOVERS
+
 from gps_metrics import Introduction
+
+
+def _named(heads) -> str:
+    return ", ".join(map(str, heads))
 
 
 def pytest_circuit_introduction() -> Introduction:
@@ -19,11 +25,19 @@ def pytest_circuit_introduction() -> Introduction:
         result="R4",
         answers={
             "Does an ablation show what a head does?": {
-                "Not here: the name movers write the answer, and are hardly missed.": ["R2", "R3"]
+                f"Not here: the name movers ({_named(NAME_MOVERS)}) write the answer, and are"
+                " hardly missed.": ["R2", "R3"]
             },
             "Who makes up for them?": {
-                "Heads that opposed them let up, and backups step in.": ["R4", "R5", "R6"]
+                "The negative name mover L10H7, which opposed them, lets up.": ["R4", "R5"],
+                f"The backups ({_named(BACKUP_NAME_MOVERS)}) together supply a large share.": [
+                    "R6"
+                ],
             },
         },
-        terms={"name mover": "A head that copies the answer. A negative one lowers it instead."},
+        terms={
+            "name mover": "A head that copies the answer. A negative one lowers it instead.",
+            "backup": "A head that copies the answer more once the name movers are ablated.",
+            "gain": "A part's direct effect with the name movers ablated, less that without.",
+        },
     )

@@ -10,6 +10,11 @@ from ioi_prompts import ioi_pairs
 from gps_metrics import Pair, Sweep, direct_effects, logit_diff, site_means
 
 DEV, HOLDOUT = ioi_pairs(64, seed=1), ioi_pairs(96, seed=3)
+ROLES = {
+    "name mover (ablated)": NAME_MOVERS,
+    "negative name mover": NEGATIVE_NAME_MOVERS,
+    "backup": BACKUP_NAME_MOVERS,
+}
 
 
 @pytest.fixture(scope="session")
@@ -65,17 +70,28 @@ def test_yet_ablating_them_costs_little(before, after, claim):
 
 
 @pytest.mark.finding("R4")
-def test_the_rest_makes_up_for_them(repair, gains, claim):
+def test_the_rest_makes_up_for_them(before, after, repair, gains, claim):
     """Other parts make up for over 2 logits of what they wrote."""
     claim.show("Change in direct effect", gains.top(12))
+    rows = [
+        {"head": head, "role": role, "intact": before[head], "ablated": after[head]}
+        | {"gain": gains[head]}
+        for role, heads in ROLES.items()
+        for head in sorted(heads, key=lambda head: -abs(gains[head].value))
+    ]
+    caption = "Direct effects in the intact model, and with the name movers ablated."
+    claim.attach("each head's role and gain", rows, caption=caption)
     assert claim(repair).low >= 2
 
 
 @pytest.mark.finding("R5")
 def test_the_negative_name_movers_let_up(repair, gains, claim):
-    """The two negative name movers supply about as much of that as is published."""
-    theirs = sum(gains[head] for head in NEGATIVE_NAME_MOVERS).named("the gain of L10H7 and L11H10")
+    """The negative name movers, summed, supply about as much of that as is published."""
+    theirs = sum(gains[head] for head in NEGATIVE_NAME_MOVERS).named("the negative movers' gain")
+    for head in NEGATIVE_NAME_MOVERS:
+        claim.explain(f"{head} supplies {gains[head].share_of(repair):z.0%} of the repair.")
     assert claim(theirs.share_of(repair), published=0.39) == pytest.approx(0.39, abs=0.1)
+    assert gains["L10H7"].share_of(theirs) > 0.9, "the introduction credits L10H7 alone"
 
 
 @pytest.mark.finding("R6")

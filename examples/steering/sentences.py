@@ -81,6 +81,7 @@ _SEA_WORDS = re.compile(
 
 
 def mentions_the_sea(text: str) -> bool:
+    """It has one of a fixed list of words, such as "ocean", "waves" or "sail"."""
     return bool(_SEA_WORDS.search(text))
 
 

@@ -11,7 +11,7 @@ from gps_metrics.data.results.measurement import Measurement, dot_row, interacti
 from gps_metrics.data.results.sample import CountedTexts
 from gps_metrics.data.results.views import HasFigure
 from gps_metrics.figures.kinds import Dots, Figure, Tabular, finite
-from gps_metrics.verdicts.record import Attachment, WordShares
+from gps_metrics.verdicts.record import Attachment, CountOfTexts, WordShares
 
 Rows = Mapping[str, Measurement | Sequence[Measurement]]
 
@@ -82,7 +82,11 @@ def counted_texts(texts: CountedTexts) -> Attachment:
         for prompt, text, is_counted in texts.rows.values()
     ]
     n_counted = sum(is_counted for *_, is_counted in texts.rows.values())
-    return table(f"{texts.method}: {n_counted} counted", rows)
+    shown = table(f"{texts.method}: {n_counted} counted", rows)
+    shown.counted = CountOfTexts(
+        name=texts.name, method=texts.method, condition=texts.condition, meaning=texts.meaning
+    )
+    return shown
 
 
 def table(

@@ -1,6 +1,7 @@
 """Which figures and tables a run gets, from its record."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, count
@@ -13,10 +14,11 @@ from gps_metrics.figures.kinds import (
     Figure,
     HeatCell,
     Heatmap,
+    Tabular,
     Trend,
     TrendPoint,
 )
-from gps_metrics.figures.text import number
+from gps_metrics.figures.text import distinct_names, number
 from gps_metrics.report.wording import labels, numbers
 from gps_metrics.report.wording.changes import blamed_in
 from gps_metrics.report.wording.drift import chosen_heads
@@ -93,15 +95,23 @@ def figures_across_models(run: Run) -> list[Figure]:
 
 
 def tables(model: ModelRecord | None, claims: Sequence[ClaimRecord]) -> Iterator[Figure]:
-    """Those that the claims attach, and each circuit's parts."""
+    """Each claim's counted texts, the tables that it attaches, and its circuits' parts."""
     for claim in claims:
+        by_prompts: dict[tuple[str, ...], list[Attachment]] = defaultdict(list)
+        for each in claim.attachments:
+            if each.counted:
+                by_prompts[tuple(row["prompt"] for row in each.data)].append(each)
+        for prompts, counts in by_prompts.items():
+            yield _side_by_side(claim, prompts, counts)
         for each in claim.attachments:
             title = f"{claim.id}: {each.title}"
-            if each.kind == "table":
+            if each.kind == "table" and not each.counted:
                 yield Figure(title, each.content, caption=each.caption)
             elif each.kind == "circuit":
-                ranked = _circuit_in(each, model)[0]._table()
-                yield Figure(f"{title}, its parts ranked", ranked, caption=ranked.note)
+                circuit, notes = _circuit_in(each, model)
+                ranked = circuit._table()
+                caption = "\n".join([*notes, ranked.note]).strip()
+                yield Figure(f"{title}, its parts ranked", ranked, caption=caption)
 
 
 def by_file_name(drawn: Sequence[Figure], prefix: str = "") -> dict[str, Figure]:
@@ -112,6 +122,24 @@ def by_file_name(drawn: Sequence[Figure], prefix: str = "") -> dict[str, Figure]
         candidates = chain([name], (f"{name}-{number}" for number in count(2)))
         named[next(each for each in candidates if each not in named)] = figure
     return named
+
+
+def _side_by_side(claim: ClaimRecord, prompts: Sequence[str], counts: list[Attachment]) -> Figure:
+    """A row for each prompt, with what each version of the model gave, and whether it counted."""
+    abouts = [each.counted for each in counts if each.counted]
+    _, *names = distinct_names(["prompt", *(about.name for about in abouts)])
+    rows: list[dict[str, object]] = [{"prompt": prompt} for prompt in prompts]
+    lines = [f'"{each.condition}": {each.meaning}' for each in abouts if each.meaning]
+    for name, about, count_of_texts in zip(names, abouts, counts, strict=True):
+        for row, given in zip(rows, count_of_texts.data, strict=True):
+            _, text, is_counted = given.values()
+            row |= {name: text, f"{name}: {about.condition or 'counted'}": is_counted}
+        n_counted = sum(given["counted"] for given in count_of_texts.data)
+        lines.append(f"{name}: {n_counted} of {len(rows)} counted. {about.method}.")
+    conditions = " and ".join(dict.fromkeys(f'"{a.condition}"' for a in abouts if a.condition))
+    title = f"{claim.id}: {' beside '.join(names)}"
+    title += f", counted by {conditions}" if conditions else ""
+    return Figure(title, Tabular(rows=rows), caption="\n".join(dict.fromkeys(lines)))
 
 
 def _measured_on(model: ModelRecord | None) -> list[str]:
@@ -187,14 +215,22 @@ def _of_circuit(attachment: Attachment, model: ModelRecord | None) -> Iterator[F
 
 
 def _circuit_in(attachment: Attachment, model: ModelRecord | None) -> tuple[Circuit, list[str]]:
-    """The circuit, and where it is from."""
+    """The circuit, and where it is from. What another model's search measured is left out."""
     stored: StoredCircuit = attachment.content
     circuit = Circuit._from_stored(stored)
     if not (
         model and any(_are_one_find(stored, kept.recorded) for kept in model.circuits.values())
     ):
         return circuit, _measured_on(model)
-    return circuit, [f"On record, from {model.baseline}"]
+    notes, origin = [f"On record, from {model.baseline}"], model.baseline_origin
+    if origin and origin.fingerprint and model.fingerprint:
+        is_this_models = origin.has_weights_of(model)
+    else:
+        is_this_models = model.baseline == model.name and not model.null
+    if is_this_models or not stored.search:
+        return circuit, notes
+    notes.append("Its parts' weights were not measured on this model, and are left out.")
+    return Circuit(circuit, shape=circuit.shape), notes
 
 
 def _are_one_find(one: StoredCircuit, other: StoredCircuit) -> bool:

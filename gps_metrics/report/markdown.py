@@ -23,7 +23,12 @@ from gps_metrics.report.wording.outcome import (
 from gps_metrics.report.wording.terms import terms_of
 from gps_metrics.verdicts.record import ClaimRecord, ModelRecord, Run
 
-_COLUMNS = (labels.name, numbers.measured, numbers.interval, numbers.needs, numbers.published)
+_COLUMNS = {
+    "claim": labels.name,
+    "measured": numbers.measured,
+    "95% CI": numbers.interval,
+    "needs": numbers.needs,
+}
 _MOST_LINES = 30
 
 
@@ -82,6 +87,9 @@ def _section(
     yield from [f"## {_text(title)}", "", _text(", ".join(facts)), ""]
     if len(claims) < len(run.claims):
         yield from [f"**{_text(outcome_of(run, claims).line)}**", ""]
+    changes = changes_of(model, claims)
+    if changes and changes.causes:
+        yield from [_paragraph(changes.headline), ""]
     for answer in answers(run, claims):
         yield from [f"**{_text(answer.question)}** {_text(answer.text)}", ""]
     for sentence in filter(None, [main_result(run, claims), *disclosures(claims)]):
@@ -90,6 +98,7 @@ def _section(
         lines = [
             labels.name(claim),
             *([numbers.against_bound(claim)] if claim.bound else []),
+            *([f"What is measured: {what}."] if (what := numbers.what_is_measured(claim)) else []),
             *numbers.worst_items(claim),
         ]
         yield f"- **{numbers.verdict(claim)}:** " + "<br>".join(map(_text, lines))
@@ -102,21 +111,22 @@ def _section(
     for note in filter(None, [model.why, *labels.notes(model)] if model else ()):
         yield f"- **note:** {_text(note)}"
     yield ""
-    if changes := changes_of(model, claims):
+    if changes:
         yield from _changes(changes)
     if command := how_to_blame(run, model, claims):
         yield from [INVITATION, "", *_code(command), ""]
     groups = labels.by_group(labels.judged(claims))
+    columns = _COLUMNS | (
+        {"published": numbers.published} if numbers.have_published(claims) else {}
+    )
     for group, in_group in groups.items():
         if group or len(groups) > 1:
             yield from [f"### {_text(group.title) if group else labels.UNGROUPED}", ""]
         rows = [
-            [_verdict(c), *(_text(column(c)) for column in _COLUMNS)]
+            [_verdict(c), *(_text(column(c)) for column in columns.values())]
             for c in labels.failures_first(in_group)
         ]
-        yield from _table(
-            ["verdict", "claim", "measured", "95% CI", "needs", "published"], "<<><<>", rows
-        )
+        yield from _table(["verdict", *columns], "<<><<>"[: 1 + len(columns)], rows)
 
 
 def _changes(changes: Changes) -> Iterator[str]:

@@ -21,7 +21,6 @@ from gps_metrics.report.wording.outcome import (
 from gps_metrics.verdicts.record import ClaimRecord, ModelRecord, Run
 
 Line = tuple[str, str | None]  # text and colour
-_HEADER = ("", "", "measured", "95% CI", "needs", "publ.", "")
 _COLOURS = {"good": "green", "known": "yellow", "bad": "red", "idle": "yellow"}
 _MOST_LINES = 12
 
@@ -80,7 +79,9 @@ def _table(claims: list[ClaimRecord]) -> Iterator[Line]:
         for in_group in groups.values()
         for c in in_group
     ]
-    lines = _aligned([_HEADER, *rows], "<<><<><")
+    published = "publ." if numbers.have_published(claims) else ""
+    header = ("", "", "measured", "95% CI", "needs", published, "")
+    lines = _aligned([header, *rows], "<<><<><")
     yield next(lines), None
     for group, in_group in groups.items():
         if group or len(groups) > 1:
@@ -92,7 +93,7 @@ def _aligned(rows: Sequence[Sequence[str]], alignments: str) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = zip(row, alignments, widths, strict=True)
-        yield "  ".join(f"{cell:{align}{width}}" for cell, align, width in cells).rstrip()
+        yield "  ".join(f"{cell:{align}{width}}" for cell, align, width in cells if width).rstrip()
 
 
 def _changes(changes: Changes) -> Iterator[Line]:
@@ -124,7 +125,10 @@ def failure(claim: ClaimRecord) -> str:
     lines = [
         labels.name(claim),
         numbers.against_bound(claim),
-        *filter(None, [claim.method, *claim.details, claim.reason if claim.null else None]),
+        *filter(
+            None,
+            [numbers.what_is_measured(claim), *claim.details, claim.reason if claim.null else None],
+        ),
     ]
     if worst := numbers.worst_items(claim):
         lines += ["worst items:", *(f"  {line}" for line in worst)]

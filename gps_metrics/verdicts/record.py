@@ -55,6 +55,16 @@ _RESULTS: dict[str, type[BaseModel]] = {
 }
 
 
+class CountOfTexts(BaseModel):
+    """What a table of counted texts is of. Its columns are the prompt, the text and the verdict."""
+
+    name: str
+    method: str
+    # The condition's name, and what its docstring says.
+    condition: str
+    meaning: str
+
+
 class Attachment(BaseModel):
     """Data behind a claim: a kind of figure (`figures/kinds.py`), or one of the results above."""
 
@@ -67,6 +77,7 @@ class Attachment(BaseModel):
     units: dict[str, str] = {}
     # A table's column that says what is wrong with a row, and is empty in the others.
     flag: str | None = None
+    counted: CountOfTexts | None = Field(default=None, exclude_if=operator.not_)
 
     @classmethod
     def of(cls, figure: Figure) -> "Attachment":

@@ -99,13 +99,10 @@ def path(tmp_path_factory):
     models = [
         record.ModelRecord(name="old", source="old"),
         record.ModelRecord(
-            name="new", source="new", dtype="float32", baseline="old", circuits=kept
+            name="new", source="new", dtype="float32", baseline="new", circuits=kept
         ),
     ]
-    made = {"stimuli": record.StimulusSet(), "seed": 0, "versions": {}, "seconds": 0}
-    provenance = record.Provenance(models=models, command="pytest", started="2026-01-01", **made)
-    run = record.Run(provenance=provenance, claims=claims)
-    return write_views(run, tmp_path_factory.mktemp("figures"))
+    return write_views(run_of(claims, models), tmp_path_factory.mktemp("figures"))
 
 
 def figure_of(page, name):

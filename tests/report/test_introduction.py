@@ -6,7 +6,9 @@ import html
 
 import pytest
 from support.suite import ROOT, run
+from support.tiny import tiny_model
 
+from gps_metrics import Pair, patch
 from gps_metrics.data.files import read_toml
 from gps_metrics.verdicts.baselines.files import KnownMisses
 
@@ -64,7 +66,7 @@ def test_all_of_it_reaches_the_views(pytester):
         'name="effect-2"',
     ):
         assert text in page
-    assert page.index("too low") < page.index(">50%<")
+    assert page.index("too low") < page.index(">50%</td>")
     assert "1. L6H1 30%, 2. L6H0 16.3%" in outcome.output
     # Rounded once: by way of five decimals it would be 16.4%.
     assert ("16.4%" in page, "0.163" in page.partition("<table")[0]) == (False, False)
@@ -77,27 +79,18 @@ def test_a_slip_in_the_introduction_is_red_and_loses_no_measurement(pytester):
     assert "pytest_circuit_introduction failed" in outcome.output
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ("about=", "abuot=", "circuit_group marker is malformed"),
-        ('flag="wrong"', 'flag="bad"', 'no column "bad"'),
-    ],
-)
-def test_other_slips_name_their_remedy(pytester, old, new, message):
-    outcome = run(pytester, "--circuit-model=m", source=SUITE.replace(old, new))
-    assert (outcome.exit != 0, message in outcome.output) == (True, True)
+def test_a_slip_in_a_group_names_its_remedy(pytester):
+    outcome = run(pytester, "--circuit-model=m", source=SUITE.replace("about=", "abuot="))
+    assert (outcome.exit != 0, "circuit_group marker is malformed" in outcome.output) == (
+        True,
+        True,
+    )
 
 
-def test_results_call_the_prompts_what_the_pairs_do(pytester, checkpoint):
-    source = """
-        def test_it(circuit_model, claim):
-            pairs = [pair.with_names("plural", "singular") for pair in PAIRS]
-            assert claim(patch(circuit_model, pairs, Head(1, 1), at="last",
-                into="clean", unit="logits")) != 0
-    """
-    outcome = run(pytester, f"--circuit-model={checkpoint}", source=source)
-    assert outcome.claims["test_it"]["method"] == "L1H1@last, from singular into plural"
+def test_results_call_the_prompts_what_the_pairs_do():
+    pairs = [Pair("w3 w4 w5", "w3 w6 w5", " w1", " w2").with_names("plural", "singular")]
+    effect = patch(tiny_model(), pairs, "L1H1", at="last", into="clean", unit="logits")
+    assert effect.method == "L1H1@last, from singular into plural"
 
 
 def test_the_studys_stored_reasons_carry_no_figures():

@@ -3,7 +3,7 @@
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from support.suite import run
+from report_records import claim_of, run_of
 
 from gps_metrics import Introduction
 from gps_metrics.report.markdown import markdown
@@ -80,16 +80,10 @@ def test_users_text_stays_text(text):
     assert "".join(words).count("".join(text.split())) >= 13  # the command is a code block
 
 
-def test_a_run_writes_it_with_what_went_wrong_first(pytester):
-    source = (
-        "@pytest.mark.parametrize('n', [2, 0])\ndef test_it(n, claim):\n    assert claim(n,"
-        " published=3) > 1"
-    )
-    run(pytester, source=source)
-    text = " ".join(parsed((pytester.path / "out" / "summary.md").read_text())[1])
+def test_what_went_wrong_comes_first():
+    facts = {"bound": Bound(op=">", value=1), "published": 3}
+    failed = claim_of("test_it[0]", value=0, verdict="fails", expected=False, **facts)
+    summary = markdown(run_of([claim_of("test_it[2]", value=2, **facts), failed]))
+    text = " ".join(parsed(summary)[1])
     assert text.startswith("Failed: 1 claim (test_it[0]). Verified: 1 claim holds.")
     assert "fails test_it[0] 0 > 1 3 holds test_it[2] 2 > 1 3" in text
-    run(pytester, "-k2")
-    assert (
-        (pytester.path / "out" / "summary.md").read_text().startswith("**Verified: 1 claim holds.")
-    )

@@ -5,7 +5,11 @@ import re
 from xml.etree import ElementTree
 
 import pytest
+from report_records import claim_of, run_of
 from support.suite import run
+
+from gps_metrics.report.terminal import summary
+from gps_metrics.verdicts.record import ModelRecord
 
 SUITE = """
     @pytest.mark.instrument
@@ -41,10 +45,7 @@ VERIFIED = (
     "Verified: 3 claims hold. Did not replicate, as published: 1 known miss. Not tested: 1 about"
     " other models."
 )
-FAILED = (
-    "Failed: 1 claim (test_missed). Verified: 3 claims hold. Did not replicate, as on record: none."
-    " Not tested: 1 about other models."
-)
+FAILED = "Failed: 1 claim (test_missed). Verified: 3 claims hold. Not tested: 1 about other models."
 STRICT = " Under --circuit-strict, what is on record turns the run red too."
 
 
@@ -91,9 +92,11 @@ def test_strict_is_red_for_each_kind_of_known_outcome_and_for_nothing_else(
     ) == (0, exit)
 
 
-def test_a_model_that_verifies_nothing_says_so_beside_one_that_does(pytester):
-    outcome = run(pytester, "--circuit-model=large", "--circuit-model=small", source=SUITE)
-    assert "No finding past the gate was tested" in outcome.output.rpartition("\nsmall")[2]
+def test_a_model_that_verifies_nothing_says_so_beside_one_that_does():
+    claims = [claim_of(model="large"), claim_of(model="small", gate=True)]
+    record = run_of(claims, [ModelRecord(name=c.model, source=c.model) for c in claims])
+    before, _, small = "\n".join(line for line, _ in summary(record)).rpartition("\nsmall")
+    assert ["No finding past the gate" in part for part in (before, small)] == [False, True]
 
 
 def test_claims_about_other_models_are_one_line_and_no_skips(pytester):

@@ -7,10 +7,11 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
+from report_records import claim_of, run_of
 from support.browser import opened
 from support.suite import ROOT, run
 
-from gps_metrics import Introduction, Measurement
+from gps_metrics import CircuitError, Introduction, Measurement
 from gps_metrics.garden_path.stimuli import load_stimuli
 from gps_metrics.plugin import plots
 from gps_metrics.report.__main__ import main as remake_report
@@ -24,7 +25,6 @@ from gps_metrics.verdicts.record import (
     Chapter,
     ClaimRecord,
     ModelRecord,
-    Provenance,
     Run,
     StimulusSet,
 )
@@ -47,24 +47,6 @@ def default_report(tmp_path_factory):
     shutil.copy(RECORDED / "english-2" / "run.json", folder)
     remake_report([str(folder), "--figures"])
     return folder
-
-
-def run_of(claims, models, command="pytest", text="default"):
-    made = {
-        "stimuli": StimulusSet(name=text),
-        "seed": 0,
-        "versions": {text: text},
-        "started": "",
-        "seconds": 0,
-    }
-    introduction = Introduction(
-        title=text, paragraphs=[text], example={text: text}, result=text, terms={text: text}
-    )
-    return Run(
-        provenance=Provenance(models=models, command=command, **made),
-        introduction=introduction,
-        claims=claims,
-    )
 
 
 def full_of(text):
@@ -101,9 +83,13 @@ def full_of(text):
         ModelRecord(name=name, source=text, dtype=text, baseline=text, notes=[text], why=text)
         for name in names
     ]
-    return run_of(
-        [ClaimRecord(model=name, change=change, **shared) for name in names], models, text, text
+    introduction = Introduction(
+        title=text, paragraphs=[text], example={text: text}, result=text, terms={text: text}
     )
+    claims = [ClaimRecord(model=name, change=change, **shared) for name in names]
+    record = run_of(claims, models, text, introduction=introduction)
+    record.provenance.stimuli, record.provenance.versions = StimulusSet(name=text), {text: text}
+    return record
 
 
 @pytest.mark.parametrize("width", [1280, 360])
@@ -224,18 +210,18 @@ def test_the_figures_across_models_are_written_too(tmp_path):
     assert len(list(tmp_path.rglob("*.svg"))) == on_the_page == 7
 
 
-def test_several_models_get_a_grid_and_a_line_in_their_order(browser, pytester):
-    source = """
-        def test_it(baseline, claim):
-            if baseline.name == "step-5":
-                raise Inconclusive("too early")
-            assert claim(int(baseline.name[5:]) / 1000, unit="share") > 0.1
-
-        def test_that_no_model_reaches(baseline, claim):
-            raise Inconclusive("never")
-    """
-    run(pytester, *(f"--circuit-model=step-{n}" for n in (5, 20, 900, 1000)), source=source)
-    with opened(browser, pytester.path / "out" / "report.html", java_script_enabled=False) as page:
+def test_several_models_get_a_grid_and_a_line_in_their_order(browser, tmp_path):
+    names = [f"step-{n}" for n in (5, 20, 900, 1000)]
+    untested = {"verdict": "inconclusive", "reason": "too early", "value": None, "bound": None}
+    untested["expected"] = False
+    failed = {"verdict": "fails", "expected": False, "value": 0.02}
+    claims = [
+        claim_of("test_it", model=name, unit="share", **{"bound": Bound(op=">", value=0.1)} | facts)
+        for name, facts in zip(names, [untested, failed, {"value": 0.9}, {"value": 1}], strict=True)
+    ]
+    claims += [claim_of("test_that_no_model_reaches", model=name, **untested) for name in names]
+    record = run_of(claims, [ModelRecord(name=name, source=name) for name in names])
+    with opened(browser, write_views(record, tmp_path), java_script_enabled=False) as page:
         cells = [" ".join(cell.split()) for cell in page.locator(".across td").all_text_contents()]
         assert cells.pop() == "at step-20: inconclusive -> fails"
         assert cells == ["test_it", "inconclusive", "fails 2%", "holds 90%", "holds 100%"]
@@ -245,10 +231,7 @@ def test_several_models_get_a_grid_and_a_line_in_their_order(browser, pytester):
         assert points[0]["y"] > points[1]["y"] > points[2]["y"]
         first_line = "Failed: 1 claim (test_it). Verified: 1 claim holds on 2 models."
         assert first_line in page.inner_text("header")
-    assert (
-        "| **fails 2%** | holds 90% | holds 100% |"
-        in (pytester.path / "out" / "summary.md").read_text()
-    )
+    assert "| **fails 2%** | holds 90% | holds 100% |" in markdown(record)
 
 
 def test_curves_are_drawn_for_a_model_without_a_baseline(pytester):
@@ -263,14 +246,16 @@ def test_curves_are_drawn_for_a_model_without_a_baseline(pytester):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        ("claim.plot('t', {'a': 0.5})", "not measurements of one unit"),
-        ("claim.plot('t', {})", "not measurements of one unit"),
-        ("claim.plot_words('t', ['a', 'b'], {'h': [1]})", "do not match its 2 words"),
+        (lambda: plots.dots("t", {"a": 0.5}, None), "not measurements of one unit"),
+        (lambda: plots.dots("t", {}, None), "not measurements of one unit"),
+        (lambda: plots.words("t", ["a", "b"], {"h": [1]}), "do not match its 2 words"),
+        (lambda: plots.table("t", [{"wrong": 1}], flag="bad"), 'no column "bad"'),
+        (lambda: plots.shown("t", 0.5), "cannot be shown"),
     ],
 )
-def test_a_figure_that_cannot_be_drawn_is_refused_where_it_is_asked_for(pytester, call, message):
-    outcome = run(pytester, source=f"def test_it(claim):\n    {call}\n    assert claim(1) > 0")
-    assert (outcome.exit, message in outcome.output) == (1, True)
+def test_a_figure_that_cannot_be_drawn_is_refused_where_it_is_asked_for(call, message):
+    with pytest.raises(CircuitError, match=message):
+        call()
 
 
 @pytest.mark.parametrize(

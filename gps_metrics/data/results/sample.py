@@ -29,6 +29,10 @@ class CountedTexts(NamedTuple):
     method: str
     heading: str
     rows: Mapping[str, tuple[str, str, bool]]
+    # What a report calls the texts; and the condition's name and docstring, if it has those.
+    name: str
+    condition: str
+    meaning: str
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Results that are text: a model's continuations, and its likeliest next tokens."""
 
+import copy
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeVar
@@ -70,13 +72,24 @@ class _ByPrompt(list[Member], HasFigure):
     """One for each prompt, in their order. `method` says in words how they were made."""
 
     _heading: str
+    _name = ""
 
     def __init__(self, members: Iterable[Member], method: str, sample: Sample) -> None:
         super().__init__(members)
         self.method, self._sample = method, sample
 
+    def named(self, name: str) -> Self:
+        """The same texts, which a report's tables then head with that `name`, such as "steered"."""
+        renamed = copy.copy(self)
+        renamed._name = str(name)
+        return renamed
+
     def count(self, condition: Callable[[Member], object], /) -> Count:  # type: ignore[override]
-        """Those that meet the `condition`. A claim about the count shows them in its report."""
+        """Those that meet the `condition`.
+
+        A claim about the count shows every text in its report, with the condition's name and the
+        first line of its docstring.
+        """
         if not callable(condition):
             raise CircuitError(
                 f"count({condition!r:.60}) is given no condition. Pass a function, such as"
@@ -89,7 +102,8 @@ class _ByPrompt(list[Member], HasFigure):
                 " all the prompts in one call."
             )
         rows = {each.item: (each.prompt, str(each), meets_it[each.item]) for each in self}
-        shown = CountedTexts(self.method, self._heading, rows)
+        name = self._name or self._heading
+        shown = CountedTexts(self.method, self._heading, rows, name, *_in_words(condition))
         return Count(meets_it, replace(self._sample, texts=(shown,)))
 
     def _rows(self) -> list[dict[str, str]]:
@@ -100,6 +114,14 @@ class _ByPrompt(list[Member], HasFigure):
 
     def _repr_html_(self) -> str:
         return draw(self._figure())
+
+
+def _in_words(condition: Callable[..., object]) -> tuple[str, str]:
+    """Its name and its docstring's first line. A lambda or a built-in has none to give."""
+    if not (inspect.isfunction(condition) and condition.__name__.isidentifier()):
+        return "", ""
+    first_line = (inspect.getdoc(condition) or "").partition("\n")[0]
+    return condition.__name__.replace("_", " ").strip(), first_line
 
 
 class Generations(_ByPrompt[Continuation]):

@@ -46,10 +46,10 @@ class Changes:
 
     @property
     def headline(self) -> str:
-        """The largest departure, for a reader who looks no further."""
+        """The culprit and the largest departure, for a reader who looks no further."""
         worst = [*self.heads, *self.curves][:1]
         sentences = [f"Against the baseline, {line.partition(': ')[2]}." for line in worst]
-        return self.caveat or " ".join([*sentences, *self.causes[:1]])
+        return " ".join([*self.causes[:1], *([self.caveat] if self.caveat else sentences)])
 
     def lists(self) -> dict[str, list[str]]:
         """What is told in lines, under its heading."""

@@ -1,5 +1,6 @@
 """A claim's numbers as text, the same in every view: its value, its bound and its items."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gps_metrics.figures.text import (
@@ -26,6 +27,15 @@ def measured(claim: ClaimRecord) -> str:
     text = with_unit(claim.value, _unit_beside_bound(claim))
     text = f"{text}/{len(claim.by_item)}" if claim.unit == "count" else text
     return text + marks(_has_estimated_value(claim), claim.in_sample)
+
+
+def what_is_measured(claim: ClaimRecord) -> str:
+    """Its method or, for a snapshot, what its one number is. Empty if the record does not say."""
+    for _, snapshot in claim.snapshots():
+        if worst := max(snapshot.cells(), key=lambda cell: abs(cell.change), default=None):
+            where = f", at {snapshot.name_of(worst)}" if worst.change else ""
+            return f"the largest change of any of its values from the baseline{where}"
+    return claim.method
 
 
 def _has_estimated_value(claim: ClaimRecord) -> bool:
@@ -67,6 +77,11 @@ def _unit_beside_bound(claim: ClaimRecord) -> str:
 
 def published(claim: ClaimRecord) -> str:
     return "" if claim.published is None else number(claim.published, claim.unit)
+
+
+def have_published(claims: Sequence[ClaimRecord]) -> bool:
+    """Whether a table of them needs a column for published figures."""
+    return any(claim.published is not None for claim in claims)
 
 
 def on_record(claim: ClaimRecord) -> str:

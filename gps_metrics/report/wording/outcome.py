@@ -66,7 +66,7 @@ def outcome_of_run(run: Run) -> OpeningLine:
     parts = [
         *_warnings(run.claims),
         *of_problems,
-        *_three_outcomes(run.claims, run.left_out, reason),
+        *_outcomes(run.claims, run.left_out, reason),
     ]
     strictly = [claim for claim in run.claims if claim.strict]
     if any(claim.known for claim in strictly):
@@ -83,7 +83,7 @@ def outcome_of(run: Run, claims: Sequence[ClaimRecord]) -> OpeningLine:
     left_out = [each for each in run.left_out if each.model in (None, claims[0].model)]
     if any(claim.null for claim in claims):
         return OpeningLine([_NULL_RUN, *_null_outcomes(claims, left_out)])
-    return OpeningLine([*_warnings(claims), *_three_outcomes(claims, left_out, None)])
+    return OpeningLine([*_warnings(claims), *_outcomes(claims, left_out, None)])
 
 
 def _warnings(claims: Sequence[ClaimRecord]) -> list[Sentence]:
@@ -102,13 +102,13 @@ def _named(claims: Sequence[ClaimRecord]) -> str:
     return labels.count_claims(claims, "claim") + which
 
 
-def _three_outcomes(
+def _outcomes(
     claims: Sequence[ClaimRecord], left_out: Sequence[LeftOut], reason: str | None
 ) -> list[Sentence]:
     return [
         _verified(claims),
         *_not_compared(claims),
-        _not_replicated(claims),
+        *_not_replicated(claims),
         _not_tested(claims, left_out, reason),
         *_ordinary(claims),
     ]
@@ -135,7 +135,7 @@ def _ordinary(claims: Sequence[ClaimRecord]) -> list[Sentence]:
 
 def _known_how(claims: Sequence[ClaimRecord]) -> str:
     sources = {"as published" if claim.as_published else "as on record" for claim in claims}
-    return " or ".join(sorted(sources)) or "as on record"
+    return " or ".join(sorted(sources))
 
 
 def _verified(claims: Sequence[ClaimRecord]) -> Sentence:
@@ -151,15 +151,17 @@ def _verified(claims: Sequence[ClaimRecord]) -> Sentence:
     return Sentence(f"Only about {' and '.join(subjects)}: {count}.", "known")
 
 
-def _not_replicated(claims: Sequence[ClaimRecord]) -> Sentence:
+def _not_replicated(claims: Sequence[ClaimRecord]) -> list[Sentence]:
     misses = [claim for claim in claims if claim.verdict == "fails" and claim.known]
-    count = labels.count_claims(misses, "known miss", "known misses") if misses else "none"
+    if not misses:
+        return []
+    count = labels.count_claims(misses, "known miss", "known misses")
     held_before = [miss for miss in misses if miss.change and miss.change.verdict_was == "holds"]
     if held_before:
         text = f"Did not replicate: {count}, though the baseline has {_named(held_before)} holding."
     else:
         text = f"Did not replicate, {_known_how(misses)}: {count}."
-    return Sentence(text, _tone_of_all(misses))
+    return [Sentence(text, _tone_of_all(misses))]
 
 
 def _not_tested(
