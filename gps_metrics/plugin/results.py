@@ -11,10 +11,9 @@ from pydantic import BaseModel
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.plugin.census import CensusTaker
-from gps_metrics.plugin.checks import Checks, watching_for_checks
 from gps_metrics.plugin.claims import ClaimState
-from gps_metrics.plugin.collecting import CLAIM, Collector
-from gps_metrics.plugin.endings import ending_of, quiet_ending
+from gps_metrics.plugin.collecting import CLAIM, ClaimCollector
+from gps_metrics.plugin.endings import Checks, ending_of, quiet_ending, watching_for_checks
 from gps_metrics.plugin.gates import GATES, Closed
 from gps_metrics.plugin.options import Settings
 from gps_metrics.plugin.showing import ReportEditor
@@ -44,7 +43,7 @@ class Result(BaseModel):
     ending: How
     model: ModelRecord | None
     new_snapshot: str | None
-    # A worker's `Settings.inputs_of` the model.
+    # A worker's `Baselines.digest_for` the model.
     inputs: str | None
 
 
@@ -61,7 +60,7 @@ def result_on(report: pytest.TestReport) -> Result | None:
 
 
 class ResultMaker:
-    def __init__(self, settings: Settings, collector: Collector, census: CensusTaker) -> None:
+    def __init__(self, settings: Settings, collector: ClaimCollector, census: CensusTaker) -> None:
         self._settings, self._collector, self._census = settings, collector, census
         self._editor = ReportEditor()
         self._running: pytest.Item | None = None
@@ -145,7 +144,9 @@ class ResultMaker:
             ending=ending.how,
             model=self._model(claim, in_use),
             new_snapshot=state.new_snapshot,
-            inputs=self._settings.inputs_of(name) if in_use and self._settings.worker else None,
+            inputs=self._settings.baselines.digest_for(name)
+            if in_use and self._settings.worker
+            else None,
         )
         # pydantic refuses text that is no Unicode, as a file's name can be.
         as_json = json.dumps(result.model_dump(), ensure_ascii=False).encode(errors="replace")
@@ -189,12 +190,12 @@ class ResultMaker:
     def _is_about(self, claim: ClaimRecord, models: Iterable[str]) -> bool:
         """Whether what is published of those models applies to it.
 
-        Nothing does while a baseline, which would limit that, is mislaid.
+        Nothing does while a baseline, which would limit that, is misplaced.
         """
         in_use = self._settings.baselines.get(claim.model or "")
-        if claim.model is None or (in_use and in_use.mislaid):
+        if claim.model is None or (in_use and in_use.misplaced):
             return False
-        return self._settings.is_among(claim.model, models, only_as_held=True)
+        return self._settings.models.is_among(claim.model, models, only_as_held=True)
 
     def _model(self, claim: ClaimRecord, in_use: BaselineInUse | None) -> ModelRecord | None:
         """The claim's model as it stands, with what there is to say about its baseline."""
@@ -206,7 +207,7 @@ class ResultMaker:
         stored = in_use.stored
         use = {"baseline": stored.name if stored.recorded else None, "choices": in_use.choices}
         if model.null:  # how it differs from the baseline is no news
-            return model.model_copy(update=use | {"notes": list(filter(None, [in_use.mislaid]))})
+            return model.model_copy(update=use | {"notes": list(filter(None, [in_use.misplaced]))})
         stale = (
             [f"{claim.id} holds"] if claim.verdict == "holds" and claim.id in stored.misses else []
         )
@@ -218,8 +219,8 @@ class ResultMaker:
                 if listed not in suite
             ]
         notes = [*in_use.notes, *(f"{fact}, and is listed in known_misses.toml" for fact in stale)]
-        if in_use.mislaid and claim.reason != in_use.mislaid:
-            notes.append(in_use.mislaid)
+        if in_use.misplaced and claim.reason != in_use.misplaced:
+            notes.append(in_use.misplaced)
         differences = {
             "baseline_origin": stored.origin,
             "baseline_methods": stored.other_methods,

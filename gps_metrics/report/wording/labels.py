@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gps_metrics.figures.text import at_most
 from gps_metrics.figures.text import count as count
 from gps_metrics.report.wording import numbers
-from gps_metrics.verdicts.baselines.advice import how_to_renew
+from gps_metrics.verdicts.baselines.stored import how_to_renew
 from gps_metrics.verdicts.record import Chapter, ClaimRecord, ModelRecord, Origin, Run
 
 UNGROUPED, FIRST_CHANGE = "Other claims", "first change of verdict"
