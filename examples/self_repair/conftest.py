@@ -1,12 +1,6 @@
 """What the report tells a reader who has not seen this suite."""
 
-from ioi_circuit import BACKUP_NAME_MOVERS, NAME_MOVERS
-
 from gps_metrics import Introduction
-
-
-def _named(heads) -> str:
-    return ", ".join(map(str, heads))
 
 
 def pytest_circuit_introduction() -> Introduction:
@@ -25,14 +19,13 @@ def pytest_circuit_introduction() -> Introduction:
         result="R4",
         answers={
             "Does an ablation show what a head does?": {
-                f"Not here: the name movers ({_named(NAME_MOVERS)}) write the answer, and are"
+                "Not here: the name movers (L9H9, L9H6, L10H0) write the answer, and are"
                 " hardly missed.": ["R2", "R3"]
             },
             "Who makes up for them?": {
                 "The negative name mover L10H7, which opposed them, lets up.": ["R4", "R5"],
-                f"The backups ({_named(BACKUP_NAME_MOVERS)}) together supply a large share.": [
-                    "R6"
-                ],
+                "Eight backups together supply a large share: L10H10, L10H2, L11H2, L10H6, L10H1,"
+                " L11H9, L9H7 and L9H0.": ["R6"],
             },
         },
         terms={
