@@ -22,6 +22,7 @@ class Feature(InSite):
 
     sae: Any
     number: int | None
+    plural = "sae.features"
 
     def __init__(self, sae: Any, number: int | None = None) -> None:
         if not isinstance(getattr(sae, "site", None), Site) or not hasattr(sae, "digest"):
@@ -44,11 +45,13 @@ class Feature(InSite):
         return f"{self.name} of {self.sae.digest}"
 
     @property
+    def joint(self) -> "Feature":
+        return Feature(self.sae)
+
+    @property
     def columns(self) -> slice:
-        """Where it is among all the SAE's features."""
         return slice(None) if self.number is None else slice(self.number, self.number + 1)
 
     @property
-    def with_all_others(self) -> "Feature":
-        """All the features of its SAE, at its position."""
-        return Feature(self.sae).at(self.position)
+    def part_of(self) -> "Feature | None":
+        return None if self.number is None else self.joint

@@ -25,6 +25,8 @@ class Site:
     suffix: ClassVar[str] = ""
     # When in its layer it is computed: what heads read is 0, and the layer's output 5.
     step: ClassVar[int] = 1
+    # For a kind that is `part_of` another: what a message calls them all.
+    plural: ClassVar[str] = ""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -44,6 +46,24 @@ class Site:
     def host(self) -> "Site":
         """The site that it is a direction or a feature in, or else itself."""
         return self
+
+    @property
+    def joint(self) -> "Site | None":
+        """All that is computed at once with it, such as every feature of its SAE; else None.
+
+        It has no position. The site is some `columns` of it, and is read and set through it.
+        """
+        return None
+
+    @property
+    def columns(self) -> slice:
+        """Where it is in its `joint`."""
+        return slice(None)
+
+    @property
+    def part_of(self) -> "Site | None":
+        """The larger site, without a position, that cannot be replaced and leave this one."""
+        return None
 
     @property
     def depth(self) -> tuple[int, int]:
@@ -76,7 +96,11 @@ class OfHead(Site):
 class Head(OfHead):
     """A head's output: its slice of the input of attention's projection. Prints as `L23H18`."""
 
-    suffix = "H{}"
+    suffix, plural = "H{}", "heads"
+
+    @property
+    def part_of(self) -> Site:
+        return AttnOut(self.layer)
 
 
 @dataclass(frozen=True, repr=False)
@@ -130,12 +154,16 @@ class Neuron(Site):
     """One of an MLP's hidden units, as its last projection gets it. Prints as `L10N1234`."""
 
     neuron: int
-    suffix = "N{}"
+    suffix, plural = "N{}", "neurons"
     step = 3
 
     @property
     def part(self) -> int:
         return self.neuron
+
+    @property
+    def part_of(self) -> Site:
+        return MlpHidden(self.layer)
 
 
 class MlpHidden(Site):

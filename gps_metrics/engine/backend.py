@@ -9,7 +9,6 @@ from typing import Any, cast
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.features import Feature
 from gps_metrics.data.inputs.pairs import Pair, by_item
 from gps_metrics.data.results.blame import WeightPart, parts_in_words
 from gps_metrics.data.results.matching import digest
@@ -207,18 +206,14 @@ class Backend:
         """Raise a `CircuitError` with the cause, unless the model has this site."""
         try:
             self.layout.tap(site)
+            if isinstance(site, InSite):
+                require_fit(site, self.sample_of(site.host), self.layout, self.encoder, self.source)
         except OutOfRange as cause:
             fact = f"{site.name} is out of range for {self.source}: {cause}"
             raise CircuitError(f"{fact}. Choose a site within them.") from None
         except Unsupported as cause:
             fact = f"{self.source} has no {site.name}, since {cause}"
             raise CircuitError(f"{fact}. Choose among model.heads and model.layers.") from None
-        if isinstance(site, Feature) and not self.encoder.is_bos_chosen:
-            site.sae.require_bos(
-                self.encoder.bos, self.tokenizer.bos_token_id is not None, self.source
-            )
-        if isinstance(site, InSite):
-            require_fit(site, self.sample_of(site.host), self.source)
 
     def require_editable(self, site: Site) -> None:
         """`require_site`, for one that is to be read or changed as an experiment's own."""
@@ -237,7 +232,7 @@ class Backend:
 
     def part_of(self, site: Site, whole: Tensor) -> Tensor:
         """The site's values, given rows of the `Whole` around it."""
-        if isinstance(site, Feature):
+        if site.joint:
             return whole[:, site.columns]
         return self.layout.tap(site).read(whole, slice(None))
 

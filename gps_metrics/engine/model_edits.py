@@ -67,8 +67,8 @@ def _on_fixed_inputs(function: Transform, width: int) -> list[float]:
 def require_features_in_a_row(sites: Sequence[Site]) -> None:
     """An SAE's features are set together, which leaves no moment for an edit between them."""
     for in_one_place in grouped(sites, key=lambda site: site.host.name):
-        saes = [sae for sae, _ in groupby(in_one_place, lambda site: getattr(site, "sae", None))]
-        if any(sae and saes.count(sae) > 1 for sae in saes):
+        in_turn = [joint for joint, _ in groupby(site.joint for site in in_one_place)]
+        if any(joint and in_turn.count(joint) > 1 for joint in in_turn):
             raise CircuitError(
                 f"Another edit of {in_one_place[0].host.name} stands between features of one SAE,"
                 " which are set together. Put those next to each other, or call with_edits twice."

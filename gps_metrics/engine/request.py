@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, Self, cast
+from typing import Protocol, Self
 
 from torch import Tensor
 
-from gps_metrics.data.features import Feature
 from gps_metrics.data.sites import OfHead, Site, parse_site
 from gps_metrics.engine.batching import grouped
 
@@ -23,7 +22,7 @@ class Unsupported(Exception):
 
 
 class FinalState(Site):
-    """The unembedding's input. `Model.logits` turns it into some logits, or into all."""
+    """The unembedding's input. `Backend.logits` turns it into some logits, or into all."""
 
     @property
     def name(self) -> str:
@@ -46,9 +45,9 @@ class Whole(Site):
 
     @classmethod
     def around(cls, site: Site) -> Site:
-        """The one that has `site` in it, at the same position. For a feature, all of its SAE's."""
-        if isinstance(site, Feature):
-            return site.with_all_others
+        """The one that has `site` in it, at the same position; or else its `joint`."""
+        if joint := site.joint:
+            return joint.at(site.position)
         kind = site.kind if isinstance(site, Whole) else type(site.host)
         return cls(site.layer, kind, position=site.position)
 
@@ -134,14 +133,15 @@ class Edit:
 
 
 def features_together(edits: Sequence[Edit]) -> Sequence[Edit]:
-    """The edits, with all those of one SAE's features as one, in the place of the first.
+    """The edits, with all those of one `joint` as one, in the place of the first.
 
-    One by one, each would encode what the last had written, and their order would matter.
+    One by one, each of an SAE's features would encode what the last had written, and their order
+    would matter.
     """
-    if len(edits) < 2 or not any(isinstance(edit.site, Feature) for edit in edits):
+    if len(edits) < 2 or not any(edit.site.joint for edit in edits):
         return edits
-    by_sae = grouped(edits, key=lambda edit: getattr(edit.site, "sae", None) or id(edit))
-    return [alike[0] if len(alike) == 1 else _as_one(alike) for alike in by_sae]
+    by_joint = grouped(edits, key=lambda edit: edit.site.joint or id(edit))
+    return [alike[0] if len(alike) == 1 else _as_one(alike) for alike in by_joint]
 
 
 def _as_one(edits: Sequence[Edit]) -> Edit:
@@ -151,7 +151,7 @@ def _as_one(edits: Sequence[Edit]) -> Edit:
     def edited(features: Tensor) -> Tensor:  # with a row for each of the indices
         features = features.clone()
         for edit in edits:
-            cells = [row_of[index] for index in edit.indices], cast(Feature, edit.site).columns
+            cells = [row_of[index] for index in edit.indices], edit.site.columns
             features[cells] = edit.applied_to(features[cells])
         return features
 

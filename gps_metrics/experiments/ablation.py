@@ -6,12 +6,11 @@ from numbers import Real
 from typing import Literal
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
-from gps_metrics.data.features import Feature
 from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
-from gps_metrics.data.sites import AttnOut, Head, MlpHidden, Neuron, Position, Site, Sites
+from gps_metrics.data.sites import Head, Position, Site, Sites
 from gps_metrics.experiments.circuits.remainders import NOTHING, CircuitAblations, Remainder
 from gps_metrics.experiments.harness.ablations import Ablations
 from gps_metrics.experiments.harness.arguments import (
@@ -182,16 +181,9 @@ def _kept(model: Model, keep: Sites | None, ablated: Sequence[Site]) -> Group:
     kept = located(model, given, "all") if given else ()
     names = {site.unique_name for site in ablated}
     for site in kept:
-        for kind, whole in [(Head, AttnOut(site.layer)), (Neuron, MlpHidden(site.layer))]:
-            if isinstance(site, kind) and whole.name in names:
-                raise CircuitError(
-                    f"keep= names {site.name}, a part of {whole}. Ablate {kind.__name__.lower()}s "
-                    "there instead."
-                )
-        is_one_of_all = isinstance(site, Feature) and site.with_all_others.unique_name in names
-        if is_one_of_all and site.unique_name not in names:
+        if (whole := site.part_of) and whole.unique_name in names:
             raise CircuitError(
-                f"keep= names {site.name}, one of all the features. Ablate sae.features instead."
+                f"keep= names {site.name}, a part of {whole}. Ablate {site.plural} instead."
             )
         if site.unique_name not in names and not isinstance(site, Head):
             raise CircuitError(

@@ -13,7 +13,6 @@ from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import InSite, Site, Sites
 from gps_metrics.engine.numerics.transfers import to_host
-from gps_metrics.engine.numerics.unembedding import require_finite
 from gps_metrics.engine.request import Edit, Progress, Runs, Whole
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
@@ -84,38 +83,34 @@ class _Estimator:
 
     def __init__(self, patches: Patches, groups: Collection[Group], steps: int) -> None:
         self._patches, self._groups, self._steps = patches, groups, steps
-        self._model, self._into, self._loop = (
-            patches.model,
-            patches.into,
-            patches.loop(gradients=True),
-        )
-        self._values = patches.values
+        self._model, self._into, self._values = patches.model, patches.into, patches.values
+        self._loop = patches.loop(gradients=True)
         self._wholes = list(dict.fromkeys(map(Whole.around, patches.sites)))
         self._joint = {group for group in groups if not _is_a_sum(group)}
 
     def scores(self) -> dict[str, ItemScores]:
         """Each item's unpatched scores, and its estimated one under each group's patch."""
-        scores = self._loop.run("attributing", self._work)
+        work = self._loop.in_backward_batches(self._work, self._first_edited)
+        scores = self._loop.run("attributing", work)
         return {item.name: each for item, each in zip(self._loop.items, scores, strict=True)}
 
     def _work(
         self, runs: Runs, batch: Sequence[EncodedPair], progress: Progress
     ) -> Iterator[ItemScores]:
-        for some in self._loop.backward_batches(runs, batch, self._first_edited):
-            with torch.no_grad():
-                self._values.prepare(some)
-                unpatched = self._loop.run_items(runs, some)
-                scores = self._loop.scores_of(unpatched)
-            targets = [of_item[0] for of_item in unpatched]
-            effects = self._effects(runs, targets)
-            joint = {g: self._joint_effects(runs, targets, g) for g in self._joint}
-            progress(len(some))
-            for number, each in enumerate(scores):
-                shifts = [
-                    joint[g][number] if g in joint else sum(effects[s][number] for s in set(g))
-                    for g in self._groups
-                ]
-                yield each._replace(patched=[each.unpatched[self._into] + x for x in shifts])
+        with torch.no_grad():
+            self._values.prepare(batch)
+            unpatched = self._loop.run_items(runs, batch)
+            scores = self._loop.scores_of(unpatched)
+        targets = [of_item[0] for of_item in unpatched]
+        effects = self._effects(runs, targets)
+        joint = {g: self._joint_effects(runs, targets, g) for g in self._joint}
+        progress(len(batch))
+        for number, each in enumerate(scores):
+            shifts = [
+                joint[g][number] if g in joint else sum(effects[s][number] for s in set(g))
+                for g in self._groups
+            ]
+            yield each._replace(patched=[each.unpatched[self._into] + x for x in shifts])
 
     def _first_edited(self, item: EncodedPair) -> int:
         return min(self._values.tokens(item, whole)[0].indices[0] for whole in self._wholes)
@@ -232,12 +227,7 @@ class _Estimator:
             Variant(target.item, self._into, Intervention(its_edits), target.clean_run)
             for target, its_edits in zip(targets, edits, strict=True)
         ]
-        done = self._loop.run_variants(runs, variants)
-        if not any(run.states.requires_grad for run in done):  # no site reaches what is scored
-            return [torch.zeros(leaf.shape) for leaf in leaves]
-        total = self._patches.scorer.differentiable_scores(self._model, done).sum()
-        gradients = torch.autograd.grad(total, leaves, materialize_grads=True)
-        return [require_finite(each, self._model.source) for each in to_host(gradients)]
+        return self._loop.gradients(runs, variants, leaves)
 
 
 def _is_a_sum(group: Group) -> bool:

@@ -7,6 +7,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from gps_metrics.data.directions import Direction
+from gps_metrics.data.features import Feature
+from gps_metrics.data.sites import InSite
 from gps_metrics.engine.numerics.transfers import to_device
 from gps_metrics.engine.request import Transform
 from gps_metrics.engine.saes.autoencoders import Sae
@@ -70,6 +73,14 @@ class SaeFeatures:
         new = old.clone().requires_grad_()
         (of_all,) = torch.autograd.grad(self.sae.decoded_change(host, old, new), new, of_host)
         return of_all[:, self.columns]
+
+
+def coordinates_of(site: InSite) -> Coordinates:
+    """How a direction or a feature is computed from its host, and written back."""
+    if isinstance(site, Direction):
+        return Subspace(orthonormal(site.vectors))
+    assert isinstance(site, Feature)
+    return SaeFeatures(site.sae, site.columns)
 
 
 @torch.inference_mode(False)

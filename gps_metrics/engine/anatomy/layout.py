@@ -12,12 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from gps_metrics.data import sites
-from gps_metrics.data.directions import Direction
-from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.features import Feature
-from gps_metrics.data.sites import Site
+from gps_metrics.data.sites import InSite, Site
 from gps_metrics.engine.anatomy.architecture import Block, is_norm
-from gps_metrics.engine.anatomy.coordinates import Coordinates, SaeFeatures, Subspace, orthonormal
+from gps_metrics.engine.anatomy.coordinates import Coordinates, coordinates_of
 from gps_metrics.engine.anatomy.points import (
     AttentionArgument,
     AttentionWeights,
@@ -28,7 +25,6 @@ from gps_metrics.engine.anatomy.points import (
 from gps_metrics.engine.anatomy.probe import Probe
 from gps_metrics.engine.numerics.transfers import Rows, slice_or_index, to_device
 from gps_metrics.engine.request import FINAL_STATE, Pattern, Transform, Unsupported, Whole
-from gps_metrics.engine.saes.autoencoders import Sae
 
 Part = TypeVar("Part")
 _SOME_HEADS = "attention heads that feed one projection"
@@ -253,11 +249,8 @@ class Layout:
         if isinstance(site, Whole):
             _require_among(site.layer, len(self.blocks), "it has layers")
             return Tap(self._place(site.kind, site.layer))
-        if isinstance(site, Direction):
-            return self.tap(site.host)._replace(coordinates=Subspace(orthonormal(site.vectors)))
-        if isinstance(site, Feature):
-            self._require_one_reading(site.sae)
-            return self.tap(site.host)._replace(coordinates=SaeFeatures(site.sae, site.columns))
+        if isinstance(site, InSite):
+            return self.tap(site.host)._replace(coordinates=coordinates_of(site))
         entry = _entry_of(type(site))
         _require_among(site.layer, len(self.blocks), "it has layers")
         place = self._place(type(site), site.layer)
@@ -267,16 +260,6 @@ class Layout:
         n_parts = count(self.blocks[site.layer], self._probe)
         _require_among(site.part, n_parts, f"that layer has {noun}")
         return Tap(place, site.part, n_parts)
-
-    def _require_one_reading(self, sae: Sae) -> None:
-        """Its site must be one place, whether or not a norm that follows was meant to be in it."""
-        if (raw := sae.inputs.other_reading) and self.tap(sae.site) != self.tap(raw):
-            after = self.tap(sae.site).place.lens_hook
-            raise CircuitError(
-                f"{sae.source}: sparsify trains on a module's own output, and in this model"
-                f' {sae.site} comes after a norm of that. Load it with site="{raw}" for the'
-                f" module's output, or with site=\"{after}\" for the norm's."
-            )
 
     def _place(self, kind: type[Site], layer: int) -> Place:
         entry, block = _entry_of(kind), self.blocks[layer]

@@ -1,7 +1,7 @@
 """What a search tries to make small: each item's score with a circuit, less its intact score."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -61,7 +61,8 @@ class Objective:
         loop = self._loop_over(batch, gradients=False)
 
         def work(runs: Runs, items: Batch, _: Progress) -> list[Tensor]:
-            scores = loop.scorer.scores(loop.model, self._run(runs, items, kept, weights))
+            done = loop.run_variants(runs, self._variants(runs, items, kept, weights))
+            scores = loop.scorer.scores(loop.model, done)
             return list(self._less_intact(items, torch.stack(scores)))
 
         return torch.stack(loop.run_quietly(work))
@@ -71,19 +72,15 @@ class Objective:
     ) -> Tensor:
         """By the weights, of the sum over the items of `loss(error)`."""
         loop, weights = self._loop_over(batch, gradients=True), weights.detach().requires_grad_()
-        total = torch.zeros_like(weights)
 
-        def work(runs: Runs, items: Batch, _: Progress) -> Iterator[EncodedPair]:
-            for some in loop.backward_batches(runs, items, self._first_changed.__getitem__):
-                scores = loop.scorer.differentiable_scores(
-                    loop.model, self._run(runs, some, kept, weights)
-                )
-                losses = loss(self._less_intact(some, scores))
-                total.add_(torch.autograd.grad(losses.sum(), weights, materialize_grads=True)[0])
-                yield from some
+        def of_batch(runs: Runs, items: Batch) -> Tensor:
+            variants = self._variants(runs, items, kept, weights)
+            (gradient,) = loop.gradients(
+                runs, variants, [weights], lambda scores: loss(self._less_intact(items, scores))
+            )
+            return gradient
 
-        loop.run_quietly(work)
-        return total
+        return loop.total_gradient(of_batch, self._first_changed.__getitem__)
 
     def _equally_long(self, items: Batch) -> list[list[EncodedPair]]:
         return list(grouped(items, key=self._lengths))
@@ -108,13 +105,12 @@ class Objective:
         read_sides = () if has_values else self._loop.read_sides
         return replace(self._loop, items=batch, needs=needs, read_sides=read_sides)
 
-    def _run(self, runs: Runs, items: Batch, kept: Keeping, weights: Tensor) -> list[FinalStates]:
+    def _variants(self, runs: Runs, items: Batch, kept: Keeping, weights: Tensor) -> list[Variant]:
         interventions = kept(weights, self._edits(runs, items))
-        variants = [
+        return [
             Variant(item, "clean", intervention, clean=self._intact[item][0])
             for item, intervention in zip(items, interventions, strict=True)
         ]
-        return self._loop.run_variants(runs, variants)
 
     def _edits(self, runs: Runs, items: Batch) -> list[list[Edit]]:
         """For each item, those that ablate every part."""

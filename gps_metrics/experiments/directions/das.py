@@ -2,8 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from itertools import cycle, islice
 
 import torch
@@ -13,8 +12,7 @@ from torch.nn.functional import softplus
 from gps_metrics.data.inputs.pairs import SIDES, Side
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.batching import split_evenly
-from gps_metrics.engine.numerics.unembedding import require_finite
-from gps_metrics.engine.request import Edit, Needs, Progress, Runs
+from gps_metrics.engine.request import Edit, Needs, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.directions.contrast import Contrast
 from gps_metrics.experiments.harness.arguments import check, position_of
@@ -69,29 +67,17 @@ class AlignmentSearch:
         """Of the batch's mean loss, by the basis, which is [feature, rank]."""
         needs = Needs([self._site], gradients=True)
         loop = ScoringLoop(self._model, batch, SIDES, needs, scorer=self._scorer)
-        by_item = loop.run_quietly(partial(self._by_item, loop, basis))
-        return require_finite(torch.stack(by_item).mean(dim=0), self._model.source)
+        leaf = basis.clone().requires_grad_()
 
-    def _by_item(
-        self,
-        loop: ScoringLoop,
-        basis: Tensor,
-        runs: Runs,
-        batch: Sequence[EncodedPair],
-        _: Progress,
-    ) -> Iterator[Tensor]:
-        """Items that share a backward pass each get an equal share of its gradient."""
-        for some in loop.backward_batches(runs, batch, self._first_edited):
-            leaf = basis.clone().requires_grad_()
-            variants = [self._patched(item, side, leaf) for item in some for side in SIDES]
-            done = loop.run_variants(runs, variants)
-            gradient = torch.zeros_like(basis)
-            if any(run.states.requires_grad for run in done):  # else no answer depends on the site
-                scores = self._scorer.differentiable_scores(self._model, done)
-                toward_target = scores * torch.tensor([1, -1] * len(some)).to(scores)
-                loss = softplus(toward_target).sum()
-                (gradient,) = torch.autograd.grad(loss, leaf, materialize_grads=True)
-            yield from [gradient / len(some)] * len(some)
+        def of_batch(runs: Runs, items: Sequence[EncodedPair]) -> Tensor:
+            variants = [self._patched(item, side, leaf) for item in items for side in SIDES]
+            toward_target = torch.tensor([1, -1] * len(items))
+            (gradient,) = loop.gradients(
+                runs, variants, [leaf], lambda scores: softplus(scores * toward_target.to(scores))
+            )
+            return gradient
+
+        return loop.total_gradient(of_batch, self._first_edited) / len(batch)
 
     def _patched(self, item: EncodedPair, side: Side, basis: Tensor) -> Variant:
         change = self._contrast.change[item, side] @ basis @ basis.T

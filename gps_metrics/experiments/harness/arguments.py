@@ -9,7 +9,6 @@ from torch.nn.functional import normalize
 
 from gps_metrics.data.directions import Direction
 from gps_metrics.data.errors import CircuitError, raise_all
-from gps_metrics.data.features import Feature
 from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.sites import (
     InSite,
@@ -66,22 +65,20 @@ def _require_apart(group: Sequence[Site]) -> None:
 
 
 def _require_one_encoding(sites: Sequence[InSite]) -> None:
-    """A feature can be set together with other single features of its SAE, and with nothing else.
+    """The parts of one `joint` are set together, and with nothing else in their site.
 
-    Anything else in its site would be encoded along with it.
+    Anything else there would be encoded along with them.
     """
     for alike in grouped(sites, key=lambda site: (site.host, site.position)):
-        if any(isinstance(site, Feature) for site in alike):
-            first, *others = grouped(alike, key=_sae_of_single_feature)
+        if any(site.joint for site in alike):
+            first, *others = grouped(
+                alike, key=lambda site: ("part", site.part_of) if site.part_of else site
+            )
             if others:
                 raise CircuitError(
                     f"{first[0].name} and {others[0][0].name} are in one site, and are not single"
                     " features of one loaded SAE. So they overlap: leave out one of them."
                 )
-
-
-def _sae_of_single_feature(site: Site) -> Hashable:
-    return site.sae if isinstance(site, Feature) and site.number is not None else site
 
 
 def _require_independent(directions: Sequence[Direction]) -> None:

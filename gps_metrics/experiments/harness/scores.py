@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
 from gps_metrics.data.inputs.pairs import Pair, Side, listed
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.batching import split, split_evenly
+from gps_metrics.engine.numerics.transfers import to_host
+from gps_metrics.engine.numerics.unembedding import require_finite
 from gps_metrics.engine.request import (
     FINAL_STATE,
     Edit,
@@ -168,18 +171,56 @@ class ScoringLoop(Loop):
             for row in split_evenly(scores, len(by_item[0]), size=1)
         ]
 
-    def backward_batches(
-        self, runs: Runs, items: Sequence[EncodedPair], first_edited: Callable[[EncodedPair], int]
-    ) -> Iterator[list[EncodedPair]]:
-        """The items, in lists that are small enough for one backward pass."""
+    def in_backward_batches(
+        self, work: Work[Result], first_edited: Callable[[EncodedPair], int]
+    ) -> Work[Result]:
+        """The same `work`, given no more items at a time than fit one backward pass."""
 
-        def n_tokens(item: EncodedPair, _: object) -> int:
-            spared = first_edited(item) if runs.shares_prefixes else 0
-            return sum(
-                len(each.tokens) - spared for each in self.scorer.passes(item, self.sides[0])
-            )
+        def in_batches(
+            runs: Runs, items: Sequence[EncodedPair], progress: Progress
+        ) -> Iterator[Result]:
+            def n_tokens(item: EncodedPair, _: object) -> int:
+                spared = first_edited(item) if runs.shares_prefixes else 0
+                passes = self.scorer.passes(item, self.sides[0])
+                return sum(len(each.tokens) - spared for each in passes)
 
-        return split(items, runs.tokens_at_once, n_tokens)
+            for some in split(items, runs.tokens_at_once, n_tokens):
+                yield from work(runs, some, progress)
+
+        return in_batches
+
+    def gradients(
+        self,
+        runs: Runs,
+        variants: Sequence[Variant],
+        leaves: Sequence[Tensor],
+        losses: Callable[[Tensor], Tensor] = lambda scores: scores,
+    ) -> list[Tensor]:
+        """One backward pass: of the sum of the variants' scores, or of their `losses`.
+
+        It gives a gradient, on the CPU, for each of the `leaves` that their edits are made of.
+        """
+        done = self.run_variants(runs, variants)
+        if not any(run.states.requires_grad for run in done):  # no edit reaches what is scored
+            return [torch.zeros(leaf.shape) for leaf in leaves]
+        total = losses(self.scorer.differentiable_scores(self.model, done)).sum()
+        gradients = torch.autograd.grad(total, leaves, materialize_grads=True)
+        return [require_finite(each, self.model.source) for each in to_host(gradients)]
+
+    def total_gradient(
+        self,
+        of_batch: Callable[[Runs, Sequence[EncodedPair]], Tensor],
+        first_edited: Callable[[EncodedPair], int],
+    ) -> Tensor:
+        """The sum of a gradient over the backward batches of all the items."""
+        by_batch = []
+
+        def work(runs: Runs, items: Sequence[EncodedPair], _: Progress) -> Sequence[EncodedPair]:
+            by_batch.append(of_batch(runs, items))
+            return items
+
+        self.run_quietly(self.in_backward_batches(work, first_edited))
+        return reduce(torch.add, by_batch)
 
     def _prompts_of(self, item: EncodedPair) -> list[Prompt]:
         scored = [each.tokens for side in self.sides for each in self.scorer.passes(item, side)]

@@ -1,8 +1,13 @@
-"""What a model predicts, and what it would if it ended at an earlier layer."""
+"""What a model predicts, and what it would if it ended at an earlier layer.
+
+The logit lens is a patch: a layer's output is put in place of the last layer's. So the model's own
+final norm and unembedding read it, whatever those are in its family.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -14,7 +19,17 @@ from gps_metrics.data.results.looks import Lens
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.texts import Tokens, TopTokens
 from gps_metrics.data.sites import Position, ResidPost, Site
-from gps_metrics.engine.request import FINAL_STATE, Needs, Progress, Runs
+from gps_metrics.engine.request import (
+    FINAL_STATE,
+    Edit,
+    Needs,
+    Progress,
+    Prompt,
+    Readout,
+    Request,
+    Runs,
+    no_progress,
+)
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.positions import has_several_tokens
 from gps_metrics.experiments.harness.arguments import (
@@ -25,13 +40,22 @@ from gps_metrics.experiments.harness.arguments import (
     require_side,
 )
 from gps_metrics.experiments.harness.loop import Loop, read, sample_of
-from gps_metrics.experiments.harness.scores import ScoringLoop, scored_items, sides_for
+from gps_metrics.experiments.harness.scores import (
+    Intervention,
+    Plan,
+    ScoringLoop,
+    Variant,
+    scored_items,
+    sides_for,
+)
 from gps_metrics.experiments.harness.swept_sites import SweptPositions, SweptSites
-from gps_metrics.experiments.looking.lens_route import LoopWithCleanAtEachPosition, StraightToOutput
 from gps_metrics.experiments.metrics.log_probs import ROWS_AT_ONCE
 from gps_metrics.experiments.metrics.predictions import Metric, Prediction, scorer_for
-from gps_metrics.experiments.metrics.scoring import Scorer, how_read
+from gps_metrics.experiments.metrics.scoring import FinalStates, Scorer, how_read
 from gps_metrics.model import Model
+
+# As a share of a final state's length.
+_ROUNDING = 0.05
 
 
 def top_tokens(
@@ -110,10 +134,8 @@ def logit_lens(
     model, items = scored_items(model, swept.pairs, scorer)
     sides = sides_for(on, scorer)
     check(items, sides, [], scorer)
-    route = StraightToOutput(model, items, swept.sites, on, scorer)
-    kind = ScoringLoop if metric is None else LoopWithCleanAtEachPosition
-    loop = kind(model, items, sides, Needs(route.sites), scorer=scorer, route=route)
-    scores = loop.score_plans("looking", route.plans)
+    loop = _LensLoop(model, items, sides, swept.sites, scorer, is_users_metric=metric is not None)
+    scores = loop.score_plans("looking", loop.plans)
 
     sample = sample_of(items, [on], answers=scorer.reads_answers)
     how = f"{scorer.name} on the {name_of_side(swept.pairs, on)} prompts, through the logit lens"
@@ -162,17 +184,97 @@ def _of_the_likeliest(prediction: Prediction) -> Tensor:
     return prediction.log_probs.max().exp()
 
 
+class _LensLoop(ScoringLoop):
+    """Its `plans` read each of the `sites` through the lens, in the first of the `sides`."""
+
+    def __init__(
+        self,
+        model: Model,
+        items: Sequence[EncodedPair],
+        sides: Sequence[Side],
+        sites: Sequence[Site],
+        scorer: Scorer,
+        is_users_metric: bool = False,
+    ) -> None:
+        self._last_layer = model.layers[-1].at("all")
+        super().__init__(model, items, sides, Needs([*sites, self._last_layer]), scorer=scorer)
+        self.plans: list[Plan] = [partial(self._to_output, site, sides[0]) for site in sites]
+        self._positions = list(map(position_of, sites))
+        self._needs_clean_runs = is_users_metric and scorer.compares_with_clean
+        self._is_checked = False
+        check(items, sides[:1], self._positions)
+        if set(self._positions) != {"last"}:
+            self._require_next_token_scores()
+
+    def run_items(
+        self,
+        runs: Runs,
+        items: Sequence[EncodedPair],
+        plans: Sequence[Plan] = (),
+        progress: Progress = no_progress,
+    ) -> list[list[FinalStates]]:
+        if not self._is_checked:
+            self._require_one_way_out(runs, self.scorer.passes(items[0], self.sides[0])[0].tokens)
+        by_item = super().run_items(runs, items, plans, progress)
+        # A metric compares a lens's prediction with the model's own at the same position.
+        earlier = [at for at in dict.fromkeys(self._positions) if at != "last"]
+        if not (earlier and self._needs_clean_runs):
+            return by_item
+        asked = list(product(items, earlier))
+        variants = [
+            Variant(item, "clean", self._to_output(self._last_layer.at(at), "clean", runs, item))
+            for item, at in asked
+        ]
+        clean_at = dict(zip(asked, self.run_variants(runs, variants), strict=True))
+        for item, its_runs in zip(items, by_item, strict=True):
+            for number, at in enumerate(self._positions, start=len(self.sides)):
+                if at != "last":
+                    its_runs[number] = replace(its_runs[number], clean=clean_at[item, at])
+        return by_item
+
+    def _to_output(self, site: Site, side: Side, runs: Runs, item: EncodedPair) -> Intervention:
+        """Put the site's activations in place of the last layer's, where the score is read."""
+        position, edits = position_of(site), []
+        for scored in self.scorer.passes(item, side):
+            # At the end of the prompt, an answer's later tokens are read through the lens too.
+            tokens = scored.indices if position == "last" else item.indices(position, side)
+            values = runs.read(scored.tokens, site, tokens)
+            edits.append(Edit(self._last_layer, scored.indices, values, only_in=scored.tokens))
+        return Intervention(edits)
+
+    def _require_next_token_scores(self) -> None:
+        side = self.sides[0]
+        for item in self.items:
+            last = [len(item.prompt(side)) - 1]
+            if any(list(each.indices) != last for each in self.scorer.passes(item, side)):
+                raise item.error(
+                    f"its {self.scorer.name} is over several tokens or within the prompt, which a"
+                    ' lens reads only at="last". Use that, or answers of one token.'
+                )
+
+    def _require_one_way_out(self, runs: Runs, prompt: Prompt) -> None:
+        """Given the first token's last output, the last token must get its final state."""
+        last = [len(prompt) - 1]
+        moved = Edit(self._last_layer, last, runs.read(prompt, self._last_layer, [0]))
+        ((state,),) = runs.answer([Request(prompt, [Readout(FINAL_STATE, last)], [moved])])
+        expected = runs.read(prompt, FINAL_STATE, [0]).float()
+        if (state - expected).norm() > _ROUNDING * expected.norm():
+            raise CircuitError(
+                f"{self.model.source}: its prediction depends on more than its last layer's output"
+                " at that token, so it has no logit lens. Patch its layers with sweep instead."
+            )
+        self._is_checked = True
+
+
 def _lens_states(
     model: Model, items: Sequence[EncodedPair], sites: Sequence[Site], side: Side
 ) -> list[Tensor]:
     """For each item, [site, feature]: the final state that each site's activations would give."""
     items = model.backend.encode(replace(item.meant, answer=(), foil=()) for item in items)
-    scorer = scorer_for(_of_the_likeliest)
-    route = StraightToOutput(model, items, sites, side, scorer)
-    loop = ScoringLoop(model, items, [side], Needs(route.sites), scorer=scorer, route=route)
+    loop = _LensLoop(model, items, [side], sites, scorer_for(_of_the_likeliest))
 
     def work(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> Iterator[Tensor]:
-        for _, *through_lens in loop.run_items(runs, batch, route.plans, progress):
+        for _, *through_lens in loop.run_items(runs, batch, loop.plans, progress):
             yield torch.cat([run.states for run in through_lens])
 
     return loop.run("looking", work, steps_per_item=1 + len(sites))

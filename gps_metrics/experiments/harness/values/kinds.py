@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.features import Feature
 from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.sites import Position, Site
 from gps_metrics.engine.request import Edit, Needs, Prompt, Runs, Whole
@@ -114,23 +113,23 @@ class OtherPrompt(Activations):
         super().__init__(items, side)
         self.read_sides = [OTHER[side]]
         self._matches: dict[tuple[EncodedPair, Position], list[int]] = {}
-        # All of an SAE's features, so that a sweep of them encodes a prompt once.
-        self._encoded: dict[tuple[EncodedPair, Site], Tensor] = {}
+        # So that a sweep of an SAE's features encodes a prompt once.
+        self._joints: dict[tuple[EncodedPair, Site], Tensor] = {}
         for position in set(map(position_of, sites)):
             if any(len({len(item.indices(position, s)) for s in OTHER}) > 1 for item in items):
                 self.alignment = ALIGNED
 
     def rows(self, runs: Runs, item: EncodedPair, site: Site) -> Tensor:
-        if not isinstance(site, Feature):
+        if not site.joint:
             return self._read(runs, item, site)
-        key = item, site.with_all_others
-        if key not in self._encoded:
-            self._encoded[key] = self._read(runs, *key)
-        return self._encoded[key][:, site.columns]
+        key = item, Whole.around(site)
+        if key not in self._joints:
+            self._joints[key] = self._read(runs, *key)
+        return self._joints[key][:, site.columns]
 
     def prepare(self, items: Sequence[EncodedPair]) -> None:
         super().prepare(items)
-        self._encoded.clear()
+        self._joints.clear()
 
     def _read(self, runs: Runs, item: EncodedPair, site: Site) -> Tensor:
         return runs.read(item.prompt(OTHER[self.side]), site, self._source_tokens(item, site))
@@ -220,7 +219,7 @@ class OtherModel(Activations):
                 "versions of one model."
             )
         for site in {Whole.around(site): site for site in sites}.values():
-            source.backend.require_site(site if isinstance(site, Feature) else site.host)
+            source.backend.require_site(site.joint or site.host)
             theirs, ours = (
                 each.backend.sample_of(Whole.around(site)).shape[1] for each in (source, model)
             )
