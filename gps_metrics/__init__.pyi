@@ -5,6 +5,8 @@ from .data.errors import CircuitError as CircuitError
 from .data.errors import CircuitWarning as CircuitWarning
 from .data.errors import Inconclusive as Inconclusive
 from .data.features import Feature as Feature
+from .data.fills import MeanBy as MeanBy
+from .data.fills import Noise as Noise
 from .data.inputs.designs import Design as Design
 from .data.inputs.pair_files import load_pairs as load_pairs
 from .data.inputs.pairs import Pair as Pair
@@ -12,8 +14,6 @@ from .data.inputs.pairs import Span as Span
 from .data.inputs.pairs import TokenId as TokenId
 from .data.inputs.suites import Suite as Suite
 from .data.inputs.suites import load_suite as load_suite
-from .data.mean_by import MeanBy as MeanBy
-from .data.noise import Noise as Noise
 from .data.results.blame import Blame as Blame
 from .data.results.circuit_parts import Edge as Edge
 from .data.results.circuits import Circuit as Circuit
@@ -53,7 +53,7 @@ from .experiments.controls import mediation as mediation
 from .experiments.controls import random_heads as random_heads
 from .experiments.controls import random_vectors as random_vectors
 from .experiments.directions.controls import random_directions as random_directions
-from .experiments.directions.probing import probe_accuracy as probe_accuracy
+from .experiments.directions.linear import probe_accuracy as probe_accuracy
 from .experiments.directions.search import find_direction as find_direction
 from .experiments.generation import generate as generate
 from .experiments.harness.values.means import site_means as site_means

@@ -21,7 +21,7 @@ from gps_metrics.data.model_names import ModelName, is_path
 from gps_metrics.engine.text.tokens import require_vocabulary
 from gps_metrics.loading.device_check import require_like_the_cpu, tiny_gemma
 from gps_metrics.loading.hardware import allowed_devices, choose_device, choose_dtype
-from gps_metrics.loading.load import Plan, plan
+from gps_metrics.loading.load import LoadEstimate, load_estimate
 from gps_metrics.loading.load_errors import one_message, refusal_by_the_hub
 from gps_metrics.loading.placement import gigabytes, place, weight_bytes
 
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--dtype", help="as --circuit-dtype")
     options = parser.parse_args(arguments)
     logging.disable_progress_bar()
-    plans: dict[str, Plan] = {}
+    plans: dict[str, LoadEstimate] = {}
 
     has_device = _passes("device", partial(_check_device, options.device))
     passed = [
@@ -161,9 +161,9 @@ def _save_tiny_gemma(folder: str, dtype: torch.dtype) -> None:
 
 
 def _check_access(
-    model: str, dtype: str | None, device: torch.device, plans: dict[str, Plan]
+    model: str, dtype: str | None, device: torch.device, plans: dict[str, LoadEstimate]
 ) -> str:
-    planned = plans[model] = plan(ModelName.parse(model).source, dtype, device)
+    planned = plans[model] = load_estimate(ModelName.parse(model).source, dtype, device)
     if is_path(planned.weights_from):
         return _check_folder(planned.weights_from)
     if refusal := refusal_by_the_hub(planned.weights_from):
@@ -182,14 +182,14 @@ def _check_folder(name: str) -> str:
     return "it has a config, weights and a tokenizer"
 
 
-def _check_memory(planned: Plan, device: str | None) -> str:
+def _check_memory(planned: LoadEstimate, device: str | None) -> str:
     placed = place(planned.weights_from, planned.skeleton, allowed_devices(device))
     where = f"{len(set(placed.values()))} GPUs" if isinstance(placed, dict) else placed
     size = weight_bytes(planned.skeleton)
     return f"its {gigabytes(size)} fit on {where}" if size else "not checked, since it is quantised"
 
 
-def _check_disk(plans: Sequence[Plan]) -> str:
+def _check_disk(plans: Sequence[LoadEstimate]) -> str:
     cache = Path(constants.HF_HUB_CACHE)
     from_the_hub = {
         each.weights_from: each
@@ -208,7 +208,7 @@ def _check_disk(plans: Sequence[Plan]) -> str:
     return facts
 
 
-def _bytes_to_fetch(planned: Plan, cache: Path) -> int:
+def _bytes_to_fetch(planned: LoadEstimate, cache: Path) -> int:
     stored = (
         sum(weight.numel() for weight in planned.skeleton.parameters()) * planned.stored.itemsize
     )

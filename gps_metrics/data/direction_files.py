@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 from gps_metrics.data.errors import CircuitError
 
 DirectionMethod = Literal["das", "mean", "probe"]
-Control = Literal["task", "weights"]
+ControlKind = Literal["task", "weights"]
 
 
 class DirectionSearch(BaseModel):
@@ -16,7 +16,7 @@ class DirectionSearch(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
     method: DirectionMethod
-    control: Control | None = Field(default=None, exclude_if=operator.not_)
+    control: ControlKind | None = Field(default=None, exclude_if=operator.not_)
     # The component along the first vector that parts the classes.
     threshold: FiniteFloat
     # If all dev pairs had the same two answers: the one whose prompts lie above the threshold.

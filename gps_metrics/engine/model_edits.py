@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.noise import Noise
+from gps_metrics.data.fills import Noise
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.batching import grouped
 from gps_metrics.engine.request import EditedToken, Prompt, TokenEdit, Transform
 from gps_metrics.engine.text.positions import Positions
-from gps_metrics.engine.text.tokens import Encoded
+from gps_metrics.engine.text.prompts import EncodedPrompt
 from gps_metrics.engine.user_values import UserFunction, as_function, as_tensor, shape_of
 
 
@@ -84,7 +84,12 @@ class NoiseAtToken:
 
     @classmethod
     def at(
-        cls, noise: Noise, site: Site, encoded: Encoded, index: int, earlier: Sequence[TokenEdit]
+        cls,
+        noise: Noise,
+        site: Site,
+        encoded: EncodedPrompt,
+        index: int,
+        earlier: Sequence[TokenEdit],
     ) -> "NoiseAtToken":
         """For that token of a prompt, or one after it, which has had those `earlier` edits.
 

@@ -14,7 +14,7 @@ from gps_metrics.data.sites import Head, Position, Site, Sites
 from gps_metrics.experiments.circuits.remainders import NOTHING, CircuitAblations, Remainder
 from gps_metrics.experiments.harness.ablations import Ablations
 from gps_metrics.experiments.harness.arguments import (
-    Group,
+    SiteGroup,
     describe,
     located,
     require_model,
@@ -108,14 +108,15 @@ def faithfulness(
     if isinstance(keep, Circuit):
         _require_everywhere(None, at)
         of_circuit = CircuitAblations(model, pairs, keep, to, over, metric)
-        intact, left, *empty = of_circuit.scores([Remainder(keep), *[NOTHING] * (floor == "empty")])
+        remainders = [Remainder(keep), NOTHING] if floor == "empty" else [Remainder(keep)]
+        intact, left, *empty = of_circuit.scores(remainders)
         method = f"only {keep}{of_circuit.how}"
     else:
         heads = located(model, model.heads, "all" if at is None else at)
         kept = _kept(model, keep, heads)
         of_heads = Ablations(model, pairs, heads, to, over, metric, named=kept)
-        plans = [of_heads.plan(heads, kept), *[of_heads.plan(heads)] * (floor == "empty")]
-        intact, left, *empty = of_heads.scores(plans)
+        spared = [kept, ()] if floor == "empty" else [kept]
+        intact, left, *empty = of_heads.scores([of_heads.plan(heads, each) for each in spared])
         method = _method(model, heads, kept, of_heads)
 
     least = empty[0] if floor == "empty" else 0 * left + floor
@@ -166,7 +167,7 @@ def _change(intact: Measurement, left: Measurement, method: str) -> Measurement:
     return replace(left - intact, method=method, scores=left.scores)
 
 
-def _method(model: Model, group: Group, kept: Group, ablations: Ablations) -> str:
+def _method(model: Model, group: SiteGroup, kept: SiteGroup, ablations: Ablations) -> str:
     is_long = len(group) > 6
     are_all_heads = is_long and set(group) == {head.at("all") for head in model.heads}
     exception = f" except {describe(kept)}" if kept else ""
@@ -175,7 +176,7 @@ def _method(model: Model, group: Group, kept: Group, ablations: Ablations) -> st
     )
 
 
-def _kept(model: Model, keep: Sites | None, ablated: Sequence[Site]) -> Group:
+def _kept(model: Model, keep: Sites | None, ablated: Sequence[Site]) -> SiteGroup:
     """The sites to spare: at every token, unless one has a position of its own."""
     given = [keep] if isinstance(keep, Site | str) else list(keep or ())
     kept = located(model, given, "all") if given else ()

@@ -67,10 +67,8 @@ def activations(
     Loop(model, items, [on], Needs(wholes)).run("reading", work)
     by_site = BySite[Tensor]()
     for key, site in placed.items():
-        rows, position = (
-            require_finite(torch.cat(by_batch.pop(key)), model.source),
-            position_of(site),
-        )
+        rows = require_finite(torch.cat(by_batch.pop(key)), model.source)
+        position = position_of(site)
         counts = [len(item.indices(position, on)) for item in items]
         by_site[key] = _by_item(rows, counts) if has_several_tokens(position) else rows
     return by_site

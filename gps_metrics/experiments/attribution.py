@@ -12,24 +12,26 @@ from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import InSite, Site, Sites
-from gps_metrics.engine.numerics.transfers import to_host
+from gps_metrics.engine.numerics.transfers import to_device, to_host
 from gps_metrics.engine.request import Edit, Progress, Runs, Whole
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
-    Group,
+    SiteGroup,
     describe,
-    is_a_count,
+    require_count,
 )
 from gps_metrics.experiments.harness.patches import Patches, Unit
 from gps_metrics.experiments.harness.scores import Intervention, ItemScores, Variant
 from gps_metrics.experiments.harness.swept_sites import SweptPositions, SweptSites
-from gps_metrics.experiments.metrics.flatness import flat_among
 from gps_metrics.experiments.metrics.predictions import Metric
-from gps_metrics.experiments.metrics.scoring import FinalStates
+from gps_metrics.experiments.metrics.scoring import FinalStates, Scorer
 from gps_metrics.model import Model
 
 # For each place and position, [token, feature] for each item.
 _ByWhole = dict[Site, list[Tensor]]
+# The slope in a run is compared with that a little way off, where its final states have moved by
+# this share of their spread. It is flat if it is this many times less steep.
+_STEP, _LESS_STEEP = 0.1, 100
 
 
 class FlatMetric(CircuitError):
@@ -60,14 +62,15 @@ def attribute(
     that change, for one layer's sites of one kind at a time. That is closer where the metric
     saturates, and takes `steps` passes for each layer.
     """
-    if not is_a_count(steps):
-        raise CircuitError(f"steps={steps!r} is not a number of steps. Use 1 or more.")
+    require_count("steps", steps)
     swept = SweptSites(model, pairs, sites, at, into)
     patches = Patches(model, swept.pairs, swept.sites, into, unit, metric, source)
     return swept.result(estimate_each(patches, swept.groups.values(), steps))
 
 
-def estimate_each(patches: Patches, groups: Collection[Group], steps: int = 1) -> list[Measurement]:
+def estimate_each(
+    patches: Patches, groups: Collection[SiteGroup], steps: int = 1
+) -> list[Measurement]:
     """`attribute`, for groups of the patches' sites. It may raise `FlatMetric`."""
     scores = _Estimator(patches, groups, steps).scores()
     how = "one gradient" if steps == 1 else f"gradients integrated over {steps} steps"
@@ -81,7 +84,7 @@ class _Estimator:
     So there is one edit for each layer, however many sites it has.
     """
 
-    def __init__(self, patches: Patches, groups: Collection[Group], steps: int) -> None:
+    def __init__(self, patches: Patches, groups: Collection[SiteGroup], steps: int) -> None:
         self._patches, self._groups, self._steps = patches, groups, steps
         self._model, self._into, self._values = patches.model, patches.into, patches.values
         self._loop = patches.loop(gradients=True)
@@ -196,7 +199,7 @@ class _Estimator:
         return dict(zip(added, gradients, strict=True))
 
     def _joint_effects(
-        self, runs: Runs, targets: Sequence[FinalStates], group: Group
+        self, runs: Runs, targets: Sequence[FinalStates], group: SiteGroup
     ) -> list[float]:
         """Each site is set, and not added to, so nothing counts again through a later one."""
 
@@ -230,7 +233,42 @@ class _Estimator:
         return self._loop.gradients(runs, variants, leaves)
 
 
-def _is_a_sum(group: Group) -> bool:
+def _is_a_sum(group: SiteGroup) -> bool:
     """Whether its sites lie side by side, so that none is in another or passes on its effect."""
     kinds = {(Whole.around(site), isinstance(site, InSite)) for site in group}
     return len(kinds) == 1
+
+
+def flat_among(
+    model: Model, scorer: Scorer, runs: Sequence[FinalStates], also_nearby: bool = False
+) -> list[EncodedPair]:
+    """The items in whose runs the metric is flat: at a minimum or maximum, or on a plateau.
+
+    With `also_nearby`, only those in which it has no gradient at all around that point.
+    """
+    if not (runs and scorer.can_be_flat):
+        return []
+    states = [run.states.float() for run in runs]
+    here, nearby = (_slopes(model, scorer, runs, at) for at in (states, list(map(_moved, states))))
+    is_flat = (here + nearby == 0) if also_nearby else (_LESS_STEEP * here <= nearby)
+    return [run.item for run, flat in zip(runs, is_flat, strict=True) if flat]
+
+
+def _moved(states: Tensor) -> Tensor:
+    # By the median, since a few features may be hundreds of times the size of the others.
+    step = torch.randn(states.shape, generator=torch.Generator().manual_seed(0))
+    return states + _STEP * states.abs().median() * to_device(step, states.device)
+
+
+def _slopes(
+    model: Model, scorer: Scorer, runs: Sequence[FinalStates], states: Sequence[Tensor]
+) -> Tensor:
+    """For each run, the length of the metric's gradient if it had those final states."""
+    leaves = [each.detach().requires_grad_() for each in states]
+    at_leaves = [
+        replace(run, states=leaf, clean=run.clean_run)
+        for run, leaf in zip(runs, leaves, strict=True)
+    ]
+    total = scorer.differentiable_scores(model, at_leaves).sum()
+    gradients = torch.autograd.grad(total, leaves, materialize_grads=True)
+    return torch.stack(to_host([each.norm() for each in gradients]))

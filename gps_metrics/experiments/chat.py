@@ -2,27 +2,20 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.designs import Design
 from gps_metrics.data.inputs.pairs import (
-    Answer,
     Location,
     Pair,
     Side,
     Span,
 )
 from gps_metrics.data.inputs.spaces import (
-    calls_for_a_space,
-    ends_in_a_letter,
-    for_each,
-    is_a_word,
-    opens_a_word,
+    with_spaces_after,
 )
 from gps_metrics.data.inputs.texts import as_pairs
-from gps_metrics.data.inputs.writing_systems import takes_a_space
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.chat_template import Template, Turn, conversation_of
 from gps_metrics.model import Model
@@ -77,17 +70,14 @@ def in_chat(
 
     def converted(item: EncodedPair) -> Pair:
         pair = item.meant
-        spaced = partial(_spaced, pair, after + reply)
         positions: dict[str, Location | tuple[Location, Location]] = {
             name: (moved(item, name, "clean"), moved(item, name, "corrupted"))
             for name in pair.positions
         }
         new = replace(
-            pair,
+            with_spaces_after(after + reply, pair),
             clean=wrapped(item, "clean"),
             corrupted=pair.corrupted and wrapped(item, "corrupted"),
-            answer=for_each(pair.answer, spaced),
-            foil=for_each(pair.foil, spaced),
             positions=positions,
         )
         return new._noting(
@@ -111,15 +101,3 @@ def _require_one_bos_rule(model: Model, chat: str) -> None:
             " known by its start. Put {{ bos_token }} in the template, or load the model with"
             " bos=False."
         )
-
-
-def _spaced(pair: Pair, ending: str, answer: Answer) -> Answer:
-    """With a leading space as the new `ending` of the pair's prompts calls for."""
-    if pair.literal or not (isinstance(answer, str) and ending):
-        return answer
-    if opens_a_word(ending):
-        return answer.removeprefix(" ") or answer
-    if is_a_word(answer) and answer[0] != " ":
-        had_one = pair.clean[-1].isspace() and takes_a_space(ending)
-        return f" {answer}" if had_one or calls_for_a_space(ending) else answer
-    return f" {answer}" if answer[:1].isdigit() and ends_in_a_letter(ending) else answer

@@ -17,10 +17,11 @@ from gps_metrics.engine.numerics.transfers import to_device
 from gps_metrics.engine.request import Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
-    Group,
+    SiteGroup,
     describe,
     groups_by_key,
     located,
+    require_count,
     sites_in,
 )
 from gps_metrics.experiments.harness.loop import read, testing, write
@@ -39,6 +40,7 @@ def random_heads(
     Each of the `draws` has as many heads as `like`, at the same positions, from `pool` less those
     heads. The same `seed` gives the same draws.
     """
+    require_count("draws", draws)
     chosen = as_sites(like)
     names = {site.name for site in chosen}
     others = [site for site in as_sites(pool) if isinstance(site, Head) and site.name not in names]
@@ -69,7 +71,8 @@ def random_vectors(
     `model`, `pairs`, `sites` and `at` are as for `patch`. There is a measurement for each of the
     `draws`: the share recovered in the corrupted prompts. The same `seed` gives the same draws.
     """
-    group = located(model, sites, at)
+    require_count("draws", draws)
+    seed, group = as_seed(seed), located(model, sites, at)
     patches = Patches(model, pairs, group, "corrupted", "share")
 
     def move_at_random(draw: int, runs: Runs, item: EncodedPair) -> Intervention:
@@ -108,7 +111,7 @@ def mediation(
     source, groups = located(model, sites, at), groups_by_key(model, through, at)
     patches = Patches(model, pairs, sites_in([source, *groups.values()]), "corrupted", "logits")
 
-    def patch_and_hold(held: Group, runs: Runs, item: EncodedPair) -> Intervention:
+    def patch_and_hold(held: SiteGroup, runs: Runs, item: EncodedPair) -> Intervention:
         holds = [write(item, at, "corrupted", read(runs, item, at, "corrupted")) for at in held]
         return Intervention([*patches.plan(source)(runs, item).edits, *holds])
 

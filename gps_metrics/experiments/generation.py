@@ -10,8 +10,9 @@ from typing import Any
 
 from gps_metrics.data.errors import CircuitError, as_seed
 from gps_metrics.data.inputs.pairs import Pair, Side
-from gps_metrics.data.inputs.spaces import ends_in_a_letter, without_last_space
+from gps_metrics.data.inputs.spaces import without_last_space
 from gps_metrics.data.inputs.texts import as_pairs
+from gps_metrics.data.inputs.writing_systems import ends_in_a_letter
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.results.texts import Continuation, Generations
 from gps_metrics.data.sites import Site
@@ -21,7 +22,7 @@ from gps_metrics.engine.generation.continuing import Continuer
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
     check,
-    is_a_count,
+    require_count,
     require_model,
     require_side,
 )
@@ -82,15 +83,14 @@ def generate(
         return Start(prompt, item.continued(on, (0,) * max_tokens)[len(prompt) :], own_seed)
 
     edited = items[0].edited_sites
-    continuer = Continuer(
-        model.backend, edited, Decoding(max_tokens, temperature, top_p, model.source)
-    )
+    decoding = Decoding(max_tokens, temperature, top_p, model.source)
+    continuer = Continuer(model.backend, edited, decoding)
     with progress_bar("generating", len(items)) as bar:
         written = continuer.continued(list(map(start_of, items)), bar.update)
 
-    texts = []
+    texts, ends = [], model.backend.ends
     for item, tokens in zip(given, written, strict=True):
-        is_finished = tokens[-1] in continuer.ends
+        is_finished = tokens[-1] in ends
         text = Continuation(model.backend.text_of(tokens[: len(tokens) - is_finished]))
         text.finished = is_finished
         texts.append(text._following(item.name, item.pair, item.pair._plain(on)))
@@ -116,8 +116,7 @@ def _ending_in_a_word(item: EncodedPair, side: Side) -> Pair:
 
 
 def _require_decoding(max_tokens: int, temperature: float, top_p: float) -> None:
-    if not is_a_count(max_tokens):
-        raise CircuitError(f"max_tokens={max_tokens!r} is not a number of tokens. Use 1 or more.")
+    require_count("max_tokens", max_tokens, of="tokens")
     if not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
         raise CircuitError(f"temperature={temperature!r} is not one. Use 0, or a number above it.")
     if not (isinstance(top_p, Real) and 0 < top_p <= 1) or (top_p < 1 and not temperature):

@@ -25,7 +25,7 @@ from gps_metrics.data.sites import (
 from gps_metrics.engine.request import Edit, Readout, Request, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
-    Group,
+    SiteGroup,
     describe,
     located,
     position_of,
@@ -82,7 +82,8 @@ def sweep_paths(
     """
     swept = SweptSites(model, pairs, senders, at, into)
     receivers = () if to == OUTPUT else _receivers(model, to, swept.sites)
-    end = f"{'directly ' * direct}to {describe(receivers) if receivers else 'the output'}"
+    target = describe(receivers) if receivers else "the output"
+    end = f"directly to {target}" if direct else f"to {target}"
     patches = Patches(model, swept.pairs, swept.sites, into, unit, metric)
     plans = [(f"{describe(group)} {end}", patches.plan(group)) for group in swept.groups.values()]
     return swept.result(patches.measure(plans, _PastNoHead(model, receivers, into, direct)))
@@ -94,7 +95,7 @@ class _PastNoHead:
     If it is `direct`, so is every MLP.
     """
 
-    def __init__(self, model: Model, receivers: Group, side: Side, direct: bool) -> None:
+    def __init__(self, model: Model, receivers: SiteGroup, side: Side, direct: bool) -> None:
         self._receivers, self._side = receivers, side
         self._held = (Head, MlpOut) if direct else (Head,)
         held = [*model.heads, *(model.mlps if direct else ())]
@@ -150,7 +151,7 @@ def _sent_by_their_mlps(runs: Runs, requests: list[Request]) -> list[Request]:
     return [replace(request, edits=sent) for request, sent in zip(requests, edits, strict=True)]
 
 
-def _receivers(model: Model, to: Sites, senders: Sequence[Site]) -> Group:
+def _receivers(model: Model, to: Sites, senders: Sequence[Site]) -> SiteGroup:
     receivers = as_sites(to)
     for site in receivers:
         if not isinstance(site.host, HeadInput | MlpIn):

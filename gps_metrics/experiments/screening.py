@@ -6,7 +6,7 @@ from dataclasses import replace
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.experiments.attribution import FlatMetric, estimate_each
-from gps_metrics.experiments.harness.arguments import Group, is_a_count
+from gps_metrics.experiments.harness.arguments import SiteGroup, is_a_count
 from gps_metrics.experiments.harness.patches import Patches
 
 # A site may have this many times its estimate, or more if the sites measured so far suggest it.
@@ -15,7 +15,7 @@ _ROOM_OVER_WORST_SEEN = 1.5
 _MEASURED_BESIDES = 8  # in the first round, beyond those asked for
 
 
-def largest_effects(patches: Patches, groups: Mapping[Hashable, Group], top: int) -> Sweep:
+def largest_effects(patches: Patches, groups: Mapping[Hashable, SiteGroup], top: int) -> Sweep:
     """The `top` groups whose patches have the largest effects, in size, under their keys."""
     if not is_a_count(top) or top > len(groups):
         raise CircuitError(

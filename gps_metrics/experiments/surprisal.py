@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import Literal
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning
-from gps_metrics.data.inputs.formulas import Region
+from gps_metrics.data.inputs.formulas import FormulaRegion
 from gps_metrics.data.inputs.pairs import SIDES, Pair, Side, Span, name_of_side
 from gps_metrics.data.inputs.suites import Suite
 from gps_metrics.data.inputs.texts import Texts, as_pairs
@@ -16,9 +16,9 @@ from gps_metrics.data.results.measurement import Count, Measurement
 from gps_metrics.data.results.sample import Sample
 from gps_metrics.data.results.word_surprisals import WordSurprisal, WordSurprisals
 from gps_metrics.data.sites import Position
+from gps_metrics.engine.text.answers import overlap
 from gps_metrics.engine.text.items import EncodedPair, warn_about
-from gps_metrics.engine.text.overlaps import overlap
-from gps_metrics.engine.text.words import Word, shares_a_token, tokens_of_words, words_of
+from gps_metrics.engine.text.prompts import SpacedWord, shares_a_token, tokens_of_words, words_of
 from gps_metrics.experiments.harness.arguments import check, require_model, require_side
 from gps_metrics.experiments.harness.loop import sample_of
 from gps_metrics.experiments.harness.scores import score_items
@@ -129,7 +129,7 @@ def _with_starts(
     return reader, [with_start if lacks else item for item, with_start, lacks in choices]
 
 
-def _words(model: Model, item: EncodedPair, side: Side) -> list[Word]:
+def _words(model: Model, item: EncodedPair, side: Side) -> list[SpacedWord]:
     """The user's own, if the text was given so."""
     encoded, given = item.encoded(side), item.pair._facts.words
     # `dataclasses.replace` may have given the pair another text.
@@ -144,7 +144,7 @@ def _words(model: Model, item: EncodedPair, side: Side) -> list[Word]:
             f'{len(sharing)} words, such as "{sharing[0]}", start within a token of the word'
             " before, and that token counts toward the earlier word. Join such words.",
         )
-    return [Word(word.text, its) for word, its in both]
+    return [SpacedWord(word.text, its) for word, its in both]
 
 
 def suite_accuracy(
@@ -214,8 +214,8 @@ def _prefers_clean(model: Model, pairs: list[Pair], whole_word: bool) -> Count:
 
 
 def _by_region(
-    model: Model, suite: Suite, regions: Sequence[Region], whole_word: bool
-) -> dict[str, dict[Region, float]]:
+    model: Model, suite: Suite, regions: Sequence[FormulaRegion], whole_word: bool
+) -> dict[str, dict[FormulaRegion, float]]:
     """For each item, each region's surprisal. An empty region has 0."""
     conditions = list(dict.fromkeys(region.condition for region in regions))
     # Item by item, so that its sentences meet in a batch and share their first words.
@@ -227,7 +227,7 @@ def _by_region(
     items = model.backend.encode(pairs)
     check(items, ["clean"], [])
 
-    def tokens_by_region(key: tuple[str, str], item: EncodedPair) -> dict[Region, list[int]]:
+    def tokens_by_region(key: tuple[str, str], item: EncodedPair) -> dict[FormulaRegion, list[int]]:
         sentence = suite.items[key[0]][key[1]]
         in_it = [region for region in regions if region.condition == key[1]]
         return {region: _tokens_in(item, sentence.span_of(region)) for region in in_it}
@@ -242,7 +242,7 @@ def _by_region(
     asked = dict(zip(items, map(tokens_by_region, keys, items), strict=True))
 
     indices = {item: list(tokens.values()) for item, tokens in asked.items()}
-    measured: dict[str, dict[Region, float]] = {name: {} for name in suite.items}
+    measured: dict[str, dict[FormulaRegion, float]] = {name: {} for name in suite.items}
     to_word_ends: set[EncodedPair] = set()
     for start in range(0, len(items), len(conditions)):
         of_item = items[start : start + len(conditions)]

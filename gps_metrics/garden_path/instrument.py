@@ -12,7 +12,7 @@ from gps_metrics.data.sites import Position, Sites
 from gps_metrics.engine.request import Needs, Prompt, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
-    Group,
+    SiteGroup,
     check,
     describe,
     groups_by_key,
@@ -56,7 +56,7 @@ def self_patch(
     """The shift, in logits, when each site gets its own activations back: the noise floor."""
     groups = groups_by_key(model, sites, at).values()
 
-    def put_back(group: Group, runs: Runs, item: EncodedPair) -> Intervention:
+    def put_back(group: SiteGroup, runs: Runs, item: EncodedPair) -> Intervention:
         edits = [write(item, site, "clean", read(runs, item, site, "clean")) for site in group]
         return Intervention(edits)
 

@@ -51,29 +51,29 @@ class Control:
     reading: Reading
 
 
-class _Section(BaseModel):
+class _TomlTable(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class Answers(_Section):
+class AnswerWords(_TomlTable):
     verb: str
     noun: str
 
 
-class SampleSizes(_Section):
+class SampleSizes(_TomlTable):
     dev: PositiveInt
     holdout: PositiveInt
 
 
-class Study(_Section):
+class Study(_TomlTable):
     format: int = 1
     phrasings: dict[str, str] = Field(min_length=1)
-    answers: Answers
+    answers: AnswerWords
     sample: SampleSizes
     solved: list[Control]
 
 
-class Frames(_Section):
+class Frames(_TomlTable):
     verb: Choices
     noun: Choices
     garden_path: str
@@ -81,7 +81,7 @@ class Frames(_Section):
     clear: str
 
 
-class Words(_Section):
+class WordLists(_TomlTable):
     frames: Frames
     lists: dict[str, Choices]
 
@@ -92,7 +92,7 @@ class Stimuli:
     study: Study
     items: list[Item]
     controls: list[Control]
-    words: Words | None
+    words: WordLists | None
 
     @property
     def hash(self) -> str:
@@ -116,7 +116,9 @@ def load_stimuli(folder: str | Path) -> Stimuli:
             " items.csv."
         )
     study = read_toml(folder / "study.toml", Study)
-    words = read_toml(folder / "words.toml", Words) if (folder / "words.toml").exists() else None
+    words = (
+        read_toml(folder / "words.toml", WordLists) if (folder / "words.toml").exists() else None
+    )
     items_path, controls_path = _table_named("items", folder), _table_named("controls", folder)
     items = _with_splits(
         _rows(items_path, ["word", "garden_path", "twin"], "clear", "split", "construction")
@@ -201,7 +203,7 @@ def _study_faults(stimuli: Stimuli) -> Iterator[str]:
             yield f'the solved word "{example.word}" is also asked about. Solve another word.'
 
 
-def _word_faults(words: Words) -> Iterator[str]:
+def _word_faults(words: WordLists) -> Iterator[str]:
     frames = words.frames
     for frame in [*frames.verb, *frames.noun, frames.garden_path, frames.twin, frames.clear]:
         if not re.fullmatch(r"([^{}]|\{\w+\})*", frame) or slots_of(frame).count("word") != 1:

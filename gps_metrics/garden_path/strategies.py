@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from hypothesis import strategies as st
 
 from gps_metrics.data.errors import NotApplicable
-from gps_metrics.garden_path.stimuli import Control, Item, Reading, Stimuli, Words, slots_of
+from gps_metrics.garden_path.stimuli import Control, Item, Reading, Stimuli, WordLists, slots_of
 
 
-def word_lists(stimuli: Stimuli) -> Words:
+def word_lists(stimuli: Stimuli) -> WordLists:
     if stimuli.words is None:
         raise NotApplicable(
             "The stimuli have no word lists to generate sentences from. Add a words.toml."

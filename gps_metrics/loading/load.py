@@ -165,10 +165,10 @@ def size_of(
     source: str, dtype: str | torch.dtype | None, device: torch.device | None = None
 ) -> int:
     """The bytes that a model's weights take once loaded; 0 if its config does not tell."""
-    return weight_bytes(plan(source, dtype, device or torch.device("cpu")).skeleton)
+    return weight_bytes(load_estimate(source, dtype, device or torch.device("cpu")).skeleton)
 
 
-class Plan(NamedTuple):
+class LoadEstimate(NamedTuple):
     """What loading a model would take. For an adapter, `weights_from` is its base model."""
 
     weights_from: str
@@ -176,7 +176,9 @@ class Plan(NamedTuple):
     skeleton: Any
 
 
-def plan(source: str, dtype: str | torch.dtype | None, device: torch.device) -> Plan:
+def load_estimate(
+    source: str, dtype: str | torch.dtype | None, device: torch.device
+) -> LoadEstimate:
     """Fetches the config, and no weights."""
     name, revision = split_revision(source)
     if base := adapters.base_of(_location(name)):
@@ -184,7 +186,7 @@ def plan(source: str, dtype: str | torch.dtype | None, device: torch.device) -> 
     with one_message(name):
         config = _causal_config(name, revision)
         precision = _precision(config, dtype, device, is_adapted=bool(base))
-        return Plan(name, stored_dtype(config), skeleton_of(config, precision))
+        return LoadEstimate(name, stored_dtype(config), skeleton_of(config, precision))
 
 
 def _causal_config(name: str, revision: str | None) -> Any:

@@ -26,24 +26,24 @@ def most_workers(
     for source in sources if most > 1 else ():
         with suppress(CircuitError):  # the worker that loads it will say so
             largest = max(largest, size_of(source, dtype, gpus[0]))
-    while most > 1 and not all(gpus_hold(gpus[seat::most], largest) for seat in range(most)):
+    while most > 1 and not all(gpus_hold(gpus[index::most], largest) for index in range(most)):
         most, why = most - 1, "so that each has the GPUs to hold the largest model"
     return most, why
 
 
 @contextmanager
 def share_of_machine(
-    device: str | None, seat: int, workers: int, models: int
+    device: str | None, index: int, workers: int, models: int
 ) -> Iterator[str | None]:
     """Keep to the share of one of this machine's workers. Gives the `device` to load a model on."""
     devices, threads = allowed_devices(device), torch.get_num_threads()
     gpus = gpus_among(devices)
     if gpus and workers > len(gpus):
         raise CircuitError(
-            f"{workers} workers share a machine with {len(gpus)} GPU{'s' * (len(gpus) > 1)} to use,"
-            " and each needs its own. Start fewer there, or use --circuit-device=cpu."
+            f"{workers} workers share a machine with {len(gpus)} GPU{'s' if gpus[1:] else ''} to"
+            " use, and each needs its own. Start fewer there, or use --circuit-device=cpu."
         )
-    share = gpus[seat::workers]
+    share = gpus[index::workers]
     torch.set_num_threads(max(1, threads // min(workers, models)))
     try:
         # So that a suite's own .cuda() stays on this worker's GPU too.

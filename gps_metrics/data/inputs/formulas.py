@@ -53,9 +53,6 @@ class FormulaRegion(NamedTuple):
     number: int | None
 
 
-Region = FormulaRegion  # MOVED
-
-
 class Formula:
     """A prediction about the surprisals of an item's `regions`."""
 

@@ -204,6 +204,3 @@ class Encoder:
         others = [token for token in range(length + len(special)) if token not in special]
         embedded = dict.fromkeys(t for t in chain(english, others) if t < self.vocabulary)
         return tuple(islice(cycle(embedded), length))
-
-
-Encoded = EncodedPrompt  # MOVED

@@ -17,8 +17,8 @@ from gps_metrics.data.results.blame import (
 from gps_metrics.data.results.measurement import SMALLEST_GAP, Count, Measurement
 from gps_metrics.engine.anatomy.user_hooks import hooks_in
 from gps_metrics.engine.weights.versions import settings_that_differ
-from gps_metrics.experiments.blame.reading import NOTABLE, is_clear, reading_of
-from gps_metrics.experiments.blame.tree import Group, TreeMaker
+from gps_metrics.experiments.blame.conclusion import NOTABLE, conclusion_of, is_clear
+from gps_metrics.experiments.blame.tree import PartGroup, TreeMaker
 from gps_metrics.experiments.harness.arguments import is_a_count, require_model
 from gps_metrics.experiments.harness.progress import progress_bar
 from gps_metrics.model import Model, other_version
@@ -73,7 +73,7 @@ def blame(
             why = "No weight differs, so the change is not in the weights, and no culprit is named."
             return Blame({}, "not additive", why + aside, change, hybrids.count)
         _narrow(root, hybrids, evaluations - 2)  # which leaves one for each of the next steps
-        outcome, summary, groups, leading, together = reading_of(root, hybrids.share)
+        outcome, summary, groups, leading, together = conclusion_of(root, hybrids.share)
         hybrids.require_repeatable()
     if hybrids.inconclusive:
         aside += f" With old weights in {hybrids.inconclusive[0]}, the measure is inconclusive."
@@ -141,7 +141,7 @@ class _Hybrids:
         return self.now - other
 
 
-def _narrow(root: Group, hybrids: _Hybrids, most_evaluations: int) -> None:
+def _narrow(root: PartGroup, hybrids: _Hybrids, most_evaluations: int) -> None:
     """Split the group with the largest share, for as long as one matters and evaluations last."""
     root.share, unsplit = hybrids.share(root.parts), [root]
     while worth_it := [
@@ -180,7 +180,7 @@ def _why_noise(change: Measurement, now: Measurement, has_other_weights: bool) -
         return None
     scale, unit = (100, " points") if change.unit == "share" else (1, f" {change.unit}")
     size = f"{scale * change.value:+z.3g}{unit.removesuffix(' number')}"
-    spread = f" (95% CI {scale * low:+z.3g} to {scale * high:+z.3g})" * (low < high)
+    spread = f" (95% CI {scale * low:+z.3g} to {scale * high:+z.3g})" if low < high else ""
     same = "" if has_other_weights else " No weight differs."
     return (
         f"Nothing changed beyond noise or rounding, so no culprit is named: the change is {size}"
@@ -202,5 +202,5 @@ def _other_differences(new: Model, old: Model, is_measured: bool) -> str:
     return f" The versions also differ in {', '.join(names)}, which {effect}." if names else ""
 
 
-def _key_of(group: Group) -> WeightPart | tuple[WeightPart, ...]:
+def _key_of(group: PartGroup) -> WeightPart | tuple[WeightPart, ...]:
     return group.parts if len(group.parts) > 1 else group.parts[0]

@@ -19,6 +19,7 @@ from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.experiments.circuits.random_circuits import random_circuits
 from gps_metrics.experiments.circuits.remainders import NOTHING, CircuitAblations, Remainder
 from gps_metrics.experiments.circuits.subsets import Parts, parts_to_test, within
+from gps_metrics.experiments.harness.arguments import require_count
 from gps_metrics.experiments.harness.loop import testing
 from gps_metrics.experiments.harness.values.choosing import Fill
 from gps_metrics.experiments.metrics.predictions import Metric
@@ -108,10 +109,9 @@ def completeness(
     `parts` limits "all" and the halves to those, and the same `seed` gives the same halves.
     `model`, `pairs`, `circuit`, `to`, `over` and `metric` are as in `faithfulness_error`.
     """
-    ablations, generator = (
-        CircuitAblations(model, pairs, circuit, to, over, metric),
-        random.Random(as_seed(seed)),
-    )
+    require_count("draws", draws, least=0)
+    ablations = CircuitAblations(model, pairs, circuit, to, over, metric)
+    generator = random.Random(as_seed(seed))
     pool = circuit if parts is None else within(circuit, parts)
     halves = [[part for part in pool if generator.random() < 0.5] for _ in range(draws)]
     given: list[Parts] = [[], pool, *subsets, *halves]

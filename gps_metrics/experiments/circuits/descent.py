@@ -14,7 +14,7 @@ from torch import Tensor
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.experiments.circuits.criteria import require_gap
-from gps_metrics.experiments.circuits.objective import Batch, Objective
+from gps_metrics.experiments.circuits.objective import Items, Objective
 from gps_metrics.experiments.circuits.spaces import Keeping, Space
 from gps_metrics.experiments.harness.progress import progress_bar
 
@@ -44,7 +44,7 @@ class Search:
         self,
         objective: Objective,
         space: Space,
-        items: Batch,
+        items: Items,
         generator: random.Random,
         *,
         judges_all: bool = False,
@@ -144,7 +144,7 @@ class Search:
         return ranks.topk(round(size * (len(candidates) / size) ** still_to_shrink)).indices
 
     def _gradient_of_ranks(
-        self, kept: Keeping, ranks: Tensor, chosen: Tensor, batch: Batch
+        self, kept: Keeping, ranks: Tensor, chosen: Tensor, batch: Items
     ) -> Tensor:
         """A straight-through estimate, since a circuit is no smooth function of the ranks.
 
@@ -181,6 +181,6 @@ def _as_they_are(errors: Tensor) -> Tensor:
     return errors
 
 
-def _shuffled_forever(batches: Sequence[Batch], generator: random.Random) -> Iterator[Batch]:
+def _shuffled_forever(batches: Sequence[Items], generator: random.Random) -> Iterator[Items]:
     while True:
         yield from generator.sample(batches, len(batches))

@@ -18,7 +18,8 @@ from gps_metrics.experiments.harness.scores import ScoringLoop, Variant
 from gps_metrics.experiments.harness.values.kinds import from_token
 from gps_metrics.experiments.metrics.scoring import FinalStates
 
-Batch = Sequence[EncodedPair]
+Items = Sequence[EncodedPair]
+Batch = Items  # MOVED
 # Of ablated values, which are needed again each time that their item comes up.
 _BYTES_TO_KEEP = 1.2e9
 # More items in a step would steady its gradient little.
@@ -44,9 +45,9 @@ class Objective:
         intact = self._loop.run("scoring", self._run_intact)
         self._intact = dict(zip(self._loop.items, intact, strict=True))
 
-    def batches(self, items: Batch) -> list[Batch]:
+    def batches(self, items: Items) -> list[Items]:
         """In lists for one step each: the fewest whose items are equally long, and fit one pass."""
-        batches: list[Batch] = []
+        batches: list[Items] = []
         for alike in self._equally_long(items):
             first = self._first_changed[alike[0]]
             n_computed = sum(length - first for length in self._lengths(alike[0]))
@@ -56,11 +57,11 @@ class Objective:
             batches += [alike[start::n_batches] for start in range(n_batches)]
         return batches
 
-    def errors(self, batch: Batch, kept: Keeping, weights: Tensor) -> Tensor:
+    def errors(self, batch: Items, kept: Keeping, weights: Tensor) -> Tensor:
         """One for each item, in the metric's unit."""
         loop = self._loop_over(batch, gradients=False)
 
-        def work(runs: Runs, items: Batch, _: Progress) -> list[Tensor]:
+        def work(runs: Runs, items: Items, _: Progress) -> list[Tensor]:
             done = loop.run_variants(runs, self._variants(runs, items, kept, weights))
             scores = loop.scorer.scores(loop.model, done)
             return list(self._less_intact(items, torch.stack(scores)))
@@ -68,12 +69,12 @@ class Objective:
         return torch.stack(loop.run_quietly(work))
 
     def gradient(
-        self, batch: Batch, kept: Keeping, weights: Tensor, loss: Callable[[Tensor], Tensor]
+        self, batch: Items, kept: Keeping, weights: Tensor, loss: Callable[[Tensor], Tensor]
     ) -> Tensor:
         """By the weights, of the sum over the items of `loss(error)`."""
         loop, weights = self._loop_over(batch, gradients=True), weights.detach().requires_grad_()
 
-        def of_batch(runs: Runs, items: Batch) -> Tensor:
+        def of_batch(runs: Runs, items: Items) -> Tensor:
             variants = self._variants(runs, items, kept, weights)
             (gradient,) = loop.gradients(
                 runs, variants, [weights], lambda scores: loss(self._less_intact(items, scores))
@@ -82,14 +83,14 @@ class Objective:
 
         return loop.total_gradient(of_batch, self._first_changed.__getitem__)
 
-    def _equally_long(self, items: Batch) -> list[list[EncodedPair]]:
+    def _equally_long(self, items: Items) -> list[list[EncodedPair]]:
         return list(grouped(items, key=self._lengths))
 
     def _lengths(self, item: EncodedPair) -> tuple[int, ...]:
         return tuple(len(each.tokens) for each in self.scorer.passes(item, "clean"))
 
     def _run_intact(
-        self, runs: Runs, items: Batch, progress: Progress
+        self, runs: Runs, items: Items, progress: Progress
     ) -> list[tuple[FinalStates, float]]:
         by_item = self._loop.run_items(runs, items, progress=progress)
         scores = self._loop.scores_of(by_item)
@@ -99,20 +100,20 @@ class Objective:
             (run, each.unpatched["clean"]) for (run,), each in zip(by_item, scores, strict=True)
         ]
 
-    def _loop_over(self, batch: Batch, gradients: bool) -> ScoringLoop:
+    def _loop_over(self, batch: Items, gradients: bool) -> ScoringLoop:
         has_values = all(item in self._kept_edits for item in batch)
         needs = replace(self._loop.needs, gradients=gradients)
         read_sides = () if has_values else self._loop.read_sides
         return replace(self._loop, items=batch, needs=needs, read_sides=read_sides)
 
-    def _variants(self, runs: Runs, items: Batch, kept: Keeping, weights: Tensor) -> list[Variant]:
+    def _variants(self, runs: Runs, items: Items, kept: Keeping, weights: Tensor) -> list[Variant]:
         interventions = kept(weights, self._edits(runs, items))
         return [
             Variant(item, "clean", intervention, clean=self._intact[item][0])
             for item, intervention in zip(items, interventions, strict=True)
         ]
 
-    def _edits(self, runs: Runs, items: Batch) -> list[list[Edit]]:
+    def _edits(self, runs: Runs, items: Items) -> list[list[Edit]]:
         """For each item, those that ablate every part."""
         new: dict[EncodedPair, list[Edit]] = {}
         for item in (each for each in items if each not in self._kept_edits):
@@ -135,5 +136,5 @@ class Objective:
                 for edit in edits
             ]
 
-    def _less_intact(self, items: Batch, scores: Tensor) -> Tensor:
+    def _less_intact(self, items: Items, scores: Tensor) -> Tensor:
         return scores - torch.tensor([self._intact[item][1] for item in items])

@@ -4,14 +4,14 @@ import random
 from dataclasses import replace
 from typing import Any
 
-from gps_metrics.data.errors import CircuitError, Inconclusive, as_seed
+from gps_metrics.data.errors import Inconclusive, as_seed
 from gps_metrics.data.results.circuit_parts import Edge
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.sites import OfHead, Site
 from gps_metrics.experiments.circuits.remainders import require_circuit, shape_of
 from gps_metrics.experiments.controls import DRAWS
-from gps_metrics.experiments.harness.arguments import is_a_count
+from gps_metrics.experiments.harness.arguments import require_count
 from gps_metrics.model import Model
 
 _ATTEMPTS_PER_DRAW = 20
@@ -28,8 +28,7 @@ def random_circuits(
     the same `seed` gives the same ones.
     """
     require_circuit(model, like)
-    if not is_a_count(draws):
-        raise CircuitError(f"draws={draws!r} is not a number of draws. Use 1 or more.")
+    require_count("draws", draws)
     generator, circuits = random.Random(as_seed(seed)), []
     for _ in range(draws * _ATTEMPTS_PER_DRAW):
         if (drawn := _moved(model, like, generator)) != like:

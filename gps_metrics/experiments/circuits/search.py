@@ -1,11 +1,13 @@
 """Finding a circuit that scores each item as the whole model does."""
 
+import math
 import random
 import warnings
 from collections.abc import Iterable
 from numbers import Real
 
 import torch
+from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning, as_seed
 from gps_metrics.data.inputs.pairs import Pair
@@ -15,10 +17,9 @@ from gps_metrics.data.results.intervals import SEED
 from gps_metrics.experiments.circuits.descent import Search
 from gps_metrics.experiments.circuits.objective import Objective
 from gps_metrics.experiments.circuits.remainders import shape_of
-from gps_metrics.experiments.circuits.sizing import Sizing
 from gps_metrics.experiments.circuits.spaces import Edges, Nodes
 from gps_metrics.experiments.harness.ablations import Ablations
-from gps_metrics.experiments.harness.arguments import is_a_count, require_model
+from gps_metrics.experiments.harness.arguments import is_a_count, require_count, require_model
 from gps_metrics.experiments.harness.values.choosing import Fill
 from gps_metrics.experiments.harness.values.kinds import Zeros
 from gps_metrics.experiments.metrics.predictions import Metric
@@ -28,6 +29,9 @@ from gps_metrics.model import Model
 _LEAST_FAITHFUL = 0.5
 # Of the prompts' unchanged starts, whose keys and values serve each time that their batch comes up.
 _TOKENS_KEPT = 2400
+_FIRST_SIZE = 25
+# The search ends once the largest size that failed is within this factor of one that served.
+_CLOSE_ENOUGH = 1.2
 
 
 @torch.inference_mode(False)  # which also turns gradients on
@@ -72,9 +76,8 @@ def find_circuit(
     """
     require_model(model)
     size = _require_size(edges, nodes, faithfulness)
-    for name, number in {"steps": steps, "repeats": repeats}.items():
-        if number != 0 and not is_a_count(number):
-            raise CircuitError(f"{name}={number!r} is not a number of {name}. Use 0 or more.")
+    require_count("steps", steps, least=0)
+    require_count("repeats", repeats, least=0)
     space = Edges(model) if nodes is None else Nodes(model)
     if size and size > len(space):
         raise CircuitError(
@@ -130,9 +133,51 @@ def _require_size(edges: int | None, nodes: int | None, faithfulness: float | No
 def _warn_of(size: int, parts: str, kept: float, wanted: float | None, ablated: Ablations) -> None:
     verdict = f"and {wanted:.0%} was asked for" if wanted else "so they are not a circuit for it"
     is_to_zero = isinstance(ablated.values, Zeros)
-    remedy = ', or to="resample", since zeros can break a model' * is_to_zero
+    remedy = ', or to="resample", since zeros can break a model' if is_to_zero else ""
     problem = (
         f"find_circuit: its {size} {parts} keep {kept:z.0%} of the behaviour even on dev,"
         f" {verdict}. Try more {parts}{remedy}."
     )
     warnings.warn(problem, CircuitWarning, stacklevel=4)
+
+
+class Sizing:
+    """A circuit serves if its faithfulness is no further from 1 than `wanted` is, on either side.
+
+    `faithfulness_by_size` has what each search came to, and the result.
+    """
+
+    def __init__(self, search: Search, wanted: float, steps: int) -> None:
+        self._search, self._wanted, self._steps = search, wanted, steps
+        self.faithfulness_by_size: dict[int, float] = {}
+
+    def smallest(self, most: int) -> Tensor:
+        """The smallest circuit that it finds to serve, or else its best of the `most` parts."""
+        # Gradients alone cost little, and give a size to come down from.
+        size = min(_FIRST_SIZE, most)
+        while not self.serves(best := self._search.choice_of_gradients(size)) and size < most:
+            size = min(2 * size, most)
+        if not self.serves(best) and not self.serves(best := self._searched(most)):
+            return best
+
+        too_small = 0
+        while len(best) > max(too_small + 1, _CLOSE_ENOUGH * too_small):
+            # Descent may need a hundredth of the gradients' size, so the steps are by factors.
+            lower = too_small or min(_FIRST_SIZE, len(best) / 4)
+            size = round(math.sqrt(lower * len(best)))
+            if self.serves(tried := self._searched(size)):
+                best = tried
+            else:
+                too_small = size
+        return self._noted(best)
+
+    def serves(self, circuit: Tensor) -> bool:
+        """Whether that circuit is faithful enough."""
+        return abs(1 - self._search.faithfulness(circuit)) <= 1 - self._wanted
+
+    def _searched(self, size: int) -> Tensor:
+        return self._noted(self._search.best(size, self._steps, is_enough=self.serves))
+
+    def _noted(self, circuit: Tensor) -> Tensor:
+        self.faithfulness_by_size[len(circuit)] = self._search.faithfulness(circuit)
+        return circuit

@@ -10,7 +10,7 @@ from gps_metrics.data.results.circuit_parts import Part, as_parts
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.experiments.circuits.remainders import CircuitAblations, Remainder
-from gps_metrics.experiments.harness.arguments import is_a_count
+from gps_metrics.experiments.harness.arguments import require_count
 from gps_metrics.experiments.harness.values.choosing import Fill
 from gps_metrics.experiments.metrics.predictions import Metric
 from gps_metrics.model import Model
@@ -43,8 +43,7 @@ def worst_subset(
     `circuit`, `parts`, `seed`, `to`, `over` and `metric` are as in `completeness`.
     """
     for name, count in {"searches": searches, "steps": steps, "candidates": candidates}.items():
-        if not is_a_count(count):
-            raise CircuitError(f"{name}={count!r} is not a number of {name}. Use 1 or more.")
+        require_count(name, count)
     ablations = CircuitAblations(model, pairs, circuit, to, over, metric)
     pool, generator = parts_to_test(circuit, parts), random.Random(as_seed(seed))
     score_with: dict[Remainder, float] = {}

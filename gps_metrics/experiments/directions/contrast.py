@@ -99,7 +99,7 @@ def _answer_and_foil(pair: Pair) -> tuple[str, ...]:
     return tuple(min(_spellings(each), default="") for each in (pair.answer, pair.foil))
 
 
-class Contrast:
+class PairedActivations:
     """A site's activations in both prompts of some items. Each tensor is [token, feature]."""
 
     def __init__(self, model: Model, items: Sequence[EncodedPair], site: Site) -> None:

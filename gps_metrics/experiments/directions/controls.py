@@ -13,7 +13,7 @@ from gps_metrics.data.inputs.pairs import Pair, TokenId, each_of
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.engine.anatomy.coordinates import orthonormal
 from gps_metrics.experiments.controls import DRAWS
-from gps_metrics.experiments.harness.arguments import is_a_count
+from gps_metrics.experiments.harness.arguments import require_count
 from gps_metrics.model import Model
 
 # A tokenizer's first words are its most common, and so ones that the model can predict.
@@ -25,11 +25,9 @@ def random_directions(like: Direction, *, draws: int = DRAWS, seed: int = SEED) 
 
     Each of the `draws` is uniform among all such. The same `seed` gives the same draws.
     """
-    if not isinstance(like, Direction) or not is_a_count(draws):
-        raise CircuitError(
-            f"random_directions({like!r:.60}, draws={draws!r}) cannot be drawn. Pass a Direction,"
-            " and 1 draw or more."
-        )
+    require_count("draws", draws)
+    if not isinstance(like, Direction):
+        raise CircuitError(f"random_directions({like!r:.60}) cannot be drawn. Pass a Direction.")
     # Not the seed itself, from which a search starts.
     own_seed = random.Random(f"control {as_seed(seed)}").getrandbits(63)
     generator = torch.Generator().manual_seed(own_seed)
@@ -75,12 +73,9 @@ def with_arbitrary_classes(model: Model, pairs: Sequence[Pair], seed: int) -> li
 
 
 def _arbitrary_words(model: Model, count: int, seed: int) -> list[TokenId]:
-    tokens = sorted(model.backend.encoder.word_starts or range(model.tokenizer.vocab_size))
-    common = (
-        token
-        for token in tokens[: _COMMON_WORDS + count]
-        if token not in model.backend.encoder.markers
-    )
+    encoder = model.backend.encoder
+    tokens = sorted(encoder.word_starts or range(model.tokenizer.vocab_size))
+    common = (token for token in tokens[: _COMMON_WORDS + count] if token not in encoder.markers)
     words = [token for token in common if model.backend.text_of([token]).strip().isalnum()]
     if len(words) < count:
         raise Inconclusive(

@@ -14,7 +14,7 @@ from gps_metrics.data.sites import Site
 from gps_metrics.engine.batching import split_evenly
 from gps_metrics.engine.request import Edit, Needs, Runs
 from gps_metrics.engine.text.items import EncodedPair
-from gps_metrics.experiments.directions.contrast import Contrast
+from gps_metrics.experiments.directions.contrast import PairedActivations
 from gps_metrics.experiments.harness.arguments import check, position_of
 from gps_metrics.experiments.harness.progress import progress_bar
 from gps_metrics.experiments.harness.scores import Intervention, ScoringLoop, Variant
@@ -31,7 +31,7 @@ _BYTES_KEPT, _ROWS_IN_A_LAYER = 1e9, 4
 class AlignmentSearch:
     """Its loss is logistic: a patch into either prompt should give the source's answer."""
 
-    def __init__(self, model: Model, contrast: Contrast, site: Site) -> None:
+    def __init__(self, model: Model, contrast: PairedActivations, site: Site) -> None:
         self._model, self._contrast, self._site, self._scorer = model, contrast, site, LogOdds()
         check(contrast.items, SIDES, [], self._scorer)
 

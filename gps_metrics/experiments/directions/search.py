@@ -10,7 +10,7 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from gps_metrics.data.direction_files import Control, DirectionMethod, DirectionSearch
+from gps_metrics.data.direction_files import ControlKind, DirectionMethod, DirectionSearch
 from gps_metrics.data.directions import Direction
 from gps_metrics.data.errors import CircuitError, CircuitWarning, Inconclusive, as_seed
 from gps_metrics.data.inputs.pairs import SIDES, Pair, listed
@@ -20,10 +20,14 @@ from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import InSite, Position, Site, as_sites
 from gps_metrics.engine.anatomy.coordinates import orthonormal
 from gps_metrics.experiments.directions import controls, linear
-from gps_metrics.experiments.directions.contrast import Classes, Contrast, without_reverses
+from gps_metrics.experiments.directions.contrast import Classes, PairedActivations, without_reverses
 from gps_metrics.experiments.directions.das import AlignmentSearch
-from gps_metrics.experiments.directions.probing import probe_accuracy
-from gps_metrics.experiments.harness.arguments import is_a_count, located, position_of
+from gps_metrics.experiments.directions.linear import probe_accuracy
+from gps_metrics.experiments.harness.arguments import (
+    located,
+    position_of,
+    require_count,
+)
 from gps_metrics.experiments.metrics.interchange import (
     interchanged,
     warn_of_free_interchanges,
@@ -48,7 +52,7 @@ def find_direction(
     rank: int = 1,
     method: DirectionMethod = "das",
     holdout: Iterable[Pair] | None = None,
-    control: Control | None = None,
+    control: ControlKind | None = None,
     steps: int = 100,
     seed: int = SEED,
 ) -> Direction:
@@ -111,16 +115,15 @@ def _require_arguments(
 ) -> None:
     if method not in get_args(DirectionMethod):
         raise CircuitError(f'method={method!r} is not a method. Use "das", "mean" or "probe".')
-    if control not in (None, *get_args(Control)):
+    if control not in (None, *get_args(ControlKind)):
         raise CircuitError(f'control={control!r} is not a control. Use "task" or "weights".')
     if control and holdout is None:
         raise CircuitError(
             f'control="{control}" has to be measured as it was trained. Pass holdout= too, and'
             " claim the direction's .interchange_accuracy or .probe_accuracy."
         )
-    for name, number in {"rank": rank, "steps": steps}.items():
-        if not is_a_count(number):
-            raise CircuitError(f"{name}={number!r} is not a whole number from 1 up. Use one.")
+    require_count("rank", rank, of="vectors")
+    require_count("steps", steps)
 
 
 def _one_site(given: Site | str) -> Site:
@@ -146,7 +149,7 @@ def _search(
     """The vectors, as [rank, feature], and how the first parts the classes."""
     if rank > (width := model.backend.sample_of(site).shape[1]):
         raise CircuitError(f"rank={rank}, and {site.name} has {width} dimensions. Ask for fewer.")
-    contrast = Contrast(model, model.backend.encode(dev), site)
+    contrast = PairedActivations(model, model.backend.encode(dev), site)
     contrast.require_difference()
     classes = Classes.of(dev)
     upper, lower = contrast.by_class(classes)

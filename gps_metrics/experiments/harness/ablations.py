@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from gps_metrics.data.fills import MeanBy
 from gps_metrics.data.inputs.pairs import Pair, Side, listed
-from gps_metrics.data.mean_by import MeanBy
 from gps_metrics.data.results.item_mean import Scores
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Site

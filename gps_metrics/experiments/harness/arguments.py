@@ -26,7 +26,7 @@ from gps_metrics.experiments.metrics.scoring import Scorer
 from gps_metrics.model import Model
 
 # Sites that are patched or ablated together, each with its position.
-Group = tuple[Site, ...]
+SiteGroup = tuple[Site, ...]
 _MOST_SITES_NAMED = 6
 
 
@@ -39,7 +39,7 @@ def require_model(model: object) -> None:
         )
 
 
-def located(model: Model, sites: Sites, at: Position | None) -> Group:
+def located(model: Model, sites: Sites, at: Position | None) -> SiteGroup:
     """The sites, checked against the model, each with its own position or else with `at`."""
     require_model(model)
     group = []
@@ -95,7 +95,7 @@ def _require_independent(directions: Sequence[Direction]) -> None:
 
 def groups_by_key(
     model: Model, entries: Iterable[Sites], at: Position | None
-) -> dict[Hashable, Group]:
+) -> dict[Hashable, SiteGroup]:
     """A sweep's groups, each under the key that its result will have: a site, or a tuple."""
     given = [entries] if isinstance(entries, Site | str) else list(entries)
     if not given:
@@ -104,7 +104,7 @@ def groups_by_key(
     return {key: located(model, key, at) for key in keys}
 
 
-def sites_in(groups: Iterable[Group]) -> list[Site]:
+def sites_in(groups: Iterable[SiteGroup]) -> list[Site]:
     """All the groups' sites, once each."""
     return list(dict.fromkeys(site for group in groups for site in group))
 
@@ -115,7 +115,7 @@ def position_of(site: Site) -> Position:
     return site.position
 
 
-def describe(group: Group) -> str:
+def describe(group: SiteGroup) -> str:
     """The first few sites by name, and how many more there are."""
     named, n_more = ", ".join(map(str, group[:_MOST_SITES_NAMED])), len(group) - _MOST_SITES_NAMED
     return f"{named} and {n_more} more" if n_more > 0 else named
@@ -124,6 +124,14 @@ def describe(group: Group) -> str:
 def is_a_count(number: object) -> bool:
     """Whether it is a whole number from 1 up."""
     return isinstance(number, Integral) and not isinstance(number, bool) and int(number) >= 1
+
+
+def require_count(argument: str, number: object, of: str = "", least: int = 1) -> None:
+    """Raise unless what the user passed as `argument` is a whole number, and at least `least`."""
+    if not (is_a_count(number) or (least == 0 and number == 0)):
+        raise CircuitError(
+            f"{argument}={number!r} is not a number of {of or argument}. Use {least} or more."
+        )
 
 
 def require_side(argument: str, side: str) -> None:

@@ -23,7 +23,7 @@ _NO_BREAK = re.compile(r"[\xa0\u202f][^\W\d]")
 Result = TypeVar("Result")
 # Given a batch of items and their runs, it yields a result for each in turn. After running out of
 # memory, or on another executor, it is called again for the items that it has not yielded yet.
-Work = Callable[[Runs, Sequence[EncodedPair], Progress], Iterable[Result]]
+ItemWork = Callable[[Runs, Sequence[EncodedPair], Progress], Iterable[Result]]
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Loop:
     sides: Sequence[Side]
     needs: Needs = field(default_factory=Needs)
 
-    def run(self, label: str, work: Work[Result], steps_per_item: int = 1) -> list[Result]:
+    def run(self, label: str, work: ItemWork[Result], steps_per_item: int = 1) -> list[Result]:
         """What `work` gives for each item. A bar called `label` shows the steps that it reports."""
         self._warn()
         number_of = {item: number for number, item in enumerate(self.items)}
@@ -47,7 +47,7 @@ class Loop:
 
             return self.run_quietly(shown)
 
-    def run_quietly(self, work: Work[Result]) -> list[Result]:
+    def run_quietly(self, work: ItemWork[Result]) -> list[Result]:
         """`run` with neither warnings nor a bar, as one step of something that has those."""
 
         def on_items(runs: Runs, numbers: list[int]) -> Iterable[Result]:

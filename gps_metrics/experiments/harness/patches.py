@@ -12,7 +12,7 @@ from gps_metrics.data.sites import Site
 from gps_metrics.engine.request import Needs, Progress, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
-    Group,
+    SiteGroup,
     check,
     describe,
     position_of,
@@ -30,7 +30,12 @@ from gps_metrics.experiments.harness.scores import (
     scored_items,
     sides_for,
 )
-from gps_metrics.experiments.harness.values.kinds import OTHER, Activations, OtherModel, OtherPrompt
+from gps_metrics.experiments.harness.values.kinds import (
+    OTHER,
+    ActivationValues,
+    OtherModel,
+    OtherPrompt,
+)
 from gps_metrics.experiments.metrics.interchange import interchanged, require_a_task
 from gps_metrics.experiments.metrics.predictions import Metric, interchange_accuracy, scorer_for
 from gps_metrics.experiments.metrics.scoring import FinalStates, how_read
@@ -62,7 +67,7 @@ class Patches:
         self.sites, self.into, self._unit = sites, into, unit
         self._sides = sides_for(into, self.scorer) if source else [into, OTHER[into]]
         check(self.items, [into] if source else self._sides, map(position_of, sites), self.scorer)
-        self.values: Activations = (
+        self.values: ActivationValues = (
             OtherModel(model, source, self.items, sites, into, self.scorer)
             if source
             else OtherPrompt(self.items, sites, into)
@@ -72,11 +77,11 @@ class Patches:
             self.scorer.require_one_measure(item)
         self._sources_scores = self._scores_of(source) if source else None
 
-    def plan(self, group: Group) -> Plan:
+    def plan(self, group: SiteGroup) -> Plan:
         """To give those sites the source's values."""
         return lambda runs, item: Intervention(self.values.transplant(runs, item, group))
 
-    def measure_each(self, groups: Iterable[Group]) -> list[Measurement]:
+    def measure_each(self, groups: Iterable[SiteGroup]) -> list[Measurement]:
         """The shift when each group alone is patched."""
         return self.measure([(describe(group), self.plan(group)) for group in groups])
 
@@ -145,18 +150,17 @@ class Patches:
 
     def _scores_of(self, source: Model) -> dict[str, float]:
         """Another model's, on the same prompts. A metric's `prediction.clean` is the target's."""
-        twins = source.backend.encode(item.pair for item in self.items)
-        loop = ScoringLoop(source, twins, [self.into], scorer=self.scorer)
-        clean_of = dict(zip(twins, self._clean_runs(), strict=True))
+        items = source.backend.encode(item.pair for item in self.items)
+        loop = ScoringLoop(source, items, [self.into], scorer=self.scorer)
+        clean_of = dict(zip(items, self._clean_runs(), strict=True))
 
         def work(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> Iterable[float]:
-            variants = [Variant(twin, self.into, clean=clean_of[twin]) for twin in batch]
-            return map(
-                float, self.scorer.scores(loop.model, loop.run_variants(runs, variants, progress))
-            )
+            variants = [Variant(item, self.into, clean=clean_of[item]) for item in batch]
+            done = loop.run_variants(runs, variants, progress)
+            return map(float, self.scorer.scores(source, done))
 
         scores = loop.run("scoring the source", work)
-        return {twin.name: score for twin, score in zip(twins, scores, strict=True)}
+        return {item.name: score for item, score in zip(items, scores, strict=True)}
 
     def _clean_runs(self) -> Sequence[FinalStates | None]:
         """The target model's, if the metric has a use for them."""

@@ -26,9 +26,9 @@ from gps_metrics.engine.request import (
     no_progress,
 )
 from gps_metrics.engine.text.items import EncodedPair
-from gps_metrics.experiments.harness.loop import Loop, Result, Work, warn_of_no_break_spaces
+from gps_metrics.experiments.harness.loop import ItemWork, Loop, Result, warn_of_no_break_spaces
 from gps_metrics.experiments.harness.values.kinds import Values
-from gps_metrics.experiments.metrics.impossible_answers import warn_of_answers
+from gps_metrics.experiments.metrics.answers import warn_of_answers
 from gps_metrics.experiments.metrics.scoring import FinalStates, ScoredPass, Scorer
 from gps_metrics.model import Model
 
@@ -92,7 +92,7 @@ class ScoringLoop(Loop):
     route: Route | None = None
     _with_impossible_answers: dict[EncodedPair, None] = field(default_factory=dict, init=False)
 
-    def run(self, label: str, work: Work[Result], steps_per_item: int = 1) -> list[Result]:
+    def run(self, label: str, work: ItemWork[Result], steps_per_item: int = 1) -> list[Result]:
         results = super().run(label, work, steps_per_item)
         warn_of_answers(list(self._with_impossible_answers), self.items)
         return results
@@ -172,8 +172,8 @@ class ScoringLoop(Loop):
         ]
 
     def in_backward_batches(
-        self, work: Work[Result], first_edited: Callable[[EncodedPair], int]
-    ) -> Work[Result]:
+        self, work: ItemWork[Result], first_edited: Callable[[EncodedPair], int]
+    ) -> ItemWork[Result]:
         """The same `work`, given no more items at a time than fit one backward pass."""
 
         def in_batches(

@@ -14,7 +14,7 @@ from gps_metrics.engine.request import FINAL_STATE, Needs, Progress, Prompt, Rea
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import is_a_count
 from gps_metrics.experiments.harness.loop import Loop, warn_of_no_break_spaces
-from gps_metrics.experiments.metrics.log_probs import Outcome, log_probs_of
+from gps_metrics.experiments.metrics.log_probs import NextToken, log_probs_of
 from gps_metrics.experiments.metrics.surprisal import Stretch
 from gps_metrics.model import Model
 
@@ -95,11 +95,11 @@ def surprisals(
 
 
 def _log_probs(
-    model: Model, outcomes: Mapping[EncodedPair, list[Outcome]], side: Side, context: int | None
+    model: Model, outcomes: Mapping[EncodedPair, list[NextToken]], side: Side, context: int | None
 ) -> dict[EncodedPair, Tensor]:
     """Each item's outcomes' log probabilities. Windows that have no outcome are not run."""
     # For each window: its outcomes, and its item with their places among that item's.
-    asked: dict[EncodedPair, list[Outcome]] = {}
+    asked: dict[EncodedPair, list[NextToken]] = {}
     places: list[tuple[EncodedPair, list[int]]] = []
     for item, its in outcomes.items():
         windows, by_window = Windows.over(model, item, side, context), defaultdict(list)

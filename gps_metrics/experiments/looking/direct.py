@@ -16,7 +16,7 @@ from gps_metrics.engine.numerics.transfers import to_host
 from gps_metrics.engine.request import FINAL_STATE, Needs, Progress, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
-    Group,
+    SiteGroup,
     check,
     describe,
     require_model,
@@ -112,7 +112,7 @@ def _require_writers(sites: Sequence[Site]) -> None:
             )
 
 
-def _apart(group: Group) -> list[Site]:
+def _apart(group: SiteGroup) -> list[Site]:
     """Its sites, less those that are within another of them."""
     sites = list(dict.fromkeys(group))
     # One head or neuron stands for its layer's, since there may be thousands.

@@ -34,9 +34,9 @@ from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.positions import has_several_tokens
 from gps_metrics.experiments.harness.arguments import (
     check,
-    is_a_count,
     located,
     position_of,
+    require_count,
     require_side,
 )
 from gps_metrics.experiments.harness.loop import Loop, read, sample_of
@@ -82,8 +82,7 @@ def top_tokens(
         it `.has_answer`. `.count(condition)` makes of them a count to claim.
     """
     require_side("on", on)
-    if not is_a_count(count):
-        raise CircuitError(f"count={count!r} is not a number of tokens. Use 1 or more.")
+    require_count("count", count, of="tokens")
     (site,) = located(model, ResidPost(0 if layer is None else layer), at)
     _require_single_tokens([site])
     items = model.backend.encode(as_pairs(pairs))

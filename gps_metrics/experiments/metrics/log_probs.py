@@ -19,10 +19,10 @@ WORD_BOUNDARY, NO_SPACE = -1, -2
 WORD_END = -3
 
 # A row of some states, and a token that might come next there.
-Outcome = tuple[int, int]
+NextToken = tuple[int, int]
 
 
-def log_probs_of(model: Model, asked: Sequence[tuple[Tensor, Sequence[Outcome]]]) -> list[Tensor]:
+def log_probs_of(model: Model, asked: Sequence[tuple[Tensor, Sequence[NextToken]]]) -> list[Tensor]:
     """For each set of states, the natural log probability of each of its outcomes."""
     counts = [len(outcomes) for _, outcomes in asked]
     if not any(counts):
@@ -75,14 +75,13 @@ def _picked(
 
 def _members(model: Model, kind: int, n_logits: int, device: torch.device) -> Tensor:
     """The tokens of that kind."""
-    if not model.backend.encoder.word_starts:
+    encoder = model.backend.encoder
+    if not encoder.word_starts:
         raise CircuitError(
             f"{model.source}: its tokenizer does not mark where words start, so there is nothing "
             "to correct. Leave out whole_word=True."
         )
-    tokens = (
-        model.backend.encoder.word_enders if kind == WORD_END else model.backend.encoder.word_starts
-    )
+    tokens = encoder.word_enders if kind == WORD_END else encoder.word_starts
     is_among_them = torch.zeros(n_logits, dtype=torch.bool)
     is_among_them[[token for token in tokens if token < n_logits]] = True
     members = ~is_among_them if kind == NO_SPACE else is_among_them

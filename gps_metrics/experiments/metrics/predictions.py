@@ -15,15 +15,15 @@ from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.engine.numerics.transfers import take, to_host
 from gps_metrics.engine.numerics.unembedding import require_finite
 from gps_metrics.engine.request import Prompt
+from gps_metrics.engine.text.answers import distinct_events
 from gps_metrics.engine.text.items import EncodedPair
-from gps_metrics.engine.text.overlaps import distinct_events
 from gps_metrics.experiments.metrics.answers import (
     TO_WORD_ENDS,
     LogOdds,
     forced_log_probs,
     forced_passes,
+    with_impossible_answers,
 )
-from gps_metrics.experiments.metrics.impossible_answers import with_impossible_answers
 from gps_metrics.experiments.metrics.log_probs import ROWS_AT_ONCE, WORD_END
 from gps_metrics.experiments.metrics.scoring import FinalStates, ScoredPass, Scorer
 from gps_metrics.model import Model

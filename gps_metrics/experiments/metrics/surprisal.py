@@ -10,14 +10,18 @@ from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import SIDES, Pair, Side
-from gps_metrics.data.inputs.spaces import SPACES
-from gps_metrics.data.inputs.writing_systems import WORD
+from gps_metrics.data.inputs.writing_systems import SPACES, WORD
 from gps_metrics.data.sites import Position
 from gps_metrics.engine.request import EditedToken, Prompt
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.positions import has_several_tokens, is_an_index
-from gps_metrics.engine.text.tokens import Encoded
-from gps_metrics.experiments.metrics.log_probs import NO_SPACE, WORD_BOUNDARY, Outcome, log_probs_of
+from gps_metrics.engine.text.prompts import EncodedPrompt
+from gps_metrics.experiments.metrics.log_probs import (
+    NO_SPACE,
+    WORD_BOUNDARY,
+    NextToken,
+    log_probs_of,
+)
 from gps_metrics.experiments.metrics.scoring import SPACES_MENDED, FinalStates, ScoredPass, Scorer
 from gps_metrics.model import Model, after_document_start
 
@@ -45,12 +49,14 @@ class Stretch:
     """
 
     def __init__(
-        self, model: Model, encoded: Encoded, indices: Sequence[int], whole_word: bool
+        self, model: Model, encoded: EncodedPrompt, indices: Sequence[int], whole_word: bool
     ) -> None:
         tokens = encoded.tokens
         # Each outcome's row is the index of the token at which it is predicted.
-        self.multiplied: list[Outcome] = [(index - 1, tokens[index]) for index in indices if index]
-        self.divided: list[Outcome] = []
+        self.multiplied: list[NextToken] = [
+            (index - 1, tokens[index]) for index in indices if index
+        ]
+        self.divided: list[NextToken] = []
         if not (whole_word and indices):
             return
 
@@ -66,7 +72,7 @@ class Stretch:
         elif first and ends_a_word(first - 1):
             self.divided.append((first - 1, WORD_BOUNDARY))
 
-    def outcomes(self, first_row: int = 0) -> list[Outcome]:
+    def outcomes(self, first_row: int = 0) -> list[NextToken]:
         """For states that start at the token `first_row`."""
         return [(row - first_row, token) for row, token in self.multiplied + self.divided]
 

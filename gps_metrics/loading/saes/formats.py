@@ -33,7 +33,7 @@ _CORRECTIONS = {
 }
 
 
-class Contents(NamedTuple):
+class SaeFile(NamedTuple):
     weights: dict[str, Tensor]
     encoding: Encoding
     training: Training
@@ -49,7 +49,7 @@ class _GemmaScopeConfig(BaseModel):
     hf_hook_point_out: str | None = None
 
 
-def _from_sae_lens(config_file: Path, weights_file: Path) -> Contents:
+def _from_sae_lens(config_file: Path, weights_file: Path) -> SaeFile:
     config = validated(config_file, _json_in(config_file), SaeLensConfig)
     for repository, corrected in _CORRECTIONS.items():
         if repository in str(config_file):
@@ -73,7 +73,7 @@ def _from_sae_lens(config_file: Path, weights_file: Path) -> Contents:
         weights["w_enc"], weights["b_enc"] = weights["w_enc"] * lengths, weights["b_enc"] * lengths
         weights["w_dec"] = weights["w_dec"] / lengths[:, None]
     encoding = Encoding(activation, normalisation, config.apply_b_dec_to_input)
-    return Contents(weights, encoding, training)
+    return SaeFile(weights, encoding, training)
 
 
 def _sae_lens_activation(config: SaeLensConfig, file: Path) -> tuple[Activation, list[str]]:
@@ -96,7 +96,7 @@ def _sae_lens_activation(config: SaeLensConfig, file: Path) -> tuple[Activation,
     return others[kind]
 
 
-def _from_sparsify(config_file: Path, weights_file: Path) -> Contents:
+def _from_sparsify(config_file: Path, weights_file: Path) -> SaeFile:
     config = validated(config_file, _json_in(config_file), SparsifyConfig)
     run_file = config_file.parent.parent / RUN_CONFIG
     # Until February 2025, only the run's config said that it trained transcoders.
@@ -114,10 +114,10 @@ def _from_sparsify(config_file: Path, weights_file: Path) -> Contents:
         tensors["w_enc"] = tensors.pop("encoder.weight").t()
         tensors["b_enc"] = tensors.pop("encoder.bias")
     weights = _checked(weights_file, tensors, ["b_enc"], config.k)
-    return Contents(weights, Encoding(partial(function, config.k)), training)
+    return SaeFile(weights, Encoding(partial(function, config.k)), training)
 
 
-def _from_gemma_scope(config_file: Path, weights_file: Path) -> Contents:
+def _from_gemma_scope(config_file: Path, weights_file: Path) -> SaeFile:
     config = validated(config_file, _json_in(config_file), _GemmaScopeConfig)
     if config.hf_hook_point_out not in (None, config.hf_hook_point_in):
         raise CircuitError(f"{config_file}: {TRANSCODER}")
@@ -125,11 +125,11 @@ def _from_gemma_scope(config_file: Path, weights_file: Path) -> Contents:
         raise CircuitError(f'{config_file}: it is no "jump_relu" SAE. {_PASS_THE_OBJECT}')
     weights = _checked(weights_file, _tensors_in(weights_file), ["b_enc", "threshold"])
     encoding = Encoding(functions.jump_relu, subtracts_decoder_bias=False)
-    return Contents(weights, encoding, Training(config.hf_hook_point_in, bos=True))
+    return SaeFile(weights, encoding, Training(config.hf_hook_point_in, bos=True))
 
 
 # By the name of its weights' file: that of its config, and what reads the two.
-FORMATS: dict[str, tuple[str, Callable[[Path, Path], Contents]]] = {
+FORMATS: dict[str, tuple[str, Callable[[Path, Path], SaeFile]]] = {
     "sae_weights.safetensors": ("cfg.json", _from_sae_lens),
     "sae.safetensors": ("cfg.json", _from_sparsify),
     "params.safetensors": ("config.json", _from_gemma_scope),

@@ -8,9 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.fills import MeanBy, Noise
 from gps_metrics.data.inputs.pairs import Pair, Side
-from gps_metrics.data.mean_by import MeanBy
-from gps_metrics.data.noise import Noise
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.sites import Position, Site
 from gps_metrics.engine.text.items import EncodedPair
@@ -93,7 +92,8 @@ def _with_donors(
         if not (donor or needs_same_length):
             donor = _other_among(donors, item)
         if donor is None:
-            of_length = f" of {len(item.indices('all', 'clean'))} tokens" * needs_same_length
+            n_tokens = len(item.indices("all", "clean"))
+            of_length = f" of {n_tokens} tokens" if needs_same_length else ""
             raise item.error(f"over= has no other prompt{of_length} to resample from. Add one.")
         return item.against(*donor)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError, raise_all
-from gps_metrics.data.noise import Noise
+from gps_metrics.data.fills import Noise
 from gps_metrics.data.sites import Head, Site, as_sites
 from gps_metrics.engine.model_edits import NoiseAtToken
 from gps_metrics.engine.request import Edit, Runs, Transform, Whole

@@ -22,7 +22,7 @@ OTHER: dict[Side, Side] = {"clean": "corrupted", "corrupted": "clean"}
 ALIGNED = ", with prompts of unequal length aligned"
 
 
-class Tokens(NamedTuple):
+class TargetTokens(NamedTuple):
     """Token `indices` of an item's prompt or, past its end, `only_in` one pass with an answer."""
 
     indices: Sequence[int]
@@ -69,16 +69,16 @@ class Values(ABC):
         """For one site, which may be a `Whole`."""
 
 
-class Activations(Values):
+class ActivationValues(Values):
     """Values that are some run's activations, or made of those."""
 
     @abstractmethod
     def rows(self, runs: Runs, item: EncodedPair, site: Site) -> Tensor:
         """[token, feature], for each of the target's `tokens` in turn."""
 
-    def tokens(self, item: EncodedPair, site: Site) -> list[Tokens]:
+    def tokens(self, item: EncodedPair, site: Site) -> list[TargetTokens]:
         """Those that take the values: the tokens at the site's position."""
-        return [Tokens(item.indices(position_of(site), self.side))]
+        return [TargetTokens(item.indices(position_of(site), self.side))]
 
     def own_rows(self, runs: Runs, item: EncodedPair, site: Site) -> Tensor:
         """What the target has there itself."""
@@ -104,7 +104,7 @@ class Activations(Values):
         return self.placed(item, site, self.rows(runs, item, site))
 
 
-class OtherPrompt(Activations):
+class OtherPrompt(ActivationValues):
     """From the item's other prompt."""
 
     description = "another prompt's values"
@@ -157,7 +157,7 @@ class OtherPrompt(Activations):
         return self._matches[item, position]
 
 
-class OtherModel(Activations):
+class OtherModel(ActivationValues):
     """From the same prompt, in another model of the same shape and tokenizer.
 
     Two models differ at a BOS too, and at the tokens of an answer that the `scorer` forces. So
@@ -178,32 +178,37 @@ class OtherModel(Activations):
         super().__init__(items, side)
         self._model, self._source, self._scorer = model, source, scorer
         self._wholes = list(dict.fromkeys(map(Whole.around, sites)))
-        self._twins = dict(
-            zip(items, source.backend.encode(item.pair for item in items), strict=True)
-        )
+        as_source_reads = source.backend.encode(item.pair for item in items)
+        self._in_source = dict(zip(items, as_source_reads, strict=True))
         self._read: dict[EncodedPair, dict[Site, Tensor]] = {}
         self._require_alike(sites)
-        in_both = [*items, *self._twins.values()]
+        in_both = [*items, *self._in_source.values()]
         self._every_token = {item: self._every_token_of(item) for item in in_both}
 
-    def tokens(self, item: EncodedPair, site: Site) -> list[Tokens]:
+    def tokens(self, item: EncodedPair, site: Site) -> list[TargetTokens]:
         return self._every_token[item] if site.position == "all" else super().tokens(item, site)
 
-    def _every_token_of(self, item: EncodedPair) -> list[Tokens]:
+    def _every_token_of(self, item: EncodedPair) -> list[TargetTokens]:
         n_tokens, passes = len(item.prompt(self.side)), self._scorer.passes(item, self.side)
         longer = [each.tokens for each in passes if len(each.tokens) > n_tokens]
-        return [Tokens(range(n_tokens)), *(Tokens(range(n_tokens, len(p)), p) for p in longer)]
+        return [
+            TargetTokens(range(n_tokens)),
+            *(TargetTokens(range(n_tokens, len(p)), p) for p in longer),
+        ]
 
     def prepare(self, items: Sequence[EncodedPair]) -> None:
         def work(runs: Runs, numbers: list[int]) -> Iterator[dict[Site, Tensor]]:
-            for twin in map(twins.__getitem__, numbers):
-                yield {whole: self.own_rows(runs, twin, whole) for whole in self._wholes}
+            for source_item in map(source_items.__getitem__, numbers):
+                yield {whole: self.own_rows(runs, source_item, whole) for whole in self._wholes}
 
         super().prepare(items)
-        twins = [self._twins[item] for item in items]
+        source_items = [self._in_source[item] for item in items]
         groups = [
-            [each.only_in or twin.prompt(self.side) for each in self._every_token[twin]]
-            for twin in twins
+            [
+                each.only_in or source_item.prompt(self.side)
+                for each in self._every_token[source_item]
+            ]
+            for source_item in source_items
         ]
         by_item = self._source.backend.run(groups, Needs(self._wholes), work)
         self._read = dict(zip(items, by_item, strict=True))
@@ -220,16 +225,15 @@ class OtherModel(Activations):
             )
         for site in {Whole.around(site): site for site in sites}.values():
             source.backend.require_site(site.joint or site.host)
-            theirs, ours = (
-                each.backend.sample_of(Whole.around(site)).shape[1] for each in (source, model)
-            )
+            whole = Whole.around(site)
+            theirs, ours = (each.backend.sample_of(whole).shape[1] for each in (source, model))
             if theirs != ours:
                 raise CircuitError(
-                    f"{Whole.around(site).name} is [{theirs}] in source=, and [{ours}] in the "
+                    f"{whole.name} is [{theirs}] in source=, and [{ours}] in the "
                     "model. Use two versions of one model."
                 )
-        for item, twin in self._twins.items():
-            if item.encoded(self.side).tokens != twin.encoded(self.side).tokens:
+        for item, source_item in self._in_source.items():
+            if item.encoded(self.side).tokens != source_item.encoded(self.side).tokens:
                 raise item.error(
                     f"source= reads its {self.side} prompt as other tokens than the model does. "
                     "Load both with the same tokenizer, and the same bos=."

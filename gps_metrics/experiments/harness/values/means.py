@@ -20,7 +20,7 @@ from gps_metrics.engine.text.items import EncodedPair, and_more_pairs
 from gps_metrics.engine.text.positions import Positions
 from gps_metrics.experiments.harness.arguments import check, located, position_of, sites_in
 from gps_metrics.experiments.harness.loop import Loop, read
-from gps_metrics.experiments.harness.values.kinds import ALIGNED, Activations
+from gps_metrics.experiments.harness.values.kinds import ALIGNED, ActivationValues
 from gps_metrics.model import Model
 
 # Of activations that are copied to the host together.
@@ -48,10 +48,8 @@ def site_means(
     Returns:
         For each site with its position, a float32 tensor of token by feature, on the CPU.
     """
-    placed, items = (
-        sites_in(located(model, one, at) for one in as_sites(sites)),
-        model.backend.encode(pairs),
-    )
+    placed = sites_in(located(model, one, at) for one in as_sites(sites))
+    items = model.backend.encode(pairs)
     prompts = _prompts_of(items, placed)
     for position in set(map(position_of, placed)):
         counts = sorted({len(prompt.indices(position)) for prompt in prompts})
@@ -73,7 +71,7 @@ def mean_to_ablate_to(
     sites: Sequence[Site],
     over: Sequence[EncodedPair],
     column: str | None,
-) -> Activations:
+) -> ActivationValues:
     """Over all of `over`, or over those with each item's value in a `column`."""
     arguments = model, items, sites, over
     mean = Mean(*arguments) if column is None else MeanOfGroup(*arguments, column)
@@ -85,7 +83,7 @@ def mean_to_ablate_to(
     return mean
 
 
-class Mean(Activations):
+class Mean(ActivationValues):
     """Over every prompt of the items in `over`, each aligned to the target. It is measured here.
 
     `unchanged` are the items whose own prompt is the only one.
@@ -143,7 +141,7 @@ class Mean(Activations):
             yield from [None] * len(some)
 
 
-class MeanOfGroup(Activations):
+class MeanOfGroup(ActivationValues):
     """For each item, the `Mean` over those in `over` that have its value in a column."""
 
     def __init__(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gps_metrics.data.results.blame import Outcome, WeightPart, parts_in_words
 from gps_metrics.data.results.measurement import Measurement
-from gps_metrics.experiments.blame.tree import Group
+from gps_metrics.experiments.blame.tree import PartGroup
 
 # Shares of the change: the least that is looked into, and the least that a culprit undoes.
 NOTABLE, _CULPABLE = 0.05, 0.1
@@ -18,24 +18,24 @@ _OVER_HALF = 0.6
 ShareOf = Callable[[Sequence[WeightPart]], Measurement | None]
 
 
-class Reading(NamedTuple):
+class Conclusion(NamedTuple):
     """`groups` do not overlap, and have all that was measured."""
 
     outcome: Outcome
     summary: str
-    groups: Sequence[Group]
+    groups: Sequence[PartGroup]
     leading: Sequence[WeightPart] = ()
     together: Measurement | None = None
 
 
-def reading_of(root: Group, share_of: ShareOf) -> Reading:
+def conclusion_of(root: PartGroup, share_of: ShareOf) -> Conclusion:
     """It calls `share_of` once at most, for parts that it has found one by one."""
     if abs(root.value - 1) > 1 - _MOST:
         summary = (
             f"All the old weights together undo {_percent(root.share)} of this change, so it is not"
             " in the weights alone, and no culprit is named."
         )
-        return Reading("not additive", summary, _finest(root))
+        return Conclusion("not additive", summary, _finest(root))
     culprits = sorted(_culprits(root), key=lambda group: -group.value)
     is_few = len(culprits) <= _MOST_CULPRITS and _total(culprits) > 0.5
     groups = sorted(_finest(root, whole=culprits if is_few else ()), key=lambda group: -group.value)
@@ -53,21 +53,21 @@ def reading_of(root: Group, share_of: ShareOf) -> Reading:
     undone = f"undo {_percent(together)} of this change{_interval(together)}"
     if not is_few or together.value < _MOST:
         outcome, summary = _spread(groups, parts_in_words(parts), undone)
-        return Reading(outcome, summary, groups, parts, together)
+        return Conclusion(outcome, summary, groups, parts, together)
     each = ", ".join(f"{parts_in_words(g.parts)} {_percent(g.share)}" for g in leading)
     alone = f" Each alone: {each}." if len(leading) > 1 else ""
     summary = f"Old weights in {parts_in_words(parts)} {undone}.{alone}"
-    return Reading("located", summary + _runner_up(groups, leading), groups, parts, together)
+    return Conclusion("located", summary + _runner_up(groups, leading), groups, parts, together)
 
 
-def is_clear(group: Group, least: float) -> bool:
+def is_clear(group: PartGroup, least: float) -> bool:
     """Whether its share is at least that large, of either sign, and its interval is clear of 0."""
     interval = None if group.share is None else group.share.interval
     low, high = interval or (group.value, group.value)
     return abs(group.value) >= least and (low > 0 or high < 0)
 
 
-def _culprits(group: Group) -> list[Group]:
+def _culprits(group: PartGroup) -> list[PartGroup]:
     """The smallest units in it that undo most of what it does."""
     if not (is_clear(group, _CULPABLE) and group.value > 0):
         return []
@@ -76,27 +76,27 @@ def _culprits(group: Group) -> list[Group]:
     return [group] if group.is_a_unit and not (is_explained and _is_additive(group)) else inside
 
 
-def _finest(group: Group, whole: Sequence[Group] = ()) -> list[Group]:
+def _finest(group: PartGroup, whole: Sequence[PartGroup] = ()) -> list[PartGroup]:
     """A unit stays whole if its parts' shares miss its own: they interact, or a norm differs."""
     if group in whole or not group.is_split or (group.is_a_unit and not _is_additive(group)):
         return [] if group.share is None else [group]
     return [each for child in group.children for each in _finest(child, whole)]
 
 
-def _is_additive(group: Group) -> bool:
+def _is_additive(group: PartGroup) -> bool:
     finest = [each for child in group.children for each in _finest(child)]
     return abs(_total(finest) - group.value) <= max(_SLACK * abs(group.value), NOTABLE)
 
 
-def _fewest_for_most(by_share: Sequence[Group]) -> list[Group]:
-    fewest: list[Group] = []
+def _fewest_for_most(by_share: Sequence[PartGroup]) -> list[PartGroup]:
+    fewest: list[PartGroup] = []
     for group in by_share:
         if _total(fewest) < _OVER_HALF:
             fewest.append(group)
     return fewest
 
 
-def _spread(groups: Sequence[Group], needed: str, undone: str) -> tuple[Outcome, str]:
+def _spread(groups: Sequence[PartGroup], needed: str, undone: str) -> tuple[Outcome, str]:
     """Unless the groups that were left unsplit could still hold a few culprits."""
     unsplit = [each for each in groups if each.children and not each.is_split]
     if any(is_clear(each, _MOST / _MOST_CULPRITS) for each in unsplit):
@@ -105,7 +105,7 @@ def _spread(groups: Sequence[Group], needed: str, undone: str) -> tuple[Outcome,
     return "spread", f"The change is spread out. It takes old weights in {needed} to {undone}."
 
 
-def _not_additive(root: Group, groups: Sequence[Group], fact: str) -> Reading:
+def _not_additive(root: PartGroup, groups: Sequence[PartGroup], fact: str) -> Conclusion:
     smallest = root
     while most := [child for child in smallest.measured_children if child.value >= _MOST]:
         if len(most) > 1:
@@ -116,10 +116,10 @@ def _not_additive(root: Group, groups: Sequence[Group], fact: str) -> Reading:
         f" depends on several parts at once. Together, {parts_in_words(smallest.parts)} undo"
         f" {_percent(smallest.share)} of it."
     )
-    return Reading("not additive", summary, groups)
+    return Conclusion("not additive", summary, groups)
 
 
-def _runner_up(groups: Sequence[Group], culprits: Sequence[Group]) -> str:
+def _runner_up(groups: Sequence[PartGroup], culprits: Sequence[PartGroup]) -> str:
     others = [group for group in groups if group not in culprits and is_clear(group, NOTABLE)]
     if not others:
         return ""
@@ -127,7 +127,7 @@ def _runner_up(groups: Sequence[Group], culprits: Sequence[Group]) -> str:
     return f" Next in size: {parts_in_words(largest.parts)}, with {_percent(largest.share)}."
 
 
-def _total(groups: Sequence[Group]) -> float:
+def _total(groups: Sequence[PartGroup]) -> float:
     return sum(group.value for group in groups)
 
 

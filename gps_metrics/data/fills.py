@@ -1,4 +1,4 @@
-"""Gaussian noise, as something to add to a site."""
+"""What a site can be given besides activations: a mean for each group of pairs, or noise."""
 
 import hashlib
 import math
@@ -9,6 +9,17 @@ from typing import SupportsFloat
 import numpy as np
 
 from gps_metrics.data.errors import CircuitError
+
+
+@dataclass(frozen=True)
+class MeanBy:
+    """As `to="mean"`, but each pair gets the mean over the pairs that share its `column`.
+
+    With `MeanBy("template")`, an ablated site keeps what the template says, and loses only what
+    varies within it (Wang et al. 2022). The pairs in `over=` need the column too.
+    """
+
+    column: str
 
 
 @dataclass(frozen=True, init=False)

@@ -1,1 +1,0 @@
-from gps_metrics.engine.text.answers import distinct_events, overlap  # noqa: F401  # MOVED
