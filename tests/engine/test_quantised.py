@@ -146,6 +146,18 @@ def test_so_do_weights_that_only_look_plain_though_they_come_after_the_first_use
     assert_gradients_are_slopes(model)
 
 
+def test_gradients_are_checked_anew_when_a_layer_is_quantised_in_place_or_restored():
+    model = load_model(tiny_module("llama"), word_tokenizer())
+    assert_gradients_are_slopes(model)
+    layer = model.module.model.layers[2].mlp.down_proj
+    layer.quantization_scheme = "whole numbers"
+    layer.forward = lambda inputs: torch.nn.functional.linear(inputs.round(), layer.weight)
+    with pytest.raises(CircuitError, match="down_proj is quantised, and its gradient is wrong"):
+        attribute(model, PAIRS, SITES, at="last")
+    del layer.quantization_scheme, layer.forward
+    assert_gradients_are_slopes(model)
+
+
 def test_an_unembedding_that_rounds_all_tokens_by_one_scale_is_refused(quantised):
     with pytest.raises(CircuitError, match="logits depend on other tokens"):
         logit_diff(quantised("int8 by tensor", ignore=()), PAIRS)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
+from gps_metrics.engine.anatomy.stored_weights import quantised_parts
 from gps_metrics.engine.anatomy.user_hooks import users_modules
 from gps_metrics.engine.numerics.transfers import to_host
 
@@ -28,15 +28,17 @@ class ModelKey:
 
 
 def build_of(module: Any) -> list[object]:
-    """Its modules, which tensors its weights are, its config, and all of the user's own modules.
+    """Its modules, which tensors its weights are, its config, and which layers are quantised.
 
-    Such a module may do nothing at first, and then depend on a token's place in the pass.
+    The user's own modules count with all their numbers, since one may do nothing at first, and then
+    depend on a token's place in the pass.
     """
     config = vars(module.config.get_text_config())
     # The private settings have the attention kernel, which the trials tell apart themselves.
     settings = {name: repr(value) for name, value in config.items() if not name.startswith("_")}
-    of_the_users = [] if first_quantised_part(module) else map(checksum, users_modules(module))
-    return [*module.modules(), *map(id, module.parameters()), settings, *of_the_users]
+    quantised = [name for name, _ in quantised_parts(module)]
+    of_the_users = [] if quantised else map(checksum, users_modules(module))
+    return [*module.modules(), *map(id, module.parameters()), settings, quantised, *of_the_users]
 
 
 def checksum(module: Any) -> int:
