@@ -10,8 +10,7 @@ from torch import Tensor
 
 from benchmarks.estimate.counter import Counter
 from gps_metrics import Model, load_model, surprisal
-from gps_metrics.engine import model as model_module
-from gps_metrics.engine import runner
+from gps_metrics.engine import backend, runner
 from gps_metrics.engine.anatomy.layout import Layout
 from gps_metrics.engine.anatomy.probe import Probe
 from gps_metrics.engine.backend import Backend
@@ -34,7 +33,7 @@ def counted_model(config: Any, tokenizer: Any) -> Iterator[tuple[Model, Counter]
     module.set_attn_implementation("eager")  # as `load_model` loads it
     counter = Counter([*module.parameters(), *module.buffers()])
     stand_ins: list[tuple[Any, str, Any]] = [
-        (model_module, "require_in_memory", _passes),
+        (backend, "require_in_memory", _passes),
         (runner, "require_in_memory", _passes),
         (runner, "checksum", _unchanged_checksum),
         (checked, "Probe", _UnscaledProbe),
