@@ -53,12 +53,21 @@ PAIRS = [
 SEARCHED = [Pair(f"{w} w3 w4 w6 w7 w8", f"{w} w3 w4 w5 w9 w6", " w1", " w2") for w in WORDS[10:18]]
 
 
-@pytest.fixture(scope="module", params=["gemma3", "gemma3-multimodal"])
-def gemma(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    tiny_module(request.param).bfloat16().save_pretrained(folder)
+def saved(family, folder):
+    tiny_module(family).bfloat16().save_pretrained(folder)
     word_tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="module", params=["gemma3", "gemma3-multimodal"])
+def gemma(request, tmp_path_factory):
+    return saved(request.param, tmp_path_factory.mktemp(request.param))
+
+
+@pytest.fixture(scope="module")
+def like_27b(tmp_path_factory):
+    """With a vision tower."""
+    return saved("gemma3-multimodal", tmp_path_factory.mktemp("multimodal"))
 
 
 @pytest.fixture(scope="module")
@@ -121,12 +130,16 @@ def every_experiment(model):
     return by_item(measured)
 
 
+@pytest.fixture(scope="module")
+def on_the_cpu(like_27b):
+    return every_experiment(load_model(like_27b, device="cpu", dtype="float32"))
+
+
 @pytest.mark.parametrize("engine", ENGINES)
-def test_a_gpu_gives_what_the_cpu_gives(fake, gemma, engine):
+def test_a_gpu_gives_what_the_cpu_gives(fake, like_27b, on_the_cpu, engine):
     last = f"cuda:{torch.cuda.device_count() - 1}"
-    model = load_model(gemma, device=last, dtype="float32", engine=engine)
-    expected = every_experiment(load_model(gemma, device="cpu", dtype="float32"))
-    assert every_experiment(model) == pytest.approx(expected, abs=1e-3)
+    model = load_model(like_27b, device=last, dtype="float32", engine=engine)
+    assert every_experiment(model) == pytest.approx(on_the_cpu, abs=1e-3)
     assert {model.device} == {str(weight.device) for weight in model.module.parameters()} == {last}
 
 
@@ -291,18 +304,17 @@ def test_by_default_it_is_bfloat16_on_the_gpu_and_a_shared_start_is_bit_equal(fa
     assert (logit_diff(model.with_engine("fast"), pairs) - logit_diff(model, pairs)).largest <= 0.3
 
 
-def test_a_model_too_large_for_one_card_is_spread(fake, gemma, monkeypatch):
+def test_a_model_too_large_for_one_card_is_spread(fake, like_27b, on_the_cpu, monkeypatch):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    total, free = torch.cuda.mem_get_info(0)[1], int(0.9 * size_of(str(gemma), torch.float32))
+    total, free = torch.cuda.mem_get_info(0)[1], int(0.9 * size_of(str(like_27b), torch.float32))
     with monkeypatch.context() as crowded:
         crowded.setattr(torch.cuda, "mem_get_info", lambda device: (free, total))
         crowded.setattr(torch.cuda, "memory_reserved", torch.cuda.memory_allocated)
-        model = load_model(gemma, device="cuda:0,cuda:1", dtype="float32")
-    expected = every_experiment(load_model(gemma, device="cpu", dtype="float32"))
+        model = load_model(like_27b, device="cuda:0,cuda:1", dtype="float32")
     assert model.device == "cuda:0,cuda:1"
     for engine in ENGINES:
-        assert every_experiment(model.with_engine(engine)) == pytest.approx(expected, abs=1e-3)
+        assert every_experiment(model.with_engine(engine)) == pytest.approx(on_the_cpu, abs=1e-3)
 
 
 def test_skipped_layers_and_edges_may_be_on_several_cards(fake):

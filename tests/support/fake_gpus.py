@@ -14,10 +14,11 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
 MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type"}
+# Most calls only ask for one of these, which have nothing to do with the device.
+OF_SHAPE_OR_TYPE = {"shape", "dtype", "ndim", "size", "dim", "requires_grad", "is_floating_point"}
 
 
 class FakeGpus(TorchFunctionMode):
@@ -37,13 +38,13 @@ class FakeGpus(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
-        if name == "__get__" and (asked := getattr(func.__self__, "__name__", "")) in (
-            "device",
-            "is_cpu",
-            "is_cuda",
-        ):
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        if name in OF_SHAPE_OR_TYPE:
+            return func(*args, **kwargs)
+        if name in ("device", "is_cpu", "is_cuda") and func is not torch.device:
             device = _device_of(args[0])
-            return device if asked == "device" else device.type == asked.removeprefix("is_")
+            return device if name == "device" else device.type == name.removeprefix("is_")
         if func is torch.device and args and isinstance(args[0], int):
             return torch.device("cuda", args[0])
         if func in (Tensor.to, Tensor.cpu):
@@ -51,21 +52,15 @@ class FakeGpus(TorchFunctionMode):
 
         if func is torch.autograd.grad:  # a graph may span devices
             gradients = func(*args, **kwargs)
-            for gradient, leaf in zip(gradients, tree_leaves(args[1]), strict=True):
+            for gradient, leaf in zip(gradients, _tensors_in([args[1]]), strict=True):
                 if gradient is not None:
                     self._put(gradient, _device_of(leaf))
             return gradients
 
-        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        devices = {
-            _device_of(operand)
-            for operand in operands
-            if operand.ndim or _device_of(operand) != CPU
-        }
-        if name in (
-            "__getitem__",
-            "__setitem__",
-        ):  # indices, and what is assigned to a slice, may be on the CPU
+        operands = list(_tensors_in((args, kwargs)))
+        devices = {at for x in operands if (at := _device_of(x)) != CPU or x.ndim}
+        # Indices, and what is assigned to a slice, may be on the CPU.
+        if name in ("__getitem__", "__setitem__"):
             devices = devices - {CPU} | {_device_of(args[0])}
         if len(devices) > 1 and name not in MAY_MIX:
             raise RuntimeError(
@@ -78,9 +73,8 @@ class FakeGpus(TorchFunctionMode):
         result = func(*args, **kwargs)
         if target.type == "cuda" and name in self.faults:
             result = self.faults[name](result)
-        for leaf in tree_leaves(result):
-            if isinstance(leaf, Tensor):
-                self._put(leaf, target)
+        for tensor in _tensors_in([result]):
+            self._put(tensor, target)
         return result
 
     def _named(self, device):
@@ -123,6 +117,17 @@ class FakeGpus(TorchFunctionMode):
         before, self.current = self.current, self.current if device == -1 else self.index(device)
         yield
         self.current = before
+
+
+def _tensors_in(values):
+    """As torch's `tree_leaves`, in a fraction of the time."""
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, tuple | list):
+            yield from _tensors_in(value)
+        elif isinstance(value, dict):
+            yield from _tensors_in(value.values())
 
 
 def _device_of(tensor):
