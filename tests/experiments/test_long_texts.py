@@ -1,14 +1,16 @@
 """Surprisal word by word: what follows a word, the user's own words, and texts of any length."""
 
 import math
+import os
 import random
-import subprocess
+import re
 import sys
+from unittest import mock
 
 import pandas as pd
 import pytest
 import torch
-from support.suite import ROOT
+from support.processes import run_module
 from support.tiny import ENGINES, WORDS, tiny_model, with_gpt2s_tokenizer
 
 from gps_metrics import (
@@ -155,14 +157,16 @@ def test_other_experiments_say_what_reads_a_long_text():
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 def test_a_long_window_runs_in_pieces_with_the_same_result(family):
     model, words = tiny_model(family, max_position_embeddings=4096), story(2100)
-    bits = [row.bits for row in surprisal_by_word(model, [words, words[:5]])]
-    assert list(model.executors) == ["piecewise"]
+    embedding = torch.nn.functional.embedding  # a hook would make it run whole prompts
+    with mock.patch.object(torch.nn.functional, "embedding", wraps=embedding) as embedded:
+        bits = [row.bits for row in surprisal_by_word(model, [words, words[:5]])]
+    assert max(call.args[0].shape[-1] for call in embedded.call_args_list) < len(words) / 2
     assert bits == pytest.approx(plain_bits(model, words) + plain_bits(model, words[:5]), abs=1e-3)
 
     edited = model.with_edits({ResidPost(1): lambda x: x * 0.5, "L2H1": "zero"})
     in_pieces, whole = (
         [row.bits for row in surprisal_by_word(edited.with_engine(engine), [words])]
-        for engine in ("fast", "general")
+        for engine in ("fast", "transformer_lens")
     )
     assert in_pieces == pytest.approx(whole, abs=1e-3)
     assert in_pieces != pytest.approx(bits[:2100], abs=1e-2)
@@ -176,15 +180,16 @@ from gps_metrics import surprisal_by_word
 model = tiny_model(max_position_embeddings=16_384)
 for n_words in (100, 10_000):
     assert len(surprisal_by_word(model, [(WORDS[3:13] * 1000)[:n_words]])) == n_words
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+    print("peak", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units elsewhere")
-def test_ten_thousand_words_take_little_more_memory_than_a_hundred():
-    paths = f"import sys; sys.path[:0] = {[str(ROOT), str(ROOT / 'tests')]}"
-    printed = subprocess.check_output([sys.executable, "-c", paths + MEASURE_MEMORY], text=True)
-    short, long = map(int, printed.split())
+def test_ten_thousand_words_take_little_more_memory_than_a_hundred(tmp_path):
+    (tmp_path / "measure_memory.py").write_text(MEASURE_MEMORY)
+    done = run_module("measure_memory", cwd=tmp_path, PYTHONPATH=os.pathsep.join(sys.path))
+    assert done.returncode == 0, done.stdout
+    short, long = map(int, re.findall(r"peak (\d+)", done.stdout))
     assert long - short < 200  # MB
 
 
