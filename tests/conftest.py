@@ -12,7 +12,7 @@ from support.tiny import tiny_module, word_tokenizer
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left alone with one at the end."""
-    longest = ("test_known_answer.py", "test_tutorial.py", "test_gpu_check.py")
+    longest = ("test_known_answer.py", "test_laws.py", "test_tutorial.py", "test_gpu.py")
     items.sort(key=lambda item: item.path.name not in longest)
 
 

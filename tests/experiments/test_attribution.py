@@ -16,7 +16,6 @@ from gps_metrics import (
     Pair,
     ResidPost,
     Sweep,
-    ablate,
     attribute,
     kl_from_clean,
     mean_of,
@@ -128,26 +127,6 @@ def test_screening_widens_where_the_estimates_are_seen_to_be_poor(monkeypatch):
     assert list(sweep(model, PAIRS, model.heads, at="last", top=2, **RAW)) == list(full.top(2))
     with pytest.raises(CircuitError, match="top=17, and there are 16 sites"):
         sweep(model, PAIRS, model.heads, at="last", top=17)
-
-
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize(("site", "width"), [(ResidPost(1), 32), (Head(1, 2), 12), (MlpOut(0), 32)])
-def test_a_direction_changes_only_its_component(engine, site, width):
-    model, vector = tiny_model("gemma3").with_engine(engine), vectors(width)
-    unit = vector / vector.norm()
-    source, target = (activation(model, text, site, 2) for text in (PAIR.clean, PAIR.corrupted))
-    moved = target + (source - target) @ unit * unit
-    shift = overwritten(model, PAIR.corrupted, [(site, 2, moved)]) - hooked(
-        model, PAIR.corrupted, []
-    )
-    assert abs(shift) > 1e-4
-    found = patch(model, [PAIR], Direction(site, 5 * vector), at=2, **RAW)
-    assert found.value == pytest.approx(shift, abs=2e-5)
-    everything = Direction(site, vectors(width, width), "all")
-    whole = ablate(model, PAIRS, site, at=2, to="mean").value
-    assert abs(whole) > 1e-3
-    spanned = ablate(model, PAIRS, everything, at=2, to="mean").value
-    assert spanned == pytest.approx(whole, abs=2e-5)
 
 
 def test_the_estimates_of_a_basis_add_up_to_the_sites():

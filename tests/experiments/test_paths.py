@@ -29,9 +29,10 @@ def model(request):
     return tiny_model(request.param)
 
 
-@pytest.fixture(params=ENGINES)
-def engine(request, model):
-    return model.with_engine(request.param)
+@pytest.fixture(scope="module", params=ENGINES)
+def engine(request):
+    """The laws try such paths on the other families."""
+    return tiny_model("gemma3").with_engine(request.param)
 
 
 def with_head_inputs(model, visit, run):

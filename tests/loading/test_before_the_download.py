@@ -65,76 +65,58 @@ def requested(monkeypatch, tmp_path):
         server.shutdown()
 
 
-@pytest.mark.parametrize(
-    ("token", "remedies"),
-    [
-        # An unset secret reaches a CI job as an empty variable.
-        (
-            "",
-            {
-                "gated": "no token is set. Accept its licence at",
-                "huge": "Run it on a GPU or a larger machine",
-            },
-        ),
-        (
-            "hf_made_up",
-            {
-                "gated": "your token's account has no access. Accept its licence at",
-                "expired": "does not accept your token",
-                "narrow": "a token that may read gated repositories",
-            },
-        ),
-    ],
-)
-def test_each_obstacle_has_its_own_remedy(pytester, monkeypatch, requested, token, remedies):
-    monkeypatch.setenv("HF_TOKEN", token)
-    models = [f"--circuit-model=some/{name}" for name in remedies]
-    source = "def test_it(circuit_model):\n    assert circuit_model"
-    outcome = run(pytester, *models, "--circuit-device=cpu", source=source, subprocess=True)
-    assert outcome.exit == 1
-    for name, remedy in remedies.items():
-        assert remedy in outcome.of(f"some/{name}").claims["test_it"]["reason"]
-    fetched = {path.rpartition("/")[2] for path in requested if "/resolve/" in path}
-    assert fetched - {"adapter_config.json"} == {"config.json"}
-    assert "hf_made_up" not in outcome.output + str(outcome.record)
-
-
-def cached_but_for_its_weights(home, name):
-    folder = home / "hub" / f"models--some--{name}"
+def cached_but_for_its_weights(home, repository):
+    folder = home / "hub" / f"models--{repository.replace('/', '--')}"
     for part in (tiny_module("llama").config, word_tokenizer()):
         part.save_pretrained(folder / "snapshots" / ("a" * 40))
     (folder / "refs").mkdir()
     (folder / "refs" / "main").write_text("a" * 40)
 
 
-def test_the_remedies_are_the_same_when_config_and_tokenizer_are_cached(
-    pytester, monkeypatch, requested, tmp_path
+WITHOUT_A_TOKEN = {
+    "some/gated": "no token is set. Accept its licence at",
+    "some/huge": "Run it on a GPU or a larger machine",
+}
+WITH_A_TOKEN = {
+    "some/gated": "your token's account has no access. Accept its licence at",
+    "some/expired": "does not accept your token",
+    "some/narrow": "a token that may read gated repositories",
+    # The remedies are the same when config and tokenizer are cached.
+    "cached/gated": "Accept its licence",
+    "cached/narrow": "may read gated",
+    "cached/expired": "expired",
+    "cached/stale": "expired",
+}
+
+
+# An unset secret reaches a CI job as an empty variable.
+@pytest.mark.parametrize(
+    ("token", "remedies"), [("", WITHOUT_A_TOKEN), ("hf_made_up", WITH_A_TOKEN)]
+)
+def test_each_obstacle_has_its_own_remedy(
+    pytester, monkeypatch, requested, tmp_path, token, remedies
 ):
-    remedies = {
-        "gated": "Accept its licence",
-        "narrow": "may read gated",
-        "expired": "expired",
-        "stale": "expired",
-    }
-    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    monkeypatch.setenv("HF_TOKEN", token)
     for name in remedies:
-        cached_but_for_its_weights(tmp_path, name)
+        if name.startswith("cached/"):
+            cached_but_for_its_weights(tmp_path, name)
+    models = [f"--circuit-model={name}" for name in remedies]
     source = "def test_it(circuit_model):\n    assert circuit_model"
-    outcome = run(
-        pytester,
-        *(f"--circuit-model=some/{name}" for name in remedies),
-        source=source,
-        subprocess=True,
-    )
+    outcome = run(pytester, *models, "--circuit-device=cpu", source=source, subprocess=True)
+    assert outcome.exit == 1
     for name, remedy in remedies.items():
-        assert remedy in outcome.of(f"some/{name}").claims["test_it"]["reason"].partition(":")[2]
+        assert remedy in outcome.of(name).claims["test_it"]["reason"].replace(name, "")
+    files = [path for path in requested if path.startswith("/some/") and "/resolve/" in path]
+    fetched = {path.rpartition("/")[2] for path in files}
+    assert fetched - {"adapter_config.json"} == {"config.json"}
+    assert "hf_made_up" not in outcome.output + str(outcome.record)
 
 
 def test_the_preflight_gives_every_remedy_at_once_and_fetches_no_weights(
     monkeypatch, requested, tmp_path
 ):
     monkeypatch.setenv("HF_TOKEN", "hf_made_up")
-    cached_but_for_its_weights(tmp_path, "gated")
+    cached_but_for_its_weights(tmp_path, "some/gated")
     command = [
         sys.executable,
         "-m",

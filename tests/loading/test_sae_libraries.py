@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -170,6 +171,7 @@ def test_another_site_than_its_own_is_obeyed_with_a_warning(either):
 
 @pytest.fixture(scope="module")
 def with_tokenizer():
+    @cache
     def model_with(name, bos):
         tokenizer = hf.AutoTokenizer.from_pretrained("openai-community/gpt2", **TOKENIZERS[name])
         return load_model(tiny_module("llama", vocab_size=len(tokenizer)), tokenizer, bos=bos)
