@@ -18,7 +18,7 @@ from gps_metrics.report.gallery import (
 )
 from gps_metrics.report.wording import changes, labels, numbers, outcome, provenance
 from gps_metrics.report.wording.drift import Ranking, rankings
-from gps_metrics.report.wording.terms import terms_of
+from gps_metrics.report.wording.terms import glossary_of, terms_of
 from gps_metrics.verdicts.record import Chapter, ClaimRecord, ModelRecord, Run
 
 
@@ -50,6 +50,7 @@ def page(run: Run) -> str:
         across=labels.across_models(run) if has_several else [],
         trends=by_file_name(figures_across_models(run)),
         terms=terms_of(run),
+        glossary=glossary_of(run),
     )
     return labels.printable(html, keep="\r\n\t")
 

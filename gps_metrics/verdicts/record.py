@@ -95,6 +95,12 @@ class Attachment(BaseModel):
             return Tabular(rows=self.data, units=self.units, flag=self.flag)
         return (KINDS.get(self.kind) or _RESULTS[self.kind]).model_validate(self.data)
 
+    @property
+    def shown_units(self) -> set[str]:
+        """Those of its values."""
+        own = self.data.get("unit") if isinstance(self.data, dict) else None
+        return {own} if own else set(self.units.values())
+
     @model_validator(mode="after")
     def _is_of_its_kind(self) -> Self:
         if self.kind not in KINDS | _RESULTS:

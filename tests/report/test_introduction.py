@@ -135,7 +135,9 @@ def test_the_first_screen_answers_only_as_far_as_the_claims_hold(pytester):
             "8 of 10 sentences are left out.",
         ):
             assert text in view
-    assert ("<dt>residual stream, L5resid" in page, "<dt>L5N12" in page) == (True, False)
+    terms, _, glossary = page.partition('<details class="glossary">')
+    assert ("<dt>logits" in terms, "<dt>residual stream, L5resid" in glossary) == (True, True)
+    assert ("<dt>surprisal" in page, "<dt>(known)" in page) == (False, False)
 
 
 @pytest.mark.parametrize("selection", ["-knot 0", "test_claims.py::test_mlp[1]"])
