@@ -75,6 +75,10 @@ class Model:
         Edits are made in their order, after any that this model has, and before an experiment's.
         Features of one SAE that one call edits are set together.
 
+        In a circuit of edges, an edit of `AttnOut` or `ResidPost` is applied to the sum that each
+        target reads. If a suite's loading hook returns an edited model, the report names the edits,
+        and a baseline knows a function by what it makes of a few fixed inputs.
+
         Args:
             edits: for each site, what goes there. That is a vector to put in, "zero", `Noise` to
                 add, or a function from the site's activations to new ones. A function gets a
@@ -100,11 +104,16 @@ class Model:
         Args:
             other: a model of the same shape and vocabulary; or its id or folder, from which only
                 what is needed is read. What a GPU has no room for comes to it a matrix at a time.
+                Weights in float16 or with an adapter are loaded whole, into the host's memory. A
+                backward pass holds all the borrowed weights on the GPU.
             parts: `ResidPost(n)` is a whole layer, and `AttnOut(n)` and `MlpOut(n)` its attention
                 and its MLP, with their norms. `Embed()` is the embeddings, and "output" the final
-                norm and the unembedding. A `Head` is its queries, keys, values and its share of
-                the output projection; keys and values that it shares come only with all the heads
-                that share them.
+                norm and the unembedding. A `Head` is its queries, keys, values and its share of the
+                output projection; keys and values that it shares come only with all the heads that
+                share them. A norm that attention and the MLP both read, as in GPT-J, goes with
+                attention. What else a layer has, such as a Mamba mixer, is in neither. Tied
+                embeddings are taken only at the end that is named. The two share memory, so a
+                change in place reaches both.
         """
         parts = as_weight_parts(parts)
         self.backend.weights_of(parts)  # a bad part is refused before anything is loaded
@@ -124,6 +133,8 @@ class Model:
 
         It is for many experiments on the same few pairs. If a weight changes, they are run anew,
         and with edits or hooks of yours they always are.
+
+        It keeps up to 1,600 tokens of them, and reads the weights before each experiment.
         """
         with self.backend.reusing_passes():
             yield
@@ -144,10 +155,14 @@ def load_model(
     """Make a causal language model ready for experiments.
 
     Args:
-        source: a Hugging Face `id` or `id@revision`, a folder, a LoRA folder, or a loaded model.
+        source: a Hugging Face `id` or `id@revision`, a folder, a LoRA folder, or a loaded model. A
+            loaded model is not checked for unused tensors. On a quantised base an adapter stays
+            beside the weights.
         tokenizer: needed with a loaded model; by default the one beside the weights.
         dtype: "float32" or "bfloat16". The default is bfloat16 if the checkpoint is stored in it
-            and either the hardware has it or the checkpoint is quantised.
+            and either the hardware has it or the checkpoint is quantised. With an adapter the
+            default is float32. In bfloat16 its merged weights are rounded up or down at random,
+            with a fixed seed, which keeps the change on average.
         device: by default the best available. A model that fits no single GPU is spread over
             those allowed: "cuda" is all of them, and "cuda:0,cuda:1" those two. An accelerator is
             refused unless a tiny model gives there what it gives on the CPU.

@@ -1,22 +1,66 @@
-"""A direction, or a subspace, in a site's activations."""
+"""A direction, or a subspace, in a site's activations; and how it is stored."""
 
 import hashlib
 import math
+import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from html import escape
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal
 
-from gps_metrics.data.direction_files import DirectionSearch, StoredDirection
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
+
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.files import parse_json, read_text, save_json, validated
 from gps_metrics.data.results.measurement import Measurement
-from gps_metrics.data.results.views import notebook_views
 from gps_metrics.data.sites import InSite, Site, as_sites, parse_site
 
+DirectionMethod = Literal["das", "mean", "probe"]
+ControlKind = Literal["task", "weights"]
 Vectors = tuple[tuple[float, ...], ...]
+
+
+class DirectionSearch(BaseModel):
+    """How `find_direction` found it, and how it sorts prompts into two classes."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+    method: DirectionMethod
+    control: ControlKind | None = Field(default=None, exclude_if=operator.not_)
+    # The component along the first vector that parts the classes.
+    threshold: FiniteFloat
+    # If all dev pairs had the same two answers: the one whose prompts lie above the threshold.
+    # Otherwise those are the clean prompts.
+    upper_answer: str | None = Field(default=None, exclude_if=operator.not_)
+    # Dev's pairs came in both orders, so that "clean" was no class.
+    counterbalanced: bool = Field(default=False, exclude_if=operator.not_)
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether it can tell which of a new pair's prompts should lie above the threshold."""
+        return self.upper_answer is not None or not self.counterbalanced
+
+    def require_classes(self, direction: object) -> None:
+        """Raise unless it `has_classes`."""
+        if not self.has_classes:
+            raise CircuitError(
+                f"{direction} has no probe accuracy: its pairs came in both orders, and did not all"
+                " have the same two answers, so no prompt's class is known. Find it on pairs that"
+                " put the same class first."
+            )
+
+
+class StoredDirection(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    format: int = 1
+    site: str
+    name: str
+    search: DirectionSearch | None = Field(default=None, exclude_if=operator.not_)
+    # A digest of each prompt that the search saw.
+    chosen_on: list[str] = Field(default=[], exclude_if=operator.not_)
+    vectors: list[list[FiniteFloat]]
 
 
 @dataclass(frozen=True, repr=False, init=False)
@@ -131,7 +175,9 @@ class Direction(InSite):
         return direction._noting(search=stored.search, chosen_on=frozenset(stored.chosen_on))
 
     def _repr_html_(self) -> str:
-        return str(notebook_views().direction_summary(self))
+        facts = f"rank {len(self.vectors)}, length {self.length:.3g}"
+        on_holdout = "".join(each._repr_html_() for each in self._measured.values())
+        return f"<p><strong>{escape(str(self))}</strong>, {facts}</p>{on_holdout}"
 
 
 def _digest(vectors: Vectors) -> str:

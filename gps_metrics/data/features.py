@@ -15,6 +15,9 @@ class Feature(InSite):
     Changing it adds the decoded change to the SAE's site, so the SAE's error is kept, and ablating
     a feature that is inactive does nothing.
 
+    Patching all the features together patches the whole site, except for the SAE's error. A second
+    call of `with_edits` encodes what the first has written.
+
     Args:
         sae: what `load_sae` gives.
         number: counted from 0. Without one, it is all the features together.

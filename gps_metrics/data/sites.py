@@ -105,7 +105,10 @@ class Head(OfHead):
 
 @dataclass(frozen=True, repr=False)
 class Embed(Site):
-    """What enters the first layer, with any embedding of the position. Prints as `embed`."""
+    """What enters the first layer, with any embedding of the position. Prints as `embed`.
+
+    Gemma-3n and Gemma-4 also give each layer an embedding of the token, which is no part of it.
+    """
 
     layer: int = 0
     prefix = ""
@@ -114,7 +117,10 @@ class Embed(Site):
 
 
 class ResidPost(Site):
-    """The residual stream as it leaves a block. Prints as `L5resid`."""
+    """The residual stream as it leaves a block. Prints as `L5resid`.
+
+    Where a block has several streams, it is all of them.
+    """
 
     suffix, step = "resid", 5
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, by_item
 from gps_metrics.data.results.blame import WeightPart, parts_in_words
-from gps_metrics.data.results.matching import digest
+from gps_metrics.data.results.sample import digest
 from gps_metrics.data.sites import (
     Head,
     HeadInput,

@@ -48,7 +48,10 @@ def ablate(
             `over`, or `MeanBy(column)` for one in each group of them; or "resample", its value on
             the pair's corrupted prompt. Or a tensor to put in, shaped as `activations` gives it or
             as one vector; a function, as in `with_edits`; `Noise` to add; or a dict from sites to
-            those, such as `site_means` gives.
+            those, such as `site_means` gives. Under "all", each token has a mean of its own, and a
+            donor from `over` is of the item's length if there is one. A matrix that fits both items
+            and tokens means tokens only under a key such as `site.at("all")`. For a circuit, a dict
+            needs every head and MLP at "all", and for edges also `Embed()`.
         over: the pairs to take the mean over (default: `pairs`), or to resample from.
         keep: sites to spare, at every token unless one has a position. Or a `Circuit`, outside
             which all edges, or all heads and MLPs, are ablated.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.inputs.texts import as_pairs
-from gps_metrics.data.results.by_site import BySite
+from gps_metrics.data.results.sweeps import BySite
 from gps_metrics.data.sites import Position, Site, Sites, as_sites
 from gps_metrics.engine.numerics.unembedding import require_finite
 from gps_metrics.engine.request import Needs, Progress, Runs, Whole

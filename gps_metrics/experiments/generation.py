@@ -47,6 +47,9 @@ def generate(
     An edit without a position reaches every token but a BOS, the new ones too. One with a
     position, even "all", reaches only those tokens of the prompt.
 
+    The checkpoint's end tokens are used. A space at the end of a prompt is left out. `.finished`
+    says whether the model ended a text.
+
     Args:
         model: what `load_model` or `with_edits` gives.
         prompts: pairs, or plain sentences. For a chat model, pass them through `in_chat`.

@@ -38,8 +38,9 @@ def patch(
         unit: "share", or else "logits" or "raw".
         metric: what a run is scored by; by default the logit difference.
         source: another model of the same shape and tokenizer. The source is then that model's run
-            of the `into` prompt, and the pairs need no other. An added BOS is at no position,
-            and so keeps the target model's activations.
+            of the `into` prompt, and the pairs need no other. "all" is then every token that is
+            run, a BOS and an answer's later ones too. In `.scores` the source's stands where the
+            other prompt's would, and a metric's `prediction.clean` is the target model's.
 
     Returns:
         As a "share", the mean shift toward the source's score over the mean gap between the two

@@ -11,9 +11,8 @@ from gps_metrics.data.inputs.formulas import FormulaRegion
 from gps_metrics.data.inputs.pairs import SIDES, Pair, Side, Span, name_of_side
 from gps_metrics.data.inputs.suites import Suite
 from gps_metrics.data.inputs.texts import Texts, as_pairs
-from gps_metrics.data.results.matching import digest
 from gps_metrics.data.results.measurement import Count, Measurement
-from gps_metrics.data.results.sample import Sample
+from gps_metrics.data.results.sample import Sample, digest
 from gps_metrics.data.results.word_surprisals import WordSurprisal, WordSurprisals
 from gps_metrics.data.sites import Position
 from gps_metrics.engine.text.answers import overlap
@@ -40,6 +39,8 @@ def surprisal(
 ) -> Measurement:
     """How unexpected some words of each prompt are: -log2 P, in bits, summed over their tokens.
 
+    A space at the end of a whole text does not count.
+
     Args:
         model: what `load_model` gives. If the words include a prompt's first token and the model
             adds no BOS, the pair is read after the token that starts a document. Only under
@@ -48,9 +49,12 @@ def surprisal(
         of: a position of the pairs, which may be several words long, or "all".
         on: which prompt of each pair to measure.
         whole_word: count the probability that the last word ends where it does, and not that the
-            word before the first one does (Pimentel and Meister 2024; Oh and Schuler 2024).
+            word before the first one does (Pimentel and Meister 2024; Oh and Schuler 2024). A first
+            word without a space is divided by the probability of no space. There is no factor
+            within a word, nor after white space, a special token or a script without spaces.
         context: the most tokens to read at once; by default, the model's. A longer text is read in
-            windows of that size, in which each token has at least half as many before it.
+            windows of that size, in which each token has at least half as many before it. Each
+            window starts with the BOS, if there is one.
         per_token: give each item's mean over those tokens, in place of their sum.
     """
     scorer, items = Surprisal(of, whole_word), _encoded(model, pairs, on)
@@ -88,6 +92,10 @@ def surprisal_by_word(
     have rows of their own. A text that is given as a list of words has a row for each of those.
 
     `model`, `pairs`, `on`, `whole_word` and `context` are as in `surprisal`.
+
+    Given words are joined by a space, except before one that is only closing punctuation or starts
+    with white space. Rows are numbered from 1, and their `context` is how many tokens the model saw
+    before the word.
     """
     items = _encoded(model, pairs, on)
     check(items, [on], [])

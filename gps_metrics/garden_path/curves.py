@@ -11,11 +11,11 @@ from gps_metrics.experiments.patching import sweep
 from gps_metrics.garden_path.positions import POSITIONS
 from gps_metrics.model import Model
 
-Curve = Sequence[Measurement]
+ByLayer = Sequence[Measurement]
 DIRECTIONS: dict[str, Side] = {"restore": "corrupted", "break": "clean"}
 
 
-def layer_curves(model: Model, pairs: Sequence[Pair], direction: str) -> dict[str, Curve]:
+def layer_curves(model: Model, pairs: Sequence[Pair], direction: str) -> dict[str, ByLayer]:
     """For each position, the share that patching each block's output moves."""
     sites = {position: [layer.at(position) for layer in model.layers] for position in POSITIONS}
     measured = sweep(
@@ -24,31 +24,31 @@ def layer_curves(model: Model, pairs: Sequence[Pair], direction: str) -> dict[st
     return {position: [measured[site] for site in row] for position, row in sites.items()}
 
 
-def peak(curve: Curve) -> Measurement:
+def peak(curve: ByLayer) -> Measurement:
     return max(curve, key=float)
 
 
-def largest_absolute(curve: Curve) -> Measurement:
+def largest_absolute(curve: ByLayer) -> Measurement:
     return max(curve, key=lambda point: abs(point.value))
 
 
-def relative_to_peak(curve: Curve) -> Curve:
+def relative_to_peak(curve: ByLayer) -> ByLayer:
     top = peak(curve)
     if top.value <= 0:
         raise Inconclusive("The curve never rises above 0, so it has no peak to compare with.")
     return [point.share_of(top) for point in curve]
 
 
-def first_reaching(curve: Curve, level: float) -> float:
+def first_reaching(curve: ByLayer, level: float) -> float:
     """The first layer at or above `level`; NaN if there is none."""
     return next((layer for layer, point in enumerate(curve) if point.value >= level), float("nan"))
 
 
-def last_quarter(curve: Curve) -> Curve:
+def last_quarter(curve: ByLayer) -> ByLayer:
     return curve[-max(1, len(curve) // 4) :]
 
 
-def centroid(curve: Curve) -> float:
+def centroid(curve: ByLayer) -> float:
     """The mean layer of the curve's positive part; NaN if it has none."""
     weights = [max(point.value, 0) for point in curve]
     return sum(layer * weight for layer, weight in enumerate(weights)) / (
@@ -56,7 +56,7 @@ def centroid(curve: Curve) -> float:
     )
 
 
-def choose_band(disambiguating: Curve) -> list[int]:
+def choose_band(disambiguating: ByLayer) -> list[int]:
     """The layers over which the curve falls from 90% of its peak to 10%,
     and two more on each side.
     """

@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from gps_metrics.data.errors import Inconclusive
+from gps_metrics.data.results.views import Plot
 from gps_metrics.experiments.observation import logit_diff
 from gps_metrics.experiments.surprisal import surprisal_by_word
-from gps_metrics.garden_path.curves import Curve, layer_curves
+from gps_metrics.figures.kinds import Curve, Curves, Figure, finite
+from gps_metrics.garden_path.curves import ByLayer, layer_curves
 from gps_metrics.garden_path.prompts import Prompts
 from gps_metrics.garden_path.stimuli import Control, Stimuli
 from gps_metrics.model import Model
-from gps_metrics.report import notebook
 
 _LEVELS = "▁▂▃▄▅▆▇█"
 
@@ -56,7 +57,8 @@ def curves(model: Model, stimuli: Stimuli, figure: Path) -> str:
         ) from None
     title = "Share recovered by patching each layer of the garden path into the twin"
     notes = [model.source, f"{stimuli.items[0].garden_path} / {stimuli.items[0].twin}"]
-    notebook.series(title, by_position, "share", notes).save(figure)
+    drawn = [Curve(name=name, values=list(map(finite, row))) for name, row in by_position.items()]
+    Plot.of(Figure(title, Curves(unit="share", curves=drawn), notes)).save(figure)
     lines = [f"  {position:<15}{_in_brief(curve)}" for position, curve in by_position.items()]
     (scores,) = by_position["last"][0].scores.values()
     if not scores.clean > 0 > (scores.corrupted or 0):
@@ -67,7 +69,7 @@ def curves(model: Model, stimuli: Stimuli, figure: Path) -> str:
     return "\n".join([f"{title}:", *lines, f"figure: {figure}"])
 
 
-def _in_brief(curve: Curve) -> str:
+def _in_brief(curve: ByLayer) -> str:
     shares = [point.value for point in curve]
     levels = [round(min(max(share, 0), 1) * (len(_LEVELS) - 1)) for share in shares]
     peak = max(shares)

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.results.matching import digest
-from gps_metrics.data.results.measurement import Count, Measurement
+from gps_metrics.data.results.measurement import Count, Measurement, weights_of
+from gps_metrics.data.results.sample import digest
+from gps_metrics.figures.kinds import finite
 from gps_metrics.plugin import plots
-from gps_metrics.verdicts.figures import finite, weights_of
 from gps_metrics.verdicts.record import Bound, ClaimRecord
 
 

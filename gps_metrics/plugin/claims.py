@@ -6,10 +6,10 @@ from typing import Any, SupportsFloat
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.measurement import Count, Measurement
+from gps_metrics.figures.kinds import finite
 from gps_metrics.plugin import plots
 from gps_metrics.plugin.claim_state import ClaimState
 from gps_metrics.plugin.comparing import Claimed, require_evidence
-from gps_metrics.verdicts.figures import finite
 
 
 class Claim:
@@ -34,6 +34,10 @@ class Claim:
         `unit` is a plain number's, such as "logits" or "layers"; "share" prints it as a percentage.
         `in_sample` allows a circuit or a direction to be tested on pairs that it was chosen on, and
         every view of the claim then says so.
+
+        A strict bound that is met by less than 0.00001 is inconclusive; for `minimality` and
+        `against_random` against 0, by less than 0.01. Against a result of other items, `.low` and
+        `.high` take that result's value alone.
         """
         if self._state.is_stated:
             raise CircuitError(

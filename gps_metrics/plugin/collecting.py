@@ -12,7 +12,7 @@ import pytest
 from gps_metrics.data.model_names import slug
 from gps_metrics.plugin.claim_state import ClaimState
 from gps_metrics.plugin.options import Settings
-from gps_metrics.verdicts.record import ClaimRecord, Group
+from gps_metrics.verdicts.record import Chapter, ClaimRecord
 
 KINDS = {
     "instrument": "a claim about the measuring tool, which holds on any causal model",
@@ -145,9 +145,6 @@ class ClaimCollector:
         return lines
 
 
-Collector = ClaimCollector  # MOVED
-
-
 def kinds_that_make_claims(settings: Settings) -> set[str]:
     """All our markers, except that a project which names no model may register one for a purpose of
     its own. There "published", which is a common word, never makes a claim alone.
@@ -211,12 +208,12 @@ def _title_of(item: pytest.Function) -> str:
     return re.sub(r"\{(\w+)\}", lambda slot: str(parameters.get(slot[1], slot[0])), first_line)
 
 
-def _group_of(item: pytest.Item) -> Group | None:
+def _group_of(item: pytest.Item) -> Chapter | None:
     marker = item.get_closest_marker("circuit_group")
     if marker is None:
         return None
     try:
-        return Group(**dict(zip(("title", "about"), marker.args, strict=False)), **marker.kwargs)
+        return Chapter(**dict(zip(("title", "about"), marker.args, strict=False)), **marker.kwargs)
     except (TypeError, ValueError):
         raise pytest.UsageError(
             f'{item.nodeid}: its circuit_group marker is malformed. Write circuit_group("title",'

@@ -14,8 +14,8 @@ from gps_metrics.data.errors import CircuitError, Inconclusive
 from gps_metrics.data.results.item_mean import UNBOUNDED
 from gps_metrics.data.results.measurement import Count, Measurement
 from gps_metrics.data.results.sums import require_one_unit
+from gps_metrics.figures.kinds import finite
 from gps_metrics.plugin.claim_state import ClaimState, is_estimated, number_of
-from gps_metrics.verdicts.figures import finite
 from gps_metrics.verdicts.judging import meets_bound
 from gps_metrics.verdicts.record import Bound, Subject
 

@@ -16,10 +16,10 @@ from gps_metrics.plugin.gates import GATES
 from gps_metrics.plugin.options import SETTINGS
 from gps_metrics.plugin.snapshots import ExpectedSnapshot
 from gps_metrics.verdicts.baselines.in_use import Baseline
-from gps_metrics.verdicts.figures import Snapshot
+from gps_metrics.verdicts.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from gps_metrics.engine.model import Model
+    from gps_metrics.model import Model
 
 
 @pytest.fixture(scope="session")
@@ -111,6 +111,11 @@ def circuit_snapshot(
 ) -> Callable[..., ExpectedSnapshot]:
     """`assert {name: values} == circuit_snapshot(tolerance=0.03)` draws curves and holds them to
     the baseline. Without a baseline that is an error, unless it is given `if_recorded=True`.
+
+    The unit defaults to the measurements', and for plain numbers to "share". `over` names a curve's
+    axis. `if_recorded` does not hold under --circuit-strict, nor where the baseline seems to be
+    looked for in the wrong place: under another case of the model's name, another name for the same
+    stimuli, or a named folder that is missing or holds other things.
     """
     settings, claim_id = pytestconfig.stash[SETTINGS], _circuit_claim.record.id
     in_use = settings.baselines.open(_circuit_model_name)

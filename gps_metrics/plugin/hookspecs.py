@@ -7,7 +7,7 @@ import pytest
 from gps_metrics.verdicts.introduction import Introduction
 
 if TYPE_CHECKING:
-    from gps_metrics.engine.model import Model
+    from gps_metrics.model import Model
 
 
 @pytest.hookspec(firstresult=True)

@@ -102,7 +102,7 @@ def gpus_can_hold(config: pytest.Config, n_parameters: float) -> bool:
 def device_for(settings: Settings) -> AbstractContextManager[str | None]:
     device, worker = settings.get("device"), settings.worker
     return (
-        share_of_machine(device, worker.seat, worker.workers, len(worker.models))
+        share_of_machine(device, worker.index, worker.workers, len(worker.models))
         if worker
         else nullcontext(device)
     )

@@ -96,7 +96,6 @@ class WorkerInput(BaseModel):
     grouped: bool
     index: int
     workers: int
-    seat = property(lambda self: self.index)  # MOVED
 
 
 def _yes_or_no(flag: str, given: str | None) -> bool | None:
@@ -141,10 +140,6 @@ class Settings:
         self.executors: dict[str, Mapping[str, str | None]] = {}  # of the models loaded so far
         # While --circuit-blame runs claims again: the model that they get in place of their own.
         self.stand_in: Any = None
-
-    as_asked = property(lambda self: self.models.as_asked)  # MOVED
-    is_among = property(lambda self: self.models.is_among)  # MOVED
-    inputs_of = property(lambda self: self.baselines.digest_for)  # MOVED
 
     def get(self, name: str) -> Any:
         """The flag `--circuit-NAME`, or else its ini key, or else None."""

@@ -34,7 +34,7 @@ _RETRIED = (
 )
 
 
-class Result(BaseModel):
+class ClaimResult(BaseModel):
     """What travels on a report, as JSON text, since only plain types cross from an xdist worker."""
 
     node: str  # pytest's id of the test
@@ -51,9 +51,9 @@ def has_result(report: pytest.TestReport) -> bool:
     return hasattr(report, _REPORT_ATTRIBUTE)
 
 
-def result_on(report: pytest.TestReport) -> Result | None:
+def result_on(report: pytest.TestReport) -> ClaimResult | None:
     return (
-        Result.model_validate_json(getattr(report, _REPORT_ATTRIBUTE))
+        ClaimResult.model_validate_json(getattr(report, _REPORT_ATTRIBUTE))
         if has_result(report)
         else None
     )
@@ -117,9 +117,8 @@ class ResultMaker:
             return report
         if call.excinfo:
             self._raised.append(call.excinfo.value)
-        if (
-            item is self._running
-        ):  # this is a subtest, and the first that does not pass decides the claim
+        # This is a subtest, and the first that does not pass decides the claim.
+        if item is self._running:
             return report
         state, raised = item.stash[CLAIM], next(iter(self._raised), None)
         self._raised.clear()
@@ -137,7 +136,7 @@ class ResultMaker:
             claim = judge(state.record.model_copy(update={"bound": None}), ending)
         item.config.stash[GATES].note(item, claim)
         self._editor.show(claim, ending, isinstance(raised, CircuitError), item, report)
-        result = Result(
+        result = ClaimResult(
             node=report.nodeid,
             order=state.order,
             claim=claim,

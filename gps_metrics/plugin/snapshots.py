@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
+from gps_metrics.data.results.measurement import marked
 from gps_metrics.plugin.baselines import Baselines
 from gps_metrics.plugin.claim_state import ClaimState
 from gps_metrics.plugin.claims import Claim
@@ -24,8 +25,8 @@ from gps_metrics.verdicts.baselines.snapshot_files import (
     snapshot_text,
 )
 from gps_metrics.verdicts.baselines.stored import how_to_record, how_to_renew
-from gps_metrics.verdicts.figures import Series, Snapshot, as_series, marked
 from gps_metrics.verdicts.record import Attachment
+from gps_metrics.verdicts.snapshot import Series, Snapshot, as_series
 
 _MOST_LINES = 8
 _FEWEST_DECIMALS = 5  # that a stored snapshot may have

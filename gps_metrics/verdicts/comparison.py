@@ -3,9 +3,9 @@
 import math
 from collections import Counter
 
-from gps_metrics.data.results.matching import moved
 from gps_metrics.data.results.measurement import Measurement, paired_interval
-from gps_metrics.data.results.sample import Sample
+from gps_metrics.data.results.sample import Sample, moved
+from gps_metrics.figures.text import listed
 from gps_metrics.verdicts.baselines.files import RecordedClaim
 from gps_metrics.verdicts.baselines.upgrade import digests_in_common
 from gps_metrics.verdicts.record import Change, ClaimRecord, Subject
@@ -45,8 +45,7 @@ def changed_items(recorded: RecordedClaim, claim: ClaimRecord) -> str | None:
 
 
 def _named(items: list[str]) -> str:
-    named, n_more = ", ".join(f'"{item}"' for item in items[:_MOST_NAMED]), len(items) - _MOST_NAMED
-    return f"{named} and {n_more} more" if n_more > 0 else named
+    return listed([f'"{item}"' for item in items], _MOST_NAMED)
 
 
 def change_from(recorded: RecordedClaim, claim: ClaimRecord) -> Change | None:

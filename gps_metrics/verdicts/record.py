@@ -139,9 +139,6 @@ class Chapter(BaseModel):
     about: str = ""
 
 
-Group = Chapter  # MOVED
-
-
 class ClaimRecord(BaseModel):
     id: str
     title: str
@@ -328,20 +325,21 @@ class ModelRecord(Origin):
     # By the name of the choice that each is, or is in.
     circuits: dict[str, KeptCircuit] = Field(default={}, exclude_if=operator.not_)
     notes: list[str] = []
-    # Claims on record that the suite no longer had. Newer records have those as a problem.
-    orphans: list[str] = Field(default=[], exclude_if=operator.not_)
     # Where the worker that ran it differs from the provenance.
     versions: dict[str, str] = {}
 
     @model_validator(mode="before")
     @classmethod
     def _upgraded(cls, fields: Any) -> Any:
-        """Up to method version 4, a record named the corrections that its baseline predated."""
-        if not (isinstance(fields, dict) and fields.get("corrections")):
+        """What older records kept in fields of their own is among the notes."""
+        if not isinstance(fields, dict):
             return fields
-        corrected = " and ".join(fields["corrections"])
-        note = f"the baseline is from before the library corrected {corrected}"
-        return fields | {"notes": [*fields.get("notes", []), note]}
+        notes = list(fields.get("notes", []))
+        if corrected := " and ".join(fields.get("corrections", ())):
+            notes.append(f"the baseline is from before the library corrected {corrected}")
+        if orphans := ", ".join(fields.get("orphans", ())):
+            notes.append(f"on record, but no longer in the suite: {orphans}")
+        return fields | {"notes": notes}
 
 
 class StimulusSet(BaseModel):

@@ -32,8 +32,7 @@ from gps_metrics import (
     sweep_parts,
     worst_subset,
 )
-from gps_metrics.data.results.circuit_changes import CircuitChange
-from gps_metrics.data.results.circuit_files import SearchRecord
+from gps_metrics.data.results.circuits import CircuitChange, SearchRecord
 
 NODES = Circuit(["L0H1", "L1mlp", "L2H2"])
 EDGES = Circuit(

@@ -35,7 +35,7 @@ from gps_metrics import (
     top_tokens,
 )
 from gps_metrics.report.wording.drift import departures
-from gps_metrics.verdicts.figures import Snapshot
+from gps_metrics.verdicts.snapshot import Snapshot
 
 PAIRS = [Pair(f"w3 {w} w5 w6", "w3 w9 w5 w6", " w1", " w2") for w in ("w10", "w11", "w12")]
 

@@ -130,16 +130,16 @@ def test_no_more_models_run_at_once_than_there_are_cores():
     cores = torch.get_num_threads()
     assert most_workers(cores + 1, ["a"] * (cores + 1), "cpu", None)[0] == cores
     assert most_workers(cores + 1, ["a"], "cpu", None)[0] == cores + 1
-    with share_of_machine("cpu", seat=3, workers=4, models=1):
+    with share_of_machine("cpu", index=3, workers=4, models=1):
         assert torch.get_num_threads() == cores
 
 
 def test_shares_of_the_gpus_do_not_overlap_and_surplus_workers_are_refused():
     with fake_gpus(*[1e9] * 4):
-        with share_of_machine(None, seat=1, workers=2, models=4) as device:
+        with share_of_machine(None, index=1, workers=2, models=4) as device:
             assert (device, torch.cuda.current_device()) == ("cuda:1,cuda:3", 1)
         with pytest.raises(CircuitError, match="5 workers share a machine with 4 GPUs"):
-            share_of_machine(None, seat=0, workers=5, models=5).__enter__()
+            share_of_machine(None, index=0, workers=5, models=5).__enter__()
 
 
 def test_workers_are_counted_by_machine():

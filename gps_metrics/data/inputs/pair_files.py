@@ -15,6 +15,7 @@ from gps_metrics.data.inputs.pair_rows import PairColumns, RowReader, WordNumber
 from gps_metrics.data.inputs.pairs import Pair, each_of
 from gps_metrics.data.inputs.tables.reading import read_table
 from gps_metrics.data.inputs.tables.table import InputTable, label_of, plain, to_add, with_nested
+from gps_metrics.figures.text import at_most
 
 _NAME_OF_IDS = re.compile(r"(^|[^a-z]|token)(idxs?|ids?)$")
 _NAME_OF_IDS_OR_TEXT = re.compile(r"(^|[^a-z])(index|indices|tokens?)$")
@@ -39,6 +40,9 @@ def load_pairs(
 ) -> Design:
     """Read pairs from a CSV, TSV, .xlsx, JSON or JSON Lines file, or a data frame, in its order.
 
+    An unnamed index column is ignored, and a frame's named index counts as columns. Put an empty
+    row after a title that is as wide as the header. JSON nests 100 deep at most.
+
     Args:
         path: a file or a frame with the column clean and, as experiments need them, corrupted,
             answer and foil; or a file of BLiMP or SAP. Its other columns stay on each pair, as
@@ -46,9 +50,12 @@ def load_pairs(
         columns: maps those names, or id, split or label, to the file's own, which in JSON may be
             nested ("rewrite.target.str"). A subject fills the "{}" in each prompt.
         positions: columns that hold words of the prompt, besides any headed `position:NAME`.
-        split: keep only the rows whose split column has this value. Every row must have one.
-        leading_space: spreadsheets lose leading spaces, so an answer that starts with a letter
-            gets one, unless no space would follow the prompt. If false, the pairs are `literal`.
+        split: keep only the rows whose split column has this value. Every row must have one. In a
+            design, all of an item's rows must be in one split.
+        leading_space: spreadsheets lose leading spaces, so an answer that starts with a letter gets
+            one, unless no space would follow the prompt. If false, the pairs are `literal`. No
+            space follows white space, an opening quote or bracket, a hyphen or a script without
+            spaces. After a word, a number beside such an answer gets one too.
         word_numbers: maps a position's name to the column with its word's number, counted from 1,
             or to two such columns, for the clean and the corrupted prompt.
         token_ids: whether answers and foils are token ids. By default they are text, and digits
@@ -197,8 +204,7 @@ def _distinct(origin: str, pairs: dict[int, Pair]) -> list[Pair]:
             kept.append(pair)
     raise_all(problems)
     if repeats:
-        more = f"; and {len(repeats) - 5} more" if len(repeats) > 5 else ""
-        message = f"{origin}: {'; '.join(repeats[:5])}{more}. Remove repeats that are not meant."
+        message = f"{origin}: {'; '.join(at_most(repeats, 5))}. Remove repeats that are not meant."
         warnings.warn(message, CircuitWarning, stacklevel=3)
     return kept
 

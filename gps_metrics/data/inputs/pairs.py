@@ -65,9 +65,6 @@ class DesignCell(NamedTuple):
         return DesignCell(self.item, kept)
 
 
-Cell = DesignCell  # MOVED
-
-
 class GivenWord(NamedTuple):
     """A word as the user gave it, and where it stands in the text that was joined from such."""
 

@@ -114,6 +114,10 @@ def load_suite(path: str | Path) -> Suite:
     """Read the SyntaxGym JSON file at `path`, for `suite_accuracy` or to take pairs from.
 
     As in SyntaxGym, a sentence is its regions, trimmed and joined by a space, also before a comma.
+
+    A region's surprisal is the sum of its tokens', and 0 if it is empty. One without a name is
+    called "region 5". A formula names it as `(5;%condition%)`, and the sentence as
+    `(*;%condition%)`, and has 1,000 terms at most.
     """
     path = Path(path).expanduser()
     content = validated(path, parse_json(path, read_text(path)), _SuiteFile)

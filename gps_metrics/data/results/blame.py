@@ -20,7 +20,6 @@ from gps_metrics.figures.text import listed
 WeightPart = Site | str
 _KINDS = Embed | ResidPost | AttnOut | MlpOut | Head
 BlameOutcome = Literal["located", "spread", "not additive", "unchanged", "unfinished"]
-Outcome = BlameOutcome  # MOVED
 MOST_EVALUATIONS = 48
 # Both versions, all the old weights, five groups, the culprits together, and the new one again.
 FEWEST_EVALUATIONS = 10
@@ -44,7 +43,11 @@ class Blame(Sweep):
 
     Attributes:
         outcome: "located" if a few parts undo most of it, or else "spread", "not additive",
-            "unchanged" or, if the evaluations ran out, "unfinished".
+            "unchanged" or, if the evaluations ran out, "unfinished". "located" is up to three
+            parts, of 10% or more each, that together undo two thirds. It is "not additive" if the
+            shares' sum misses their joint effect by over half of the change, or over a third of
+            that is not in the weights; and "unchanged" if the change's interval includes 0, or it
+            is under 0.1 logits or bits.
         culprits: those few parts, from the largest share down; otherwise empty.
         leading: the culprits or, where it is spread, the fewest parts found to undo most of it.
         together: the share that `leading` undo all at once, if there are any.

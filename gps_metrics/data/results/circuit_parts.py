@@ -54,7 +54,6 @@ class Edge:
 
 
 CircuitPart = Site | Edge
-Part = CircuitPart  # MOVED
 
 
 def depth_of(end: Site | str) -> tuple[float, int]:

@@ -12,9 +12,9 @@ from gps_metrics.data.inputs.designs import (
     levels_of,
     read_levels,
 )
-from gps_metrics.data.inputs.pairs import Cell
+from gps_metrics.data.inputs.pairs import DesignCell
 
-Cells = Mapping[str, Cell]
+Cells = Mapping[str, DesignCell]
 
 
 class ContrastTerms(NamedTuple):

@@ -1,4 +1,4 @@
-"""95% intervals, from plain numbers. docs/intervals.md has the method and how often it covers.
+"""95% intervals, from plain numbers. docs/intervals.md has the method.
 
 numpy and scipy are imported where they are used, since pytest loads this module in every project.
 """

@@ -76,6 +76,9 @@ class Measurement(ItemMean, Plottable):
 
         `column` names a field of the pairs, such as "template", or is `{item: group}`. Use it
         where items come in families, and the claim is about other families too.
+
+        Where two measurements are grouped differently, items that either puts together are one
+        group in what is computed from both.
         """
         return replace(self, _sample=self._sample.grouped(self.by_item, column))
 
@@ -143,6 +146,9 @@ class Measurement(ItemMean, Plottable):
         """A pandas data frame with a row for each item: its value, any raw scores, your columns.
 
         In a design, the column "item" holds your item, with the factors beside it.
+
+        A contrast's frame has the columns on which an item's rows agree. Without `item=`, the
+        column "item" holds each pair's id or index.
         """
         scores = {item: raw._asdict() for item, raw in self.scores.items()}
         results = [(item, {"value": x, **scores.get(item, {})}) for item, x in self.by_item.items()]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.designs import agreed
-from gps_metrics.data.inputs.pairs import SIDES, Cell, Pair, Side
+from gps_metrics.data.inputs.pairs import SIDES, DesignCell, Pair, Side
 from gps_metrics.data.inputs.spaces import SPACES
 from gps_metrics.data.inputs.tables.table import label_of
 
@@ -51,7 +51,7 @@ class Sample:
     # The items that helped to choose the circuit or the direction that was measured.
     chosen_on: frozenset[str] = frozenset()
     # In a design, each row's item and condition. The rows of an item are not independent.
-    cells: Mapping[str, Cell] = field(default_factory=dict)
+    cells: Mapping[str, DesignCell] = field(default_factory=dict)
     # The columns in which the measurements that went into the result have different values.
     differing: frozenset[str] = frozenset()
     # The texts that were counted for the result, which a report shows.

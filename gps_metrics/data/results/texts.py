@@ -64,7 +64,6 @@ class LikeliestTokens(_OfAPrompt, list[str]):
         return ", ".join(f"{token!r} {probability:.1%}" for token, probability in both)
 
 
-Tokens = LikeliestTokens  # MOVED
 Member = TypeVar("Member", bound=_OfAPrompt)
 
 

@@ -1,10 +1,8 @@
 """A result outside a report: as a plot, in a notebook and as a data frame."""
 
-import sys  # MOVED
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -107,13 +105,3 @@ def frame_of_items(results: Iterable[tuple[str, Mapping[str, Any]]], sample: Sam
         for row, cell_of_theirs in zip(rows, cells, strict=True):
             row.setdefault(heading, cell_of_theirs)
     return data_frame(rows)
-
-
-def direction_summary(direction: Any) -> str:  # MOVED: to be the body of Direction._repr_html_
-    """HTML: where it is, and what was measured of it on holdout."""
-    facts = f"rank {len(direction.vectors)}, length {direction.length:.3g}"
-    measured = "".join(each._repr_html_() for each in direction._measured.values())
-    return f"<p><strong>{escape(str(direction))}</strong>, {facts}</p>{measured}"
-
-
-notebook_views = lambda: sys.modules[__name__]  # noqa: E731  # MOVED

@@ -39,6 +39,10 @@ def blame(
     for a sentence. It names no culprit where the change is within noise, is spread out, or depends
     on several parts at once.
 
+    A group is split only if its share is 5% or more in size, with an interval clear of 0. A `Model`
+    as `old` is measured as it is, so its config, dtype, BOS and edits are part of the change. A
+    measure that moves by over 5% of the change when it is taken again is an error.
+
     Args:
         new: what `load_model` gives.
         old: the other version, or its name as in `Model.with_weights`. A name stands for its

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gps_metrics.data.results.blame import Outcome, WeightPart, parts_in_words
+from gps_metrics.data.results.blame import BlameOutcome, WeightPart, parts_in_words
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.experiments.blame.tree import PartGroup
 
@@ -21,7 +21,7 @@ ShareOf = Callable[[Sequence[WeightPart]], Measurement | None]
 class Conclusion(NamedTuple):
     """`groups` do not overlap, and have all that was measured."""
 
-    outcome: Outcome
+    outcome: BlameOutcome
     summary: str
     groups: Sequence[PartGroup]
     leading: Sequence[WeightPart] = ()
@@ -96,7 +96,7 @@ def _fewest_for_most(by_share: Sequence[PartGroup]) -> list[PartGroup]:
     return fewest
 
 
-def _spread(groups: Sequence[PartGroup], needed: str, undone: str) -> tuple[Outcome, str]:
+def _spread(groups: Sequence[PartGroup], needed: str, undone: str) -> tuple[BlameOutcome, str]:
     """Unless the groups that were left unsplit could still hold a few culprits."""
     unsplit = [each for each in groups if each.children and not each.is_split]
     if any(is_clear(each, _MOST / _MOST_CULPRITS) for each in unsplit):

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from gps_metrics.data.errors import Inconclusive, as_seed
 from gps_metrics.data.inputs.pairs import Pair
-from gps_metrics.data.results.circuit_parts import Part
+from gps_metrics.data.results.circuit_parts import CircuitPart
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.results.measurement import Measurement
@@ -23,6 +23,7 @@ from gps_metrics.experiments.harness.arguments import require_count
 from gps_metrics.experiments.harness.loop import testing
 from gps_metrics.experiments.harness.values.choosing import Fill
 from gps_metrics.experiments.metrics.predictions import Metric
+from gps_metrics.figures.text import listed
 from gps_metrics.model import Model
 
 # The fewest draws at which beating them all passes Shi et al.'s test: 0.9 ** 29 is under 0.05.
@@ -135,7 +136,7 @@ def sweep_parts(
     circuit: Circuit,
     *,
     parts: Parts | None = None,
-    without: Mapping[Part | str, Parts] | None = None,
+    without: Mapping[CircuitPart | str, Parts] | None = None,
     to: Fill = "resample",
     over: Iterable[Pair] | None = None,
     metric: Metric | None = None,
@@ -167,7 +168,7 @@ def minimality(
     circuit: Circuit,
     *,
     parts: Parts | None = None,
-    without: Mapping[Part | str, Parts] | None = None,
+    without: Mapping[CircuitPart | str, Parts] | None = None,
     to: Fill = "resample",
     over: Iterable[Pair] | None = None,
     metric: Metric | None = None,
@@ -243,6 +244,4 @@ def _positive(measured: Measurement) -> Measurement:
 
 
 def _named(subset: Circuit) -> str:
-    names, n_more = list(map(str, subset)), len(subset) - _MOST_PARTS_NAMED
-    more = f" and {n_more} more" if n_more > 0 else ""
-    return ", ".join(names[:_MOST_PARTS_NAMED]) + more or "nothing"
+    return listed(list(map(str, subset)), _MOST_PARTS_NAMED) or "nothing"

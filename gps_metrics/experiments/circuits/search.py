@@ -11,8 +11,7 @@ from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning, as_seed
 from gps_metrics.data.inputs.pairs import Pair
-from gps_metrics.data.results.circuit_files import SearchRecord
-from gps_metrics.data.results.circuits import Circuit
+from gps_metrics.data.results.circuits import Circuit, SearchRecord
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.experiments.circuits.descent import Search
 from gps_metrics.experiments.circuits.objective import Objective
@@ -55,8 +54,13 @@ def find_circuit(
     and exchanges them, against each item's squared error, so that heads which oppose the answer
     stay in and the score is matched, not maximised. Every edge in it leads on to the output.
 
-    The circuit has `weights`. It remembers these pairs, and a claim that tests it on them gets a
-    warning. So does a search whose result keeps under half of the behaviour, or less than asked.
+    The circuit has `weights`. It remembers these pairs, and a claim that tests it on them needs
+    `in_sample=True`. A search warns if its result is more than 0.5 from a faithfulness of 1, or
+    keeps less than asked.
+
+    A batch is up to 8 pairs and 128 tokens, counted from a pair's first difference if it resamples
+    from its own corrupted prompt. Each further pair costs one plain pass, and up to 1.2 GB of
+    ablated values are kept.
 
     Args:
         model: what `load_model` gives.

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gps_metrics.data.results.circuit_parts import Part
+from gps_metrics.data.results.circuit_parts import CircuitPart
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.request import Edit, KeptEdges, Whole
 from gps_metrics.experiments.circuits.remainders import nodes_by_layer, sources_of_edges
@@ -30,7 +30,7 @@ class Space(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def part(self, number: int) -> Part: ...
+    def part(self, number: int) -> CircuitPart: ...
 
     @abstractmethod
     def keeping(self, numbers: Tensor) -> Keeping:
@@ -56,7 +56,7 @@ class Nodes(Space):
     def __len__(self) -> int:
         return len(self._nodes)
 
-    def part(self, number: int) -> Part:
+    def part(self, number: int) -> CircuitPart:
         return self._nodes[number]
 
     def keeping(self, numbers: Tensor) -> Keeping:
@@ -92,7 +92,7 @@ class Edges(Space):
     def __len__(self) -> int:
         return len(self._cells)
 
-    def part(self, number: int) -> Part:
+    def part(self, number: int) -> CircuitPart:
         return self._graph.edge(int(self._cells[number]))
 
     def keeping(self, numbers: Tensor) -> Keeping:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from gps_metrics.data.errors import CircuitError, as_seed
 from gps_metrics.data.inputs.pairs import Pair
-from gps_metrics.data.results.circuit_parts import Part, as_parts
+from gps_metrics.data.results.circuit_parts import CircuitPart, as_parts
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.experiments.circuits.remainders import CircuitAblations, Remainder
@@ -15,7 +15,7 @@ from gps_metrics.experiments.harness.values.choosing import Fill
 from gps_metrics.experiments.metrics.predictions import Metric
 from gps_metrics.model import Model
 
-Parts = Iterable[Part | str]
+Parts = Iterable[CircuitPart | str]
 
 
 def worst_subset(
@@ -88,11 +88,11 @@ def parts_to_test(circuit: Circuit, parts: Parts | None) -> Circuit:
 
 def within(circuit: Circuit, parts: Parts) -> Circuit:
     """The circuit's parts that these name. A node need not be named with its position."""
-    by_name: dict[str, list[Part]] = defaultdict(list)
+    by_name: dict[str, list[CircuitPart]] = defaultdict(list)
     for its in circuit:
         for name in {str(its), str(its).partition("@")[0]}:
             by_name[name].append(its)
-    named: list[Part] = []
+    named: list[CircuitPart] = []
     for part in as_parts(parts):
         if str(part) not in by_name:
             raise CircuitError(f"{part} is not in the circuit. Name only parts of it.")

@@ -10,13 +10,12 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from gps_metrics.data.direction_files import ControlKind, DirectionMethod, DirectionSearch
-from gps_metrics.data.directions import Direction
+from gps_metrics.data.directions import ControlKind, Direction, DirectionMethod, DirectionSearch
 from gps_metrics.data.errors import CircuitError, CircuitWarning, Inconclusive, as_seed
 from gps_metrics.data.inputs.pairs import SIDES, Pair, listed
 from gps_metrics.data.results.intervals import SEED
-from gps_metrics.data.results.matching import prompt_digest
 from gps_metrics.data.results.measurement import Measurement
+from gps_metrics.data.results.sample import prompt_digest
 from gps_metrics.data.sites import InSite, Position, Site, as_sites
 from gps_metrics.engine.anatomy.coordinates import orthonormal
 from gps_metrics.experiments.directions import controls, linear
@@ -59,6 +58,12 @@ def find_direction(
     """The direction in a site that carries the difference between each pair's two prompts.
 
     A learned direction can fit anything, so measure it on `holdout`, and again with each `control`.
+
+    A mean or a probe is inconclusive if the pairs' differences cancel and turning some round would
+    put the classes twice as far apart. DAS turns each pair to agree with most others, and in that
+    case has no probe accuracy. The control "task" gives DAS arbitrary words as answers, and a mean
+    or a probe each pair's classes in a random order. A control's direction serves no other
+    experiment.
 
     Args:
         model: what `load_model` gives.

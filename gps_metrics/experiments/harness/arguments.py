@@ -23,6 +23,7 @@ from gps_metrics.data.sites import (
 from gps_metrics.engine.batching import grouped
 from gps_metrics.engine.text.items import EncodedPair, and_more_pairs
 from gps_metrics.experiments.metrics.scoring import Scorer
+from gps_metrics.figures.text import listed
 from gps_metrics.model import Model
 
 # Sites that are patched or ablated together, each with its position.
@@ -117,8 +118,7 @@ def position_of(site: Site) -> Position:
 
 def describe(group: SiteGroup) -> str:
     """The first few sites by name, and how many more there are."""
-    named, n_more = ", ".join(map(str, group[:_MOST_SITES_NAMED])), len(group) - _MOST_SITES_NAMED
-    return f"{named} and {n_more} more" if n_more > 0 else named
+    return listed(list(map(str, group)), _MOST_SITES_NAMED)
 
 
 def is_a_count(number: object) -> bool:

@@ -46,6 +46,10 @@ def direct_effects(
     the effects add up, and are not what ablating a site would do. What an edit of the residual
     stream takes out of an earlier site's output is no part of that site's effect.
 
+    The sum is checked on the prompts, to 0.002 logits in float32 and 0.3 in bfloat16. The gates of
+    an edit of the stream, as in a clamp or an SAE, stay as they are in the run. Neurons, directions
+    and SAE features serve as sites.
+
     Args:
         model: what `load_model` gives.
         pairs: the items, with answers and foils of one token.

@@ -17,7 +17,7 @@ from gps_metrics.data.inputs.pairs import Pair, Side, name_of_side
 from gps_metrics.data.inputs.texts import as_pairs
 from gps_metrics.data.results.looks import Lens
 from gps_metrics.data.results.measurement import Measurement
-from gps_metrics.data.results.texts import Tokens, TopTokens
+from gps_metrics.data.results.texts import LikeliestTokens, TopTokens
 from gps_metrics.data.sites import Position, ResidPost, Site
 from gps_metrics.engine.request import (
     FINAL_STATE,
@@ -112,6 +112,8 @@ def logit_lens(
     metric: Metric | None = None,
 ) -> Lens:
     """Score each layer's output as if it were the last's: through the final norm and unembedding.
+
+    An answer of several tokens can be read only at "last".
 
     Args:
         model: what `load_model` gives.
@@ -280,14 +282,16 @@ def _lens_states(
 
 
 @torch.no_grad()
-def _likeliest(model: Model, item: EncodedPair, states: Tensor, count: int) -> list[Tokens]:
+def _likeliest(
+    model: Model, item: EncodedPair, states: Tensor, count: int
+) -> list[LikeliestTokens]:
     """For each of the item's final states."""
     found, answers = [], _answers_of_one_token(item)
     for some in states.split(ROWS_AT_ONCE):
         by_token = model.backend.logits(some).softmax(dim=1)
         probabilities, numbers = by_token.topk(min(count, by_token.shape[1]))
         for its_numbers, its_probabilities in zip(numbers.tolist(), probabilities, strict=True):
-            tokens = Tokens(model.backend.text_of([number]) for number in its_numbers)
+            tokens = LikeliestTokens(model.backend.text_of([number]) for number in its_numbers)
             tokens.probabilities = its_probabilities.tolist()
             tokens._has_answer = not answers.isdisjoint(its_numbers) if answers else None
             found.append(tokens)

@@ -149,6 +149,10 @@ def interchange_accuracy(prediction: Prediction) -> float:
     Into the corrupted prompt a pair counts if the answer then beats the foil, and into the clean
     one if the foil beats the answer. The result is that share itself, and not its shift. In other
     experiments, a `prediction` scores 1 if its answer beats its foil, and otherwise 0.
+
+    It compares the answer with the foil, and not with the whole vocabulary. If over a quarter of
+    the prompts prefer the source's answer unpatched there is a warning, and if over half do, a
+    patch in one direction is inconclusive.
     """
     return float(prediction.answer_log_probs.mean() > prediction.foil_log_probs.mean())
 

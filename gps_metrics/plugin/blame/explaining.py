@@ -11,18 +11,17 @@ import pytest
 import torch
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
-from gps_metrics.data.results.blame import Blame
+from gps_metrics.data.results.blame import Blame, shares_of
 from gps_metrics.experiments.blame.bisection import blame
+from gps_metrics.figures.text import distance
 from gps_metrics.loading.fingerprint import fingerprint_of
 from gps_metrics.model import Model, other_version
 from gps_metrics.plugin import loading
 from gps_metrics.plugin.blame.reruns import Reruns
 from gps_metrics.plugin.options import Settings
-from gps_metrics.report.wording import numbers
-from gps_metrics.report.wording.blame import Suspect
+from gps_metrics.report.wording.changes import Suspect
 from gps_metrics.verdicts.comparison import rounding_of
-from gps_metrics.verdicts.figures import Blamed, shares_of
-from gps_metrics.verdicts.record import ModelRecord
+from gps_metrics.verdicts.record import Blamed, ModelRecord
 
 # By how much of itself the change may differ from the run's, as another dtype makes it do.
 _SLACK = 1 / 3
@@ -34,7 +33,7 @@ def explanations(
     """For each of the tests in turn."""
     loading.free_previous_model(next(iter(tests)).session.items)
     with loading.device_for(settings) as device:
-        new = loading.load(settings, settings.as_asked(record.name), device)
+        new = loading.load(settings, settings.models.as_asked(record.name), device)
         evaluations = _Evaluations(reruns, new, _old_version(settings, record, new))
         for number, suspect in enumerate(tests.values()):
             yield suspect, evaluations.explain(suspect, list(tests)[number:], settings.blame_runs)
@@ -112,8 +111,8 @@ class _Evaluations:
             return None
         source = self._old if isinstance(self._old, str) else self._old.source
         return (
-            f"No culprit is named: it is {numbers.distance(in_run, unit)} from the baseline, and"
-            f" the weights at {source} make it differ by {numbers.distance(again, unit)}. So the"
+            f"No culprit is named: it is {distance(in_run, unit)} from the baseline, and"
+            f" the weights at {source} make it differ by {distance(again, unit)}. So the"
             " test, the config, the tokenizer or the dtype has changed too, or the suite keeps"
             " results outside its fixtures."
         )

@@ -15,7 +15,7 @@ from gps_metrics.plugin.collecting import CLAIM
 from gps_metrics.plugin.options import Settings
 
 if TYPE_CHECKING:
-    from gps_metrics.engine.model import Model
+    from gps_metrics.model import Model
 
 
 class Reruns:

@@ -9,12 +9,11 @@ from pydantic import BaseModel
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.plugin.blame.reruns import Reruns
 from gps_metrics.plugin.options import Settings
-from gps_metrics.plugin.results import Result, result_on
+from gps_metrics.plugin.results import ClaimResult, result_on
 from gps_metrics.plugin.session.workers import is_controller
-from gps_metrics.report.wording.blame import MOST_SUSPECTS, suspects, why_no_blame
+from gps_metrics.report.wording.changes import MOST_SUSPECTS, suspects, why_no_blame
 from gps_metrics.report.wording.labels import count
-from gps_metrics.verdicts.figures import Blamed
-from gps_metrics.verdicts.record import ModelRecord
+from gps_metrics.verdicts.record import Blamed, ModelRecord
 
 _WORKER_OUTPUT = "circuit_blame"
 _ANY_FAULT = (Exception, pytest.skip.Exception, pytest.fail.Exception)
@@ -30,7 +29,7 @@ class BlameResults(BaseModel):
 class Blamer:
     def __init__(self, settings: Settings, reruns: Reruns) -> None:
         self._settings, self._reruns = settings, reruns
-        self._results: dict[str, Result] = {}  # by test, and so of its last attempt
+        self._results: dict[str, ClaimResult] = {}  # by test, and so of its last attempt
         self.blamed = BlameResults()
 
     def pytest_report_header(self) -> str:

@@ -11,7 +11,7 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.plugin.blame.session import BlameResults
 from gps_metrics.plugin.census import Census, CensusTaker, Missing, census_on
 from gps_metrics.plugin.options import Settings
-from gps_metrics.plugin.results import Result, result_on
+from gps_metrics.plugin.results import ClaimResult, result_on
 from gps_metrics.plugin.session import junit
 from gps_metrics.plugin.session.problems import RunProblems, only_looks
 from gps_metrics.plugin.session.report_folder import UNFINISHED, ReportFolder
@@ -37,7 +37,7 @@ class Recorder:
         self._settings, self._run_problems, self._blame = settings, run_problems, blame
         self._taker, self._folder = taker, ReportFolder.of(settings.config)
         self._census, self._has_begun = Census(), False
-        self._results: dict[str, Result] = {}  # by test, and so of its last attempt
+        self._results: dict[str, ClaimResult] = {}  # by test, and so of its last attempt
         self._problems: list[str] = []
         self._written: list[str] = []
         self._updated: set[str] = set()  # models
@@ -213,7 +213,7 @@ class Recorder:
             warnings=self._run_problems.warnings,
         )
 
-    def _as_it_stands(self, result: Result) -> ClaimRecord:
+    def _as_it_stands(self, result: ClaimResult) -> ClaimRecord:
         """Its claim, with what has happened since its test ended."""
         claim = result.claim
         claim.blame = self._blame.claims.get(claim.model or "", {}).get(claim.id)

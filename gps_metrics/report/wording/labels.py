@@ -82,9 +82,6 @@ def notes(model: ModelRecord | None) -> list[str]:
     lines = list(model.notes)
     if why_not_packed := model.executors.get("general"):
         lines.append(f"the slower, general executor ran it, since {why_not_packed}")
-    if orphans := ", ".join(model.orphans):
-        how = how_to_renew_baseline(model)
-        lines.append(f"on record, but no longer in the suite: {orphans}. Drop them {how}")
     return lines
 
 

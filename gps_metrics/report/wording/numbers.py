@@ -14,7 +14,6 @@ from gps_metrics.figures.text import (
     unit_suffix,
     with_unit,
 )
-from gps_metrics.figures.text import distance as distance  # MOVED
 from gps_metrics.verdicts.record import Bound, ClaimRecord
 
 _MOST_COUNTED = 6

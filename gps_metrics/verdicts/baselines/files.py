@@ -6,11 +6,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
 
-from gps_metrics.data.direction_files import StoredDirection
-from gps_metrics.data.directions import Direction
+from gps_metrics.data.directions import Direction, StoredDirection
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.results.circuit_files import StoredCircuit
-from gps_metrics.data.results.circuits import Circuit
+from gps_metrics.data.results.circuits import Circuit, StoredCircuit
 from gps_metrics.data.sites import InSite, Site, parse_site
 from gps_metrics.verdicts.baselines.snapshot_files import SNAPSHOTS
 from gps_metrics.verdicts.record import Origin, StimulusSet, Verdict

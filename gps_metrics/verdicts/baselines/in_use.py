@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 from gps_metrics.data.directions import Direction
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.results.circuit_changes import CircuitChange
-from gps_metrics.data.results.circuits import Circuit
+from gps_metrics.data.results.circuits import Circuit, CircuitChange
 from gps_metrics.verdicts.baselines.files import RecordedClaim, from_plain, to_plain
 from gps_metrics.verdicts.baselines.stored import StoredBaseline
 from gps_metrics.verdicts.comparison import changed_items
@@ -34,8 +33,6 @@ class BaselineInUse:
     bound_to_shape: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     circuits: dict[str, KeptCircuit] = field(default_factory=dict)
-
-    mislaid = property(lambda self: self.misplaced)  # MOVED
 
     def note_model(self, model: Origin) -> None:
         """Note how the model under test differs from the baseline's, once it is loaded."""

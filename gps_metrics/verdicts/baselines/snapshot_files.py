@@ -11,9 +11,8 @@ from pydantic import BaseModel, FiniteFloat
 from gps_metrics.data.model_names import slug
 from gps_metrics.data.results.intervals import Interval
 from gps_metrics.data.results.item_mean import BY_HAND
-from gps_metrics.data.results.matching import digest
 from gps_metrics.data.results.measurement import Measurement, paired_interval
-from gps_metrics.data.results.sample import Labels
+from gps_metrics.data.results.sample import Labels, digest
 
 SNAPSHOTS = "snapshots"
 

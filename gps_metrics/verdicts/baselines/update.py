@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.results.matching import digest
+from gps_metrics.data.results.sample import digest
 from gps_metrics.verdicts.baselines.files import RECORD, BaselineFile, RecordedClaim
 from gps_metrics.verdicts.baselines.folders import change_together, locked
 from gps_metrics.verdicts.baselines.snapshot_files import snapshot_name, snapshots_in

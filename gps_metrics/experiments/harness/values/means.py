@@ -9,8 +9,8 @@ from torch import Tensor
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.inputs.tables.table import label_of
-from gps_metrics.data.results.by_site import BySite
 from gps_metrics.data.results.sample import no_column
+from gps_metrics.data.results.sweeps import BySite
 from gps_metrics.data.sites import Position, Site, Sites, as_sites
 from gps_metrics.engine.batching import grouped, split
 from gps_metrics.engine.numerics.transfers import to_host

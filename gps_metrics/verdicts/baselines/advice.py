@@ -1,1 +1,0 @@
-from gps_metrics.verdicts.baselines.stored import how_to_renew  # noqa: F401  # MOVED
