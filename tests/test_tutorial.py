@@ -99,6 +99,13 @@ def test_a_page_works_as_written(reader, page):
     assert variables.keys() & set(gps_metrics.__all__)
 
 
+def test_the_guides_experiment_is_a_patch_in_part(reader):
+    reader.syspathinsert()
+    found, _ = follow(reader, DOCS / "extending.md")
+    half = found["partial_patch"](found["model"], found["pairs"], "L7H4", fraction=0.5, at="last")
+    assert 0.3 < half.value / found["whole"].value < 0.7
+
+
 def test_the_examples_of_interventions_work_as_written(reader):
     variables, _ = follow(reader, DOCS / "interventions.md")
     assert variables["swapped"] < -1
