@@ -58,7 +58,7 @@ class Model:
 
     @property
     def executors(self) -> Mapping[str, str | None]:
-        """Which of "packed", "general", "piecewise", "edges", "reference" and "generation" ran it.
+        """Which of "packed", "general", "edges", "reference" and "generation" ran it.
 
         Where one took a slower way than usual, its value is the reason.
         """

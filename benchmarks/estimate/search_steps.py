@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks.estimate.costs import Costs
 from benchmarks.estimate.counter import Counter
-from gps_metrics.experiments.circuits.objective import Batch, Objective
+from gps_metrics.experiments.circuits.objective import Items, Objective
 
 
 @contextmanager
@@ -41,13 +41,13 @@ class _Sampler:
         self._results: dict[Hashable, Tensor] = {}  # by phase
         self._samples: dict[Hashable, tuple[Costs, int]] = {}  # each with its count of items
         self._seen: set[int] = set()
-        self._really_run: list[Batch] = []
+        self._really_run: list[Items] = []
 
     def step(
         self,
         objective: Objective,
         method: Callable[..., Tensor],
-        batch: Batch,
+        batch: Items,
         kept: Any,
         weights: Tensor,
         *loss: Any,

@@ -1,1 +1,1 @@
-"""Everything that we ask of a GPU, in one command. docs/gpu.md has the method."""
+"""Everything that we ask of a GPU, in one command. reports/gpu.md has the method."""

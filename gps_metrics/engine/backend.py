@@ -26,8 +26,8 @@ from gps_metrics.engine.anatomy.stored_weights import require_in_memory
 from gps_metrics.engine.anatomy.temporary import Temporary, in_one_thread
 from gps_metrics.engine.executors.checked import EDGES
 from gps_metrics.engine.executors.edges.executor import EdgeExecutor
-from gps_metrics.engine.executors.edges.graph import Graph
-from gps_metrics.engine.executors.plain import plain_logits
+from gps_metrics.engine.executors.edges.graph import EdgeGraph
+from gps_metrics.engine.executors.passes import plain_logits
 from gps_metrics.engine.executors.self_check import SAMPLE_TOKENS
 from gps_metrics.engine.executors.token_edits import TokenEdits
 from gps_metrics.engine.model_edits import ModelEdit, require_features_in_a_row
@@ -205,7 +205,7 @@ class Backend:
     def require_site(self, site: Site) -> None:
         """Raise a `CircuitError` with the cause, unless the model has this site."""
         try:
-            self.layout.tap(site)
+            self.layout.address(site)
             if isinstance(site, InSite):
                 require_fit(site, self.sample_of(site.host), self.layout, self.encoder, self.source)
         except OutOfRange as cause:
@@ -234,11 +234,11 @@ class Backend:
         """The site's values, given rows of the `Whole` around it."""
         if site.joint:
             return whole[:, site.columns]
-        return self.layout.tap(site).read(whole, slice(None))
+        return self.layout.address(site).read(whole, slice(None))
 
     @property
     @in_one_thread
-    def graph(self) -> Graph:
+    def graph(self) -> EdgeGraph:
         """All its edges. It raises a `CircuitError` unless they can be ablated exactly."""
         self.runner.drop_outdated_executors()
         with Temporary(), self.runner.refusing(EDGES):
@@ -260,12 +260,12 @@ class Backend:
         """See `Model.reusing_passes`."""
         return self.runner.keeping_passes(_REUSED_TOKENS)
 
-    def one_experiment(self, n_tokens: int = _REUSED_TOKENS) -> AbstractContextManager[None]:
-        """`reusing_passes` of so many tokens, for the steps of an experiment that runs many times.
+    def one_experiment(self) -> AbstractContextManager[None]:
+        """`reusing_passes`, for the steps of an experiment that runs many times.
 
         Its weights are not read again before each, and its edits' passes are reused too.
         """
-        return self.runner.one_experiment(n_tokens)
+        return self.runner.one_experiment()
 
     @in_one_thread
     def logits(

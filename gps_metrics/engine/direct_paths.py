@@ -148,7 +148,7 @@ class DirectPaths:
             if is_edited and layer not in self._with_heads:
                 raise Unsupported(f"layer {layer} has no heads, and its output is edited")
             if is_edited:
-                edit = partial(edits.apply, self._layout.tap(output).place)
+                edit = partial(edits.apply, self._layout.address(output).place)
                 of_stream = _reader_through(edit, in_sum, of_stream, layer)
             if is_edited or layer not in self._with_heads:
                 rest += _dot(of_output[layer], seen[output]) - _dot(of_stream, in_sum)
@@ -197,12 +197,12 @@ class DirectPaths:
 
         def products(site: Site) -> Tensor:
             """[item, feature], for a direction, a `Whole`, or all the features of an SAE."""
-            tap, whole = self._layout.tap(site), _whole_of(site)
-            host = self._layout.tap(site.host)
+            address, whole = self._layout.address(site), _whole_of(site)
+            host = self._layout.address(site.host)
             values, reader = (host.read(x[whole], slice(None)) for x in (seen, readers))
-            if tap.coordinates is None:
+            if address.coordinates is None:
                 return values * reader
-            return tap.coordinates.of(values) * tap.coordinates.gradient(values, reader)
+            return address.coordinates.of(values) * address.coordinates.gradient(values, reader)
 
         effects = []
         for site in self._sites:

@@ -7,13 +7,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from typing import Any, Generic, TypeVar
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.features import Feature
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.anatomy.stored_weights import require_in_memory
 from gps_metrics.engine.anatomy.temporary import ONE_THREAD, Temporary, in_one_thread
@@ -37,8 +35,7 @@ from gps_metrics.engine.request import (
     Runs,
     Unsupported,
 )
-from gps_metrics.engine.saes.autoencoders import Sae
-from gps_metrics.engine.saes.reconstruction import prompts_to_try, warn_of_poor_reconstruction
+from gps_metrics.engine.saes.reconstruction import ReconstructionCheck
 
 Result = TypeVar("Result")
 # Given a batch's runs and its groups' indices, it gives a result for each group in turn.
@@ -91,7 +88,7 @@ class Runner:
         # The executors that have run, each with why a faster one did not, if one was tried.
         self.ran: dict[str, str | None] = {}
         self._executors: Executors | None = None
-        self._checked_saes: WeakSet[Sae] = WeakSet()
+        self._reconstruction = ReconstructionCheck(name, sample)
         self._key = ModelKey(build=[])
         # The key that an experiment of many steps began with. While that is still the latest, the
         # model is not looked at again.
@@ -118,7 +115,8 @@ class Runner:
         self, engine: str, groups: Sequence[PromptGroup], needs: Needs, work: Work[Result]
     ) -> list[Result]:
         """What `work` gives for each group. It is called again for groups that it gave none for."""
-        self._check_saes(engine, groups, needs)
+        prompts = chain.from_iterable(groups)
+        self._reconstruction.advise(needs.sites, prompts, partial(self._activations, engine))
         tokens = (token for group in groups for prompt in group for token in prompt)
         self._update_key(has_edits=any(isinstance(each, EditedToken) for each in tokens))
         job = _Job(groups, needs, work)
@@ -139,7 +137,7 @@ class Runner:
         self, prompts: Sequence[Prompt], needs: Needs, work: Callable[[Executors], Result]
     ) -> Result:
         """For `work` that calls the module itself. Short of memory, it is called again."""
-        self._check_saes(GENERAL, [prompts], needs)
+        self._reconstruction.advise(needs.sites, prompts, partial(self._activations, GENERAL))
         self._update_key(has_edits=True)
         with Temporary(), self.refusing():
             self.executors.checked(GENERAL, needs.sites)
@@ -167,13 +165,13 @@ class Runner:
                     self.memory.forget()
 
     @contextmanager
-    def one_experiment(self, n_tokens: int | None = None) -> Iterator[None]:
+    def one_experiment(self) -> Iterator[None]:
         """For the steps of one experiment, between which nothing changes the model.
 
         Its unpatched passes are kept, within the memory budget, and its weights are read only once.
         """
-        n_tokens = n_tokens or self.memory.tokens_in_budget  # MOVED
-        with ONE_THREAD, self.keeping_passes(n_tokens), Temporary() as temporary:
+        keeping_passes = self.keeping_passes(self.memory.tokens_in_budget)
+        with ONE_THREAD, keeping_passes, Temporary() as temporary:
             self._update_key(has_edits=False)
             if self._key.weights is not None:
                 temporary.set(self, "_pinned_key", self._key)
@@ -226,15 +224,6 @@ class Runner:
         if weights is None or weights != self._key.weights:
             self.memory.drop_passes()
         self._key = ModelKey(self._key.build, weights)
-
-    def _check_saes(self, engine: str, groups: Sequence[PromptGroup], needs: Needs) -> None:
-        """Each once, on some of the prompts of its first experiment."""
-        saes = dict.fromkeys(site.sae for site in needs.sites if isinstance(site, Feature))
-        for sae in (each for each in saes if each not in self._checked_saes):
-            prompts = prompts_to_try(chain.from_iterable(groups), self._sample)
-            by_prompt = [each[sae.site] for each in self._activations(engine, prompts, [sae.site])]
-            warn_of_poor_reconstruction(sae, by_prompt, self._name)
-            self._checked_saes.add(sae)
 
     def _activations(
         self, engine: str, prompts: Sequence[Prompt], sites: Sequence[Site]

@@ -38,8 +38,8 @@ def _require_feature(
 ) -> None:
     sae = feature.sae
     # Its site must be one place, whether or not a norm that follows was meant to be in it.
-    if (raw := sae.inputs.other_reading) and layout.tap(sae.site) != layout.tap(raw):
-        after = layout.tap(sae.site).place.lens_hook
+    if (raw := sae.inputs.other_reading) and layout.address(sae.site) != layout.address(raw):
+        after = layout.address(sae.site).place.lens_hook
         raise CircuitError(
             f"{sae.source}: sparsify trains on a module's own output, and in this model"
             f' {sae.site} comes after a norm of that. Load it with site="{raw}" for the'

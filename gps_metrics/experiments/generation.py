@@ -16,8 +16,7 @@ from gps_metrics.data.inputs.writing_systems import ends_in_a_letter
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.results.texts import Continuation, Generations
 from gps_metrics.data.sites import Site
-from gps_metrics.engine.generation.batch import Start
-from gps_metrics.engine.generation.choosing import Decoding
+from gps_metrics.engine.generation.batch import Decoding, Start
 from gps_metrics.engine.generation.continuing import Continuer
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (

@@ -17,7 +17,7 @@ from gps_metrics.figures import kinds
 from gps_metrics.figures.text import number, own_share, with_interval, with_unit
 
 Chart = Any
-Rows = list[dict[str, Any]]
+Records = list[dict[str, Any]]
 # Okabe and Ito's colours, which stay apart under colour blindness.
 _SERIES = ["#8a8f98", "#0072b2", "#e69f00", "#009e73", "#cc4f8f", "#56b4e9", "#d55e00", "#000000"]
 _GREY, _BLUE, _RED, _INK = "#8a8f98", "#0072b2", "#c2410c", "#1c2128"
@@ -89,7 +89,7 @@ def _renderable(spec: Any) -> Any:
     )
 
 
-def _chart(rows: Rows) -> Chart:
+def _chart(rows: Records) -> Chart:
     return alt.Chart({"values": rows})
 
 
@@ -117,7 +117,7 @@ def _by_category(colours: Mapping[str, kinds.Colour]) -> Any:
 def _curves(drawn: kinds.Curves) -> Chart:
     unit, tolerance = drawn.unit, drawn.tolerance
     names = _distinct([curve.name for curve in drawn.curves])
-    points, band, outside, lone = Rows(), Rows(), Rows(), Rows()
+    points, band, outside, lone = Records(), Records(), Records(), Records()
     for name, curve in zip(names, drawn.curves, strict=True):
         for place, value in enumerate(curve.values):
             tip = f"{curve.name}, {curve.over} {place}: {number(value, unit)}"
@@ -145,7 +145,7 @@ def _curves(drawn: kinds.Curves) -> Chart:
     palette = _SERIES if len(names) > 4 else _SERIES[1:]
     colour = alt.Color("name:N", scale=alt.Scale(domain=names, range=palette), legend=legend)
 
-    def layer(rows: Rows) -> Chart:
+    def layer(rows: Records) -> Chart:
         return _chart(rows).encode(x, y, colour)
 
     return alt.layer(
@@ -160,7 +160,7 @@ def _curves(drawn: kinds.Curves) -> Chart:
 def _heatmap(drawn: kinds.Heatmap) -> Chart:
     rows, columns = _distinct(drawn.rows), _distinct(drawn.columns)
     reach = drawn.full or max((abs(cell.value) for cell in drawn.cells), default=0) or 1
-    cells: Rows = [
+    cells: Records = [
         cell.model_dump(include={"value", "text", "category", "is_outlined"})
         | {"row": rows[cell.row], "column": columns[cell.column], "tip": _cell_tip(drawn, cell)}
         | {"ink": "white" if abs(cell.value) > 0.6 * reach else _INK}
@@ -225,7 +225,7 @@ def _cell_colour(drawn: kinds.Heatmap, reach: float) -> Any:
 def _dots(drawn: kinds.Dots) -> Chart:
     """Within its row, a mean has a lane below the dots, so that it can be pointed at."""
     unit, labels = drawn.unit, _distinct([row.label for row in drawn.rows])
-    spots, means, bounds = Rows(), Rows(), Rows()
+    spots, means, bounds = Records(), Records(), Records()
     for label, row in zip(labels, drawn.rows, strict=True):
         lowest = 0.5 if row.mean is not None else 0.8  # as a share of the row's height
         spots += [
@@ -277,7 +277,7 @@ def _dot_tip(row: kinds.DotRow, index: int, unit: str) -> str:
 
 def _bars(drawn: kinds.Bars) -> Chart:
     unit, names = drawn.unit, _distinct([bar.name for bar in drawn.bars])
-    bars: Rows = [
+    bars: Records = [
         {"name": name, "x": bar.value, "colour": _NAMED[bar.colour], "low": low, "high": high}
         | {"tip": f"{bar.name}: {with_interval(bar.value, bar.interval, unit)}"}
         for name, bar in zip(names, drawn.bars, strict=True)
@@ -299,7 +299,7 @@ def _bars(drawn: kinds.Bars) -> Chart:
 
 
 def _interaction(drawn: kinds.Interaction) -> Chart:
-    rows = Rows()
+    rows = Records()
     for each in drawn.means:
         low, high = each.interval or (each.mean, each.mean)
         name = ", ".join(filter(None, [each.line, each.place]))
@@ -371,7 +371,7 @@ def _sizes(drawn: kinds.SizeCurve) -> Chart:
 
 
 def _network(drawn: kinds.Network) -> Chart:
-    places, links = _places(drawn.nodes), Rows()
+    places, links = _places(drawn.nodes), Records()
     strongest = max(abs(link.weight or 0) for link in drawn.links) or math.inf
     for link in reversed(drawn.links):  # so that the strongest lie on top
         strength = 0.15 if link.weight is None else math.sqrt(abs(link.weight) / strongest)

@@ -21,7 +21,7 @@ _REPORT_ATTRIBUTE = "circuit_census"
 _COMPARISON = re.compile(rb"\b(claim|circuit_snapshot)\(")
 
 
-class Missing(BaseModel):
+class Uncollected(BaseModel):
     """The claims that a model's baseline has, and that were not collected."""
 
     # The suite surely lacks these, so an update drops them.
@@ -54,7 +54,7 @@ class Census(BaseModel):
     selected: list[LeftOut] = []
     left_out: list[LeftOut] = []
     # For the models that have any.
-    missing: dict[str, Missing] = {}
+    missing: dict[str, Uncollected] = {}
 
 
 def census_on(report: pytest.TestReport) -> Census | None:
@@ -139,14 +139,14 @@ class CensusTaker:
             for file in self._files.files_with(_COMPARISON, apart_from=self._files.collected)
         ]
 
-    def _missing(self, model: str, stored: StoredBaseline) -> Missing:
+    def _missing(self, model: str, stored: StoredBaseline) -> Uncollected:
         # A claim that has become an ordinary test no longer verifies what is on record.
         suite = [
             claim.id
             for claim in self._collector.claims_of(model)
             if not (claim.ordinary and stored.has_result(claim.id))
         ]
-        missing, files = Missing(), self._files
+        missing, files = Uncollected(), self._files
         for name in stored.apart_from(suite):
             file = self._file_of(name, stored)
             is_selected = files.covers_every_path or bool(file and files.is_asked_for(file))

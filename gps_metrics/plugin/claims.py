@@ -87,7 +87,7 @@ class Claim:
         self._record.attachments.append(plots.table(title, rows, caption, flag))
 
     def plot(
-        self, title: str, rows: plots.Rows, *, axis: str | None = None, caption: str = ""
+        self, title: str, rows: plots.ByLabel, *, axis: str | None = None, caption: str = ""
     ) -> None:
         """Add rows of dots to the report's figure of that title, which several claims may share.
 

@@ -13,10 +13,10 @@ from gps_metrics.data.results.views import HasFigure
 from gps_metrics.figures.kinds import Dots, Figure, Tabular, finite
 from gps_metrics.verdicts.record import Attachment, CountOfTexts, WordShares
 
-Rows = Mapping[str, Measurement | Sequence[Measurement]]
+ByLabel = Mapping[str, Measurement | Sequence[Measurement]]
 
 
-def dots(title: str, rows: Rows, axis: str | None, caption: str = "") -> Attachment:
+def dots(title: str, rows: ByLabel, axis: str | None, caption: str = "") -> Attachment:
     members = [
         each for row in rows.values() for each in (row if isinstance(row, Sequence) else [row])
     ]

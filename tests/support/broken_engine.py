@@ -15,9 +15,9 @@ _read = ActivationCache.read
 def misread(monkeypatch, change, at_length=lambda length: length != SAMPLE_TOKENS):
     """Apply `change` to what is read at sites, in prompts of those lengths."""
 
-    def read(self, prompt, tap, indices):
-        is_wrong = at_length(len(prompt)) and tap.place.stage != Stage.FINAL_STATE
-        values = _read(self, prompt, tap, indices)
+    def read(self, prompt, address, indices):
+        is_wrong = at_length(len(prompt)) and address.place.stage != Stage.FINAL_STATE
+        values = _read(self, prompt, address, indices)
         return change(values) if is_wrong else values
 
     monkeypatch.setattr(ActivationCache, "read", read)
@@ -25,9 +25,9 @@ def misread(monkeypatch, change, at_length=lambda length: length != SAMPLE_TOKEN
 
 @pytest.fixture(autouse=True)
 def _break_the_engine(request, monkeypatch):
-    def forgetting_bos(self, prompt, tap, indices):
-        is_wrong = tap.place.stage == Stage.LAYER_OUTPUT and len(prompt) > SAMPLE_TOKENS
-        return _read(self, prompt, tap, [index - is_wrong for index in indices])
+    def forgetting_bos(self, prompt, address, indices):
+        is_wrong = address.place.stage == Stage.LAYER_OUTPUT and len(prompt) > SAMPLE_TOKENS
+        return _read(self, prompt, address, [index - is_wrong for index in indices])
 
     if "broken" in request.node.name:
         monkeypatch.setattr(ActivationCache, "read", forgetting_bos)

@@ -20,7 +20,7 @@ from gps_metrics.figures.kinds import (
 from gps_metrics.figures.text import number
 
 _End = Site | str
-_Weights = Mapping[CircuitPart, float]
+_PartWeights = Mapping[CircuitPart, float]
 _Fates = Mapping[CircuitPart, str]
 _READ_AS: dict[type, str] = {Query: "query", Key: "key", Value: "value"}
 _SIDE = {"query": -1, "value": 1}
@@ -50,7 +50,7 @@ class _RankedNode(NamedTuple):
 
 def circuit_figure(
     parts: Sequence[CircuitPart],
-    weights: _Weights,
+    weights: _PartWeights,
     shape: tuple[int, int] | None,
     fates: _Fates | None = None,
     on_record: Collection[CircuitPart] = (),
@@ -67,7 +67,7 @@ def circuit_figure(
     return _grid([part for part in parts if isinstance(part, Site)], weights, shape, fates, label)
 
 
-def parts_table(parts: Sequence[CircuitPart], weights: _Weights) -> Tabular:
+def parts_table(parts: Sequence[CircuitPart], weights: _PartWeights) -> Tabular:
     """A row for each node, from the strongest down."""
     has_edges, rows = any(isinstance(part, Edge) for part in parts), []
     for node, weight, inputs, outputs in _ranked(parts, weights):
@@ -82,7 +82,7 @@ def parts_table(parts: Sequence[CircuitPart], weights: _Weights) -> Tabular:
     return Tabular(rows=rows, units={"weight": "share"}, note=note if weights else "")
 
 
-def _ranked(parts: Sequence[CircuitPart], weights: _Weights) -> list[_RankedNode]:
+def _ranked(parts: Sequence[CircuitPart], weights: _PartWeights) -> list[_RankedNode]:
     """By the size of their weights or, without any, by their number of edges."""
     edges = [part for part in parts if isinstance(part, Edge)]
     inputs, outputs = defaultdict[_End, list[Edge]](list), defaultdict[_End, list[Edge]](list)
@@ -106,7 +106,7 @@ def _ranked(parts: Sequence[CircuitPart], weights: _Weights) -> list[_RankedNode
 
 
 def _network(
-    edges: list[Edge], weights: _Weights, fates: _Fates | None, label: Callable[[Edge], str]
+    edges: list[Edge], weights: _PartWeights, fates: _Fates | None, label: Callable[[Edge], str]
 ) -> Network:
     from_the_output = edges[::-1]
     shown = sorted(from_the_output, key=lambda edge: -abs(weights.get(edge, 0)))[:_MOST_EDGES]
@@ -149,7 +149,7 @@ def _network(
 
 def _grid(
     nodes: list[Site],
-    weights: _Weights,
+    weights: _PartWeights,
     shape: tuple[int, int] | None,
     fates: _Fates | None,
     label: Callable[[Site], str],

@@ -168,7 +168,7 @@ class Place:
     description: str
 
 
-class Tap(NamedTuple):
+class Address(NamedTuple):
     """A site in one model: its place, and which of that place's equal parts it is.
 
     A direction or a feature has `coordinates`, which give its values from that part.
@@ -220,20 +220,20 @@ class Tap(NamedTuple):
 
 
 class Layout:
-    """Maps sites to taps in one model."""
+    """Maps sites to addresses in one model."""
 
     def __init__(self, blocks: Sequence[Block], probe: Probe) -> None:
         self.blocks, self._probe = blocks, probe
         self._places: dict[str, Place] = {}
         final = Input(probe.unembedding), "unembed.hook_in", FINAL_STATE.name
         self.final_state = Place(len(blocks) - 1, Stage.FINAL_STATE, *final)
-        self._taps: dict[Site, Tap] = {FINAL_STATE: Tap(self.final_state)}
+        self._addresses: dict[Site, Address] = {FINAL_STATE: Address(self.final_state)}
 
-    def tap(self, site: Site) -> Tap:
+    def address(self, site: Site) -> Address:
         """Where `site` is. Raises `Unsupported`, with the cause, if the model has no such site."""
-        if site not in self._taps:
-            self._taps[site] = self._find(site)
-        return self._taps[site]
+        if site not in self._addresses:
+            self._addresses[site] = self._find(site)
+        return self._addresses[site]
 
     def places_of(self, kind: type[Site]) -> list[Place]:
         """The place of that kind of site in each layer that has one."""
@@ -245,21 +245,21 @@ class Layout:
                 continue
         return places
 
-    def _find(self, site: Site) -> Tap:
+    def _find(self, site: Site) -> Address:
         if isinstance(site, Whole):
             _require_among(site.layer, len(self.blocks), "it has layers")
-            return Tap(self._place(site.kind, site.layer))
+            return Address(self._place(site.kind, site.layer))
         if isinstance(site, InSite):
-            return self.tap(site.host)._replace(coordinates=coordinates_of(site))
+            return self.address(site.host)._replace(coordinates=coordinates_of(site))
         entry = _entry_of(type(site))
         _require_among(site.layer, len(self.blocks), "it has layers")
         place = self._place(type(site), site.layer)
         if entry.parts is None:
-            return Tap(place)
+            return Address(place)
         noun, count = entry.parts
         n_parts = count(self.blocks[site.layer], self._probe)
         _require_among(site.part, n_parts, f"that layer has {noun}")
-        return Tap(place, site.part, n_parts)
+        return Address(place, site.part, n_parts)
 
     def _place(self, kind: type[Site], layer: int) -> Place:
         entry, block = _entry_of(kind), self.blocks[layer]

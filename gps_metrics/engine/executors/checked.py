@@ -104,11 +104,11 @@ class Executors:
 
     def sample_of(self, site: Site) -> Tensor:
         """The site's activations in the sample prompt, as [token, feature]."""
-        tap = self.layout.tap(site)
-        if tap.place not in self._samples:
+        address = self.layout.address(site)
+        if address.place not in self._samples:
             with self._trying():
                 self._samples |= self._self_check.samples(_plain(site))
-        return tap.read(self._samples[tap.place], slice(None))
+        return address.read(self._samples[address.place], slice(None))
 
     @cached_property
     def weight_parts(self) -> WeightParts:

@@ -16,13 +16,13 @@ from transformers import Cache
 
 from gps_metrics.engine.anatomy.architecture import cache_argument
 from gps_metrics.engine.anatomy.layout import Place
-from gps_metrics.engine.anatomy.points import PassShape, Visit
+from gps_metrics.engine.anatomy.points import Hook, PassShape
 from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.numerics.transfers import to_device
 from gps_metrics.engine.numerics.unembedding import product_in_float32
 from gps_metrics.engine.request import Prompt, Unsupported
 
-Hooks = Mapping[Place, Visit]
+Hooks = Mapping[Place, Hook]
 
 
 class FarEnough(Exception):

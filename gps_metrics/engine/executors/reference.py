@@ -62,7 +62,7 @@ class ReferenceExecutor:
     ) -> Iterator[tuple[list[int], Runs]]:
         if needs.gradients:
             raise Unsupported("it gives no gradients")
-        places = {self.layout.tap(site).place for site in [*needs.sites, FINAL_STATE]}
+        places = {self.layout.address(site).place for site in [*needs.sites, FINAL_STATE]}
         hooks = {place.lens_hook for place in places if place.stage != Stage.PATTERNS}
         for index, group in enumerate(groups):
             yield [index], _ReferenceRuns(self, max(map(len, group)), hooks)
@@ -114,7 +114,7 @@ class _ReferenceRuns:
         return len(prompt) if would_change else self._longest
 
     def _hook_of(self, site: Site) -> str:
-        return self._layout.tap(site).place.lens_hook
+        return self._layout.address(site).place.lens_hook
 
     def _activations(self, prompt: Prompt) -> _ByHookName:
         if prompt not in self._unpatched:
@@ -131,7 +131,7 @@ class _ReferenceRuns:
         edits: list[Edit] = []
         inputs_of: dict[Head, list[Edit]] = {}
         for edit in sorted(request.edits, key=lambda edit: edit.site.layer):
-            if self._layout.tap(edit.site).place.stage == Stage.HEAD_INPUTS:
+            if self._layout.address(edit.site).place.stage == Stage.HEAD_INPUTS:
                 inputs_of.setdefault(Head(edit.site.layer, edit.site.part), []).append(edit)
             else:
                 edits.append(edit)
@@ -182,23 +182,23 @@ class _ReferenceRuns:
 
     def _index(self, site: Site, indices: Sequence[int], activation: Tensor) -> tuple[Any, ...]:
         """Indexes the site in an activation that is prompt by token by head, or by feature."""
-        tap, size = self._layout.tap(site), activation.shape[2]
-        start = tap.part * size // tap.n_parts
+        address, size = self._layout.address(site), activation.shape[2]
+        start = address.part * size // address.n_parts
         # Where heads share keys and values, there are fewer of those than parts.
-        return 0, list(indices), slice(start, start + max(1, size // tap.n_parts))
+        return 0, list(indices), slice(start, start + max(1, size // address.n_parts))
 
     def _write(self, edit: Edit, activation: Tensor, hook: Any) -> Tensor:
         edited, index = activation.clone(), self._index(edit.site, edit.indices, activation)
         part = activation[index]
-        new = self._layout.tap(edit.site).edited(part.flatten(1), edit.values, edit.adds)
+        new = self._layout.address(edit.site).edited(part.flatten(1), edit.values, edit.adds)
         edited[index] = new.to(edited).reshape(part.shape)
         return edited
 
     def _picked(
         self, seen: _ByHookName, prompt: Prompt, site: Site, indices: Sequence[int]
     ) -> Tensor:
-        tap = self._layout.tap(site)
-        activation = seen[tap.place.lens_hook]
-        if tap.place.stage == Stage.PATTERNS:
+        address = self._layout.address(site)
+        activation = seen[address.place.lens_hook]
+        if address.place.stage == Stage.PATTERNS:
             activation = activation[..., : len(prompt)].transpose(1, 2)
-        return tap.values_in(activation[self._index(site, indices, activation)].flatten(1))
+        return address.values_in(activation[self._index(site, indices, activation)].flatten(1))

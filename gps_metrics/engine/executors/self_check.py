@@ -132,8 +132,8 @@ class SelfCheck:
         """What the places of that kind of site have in the sample prompt, as [token, feature]."""
         wholes = list(map(Whole.around, self._in_every_layer(site)))
         runs, tokens = self._runs(self._general, wholes), range(len(self._target))
-        tap_of = self._layout.tap
-        return {tap_of(each).place: runs.read(self._target, each, tokens) for each in wholes}
+        address_of = self._layout.address
+        return {address_of(each).place: runs.read(self._target, each, tokens) for each in wholes}
 
     def edges(self, executor: EdgeExecutor) -> None:
         """Cutting edges gives what the general executor gives, where that can say the same.
@@ -188,7 +188,7 @@ class SelfCheck:
         sites = []
         for layer in range(len(self._layout.blocks)):
             with suppress(Unsupported):
-                self._layout.tap(moved := replace(site, layer=layer))
+                self._layout.address(moved := replace(site, layer=layer))
                 sites.append(moved)
         return sites
 

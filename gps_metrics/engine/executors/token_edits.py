@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gps_metrics.engine.anatomy.layout import Layout, Place
-from gps_metrics.engine.anatomy.points import Visit
+from gps_metrics.engine.anatomy.points import Hook
 from gps_metrics.engine.batching import grouped
 from gps_metrics.engine.executors.passes import Hooks
 from gps_metrics.engine.request import Edit, EditedToken, TokenEdit, features_together
@@ -34,7 +34,7 @@ class TokenEdits:
         for edit in sorted(carriers, key=lambda each: each.order):
             carries_it = torch.zeros(len(tokens), dtype=torch.bool)
             carries_it[carriers[edit]] = True
-            self._edits.setdefault(layout.tap(edit.site).place, []).append((edit, carries_it))
+            self._edits.setdefault(layout.address(edit.site).place, []).append((edit, carries_it))
 
     @property
     def places(self) -> list[Place]:
@@ -56,7 +56,7 @@ class TokenEdits:
                 if (rows := carries_it[numbers].nonzero()[:, 0].tolist())
             ]
             for edit in features_together(edits):
-                self._layout.tap(edit.site).write(edited, edit.indices, edit.values)
+                self._layout.address(edit.site).write(edited, edit.indices, edit.values)
         return edited.view(activation.shape)
 
     def before(
@@ -71,7 +71,7 @@ class TokenEdits:
             edited = self.apply(place, activation, numbers)
             return hooks[place](edited) if place in hooks else edited
 
-        editing: dict[Place, Visit] = {
+        editing: dict[Place, Hook] = {
             place: partial(edit_and_call, place) for place in filter(only, self._edits)
         }
         return {**hooks, **editing}

@@ -23,7 +23,7 @@ from gps_metrics.engine.memory import is_out_of_memory
 from gps_metrics.engine.numerics.settings import quiet_transformers
 from gps_metrics.engine.request import Prompt, Unsupported
 
-Trial = Callable[[], None]
+TrialRun = Callable[[], None]
 
 
 class Trials:
@@ -32,7 +32,7 @@ class Trials:
     def __init__(self) -> None:
         self._faults: dict[object, str | None] = {}
 
-    def fault(self, key: object, trial: Trial) -> str | None:
+    def fault(self, key: object, trial: TrialRun) -> str | None:
         """Why it failed, or None. A lack of memory, or a NaN, is raised and not remembered."""
         if key not in self._faults:
             try:
@@ -43,12 +43,12 @@ class Trials:
                 self._faults[key] = str(cause)
         return self._faults[key]
 
-    def require(self, key: object, trial: Trial) -> None:
+    def require(self, key: object, trial: TrialRun) -> None:
         """For what the work cannot do without: raise `Unsupported` if it failed."""
         if (fault := self.fault(key, trial)) is not None:
             raise Unsupported(fault)
 
-    def passes(self, key: object, trial: Trial) -> bool:
+    def passes(self, key: object, trial: TrialRun) -> bool:
         """For what only saves time: a trial that cannot be finished counts as failed, this once."""
         try:
             return self.fault(key, trial) is None
@@ -154,7 +154,7 @@ def require_same_states(
 @torch.no_grad()
 def rounding(module: Any, layout: Layout, prompt: Prompt) -> float:
     """The `STATES` error of a plain pass whose first layer's output is rounded otherwise."""
-    edits, first_output = TokenEdits(layout, prompt), layout.tap(ResidPost(0)).place
+    edits, first_output = TokenEdits(layout, prompt), layout.address(ResidPost(0)).place
     (plain,) = run_pass(module, [prompt], edits.before({}))
     (nudged,) = run_pass(module, [prompt], edits.before({first_output: _nudged}))
     return STATES.error(nudged, plain)

@@ -56,7 +56,6 @@ class Continuer:
         may_share = not needs_plain_passes(backend.module)
         # Those that have not failed.
         self._ways = [way for way in _WAYS if may_share or way.shares == "none"]
-        self.ends = backend.ends  # MOVED
 
     def continued(self, starts: Sequence[Start], progress: Progress) -> list[list[int]]:
         """Each one's new tokens, of which the last may be one that ends a text."""

@@ -1,7 +1,6 @@
 """Taking from a model all that it has learned."""
 
 import math
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ import torch
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
 from gps_metrics.engine.anatomy.user_hooks import first_hooked_part
+from gps_metrics.engine.memory import is_out_of_memory
 from gps_metrics.engine.weights.hybrids import sharing_weights
 from gps_metrics.engine.weights.seeded_draws import SeededDraws
 
@@ -57,9 +57,12 @@ def random_copy(module: Any, name: str, seed: int) -> Any:
         part._parameters = dict(part._parameters.items())  # without any that a hybrid borrows
         for buffer_name, buffer in part.named_buffers(recurse=False):
             part._buffers[buffer_name] = buffer.clone()
-    with suppress(torch.OutOfMemoryError):
+    try:
         randomise(copied, name, seed)
         return copied
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
     del copied  # or else the error's traceback would hold on to it
     raise CircuitError(
         f"{name}: its GPU has no room for random weights beside its own. Use --circuit-null, which"

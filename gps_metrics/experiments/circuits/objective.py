@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gps_metrics.engine.batching import grouped
-from gps_metrics.engine.memory import TOKENS_WITH_EDGES
+from gps_metrics.engine.memory import BYTES_TO_KEEP, TOKENS_WITH_EDGES
 from gps_metrics.engine.numerics.transfers import to_host
 from gps_metrics.engine.request import Edit, Progress, Runs
 from gps_metrics.engine.text.items import EncodedPair
@@ -19,9 +19,6 @@ from gps_metrics.experiments.harness.values.kinds import from_token
 from gps_metrics.experiments.metrics.scoring import FinalStates
 
 Items = Sequence[EncodedPair]
-Batch = Items  # MOVED
-# Of ablated values, which are needed again each time that their item comes up.
-_BYTES_TO_KEEP = 1.2e9
 # More items in a step would steady its gradient little.
 _MOST_ITEMS = 8
 
@@ -32,6 +29,7 @@ class Objective:
     def __init__(self, ablations: Ablations, space: Space) -> None:
         self._loop, self._values, self._space = ablations.loop, ablations.values, space
         self.scorer, self.items = ablations.loop.scorer, ablations.loop.items
+        # Ablated values are needed again each time that their item comes up.
         self._kept_edits: dict[EncodedPair, list[Edit]] = {}
         self._bytes_kept = 0
         self._first_changed = {
@@ -94,7 +92,7 @@ class Objective:
     ) -> list[tuple[FinalStates, float]]:
         by_item = self._loop.run_items(runs, items, progress=progress)
         scores = self._loop.scores_of(by_item)
-        if self._bytes_kept < _BYTES_TO_KEEP:
+        if self._bytes_kept < BYTES_TO_KEEP:
             self._edits(runs, items)  # while the passes that they come from are at hand
         return [
             (run, each.unpatched["clean"]) for (run,), each in zip(by_item, scores, strict=True)
@@ -119,7 +117,7 @@ class Objective:
         for item in (each for each in items if each not in self._kept_edits):
             at_every_token = self._values.edits(runs, item, self._space.sites)
             new[item] = from_token(self._first_changed[item], runs, at_every_token)
-        if self._bytes_kept < _BYTES_TO_KEEP:
+        if self._bytes_kept < BYTES_TO_KEEP:
             self._keep(new)
         return [new[item] if item in new else self._kept_edits[item] for item in items]
 

@@ -26,8 +26,6 @@ from gps_metrics.model import Model
 
 # A result whose faithfulness is lower than this, or as far above 1, gets a warning.
 _LEAST_FAITHFUL = 0.5
-# Of the prompts' unchanged starts, whose keys and values serve each time that their batch comes up.
-_TOKENS_KEPT = 2400
 _FIRST_SIZE = 25
 # The search ends once the largest size that failed is within this factor of one that served.
 _CLOSE_ENOUGH = 1.2
@@ -88,7 +86,7 @@ def find_circuit(
             f"{space.name}={size}, and {model.source} has {len(space):,}. Ask for fewer."
         )
     ablations = Ablations(model, pairs, space.sites, to, over, metric, edges=nodes is None)
-    with model.backend.one_experiment(_TOKENS_KEPT):
+    with model.backend.one_experiment():
         objective, generator = Objective(ablations, space), random.Random(as_seed(seed))
         items, size = objective.items, size or len(space)
         search = Search(objective, space, items, generator, judges_all=bool(faithfulness))

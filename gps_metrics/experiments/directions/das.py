@@ -24,8 +24,6 @@ from gps_metrics.model import Model
 _PAIRS_IN_A_STEP = 8
 # Adam's first steps move each entry by about this share of its starting size.
 _STEP_SIZE = 0.3
-# For the unpatched passes, which then run only once. A token takes four rows in each layer.
-_BYTES_KEPT, _ROWS_IN_A_LAYER = 1e9, 4
 
 
 class AlignmentSearch:
@@ -45,10 +43,7 @@ class AlignmentSearch:
         schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, steps)
         items = random.Random(seed).sample(list(self._contrast.items), len(self._contrast.items))
         batches = islice(cycle(split_evenly(items, _PAIRS_IN_A_STEP, size=1)), steps)
-        with (
-            self._model.backend.one_experiment(self._tokens_kept),
-            progress_bar("aligning", steps) as bar,
-        ):
+        with self._model.backend.one_experiment(), progress_bar("aligning", steps) as bar:
             for batch in batches:
                 basis = torch.linalg.qr(columns).Q
                 optimiser.zero_grad()
@@ -57,11 +52,6 @@ class AlignmentSearch:
                 schedule.step()
                 bar.update()
         return torch.linalg.qr(columns.detach()).Q.T
-
-    @property
-    def _tokens_kept(self) -> int:
-        row = self._model.module.get_input_embeddings().weight[0]
-        return int(_BYTES_KEPT / (_ROWS_IN_A_LAYER * self._model.n_layers * row.nbytes))
 
     def _gradient(self, batch: Sequence[EncodedPair], basis: Tensor) -> Tensor:
         """Of the batch's mean loss, by the basis, which is [feature, rank]."""

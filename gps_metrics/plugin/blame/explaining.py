@@ -79,8 +79,8 @@ class _Evaluations:
             found = blame(self._new, self._old, measure, evaluations=most_runs)
         except (CircuitError, Inconclusive) as obstacle:
             return Blamed(subject=suspect.subject, summary=f"It could not be blamed. {obstacle}")
-        if doubt := self._doubt(suspect, found):
-            return Blamed(subject=suspect.subject, summary=doubt, runs=found.evaluations)
+        if why := self._why_another_change(suspect, found):
+            return Blamed(subject=suspect.subject, summary=why, runs=found.evaluations)
         return Blamed(
             subject=suspect.subject,
             summary=str(found),
@@ -102,7 +102,7 @@ class _Evaluations:
             raise Inconclusive(f"The snapshot has no {suspect.subject}.")
         return measured[cell.series][cell.place] if cell else measured
 
-    def _doubt(self, suspect: Suspect, found: Blame) -> str | None:
+    def _why_another_change(self, suspect: Suspect, found: Blame) -> str | None:
         """If the change that was narrowed down is not the one that the run has found."""
         unit, in_run = suspect.unit, suspect.now - suspect.was
         again = found.change.value * (len(found.change.by_item) if unit == "count" else 1)

@@ -9,7 +9,7 @@ import pytest
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.plugin.blame.session import BlameResults
-from gps_metrics.plugin.census import Census, CensusTaker, Missing, census_on
+from gps_metrics.plugin.census import Census, CensusTaker, Uncollected, census_on
 from gps_metrics.plugin.options import Settings
 from gps_metrics.plugin.results import ClaimResult, result_on
 from gps_metrics.plugin.session import junit
@@ -231,7 +231,7 @@ class Recorder:
 
     def _update_baseline(self, model: ModelRecord) -> None:
         results = [each for each in self._results.values() if each.claim.model == model.name]
-        missing = self._census.missing.get(model.name, Missing())
+        missing = self._census.missing.get(model.name, Uncollected())
         if not (results or missing.gone):
             return
         baselines, commit = self._settings.baselines, self._folder.provenance().commit
@@ -247,7 +247,7 @@ class Recorder:
         # Those that ran, as ordinary tests, have left the record too.
         ran = {claim.id for claim in claims}
         still_unseen = [name for name in missing.unseen if name not in ran]
-        self._census.missing[model.name] = Missing(unseen=still_unseen)
+        self._census.missing[model.name] = Uncollected(unseen=still_unseen)
 
     def _shown(self, path: Path) -> Path:
         here = self._settings.config.invocation_params.dir

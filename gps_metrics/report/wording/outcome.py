@@ -15,7 +15,7 @@ Tone = Literal["good", "known", "bad", "idle"]
 _MOST_NAMED = 6
 
 
-class Sentence(NamedTuple):
+class Statement(NamedTuple):
     """Of the opening line."""
 
     text: str
@@ -23,7 +23,7 @@ class Sentence(NamedTuple):
 
 
 # Never "good", so that its page is not taken for a real run's.
-_NULL_RUN = Sentence(
+_NULL_RUN = Statement(
     "NULL RUN on random weights: nothing here is a result about the model.", "known"
 )
 
@@ -34,7 +34,7 @@ class OpeningLine:
     again.
     """
 
-    parts: list[Sentence]
+    parts: list[Statement]
     reason: str | None = None
 
     @property
@@ -60,7 +60,9 @@ def tone_of(claim: ClaimRecord) -> Tone:
 def outcome_of_run(run: Run) -> OpeningLine:
     reason = _only_reason(run.claims)
     problems = labels.count(len(run.problems), "problem")
-    of_problems = [Sentence(f"The run has {problems}, given below.", "bad")] if run.problems else []
+    of_problems = (
+        [Statement(f"The run has {problems}, given below.", "bad")] if run.problems else []
+    )
     if run.provenance.null:
         return OpeningLine([_NULL_RUN, *of_problems, *_null_outcomes(run.claims, run.left_out)])
     parts = [
@@ -71,10 +73,10 @@ def outcome_of_run(run: Run) -> OpeningLine:
     strictly = [claim for claim in run.claims if claim.strict]
     if any(claim.known for claim in strictly):
         parts.append(
-            Sentence("Under --circuit-strict, what is on record turns the run red too.", "bad")
+            Statement("Under --circuit-strict, what is on record turns the run red too.", "bad")
         )
     if not all(claim.known for claim in strictly):
-        parts.append(Sentence("Under --circuit-strict, a snapshot needs a baseline.", "bad"))
+        parts.append(Statement("Under --circuit-strict, a snapshot needs a baseline.", "bad"))
     return OpeningLine(parts, reason)
 
 
@@ -86,13 +88,13 @@ def outcome_of(run: Run, claims: Sequence[ClaimRecord]) -> OpeningLine:
     return OpeningLine([*_warnings(claims), *_outcomes(claims, left_out, None)])
 
 
-def _warnings(claims: Sequence[ClaimRecord]) -> list[Sentence]:
+def _warnings(claims: Sequence[ClaimRecord]) -> list[Statement]:
     parts = []
     if not any(claim.is_finding and claim.is_judged for claim in claims):
         past_the_gate = " past the gate" if any(claim.gate for claim in claims) else ""
-        parts.append(Sentence(f"No finding{past_the_gate} was tested.", "known"))
+        parts.append(Statement(f"No finding{past_the_gate} was tested.", "known"))
     if failed := [claim for claim in claims if claim.verdict == "fails" and not claim.known]:
-        parts.append(Sentence(f"Failed: {_named(failed)}.", "bad"))
+        parts.append(Statement(f"Failed: {_named(failed)}.", "bad"))
     return parts
 
 
@@ -104,7 +106,7 @@ def _named(claims: Sequence[ClaimRecord]) -> str:
 
 def _outcomes(
     claims: Sequence[ClaimRecord], left_out: Sequence[LeftOut], reason: str | None
-) -> list[Sentence]:
+) -> list[Statement]:
     return [
         _verified(claims),
         *_not_compared(claims),
@@ -114,23 +116,23 @@ def _outcomes(
     ]
 
 
-def _not_compared(claims: Sequence[ClaimRecord]) -> list[Sentence]:
+def _not_compared(claims: Sequence[ClaimRecord]) -> list[Statement]:
     parts, snapshots = [], [claim for claim in claims if claim.is_snapshot]
     if uncompared := [claim for claim in snapshots if claim.verdict == "not run"]:
         fact = f"{len(uncompared)} of {len(snapshots)} snapshots were not compared"
         fact = "No snapshot was compared" if uncompared == snapshots else fact
         allowed = " (if_recorded=True)" if all(each.if_recorded for each in uncompared) else ""
-        parts.append(Sentence(f"{fact} with a baseline{allowed}.", "known"))
+        parts.append(Statement(f"{fact} with a baseline{allowed}.", "known"))
     if others := [claim for claim in claims if claim.other_inputs]:
         count = labels.count_claims(others, "claim has", "claims have")
-        parts.append(Sentence(f"{count} other inputs than on record.", "known"))
+        parts.append(Statement(f"{count} other inputs than on record.", "known"))
     return parts
 
 
-def _ordinary(claims: Sequence[ClaimRecord]) -> list[Sentence]:
+def _ordinary(claims: Sequence[ClaimRecord]) -> list[Statement]:
     passing = labels.passing(claims)
     count = labels.count_claims(passing, "ordinary test passes", "ordinary tests pass")
-    return [Sentence(f"{count}, which verifies nothing.", "idle")] if passing else []
+    return [Statement(f"{count}, which verifies nothing.", "idle")] if passing else []
 
 
 def _known_how(claims: Sequence[ClaimRecord]) -> str:
@@ -138,20 +140,20 @@ def _known_how(claims: Sequence[ClaimRecord]) -> str:
     return " or ".join(sorted(sources))
 
 
-def _verified(claims: Sequence[ClaimRecord]) -> Sentence:
+def _verified(claims: Sequence[ClaimRecord]) -> Statement:
     held = [claim for claim in claims if claim.verdict == "holds"]
     if not held:
-        return Sentence("Verified: none.", "known")
+        return Statement("Verified: none.", "known")
     count = labels.count_claims(held, "claim holds", "claims hold")
     if n_in_sample := len({claim.id for claim in held if claim.in_sample}):
         count += f" ({n_in_sample} in sample)"
     if any(claim.is_finding for claim in held):
-        return Sentence(f"Verified: {count}.", "good")
+        return Statement(f"Verified: {count}.", "good")
     subjects = dict.fromkeys("the gate" if claim.gate else "the instrument" for claim in held)
-    return Sentence(f"Only about {' and '.join(subjects)}: {count}.", "known")
+    return Statement(f"Only about {' and '.join(subjects)}: {count}.", "known")
 
 
-def _not_replicated(claims: Sequence[ClaimRecord]) -> list[Sentence]:
+def _not_replicated(claims: Sequence[ClaimRecord]) -> list[Statement]:
     misses = [claim for claim in claims if claim.verdict == "fails" and claim.known]
     if not misses:
         return []
@@ -161,12 +163,12 @@ def _not_replicated(claims: Sequence[ClaimRecord]) -> list[Sentence]:
         text = f"Did not replicate: {count}, though the baseline has {_named(held_before)} holding."
     else:
         text = f"Did not replicate, {_known_how(misses)}: {count}."
-    return [Sentence(text, _tone_of_all(misses))]
+    return [Statement(text, _tone_of_all(misses))]
 
 
 def _not_tested(
     claims: Sequence[ClaimRecord], left_out: Sequence[LeftOut], reason: str | None
-) -> Sentence:
+) -> Statement:
     inconclusive = [claim for claim in claims if claim.verdict == "inconclusive"]
     not_run = [claim for claim in claims if claim.verdict == "not run"]
     known = [claim for claim in inconclusive if claim.known]
@@ -184,7 +186,7 @@ def _not_tested(
     why = f". Why: {reason.rstrip('.')}" if reason else "; see why below" if counts else ""
     *others, last = [*_counts_left_out(left_out), *counts] or ["none" if claims else "all"]
     listed = f"{', '.join(others)} and {last}" if others else last
-    return Sentence(f"Not tested: {listed}{why}.", _tone_of_all(inconclusive))
+    return Statement(f"Not tested: {listed}{why}.", _tone_of_all(inconclusive))
 
 
 def _counts_left_out(left_out: Sequence[LeftOut]) -> list[str]:
@@ -195,7 +197,7 @@ def _counts_left_out(left_out: Sequence[LeftOut]) -> list[str]:
     ]
 
 
-def _null_outcomes(claims: Sequence[ClaimRecord], left_out: Sequence[LeftOut]) -> list[Sentence]:
+def _null_outcomes(claims: Sequence[ClaimRecord], left_out: Sequence[LeftOut]) -> list[Statement]:
     judged = labels.judged(list(claims))
     findings = [claim for claim in judged if claim.needs_learning]
     others = [claim for claim in judged if not claim.needs_learning]
@@ -210,7 +212,7 @@ def _null_outcomes(claims: Sequence[ClaimRecord], left_out: Sequence[LeftOut]) -
         ("Instrument claims and controls that hold", sound, "idle"),
     ]
     parts = [
-        Sentence(
+        Statement(
             f"{text}: {_named(some) if tone == 'bad' else labels.count_claims(some, 'claim')}.",
             tone,
         )
@@ -235,21 +237,21 @@ def _only_reason(claims: Sequence[ClaimRecord]) -> str | None:
     return reason if not is_error and len(reason.splitlines()) == 1 else None
 
 
-class Answer(NamedTuple):
+class AnsweredQuestion(NamedTuple):
     question: str
     text: str
 
 
-def answers(run: Run, claims: Sequence[ClaimRecord]) -> Iterator[Answer]:
+def answers(run: Run, claims: Sequence[ClaimRecord]) -> Iterator[AnsweredQuestion]:
     """For one model's claims. A question is left out if only other models have claims about it."""
     for question, statements in {} if run.provenance.null else run.introduction.answers.items():
         about_it = [label for ids in statements.values() for label in ids]
         evidence = [claim for label in about_it for claim in _labelled(label, claims)]
         if any(claim.is_judged for claim in evidence):
             sentences = (_as_far_as_it_holds(text, ids, claims) for text, ids in statements.items())
-            yield Answer(question, " ".join(sentences))
+            yield AnsweredQuestion(question, " ".join(sentences))
         elif evidence or not any(_labelled(label, run.claims) for label in about_it):
-            yield Answer(question, "Not tested.")
+            yield AnsweredQuestion(question, "Not tested.")
 
 
 def _labelled(label: str, claims: Sequence[ClaimRecord]) -> list[ClaimRecord]:

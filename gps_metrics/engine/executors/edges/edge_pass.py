@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gps_metrics.data.sites import AttnOut, Embed, Head, MlpOut, RawAttnOut, ResidPost, Site
 from gps_metrics.engine.anatomy.layout import Layout, Place
-from gps_metrics.engine.anatomy.points import PassShape, Visit
+from gps_metrics.engine.anatomy.points import Hook, PassShape
 from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.executors.edges.head_columns import weight_of
 from gps_metrics.engine.executors.edges.head_inputs import HeadInputs
@@ -72,7 +72,7 @@ class EdgePass:
     def run(self) -> None:
         run, place = self._run, self._place
         shape = PassShape(len(run.rows), len(run.rows[0]), run.start)
-        hooks: dict[Place, Visit] = {
+        hooks: dict[Place, Hook] = {
             place(0, Embed): self._write_embedding,
             place(len(self._blocks) - 1, ResidPost): self._read_as_output,
         }
@@ -170,7 +170,7 @@ class EdgePass:
         return self._stream.read(last, _LAST_ROW, last + 1)[:, :, 0].to(models_stream)
 
     def _place(self, layer: int, kind: type[Site]) -> Place:
-        return self._setup.layout.tap(Whole(layer, kind)).place
+        return self._setup.layout.address(Whole(layer, kind)).place
 
 
 def _caller_for(run: Pass, wiring: Wiring) -> Call:

@@ -104,7 +104,7 @@ class EdgeExecutor(GeneralExecutor):
         require_same_states(self.module, self.layout, prompt, continued, whole)
 
     def _place(self, layer: int, kind: type[Site]) -> Place:
-        return self.layout.tap(Whole(layer, kind)).place
+        return self.layout.address(Whole(layer, kind)).place
 
     def _stream_before_mlp(self, layer: int) -> Place:
         mlp_in, norm = self._place(layer, MlpIn), self.layout.blocks[layer].norm_before_mlp

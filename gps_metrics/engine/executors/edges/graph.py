@@ -65,6 +65,3 @@ class EdgeGraph:
         """The edge at that index of the flattened matrix."""
         row, column = divmod(cell, len(self.sources))
         return Edge(self.sources[column], self.targets[row])
-
-
-Graph = EdgeGraph  # MOVED

@@ -49,7 +49,7 @@ def weight_of(projection: Any) -> Tensor:
 
 def head_input_places(layout: Layout, layer: int) -> list[Place]:
     """Where a layer's queries, keys and values are."""
-    return [layout.tap(Whole(layer, kind)).place for kind in (Query, Key, Value)]
+    return [layout.address(Whole(layer, kind)).place for kind in (Query, Key, Value)]
 
 
 def find_columns(module: Any, layout: Layout, sample: Prompt) -> list[list[list[ColumnRange]]]:

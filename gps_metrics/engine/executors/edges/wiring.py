@@ -19,14 +19,14 @@ from gps_metrics.engine.numerics.transfers import to_device
 from gps_metrics.engine.request import KeptEdges
 
 
-class _Ends(NamedTuple):
+class _Endpoints(NamedTuple):
     """The edges' targets, or their sources. A group is those of one reader, or one writer."""
 
     by_group: list[list[int]]  # those that an edge touches, numbered within their group
     place_of_edge: Tensor  # its row of the matrix, or its column
 
     @classmethod
-    def of(cls, ends: Tensor, group_sizes: list[int]) -> "_Ends":
+    def of(cls, ends: Tensor, group_sizes: list[int]) -> "_Endpoints":
         is_touched = torch.zeros(sum(group_sizes), dtype=torch.bool).index_fill(0, ends, True)
         places = is_touched.cumsum(0) + torch.repeat_interleave(torch.tensor(group_sizes))
         by_group = [each.nonzero()[:, 0].tolist() for each in is_touched.split(group_sizes)]
@@ -44,8 +44,8 @@ class Wiring:
     def __init__(self, graph: EdgeGraph, cells: Sequence[Tensor]) -> None:
         self._cells, every_cell = cells, torch.cat(list(cells))
         n_sources = len(graph.sources)
-        targets = _Ends.of(every_cell // n_sources, graph.reader_sizes)
-        sources = _Ends.of(every_cell % n_sources, graph.writer_sizes)
+        targets = _Endpoints.of(every_cell // n_sources, graph.reader_sizes)
+        sources = _Endpoints.of(every_cell % n_sources, graph.writer_sizes)
         self.targets, self.sources = targets.by_group, sources.by_group
         self.rows_by_reader, self.columns_by_writer = targets.sizes, sources.sizes
         self._shape = sum(targets.sizes), sum(sources.sizes)

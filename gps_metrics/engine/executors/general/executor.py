@@ -55,7 +55,9 @@ class GeneralExecutor:
         self.module, self.layout, self.memory, self.trials = module, layout, memory, trials
 
     def needs_eager_attention(self, needs: Needs) -> bool:
-        return any(self.layout.tap(site).place.point.needs_eager_attention for site in needs.sites)
+        return any(
+            self.layout.address(site).place.point.needs_eager_attention for site in needs.sites
+        )
 
     def batches(
         self, groups: Sequence[PromptGroup], needs: Needs
@@ -66,7 +68,7 @@ class GeneralExecutor:
         shortcuts = self.shortcuts(longest) if may_share and not in_pieces else Shortcuts()
         shared_start = self._shared_start(groups, needs, shortcuts)
         sites = () if needs.only_final_states else needs.sites
-        places = {self.layout.tap(site).place for site in sites}
+        places = {self.layout.address(site).place for site in sites}
         # Patterns grow with the square of the length, so they are read when asked for.
         places = {place for place in places if place.stage != Stage.PATTERNS}
         layers = self._layers_to_skip(places, needs) if may_share else None

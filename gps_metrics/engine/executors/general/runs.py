@@ -65,9 +65,9 @@ class RequestHooks:
             for place in chain.from_iterable(map(layout.places_of, request.held)):
                 self._holds[place].append((row, self._as_unpatched(request, place)))
             for edit in request.edits:
-                self._edits[layout.tap(edit.site).place].append((row, edit))
+                self._edits[layout.address(edit.site).place].append((row, edit))
             for readout in request.readouts:
-                self._readouts[layout.tap(readout.site).place].append((row, readout))
+                self._readouts[layout.address(readout.site).place].append((row, readout))
         self._seen: dict[tuple[int, Readout], Tensor] = {}
 
     def all_after(self, skipped: Place | None) -> Hooks:
@@ -97,8 +97,8 @@ class RequestHooks:
         if holds or edits:
             activation = _with_rows(activation.clone(), holds)
         for row, edit in edits:
-            tap = self._layout.tap(edit.site)
-            tap.write(activation[row], self._in_pass(edit.indices), edit.values, edit.adds)
+            address = self._layout.address(edit.site)
+            address.write(activation[row], self._in_pass(edit.indices), edit.values, edit.adds)
         return activation
 
     def answers(self) -> list[list[Tensor]]:
@@ -111,8 +111,8 @@ class RequestHooks:
 
     def _read(self, place: Place, activation: Tensor) -> Tensor:
         for row, readout in self._readouts.get(place, ()):
-            tap = self._layout.tap(readout.site)
-            self._seen[row, readout] = tap.read(activation[row], self._in_pass(readout.indices))
+            address = self._layout.address(readout.site)
+            self._seen[row, readout] = address.read(activation[row], self._in_pass(readout.indices))
         return activation
 
     def _as_unpatched(self, request: Request, place: Place) -> Tensor:
@@ -174,16 +174,16 @@ class GeneralRuns:
         return self._shortcuts.caches(self._needs.gradients)
 
     def read(self, prompt: Prompt, site: Site, indices: Sequence[int]) -> Tensor:
-        tap, first = self._layout.tap(site), min(indices, default=0)
-        rows = self._activations(prompt).from_token(first, tap.place)
-        return tap.read(rows, [index - first for index in indices])
+        address, first = self._layout.address(site), min(indices, default=0)
+        rows = self._activations(prompt).from_token(first, address.place)
+        return address.read(rows, [index - first for index in indices])
 
     def answer(
         self, requests: Sequence[Request], progress: Progress = no_progress
     ) -> list[list[Tensor]]:
         answers: dict[int, list[Tensor]] = {}
         for number, request in enumerate(requests):
-            places = {self._layout.tap(readout.site).place for readout in request.readouts}
+            places = {self._layout.address(readout.site).place for readout in request.readouts}
             if not request.edits and places <= self._unpatched.places:
                 read = partial(self.read, request.prompt)
                 answers[number] = [read(each.site, each.indices) for each in request.readouts]
@@ -198,7 +198,7 @@ class GeneralRuns:
 
     def _reach(self, number: int, request: Request) -> _Reach:
         used: list[Edit | Readout] = [*request.edits, *request.readouts]
-        places = {self._layout.tap(each.site).place for each in used}
+        places = {self._layout.address(each.site).place for each in used}
         if any(place.stage == Stage.PATTERNS for place in places):  # they have every key
             return _Reach(number, request, 0, len(request.prompt), 0, reads_patterns=True)
         indices = [index for each in used for index in each.indices] or [0]

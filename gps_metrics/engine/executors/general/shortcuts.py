@@ -30,7 +30,7 @@ from gps_metrics.engine.executors.general.forward_pass import (
     noting_arguments,
 )
 from gps_metrics.engine.executors.passes import Hooks, plain_logits
-from gps_metrics.engine.executors.trials import LOGITS, Trial, Trials, require_same_states
+from gps_metrics.engine.executors.trials import LOGITS, TrialRun, Trials, require_same_states
 from gps_metrics.engine.numerics.unembedding import logits_of
 from gps_metrics.engine.request import Prompt, Unsupported
 
@@ -162,7 +162,7 @@ class _TriedShortcuts(Shortcuts):
 
         return {count: next(filter(may_skip, range(count, 0, -1)), 0) for count in set(counts)}
 
-    def _passes(self, key: Hashable, trial: Trial) -> bool:
+    def _passes(self, key: Hashable, trial: TrialRun) -> bool:
         with torch.no_grad():
             return self._trials.passes((self, key), trial)
 

@@ -84,7 +84,7 @@ class _PackedRuns:
         self.cache, self._layout, self.tokens_at_once = cache, layout, tokens_at_once
 
     def read(self, prompt: Prompt, site: Site, indices: Sequence[int]) -> Tensor:
-        values = self.cache.read(prompt, self._layout.tap(site), indices)
+        values = self.cache.read(prompt, self._layout.address(site), indices)
         return self.cache.decoder.norm(values) if site is FINAL_STATE else values
 
     def answer(
@@ -113,13 +113,13 @@ class _PackedRuns:
         return in_order
 
     def _unpatched(self, prompt: Prompt, readout: Readout) -> Tensor:
-        return self.cache.read(prompt, self._layout.tap(readout.site), readout.indices)
+        return self.cache.read(prompt, self._layout.address(readout.site), readout.indices)
 
     def _require_supported(self, request: Request) -> None:
         held = chain.from_iterable(map(self._layout.places_of, request.held))
         if any(place.stage not in (Stage.HEADS, Stage.AFTER_HEADS) for place in held):
             raise Unsupported("a layer's output, or what its heads read, is held")
-        stages = [self._layout.tap(readout.site).place.stage for readout in request.readouts]
+        stages = [self._layout.address(readout.site).place.stage for readout in request.readouts]
         if Stage.PATTERNS in stages:
             raise Unsupported("a patched run's attention pattern is asked for")
 

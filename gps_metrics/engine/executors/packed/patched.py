@@ -23,7 +23,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gps_metrics.engine.anatomy.layout import Layout, Place, Stage, Tap
+from gps_metrics.engine.anatomy.layout import Address, Layout, Place, Stage
 from gps_metrics.engine.executors.packed.packing import Pack
 from gps_metrics.engine.executors.packed.unpatched import ActivationCache
 from gps_metrics.engine.executors.passes import Hooks
@@ -57,7 +57,7 @@ class PatchedRun:
         self._layout, self._cache = layout, cache
         n_inherited = len(parent.request.edits) if parent else 0
         self.own_edits: Sequence[Edit] = request.edits[n_inherited:]
-        places = [layout.tap(edit.site).place for edit in request.edits]
+        places = [layout.address(edit.site).place for edit in request.edits]
         self.first_layer: int = min(map(joining_layer, places))
         self.first_token: int = _first_token(self.own_edits)
         # Tokens after the last that is edited or read cannot matter.
@@ -100,7 +100,7 @@ def _first_token(edits: Iterable[Edit]) -> int:
 class _Access:
     """A write or a read of a site, at some rows of the pack. A read fills in `values`."""
 
-    tap: Tap
+    address: Address
     rows: list[int]
     values: Any = None
     adds: bool = False
@@ -131,9 +131,9 @@ class _Accesses:
         if place in self.writes:
             activation = activation.clone()  # the layer may use it elsewhere, as its residual
         for write in self.writes.get(place, ()):
-            write.tap.write(activation, write.rows, write.values, write.adds)
+            write.address.write(activation, write.rows, write.values, write.adds)
         for read in self.reads.get(place, ()):
-            read.values = read.tap.read(activation, read.rows)
+            read.values = read.address.read(activation, read.rows)
         return activation
 
     def make_at(self, layer: int, stages: Sequence[Stage], activation: Tensor) -> Tensor:
@@ -190,30 +190,35 @@ class PatchedBatch:
         offset, recomputed = self._offset[run], range(run.first_token, run.last_token + 1)
         for place in chain.from_iterable(map(self._layout.places_of, run.request.held)):
             if place.stage == Stage.AFTER_HEADS and place.layer >= run.first_layer:
-                unpatched = self._cache.read(run.request.prompt, Tap(place), recomputed)
+                unpatched = self._cache.read(run.request.prompt, Address(place), recomputed)
                 rows = [offset + index for index in recomputed]
-                self._accesses.writes[place].append(_Access(Tap(place), rows, unpatched))
+                self._accesses.writes[place].append(_Access(Address(place), rows, unpatched))
         for edit in run.own_edits:
-            tap, rows = self._layout.tap(edit.site), [offset + index for index in edit.indices]
-            self._accesses.writes[tap.place].append(_Access(tap, rows, edit.values, edit.adds))
+            address, rows = (
+                self._layout.address(edit.site),
+                [offset + index for index in edit.indices],
+            )
+            self._accesses.writes[address.place].append(
+                _Access(address, rows, edit.values, edit.adds)
+            )
 
     def _add_reads(self, run: PatchedRun) -> None:
         """Of those layers and tokens that its edits can reach."""
         offset = self._offset[run]
         for readout in run.request.readouts:
-            tap = self._layout.tap(readout.site)
+            address = self._layout.address(readout.site)
             rows = [offset + index for index in readout.indices if index >= run.first_token]
-            if rows and run.first_layer <= joining_layer(tap.place):
-                self._read_for[run, readout] = _Access(tap, rows)
-                self._accesses.reads[tap.place].append(self._read_for[run, readout])
+            if rows and run.first_layer <= joining_layer(address.place):
+                self._read_for[run, readout] = _Access(address, rows)
+                self._accesses.reads[address.place].append(self._read_for[run, readout])
 
     def _value(self, run: PatchedRun, readout: Readout) -> Tensor:
         """What the run's edits cannot have reached comes from the unpatched run."""
         read = self._read_for.get((run, readout))
         if read and len(read.rows) == len(readout.indices):
             return read.values
-        tap = self._layout.tap(readout.site)
-        values = self._cache.read(run.request.prompt, tap, readout.indices)
+        address = self._layout.address(readout.site)
+        values = self._cache.read(run.request.prompt, address, readout.indices)
         if read:
             recomputed = [n for n, index in enumerate(readout.indices) if index >= run.first_token]
             values[index_for(values, recomputed)] = read.values

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gps_metrics.engine.anatomy.layout import Layout, Place, Stage, Tap
+from gps_metrics.engine.anatomy.layout import Address, Layout, Place, Stage
 from gps_metrics.engine.anatomy.points import PassShape
 from gps_metrics.engine.executors.packed.packing import (
     Decoder,
@@ -153,11 +153,11 @@ class ActivationCache:
         )
         return from_heads(self.decoder.blocks[layer], hidden, heads, self.arguments[layer], hooks)
 
-    def read(self, prompt: Prompt, tap: Tap, indices: Sequence[int]) -> Tensor:
+    def read(self, prompt: Prompt, address: Address, indices: Sequence[int]) -> Tensor:
         """A site's activations, with a row for each token index."""
-        place = tap.place
+        place = address.place
         if place.stage in (Stage.HEAD_INPUTS, Stage.PATTERNS):
-            return tap.read(self._within_attention(prompt, place), list(indices))
+            return address.read(self._within_attention(prompt, place), list(indices))
         if place.stage == Stage.AFTER_HEADS:
             activation = self._computed_after_heads(place)
         elif place.stage == Stage.HEADS:
@@ -167,7 +167,7 @@ class ActivationCache:
         else:
             activation = self.entering(place.layer + 1)
         rows = self._listed_rows[prompt]
-        return tap.read(activation, [rows[index] for index in indices])
+        return address.read(activation, [rows[index] for index in indices])
 
     def _recall(self, prompts: list[Prompt], memory: Memory) -> list[_LayerActivations]:
         """Add the prefixes that are in memory to the tree, and give every layer's rows for them."""

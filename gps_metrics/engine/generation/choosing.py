@@ -1,1 +1,0 @@
-from gps_metrics.engine.generation.batch import Decoding as Decoding  # MOVED
