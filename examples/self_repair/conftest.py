@@ -23,7 +23,7 @@ def pytest_circuit_introduction() -> Introduction:
                 " hardly missed.": ["R2", "R3"]
             },
             "Who makes up for them?": {
-                "The negative name mover L10H7, which opposed them, lets up.": ["R4", "R5"],
+                "The negative name movers, summed, oppose the answer less.": ["R4", "R5"],
                 "Eight backups together supply a large share: L10H10, L10H2, L11H2, L10H6, L10H1,"
                 " L11H9, L9H7 and L9H0.": ["R6"],
             },

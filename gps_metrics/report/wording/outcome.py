@@ -60,9 +60,8 @@ def tone_of(claim: ClaimRecord) -> Tone:
 def outcome_of_run(run: Run) -> OpeningLine:
     reason = _only_reason(run.claims)
     problems = labels.count(len(run.problems), "problem")
-    of_problems = (
-        [Statement(f"The run has {problems}, given below.", "bad")] if run.problems else []
-    )
+    has_problems = Statement(f"The run has {problems}, given below.", "bad")
+    of_problems = [has_problems] if run.problems else []
     if run.provenance.null:
         return OpeningLine([_NULL_RUN, *of_problems, *_null_outcomes(run.claims, run.left_out)])
     parts = [
