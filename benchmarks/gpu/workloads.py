@@ -33,6 +33,7 @@ from gps_metrics import (
     sweep,
 )
 from gps_metrics.data.sites import Site
+from gps_metrics.engine.backend import Backend
 from gps_metrics.engine.executors.passes import plain_logits
 from gps_metrics.engine.numerics.settings import measuring
 from gps_metrics.engine.weights.hybrids import sharing_weights
@@ -164,7 +165,7 @@ def generation(model: Model, stimuli: Stimuli) -> Workload:
 
     def run() -> list[list[int]]:
         # The tokenizer has words for few of the tokens, so a text is left as their numbers.
-        with mock.patch.object(Model, "text_of", lambda _, tokens: json.dumps(tokens)):
+        with mock.patch.object(Backend, "text_of", lambda _, tokens: json.dumps(tokens)):
             return list(map(json.loads, generate(model, texts, max_tokens=_NEW_TOKENS)))
 
     def check(written: list[list[int]], _: float) -> Agreement:

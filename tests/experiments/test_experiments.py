@@ -29,6 +29,8 @@ from gps_metrics import (
     logit_diff,
     patch,
     path_patch,
+    random_heads,
+    random_vectors,
     sweep,
 )
 from gps_metrics.experiments import controls
@@ -124,6 +126,8 @@ def test_items_keep_the_pairs_order(model):
             "A path cannot end at L1H0",
         ),
         (lambda m: path_patch(m, [PAIR], "L1H0", to="L1H1k", at="last"), "there is no path"),
+        (lambda m: random_heads(m.heads, "L0H0", draws=0), "not a number of draws"),
+        (lambda m: random_vectors(m, [PAIR], "L0H0", at=1, draws=0), "not a number of draws"),
         (lambda m: patch(m, [PAIR], "L0H0", at="last", metric="kl"), "not a function"),
         (
             lambda m: patch(m, [PAIR], "L0H0", at="last", metric=lambda p: p.logits),

@@ -21,7 +21,7 @@ from support.reference_texts import matching
 from support.tiny import WORDS
 
 import gps_metrics as gps
-from gps_metrics.engine.executors.general import planning
+from gps_metrics.engine.executors.general import forward_pass
 from gps_metrics.engine.model_edits import NoiseAtToken
 
 END = 1  # of a text, by the models' configs
@@ -145,7 +145,7 @@ class Case:
             undo.enter_context(warnings.catch_warnings(action="ignore"))
             if self.random("shortcuts").random() < 0.6:
                 # So few tokens would not otherwise be worth the general executor's cache.
-                undo.enter_context(mock.patch.object(planning, "LEAST_COST", 0))
+                undo.enter_context(mock.patch.object(forward_pass, "LEAST_COST", 0))
             if self.variation == "new weights":
                 undo.enter_context(self.model.reusing_passes())
                 with suppress(gps.CircuitError):  # a refusal will come again

@@ -1,6 +1,6 @@
 """How often the 95% intervals contain the true value, on seeded made-up data.
 
-`python tests/support/interval_coverage.py` prints the table in docs/intervals.md.
+`python tests/support/interval_coverage.py` prints the table in reports/intervals.md.
 """
 
 import math

@@ -11,8 +11,8 @@ from textwrap import dedent
 import scipy.stats  # noqa: F401
 import transformers.models.llama.modeling_llama  # noqa: F401
 
+import gps_metrics.figures.charts
 import gps_metrics.plugin.loading
-import gps_metrics.report.graphics.drawing
 import gps_metrics.report.page
 from support.processes import run_module
 

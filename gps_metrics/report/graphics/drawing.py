@@ -1,1 +1,0 @@
-import gps_metrics.figures.charts  # noqa: F401  # MOVED
