@@ -25,7 +25,7 @@ class Model:
         module, tokenizer: the transformers objects.
         source, revision: what was loaded. `base` is the model that a LoRA adapter was merged into.
         label: its source with any edits and other weights, as messages name it.
-        dtype, device, engine, bos: how it runs, as in `load_model`.
+        dtype, device, bos: how it runs, as in `load_model`.
         n_layers, n_heads: its depth, and the most heads in any layer.
         context: the most tokens that it reads at once, if its config says.
         backend: what experiments are built on. It may change in any release.
@@ -35,10 +35,15 @@ class Model:
         self.backend = backend
         self.module, self.tokenizer = backend.module, backend.tokenizer
         self.source, self.revision, self.base = backend.source, backend.revision, backend.base
-        self.dtype, self.device, self.engine = backend.dtype, backend.device, backend.engine
+        self.dtype, self.device = backend.dtype, backend.device
         self.label, self.bos = backend.label, backend.encoder.bos
         self.n_layers, self.n_heads = backend.n_layers, backend.n_heads
         self.context = backend.encoder.context
+
+    @property
+    def engine(self) -> str:
+        """The name of its engine, which `with_engine` changes."""
+        return self.backend.engine
 
     @property
     def heads(self) -> list[Head]:

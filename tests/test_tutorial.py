@@ -225,6 +225,7 @@ def test_the_reference_names_every_export():
         ("{MlpOut(1): 0.4, MlpOut(0): 0.2}", "mlp, layer 1: 40%"),
         ("{MlpOut(0): Measurement({'a': -1.5}, 'logits')}", "mlp: -1.5"),
         ("{Head(1, 1): 0.4, 'L1H1': 0.5}", "sites have one name"),
+        ("{'a': []}", "maps names to finite numbers"),
         ("{Head(1, 0): None}", "maps names to finite numbers"),
         ("{'by item': {'1': 0.4, '2': 0.2}}", "is a dict. Give a list of numbers"),
     ],

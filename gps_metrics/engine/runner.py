@@ -93,6 +93,8 @@ class Runner:
         # The key that an experiment of many steps began with. While that is still the latest, the
         # model is not looked at again.
         self._pinned_key: ModelKey | None = None
+        # That of the run under way, within which the user's metric may start another.
+        self._running_key: ModelKey | None = None
 
     def for_module(self, module: Any, name: str) -> "Runner":
         """One for other weights on the same devices."""
@@ -125,6 +127,9 @@ class Runner:
         with Temporary() as temporary, self.refusing(last):
             # The work calls the user's metric, which may change the model and then measure it.
             temporary.set(self, "_pinned_key", None)
+            if self._running_key:
+                temporary.on_exit(self._return_to, self._running_key)
+            temporary.set(self, "_running_key", self._key)
             for name in faster:
                 try:
                     return self._shrinking(partial(self._finish, name, job))
@@ -224,6 +229,12 @@ class Runner:
         if weights is None or weights != self._key.weights:
             self.memory.drop_passes()
         self._key = ModelKey(self._key.build, weights)
+
+    def _return_to(self, outer: ModelKey) -> None:
+        """After a run within another, which must not go on with passes of other weights."""
+        if outer.weights is None or outer.weights != self._key.weights:
+            self.memory.drop_passes()
+            self._key.weights = None
 
     def _activations(
         self, engine: str, prompts: Sequence[Prompt], sites: Sequence[Site]

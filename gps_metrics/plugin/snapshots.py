@@ -137,7 +137,7 @@ def _read(data: Any) -> tuple[Series, dict[str, list[Any]]]:
         raise
     except (AttributeError, TypeError, ValueError):
         series = None
-    if not series:
+    if not (series and any(series.values())):
         raise CircuitError(
             "A snapshot maps names to finite numbers, or to lists of them. Pass such a dict, or a"
             " sweep."

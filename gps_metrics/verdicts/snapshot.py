@@ -75,8 +75,10 @@ class Snapshot(BaseModel):
 
     @property
     def is_grid(self) -> bool:
+        """One value under "L5" may as well be that layer's, and so is not called a head's."""
         firsts = map(_first_site, self.series)
-        return all(isinstance(site, Head) and site.position is None for site in firsts)
+        are_layers = all(isinstance(site, Head) and site.position is None for site in firsts)
+        return are_layers and not self.is_of_single_values
 
     def along(self, name: str) -> str:
         """What that series runs over. Beside curves, a sweep may have rows of heads or neurons."""
@@ -85,7 +87,7 @@ class Snapshot(BaseModel):
 
     @property
     def is_of_single_values(self) -> bool:
-        return not self.is_grid and all(len(values) == 1 for values in self.series.values())
+        return all(len(values) == 1 for values in self.series.values())
 
     def mismatched(self) -> list[str]:
         """The series that only one side has, or that differ in length."""

@@ -1,5 +1,6 @@
 """Headers, workbooks and data frames, and the limits on what a file may hold."""
 
+import csv
 import datetime
 import json
 import zipfile
@@ -288,3 +289,23 @@ def test_a_formula_has_at_most_a_thousand_terms():
     assert Formula("- " * 3000 + "(1;%a%) > 0").holds({FormulaRegion("a", 1): 2.0})
     with pytest.raises(CircuitError, match="2,001 terms, and the limit is 1,000"):
         Formula(f"{sum_of(2000)} > 0")
+
+
+@pytest.mark.parametrize("suffix", [".tsv", ".txt"])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("index", [True, False])
+@pytest.mark.parametrize("n_columns", [1, 2])
+def test_tabs_part_the_cells_whatever_commas_the_sentences_have(
+    tmp_path, suffix, quoting, index, n_columns
+):
+    clean = ["The dog ran", '"Go," he said', "When Ann left, Bob cried"]
+    if suffix == ".tsv" or n_columns == 2:  # or else nothing says that it is no CSV
+        clean.insert(1, "It was tidy, clean, and warm")
+    columns = {"clean": clean, "corrupted": [f"{n} dogs ran" for n in range(len(clean))]}
+    frame = pd.DataFrame(columns).iloc[:, :n_columns]
+    frame.to_csv(path := tmp_path / f"pairs{suffix}", sep="\t", index=index, quoting=quoting)
+    if suffix == ".txt" and (n_columns, index, quoting) == (1, False, csv.QUOTE_MINIMAL):
+        with pytest.raises(CircuitError, match="Quote text that contains the delimiter"):
+            load_pairs(path)
+    else:
+        assert [pair.clean for pair in load_pairs(path)] == clean

@@ -7,7 +7,7 @@ import torch
 from support.tiny import WORDS, hooked, tiny_model
 from torch import nn
 
-from gps_metrics import Pair, logit_diff, sweep
+from gps_metrics import Pair, logit_diff, patch, sweep
 
 START = " ".join(random.Random(0).choices(WORDS, k=40))
 PAIRS = [
@@ -91,3 +91,28 @@ def test_a_metric_may_change_the_model_and_measure_it():
 
     assert leader(meddling) == pytest.approx(leader(plain), abs=1e-4)
     assert seen[0] == pytest.approx(halved(), abs=1e-4)
+
+
+@pytest.mark.parametrize("engine", ["fast", "general"])
+def test_passes_of_weights_that_a_metric_has_restored_are_not_reused(engine):
+    model, calls = tiny_model().with_engine(engine), []
+    weight = model.module.model.layers[0].mlp.down_proj.weight
+    starts = [" ".join(WORDS[first : first + 32]) for first in range(8)]  # several batches
+    pairs = [Pair(f"{start} w3 w5", f"{start} w4 w5", " w1", " w2") for start in starts]
+
+    def plain(prediction):
+        return prediction.logits[4] - prediction.logits[5]
+
+    def meddling(prediction):
+        if not calls:
+            calls.append(weight.data.mul_(2))
+            shifts(plain)
+            weight.data.div_(2)
+        return plain(prediction)
+
+    def shifts(metric):
+        return patch(model, pairs, "L2H1", at=32, unit="raw", metric=metric).by_item
+
+    expected = shifts(plain)
+    with model.reusing_passes():
+        assert shifts(meddling) == pytest.approx(expected, abs=1e-5)

@@ -9,7 +9,16 @@ import numpy as np
 import pytest
 from report_records import claim_of, run_of
 
-from gps_metrics import Circuit, CircuitError, Head, Measurement, Neuron, ResidPost, Sweep
+from gps_metrics import (
+    Circuit,
+    CircuitError,
+    Direction,
+    Head,
+    Measurement,
+    Neuron,
+    ResidPost,
+    Sweep,
+)
 from gps_metrics.data.results.looks import AttentionPattern
 from gps_metrics.data.results.views import Plottable
 from gps_metrics.figures.kinds import Bar, Bars, Figure
@@ -17,6 +26,7 @@ from gps_metrics.figures.text import at_most, listed
 from gps_metrics.plugin import plots
 from gps_metrics.report.page import page
 from gps_metrics.report.wording.drift import chosen_heads
+from gps_metrics.report.wording.numbers import what_is_measured
 from gps_metrics.verdicts.record import Attachment, ModelRecord, Run
 from gps_metrics.verdicts.snapshot import Snapshot, as_series
 
@@ -98,3 +108,29 @@ def test_only_drawing_imports_what_draws():
         " print(*{'altair', 'vl_convert', 'torch', 'numpy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"
+
+
+@pytest.mark.parametrize("n_layers", [1, 3])
+def test_a_sweep_with_a_nan_is_not_drawn(n_layers):
+    swept = sweep_of(Head(layer, head) for layer in range(n_layers) for head in range(3))
+    swept[Head(0, 1)] = Measurement({"a": float("nan")}, "share")
+    with pytest.raises(CircuitError, match="L0H1 is NaN"):
+        plots.shown("Heads", swept)
+
+
+def test_directions_in_different_heads_make_no_curve():
+    sites = [Direction(Head(layer, layer + 1), [1, 0], "d") for layer in range(6)]
+    assert [row.label for row in sweep_of(sites)._figure().content.rows] == list(map(str, sites))
+
+
+def test_one_value_for_each_layer_is_not_called_a_heads():
+    snapshot = Snapshot(
+        series={"L0": [0.3], "L1": [0.3]}, baseline={"L0": [0.1], "L1": [0.3]}, tolerance=0.01
+    )
+    assert snapshot.name_of(snapshot.worst_departure()) == "L0"
+
+
+def test_a_snapshot_with_other_series_is_not_said_to_measure_a_change():
+    snapshot = Snapshot(series={"a": [0, 1], "b": [0, 1]}, baseline={"a": [0, 2]}, tolerance=0.01)
+    attached = Attachment(title="", kind="snapshot", data=snapshot.model_dump())
+    assert "not those of the baseline" in what_is_measured(claim_of(attachments=[attached]))

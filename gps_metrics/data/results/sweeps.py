@@ -85,10 +85,8 @@ class Sweep(BySite[Measurement], Plottable):
         """The `count` largest in size, of either sign, from the largest down. By default, all."""
         if count is not None and count < 1:
             raise CircuitError(f"top({count}) would leave nothing. Ask for 1 or more.")
-        sizes = {key: abs(measured.value) for key, measured in self.items()}
-        undefined = [name_of(key) for key, size in sizes.items() if math.isnan(size)]
-        raise_all([f"{name} is NaN, so it has no rank. Mend its value." for name in undefined])
-        ranked = sorted(sizes, key=lambda key: -sizes[key])
+        self._require_numbers()
+        ranked = sorted(self, key=lambda key: -abs(self[key].value))
         largest = Sweep((key, self[key]) for key in ranked[:count])
         largest._labels = self._labels
         return largest
@@ -103,11 +101,17 @@ class Sweep(BySite[Measurement], Plottable):
         """
         return Plot.of(self._figure(curves))
 
+    def _require_numbers(self) -> None:
+        """In a picture a NaN would look like no effect."""
+        undefined = [name_of(key) for key, measured in self.items() if math.isnan(measured.value)]
+        raise_all([f"{name} is NaN, so it has no rank. Mend its value." for name in undefined])
+
     def _names(self) -> dict[Any, str]:
         """How each key is shown. Two directions may have one name, and are then numbered."""
         return dict(zip(self, text.distinct_names(list(map(name_of, self))), strict=True))
 
     def _figure(self, curves: bool = False) -> Figure:
+        self._require_numbers()
         units = {each.unit for each in self.values()}
         if len(units) != 1:
             raise CircuitError(
@@ -219,7 +223,7 @@ def _by_layer(swept: Sweep, unit: str) -> Content | None:
     is_of_heads = all(isinstance(site, Head) for site in swept)
     if is_of_heads and len({site.position for site in swept}) == 1:
         return head_grid({site: each.value for site, each in swept.items()}, unit, measure)
-    if len(rows) > _MOST_CURVES or any("{}" in site.suffix for site in swept):
+    if len(rows) > _MOST_CURVES or any("{}" in site.host.suffix for site in swept):
         return None
     curves = [Curve(name=name, values=list(map(finite, row))) for name, row in rows.items()]
     return Curves(unit=unit, measure=measure, curves=curves)

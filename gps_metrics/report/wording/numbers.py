@@ -31,6 +31,8 @@ def measured(claim: ClaimRecord) -> str:
 def what_is_measured(claim: ClaimRecord) -> str:
     """Its method or, for a snapshot, what its one number is. Empty if the record does not say."""
     for _, snapshot in claim.snapshots():
+        if snapshot.mismatched():
+            return "undefined, since its series are not those of the baseline"
         if worst := max(snapshot.cells(), key=lambda cell: abs(cell.change), default=None):
             where = f", at {snapshot.name_of(worst)}" if worst.change else ""
             return f"the largest change of any of its values from the baseline{where}"

@@ -83,7 +83,7 @@ def _from_file(path: Path, wanted: WantedColumns) -> InputTable:
 
 def _delimited_cells(path: Path, wanted: WantedColumns) -> list[list[str]]:
     text = read_text(path)
-    delimiter, is_padded = _dialect(text, wanted)
+    delimiter, is_padded = _dialect(text, wanted, is_tsv=path.suffix.lower() == ".tsv")
     # Strict, since a quotation mark left open would swallow the rows after it.
     reader = csv.reader(
         io.StringIO(text), delimiter=delimiter, skipinitialspace=is_padded, strict=True
@@ -108,7 +108,7 @@ def _delimited_cells(path: Path, wanted: WantedColumns) -> list[list[str]]:
     return rows
 
 
-def _dialect(text: str, wanted: WantedColumns) -> tuple[str, bool]:
+def _dialect(text: str, wanted: WantedColumns, is_tsv: bool) -> tuple[str, bool]:
     """The header's delimiter, and whether a space follows it there.
 
     `csv.Sniffer` goes by all the lines, and so takes the commas of sentences for delimiters.
@@ -121,7 +121,17 @@ def _dialect(text: str, wanted: WantedColumns) -> tuple[str, bool]:
         # After a space, `csv` leaves a name's quotation marks on it.
         unquoted = [[cell.strip(' "') for cell in row] for row in samples[delimiter]]
         headers[delimiter] = likeliest_header(unquoted, wanted)
-    delimiter = max(headers, key=lambda delimiter: headers[delimiter].likelihood())
+
+    def likelihood(delimiter: str) -> tuple[int, ...]:
+        """At commas, a sentence such as "tidy, clean, and warm" also splits into a header."""
+        header = headers[delimiter]
+        if header.n_lacking:
+            return header.likelihood()
+        n_known = sum(plain(name) in wanted.known for name in header.names)
+        is_as_named = is_tsv and delimiter == "\t"
+        return 0, n_known, is_as_named, *header.likelihood(), len(header.names)
+
+    delimiter = max(headers, key=likelihood)
     later_names = samples[delimiter][headers[delimiter].row_index][1:]
     return delimiter, bool(later_names) and all(name.startswith(" ") for name in later_names)
 
