@@ -37,7 +37,7 @@ class ReconstructionCheck:
         tried = _prompts_to_try(prompts, self._sample)
         for sae in new:
             by_prompt = [by_site[sae.site] for by_site in read(tried, [sae.site])]
-            _warn_if_poor(sae, by_prompt, self._model)
+            warn_of_poor_reconstruction(sae, by_prompt, self._model)
             self._checked.add(sae)
 
 
@@ -50,7 +50,7 @@ def _prompts_to_try(prompts: Iterable[Prompt], sample: Prompt) -> list[Prompt]:
 
 
 @torch.no_grad()
-def _warn_if_poor(sae: Sae, by_prompt: Iterable[Tensor], model: str) -> None:
+def warn_of_poor_reconstruction(sae: Sae, by_prompt: Iterable[Tensor], model: str) -> None:
     """`by_prompt` has the site's activations, each as [token, feature]."""
     # A prompt's first token is often far larger than the rest, and left out of an SAE's training.
     activations = torch.cat([rows[1:] for rows in by_prompt]).float()
