@@ -34,6 +34,7 @@ from gps_metrics import (
     sweep_paths,
     top_tokens,
 )
+from gps_metrics.engine.way_out import WayOut
 from gps_metrics.report.wording.drift import departures
 from gps_metrics.verdicts.snapshot import Snapshot
 
@@ -74,6 +75,40 @@ def test_a_lens_is_the_final_norm_and_unembedding_of_each_layer(model):
     likeliest = model.tokenizer.decode(expected.indices[-1:])
     assert top_tokens(model, ["w3 w4 w5"], layer=1)[0][0].strip() == likeliest
     assert f"L1resid, 2 w5: {found[2].value:.1%} ({likeliest})" in cells_of(lens.plot())
+
+
+@pytest.mark.parametrize("engine", ["fast", "general"])
+def test_a_lens_at_every_token_takes_one_pass(model, engine, monkeypatch):
+    model, mlp, counts = model.with_engine(engine), model.module.model.layers[0].mlp, []
+    logit_lens(model, PAIRS, at="each")  # for the trials
+    forward = type(mlp).forward
+    monkeypatch.setattr(
+        type(mlp), "forward", lambda own, x: counts.append(x[..., 0].numel()) or forward(own, x)
+    )
+    monkeypatch.setattr(WayOut, "_by_passes", None)
+    logit_lens(model, PAIRS[:1], at="each")
+    assert counts == [5] * model.n_layers
+
+
+@pytest.mark.parametrize("way_out", ["a hook", "a projection"])
+def test_a_lens_takes_a_way_out_that_is_more_than_the_norm(way_out):
+    if way_out == "a hook":
+        module = tiny_module("llama")
+        module.model.norm.register_forward_hook(lambda _, __, normed: normed.roll(1, -1))
+        layers, finish = module.model.layers, module.model.norm
+    else:
+        module = tiny_models.tiny_module("opt", word_embed_proj_dim=16)
+        decoder = module.model.decoder
+        layers = decoder.layers
+        finish = torch.nn.Sequential(decoder.final_layer_norm, decoder.project_out)
+    model = load_model(module, word_tokenizer())
+    stream = plain(model, PAIRS[1].clean, output_hidden_states=True).hidden_states[1][0, 1:]
+    logits = module.lm_head(finish(stream))
+    lens = logit_lens(model, PAIRS, at=[3, 0, "last"])
+    assert len(lens) == 3 * len(layers)
+    for at, row in [(3, 3), (0, 0), ("last", 3)]:
+        found = list(lens[ResidPost(0).at(at)].by_item.values())[1]
+        assert found == pytest.approx((logits[row, 4] - logits[row, 5]).item(), abs=1e-5)
 
 
 def test_a_lens_scores_what_the_pairs_have(model):

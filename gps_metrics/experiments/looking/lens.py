@@ -1,12 +1,12 @@
 """What a model predicts, and what it would if it ended at an earlier layer.
 
-The logit lens is a patch: a layer's output is put in place of the last layer's. So the model's own
-final norm and unembedding read it, whatever those are in its family.
+The logit lens takes a layer's output for the last layer's. So the model's own final norm and
+unembedding read it, whatever those are in its family (`engine/way_out.py`).
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache
 from itertools import product
 
 import torch
@@ -19,19 +19,12 @@ from gps_metrics.data.results.looks import Lens
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.texts import LikeliestTokens, TopTokens
 from gps_metrics.data.sites import Position, ResidPost, Site
-from gps_metrics.engine.request import (
-    FINAL_STATE,
-    Edit,
-    Needs,
-    Progress,
-    Prompt,
-    Readout,
-    Request,
-    Runs,
-    no_progress,
-)
+from gps_metrics.engine.batching import split_evenly
+from gps_metrics.engine.numerics.unembedding import require_finite
+from gps_metrics.engine.request import FINAL_STATE, Needs, Progress, Prompt, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.positions import has_several_tokens
+from gps_metrics.engine.way_out import WayOut, read_all
 from gps_metrics.experiments.harness.arguments import (
     check,
     located,
@@ -39,23 +32,17 @@ from gps_metrics.experiments.harness.arguments import (
     require_count,
     require_side,
 )
-from gps_metrics.experiments.harness.loop import Loop, read, sample_of
-from gps_metrics.experiments.harness.scores import (
-    Intervention,
-    Plan,
-    ScoringLoop,
-    Variant,
-    scored_items,
-    sides_for,
-)
+from gps_metrics.experiments.harness.loop import Loop, sample_of
+from gps_metrics.experiments.harness.scores import scored_items, sides_for
 from gps_metrics.experiments.harness.swept_sites import SweptPositions, SweptSites
+from gps_metrics.experiments.metrics.answers import warn_of_answers
 from gps_metrics.experiments.metrics.log_probs import ROWS_AT_ONCE
 from gps_metrics.experiments.metrics.predictions import Metric, Prediction, scorer_for
-from gps_metrics.experiments.metrics.scoring import FinalStates, Scorer, how_read
+from gps_metrics.experiments.metrics.scoring import FinalStates, ScoredPass, Scorer, how_read
 from gps_metrics.model import Model
 
-# As a share of a final state's length.
-_ROUNDING = 0.05
+# Items that share their start add few tokens to a batch, and as many final states as any other.
+_STATES_AT_ONCE = 4096
 
 
 def top_tokens(
@@ -87,16 +74,21 @@ def top_tokens(
     _require_single_tokens([site])
     items = model.backend.encode(as_pairs(pairs))
     check(items, [on], [at])
-    if layer is None:
-        loop = Loop(model, items, [on], Needs([site]))
-        states = loop.observe("reading", partial(read, site=FINAL_STATE, side=on, at=at))
-    else:
-        states = _lens_states(model, items, [site], on)
+    way_out = WayOut(model.backend, [ResidPost(site.layer)])
+
+    def work(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> Iterable[Tensor]:
+        asked = [(item.prompt(on), item.indices(at, on)) for item in batch]
+        progress(len(batch))
+        if layer is None:
+            return read_all(runs, FINAL_STATE, asked)
+        return way_out.final_states(runs, asked)[0]
+
+    needs = Needs([site] if layer is None else way_out.needed)
+    states = torch.stack(Loop(model, items, [on], needs).run("reading", work))
+    likeliest = _likeliest(model, items, states, count)
     found = [
-        _likeliest(model, item, state, count)[0]._following(
-            item.name, item.pair, item.pair._plain(on)
-        )
-        for item, state in zip(items, states, strict=True)
+        tokens._following(item.name, item.pair, item.pair._plain(on))
+        for item, tokens in zip(items, likeliest, strict=True)
     ]
     through = "" if layer is None else f", through the logit lens at layer {layer}"
     method = f"The likeliest tokens after {at} in {model.label}{through}{how_read(model, items)}"
@@ -135,27 +127,28 @@ def logit_lens(
     model, items = scored_items(model, swept.pairs, scorer)
     sides = sides_for(on, scorer)
     check(items, sides, [], scorer)
-    loop = _LensLoop(model, items, sides, swept.sites, scorer, is_users_metric=metric is not None)
-    scores = loop.score_plans("looking", loop.plans)
+    positions = list(dict.fromkeys(map(position_of, swept.sites)))
+    loop = _LensLoop(model, items, sides, positions, scorer, is_users_metric=metric is not None)
+    by_item = loop.scores()
+    cells: list[Site] = [layer.at(at) for at, layer in product(positions, model.layers)]
+    by_cell = dict(zip(cells, zip(*by_item, strict=True), strict=True))
 
     sample = sample_of(items, [on], answers=scorer.reads_answers)
     how = f"{scorer.name} on the {name_of_side(swept.pairs, on)} prompts, through the logit lens"
     notes = how_read(model, items, scorer)
+    names = [item.name for item in items]
     measured = swept.result(
         Measurement(
-            {name: each.patched[column] for name, each in scores.items()},
+            dict(zip(names, by_cell[site], strict=True)),
             scorer.unit,
             f"{how} at {site}{notes}",
             _sample=sample,
         )
-        for column, site in enumerate(swept.sites)
+        for site in swept.sites
     )
-    lens, cells = Lens(measured), {}
-    if len(items) == 1 and len(swept.sites) > model.n_layers:
-        (states,) = _lens_states(model, items, swept.sites, on)
-        likeliest = _likeliest(model, items[0], states, 1)
-        cells = {key: top[0] for key, top in zip(lens, likeliest, strict=True)}
-    lens._labels = replace(measured._labels, title="Logit lens", measure=scorer.name, cells=cells)
+    lens = Lens(measured)
+    tokens = {cell: top[0] for cell, top in zip(cells, loop.likeliest, strict=False)}
+    lens._labels = replace(measured._labels, title="Logit lens", measure=scorer.name, cells=tokens)
     return lens
 
 
@@ -170,10 +163,10 @@ def _require_single_tokens(sites: Sequence[Site]) -> None:
 def _scorer_for(metric: Metric | None, pairs: Sequence[Pair]) -> Scorer:
     if metric is not None or any(pair.foil != () for pair in pairs):
         return scorer_for(metric)
-    has_answers = any(pair.answer != () for pair in pairs)
-    scorer = scorer_for(_of_the_answer if has_answers else _of_the_likeliest)
-    scorer.name = f"probability of the {'answer' if has_answers else 'likeliest token'}"
-    scorer.unit = "share"
+    if all(pair.answer == () for pair in pairs):
+        return _OfTheLikeliest()
+    scorer = scorer_for(_of_the_answer)
+    scorer.name, scorer.unit = "probability of the answer", "share"
     return scorer
 
 
@@ -181,120 +174,138 @@ def _of_the_answer(prediction: Prediction) -> Tensor:
     return prediction._probability_of_any("answer")
 
 
-def _of_the_likeliest(prediction: Prediction) -> Tensor:
-    return prediction.log_probs.max().exp()
+class _OfTheLikeliest(Scorer):
+    name, unit = "probability of the likeliest token", "share"
+
+    def passes(self, item: EncodedPair, side: Side) -> list[ScoredPass]:
+        return [ScoredPass(item.prompt(side), item.indices("last", side))]
+
+    def scores(self, model: Model, runs: Sequence[FinalStates]) -> list[Tensor]:
+        probabilities, _ = _top(model, torch.cat([run.states for run in runs]), 1)
+        return list(probabilities[:, 0].unbind())
 
 
-class _LensLoop(ScoringLoop):
-    """Its `plans` read each of the `sites` through the lens, in the first of the `sides`."""
+class _LensLoop(Loop):
+    """Scores cells: at each of the `positions` in the first of the `sides`, every layer in turn.
+
+    For the heatmap of one prompt at several positions, it also finds each cell's `likeliest` token.
+    """
 
     def __init__(
         self,
         model: Model,
         items: Sequence[EncodedPair],
         sides: Sequence[Side],
-        sites: Sequence[Site],
+        positions: Sequence[Position],
         scorer: Scorer,
-        is_users_metric: bool = False,
+        is_users_metric: bool,
     ) -> None:
-        self._last_layer = model.layers[-1].at("all")
-        super().__init__(model, items, sides, Needs([*sites, self._last_layer]), scorer=scorer)
-        self.plans: list[Plan] = [partial(self._to_output, site, sides[0]) for site in sites]
-        self._positions = list(map(position_of, sites))
+        self._way_out = WayOut(model.backend, model.layers)
+        super().__init__(model, items, sides, Needs(self._way_out.needed))
+        self._positions, self._scorer = positions, scorer
         self._needs_clean_runs = is_users_metric and scorer.compares_with_clean
-        self._is_checked = False
-        check(items, sides[:1], self._positions)
-        if set(self._positions) != {"last"}:
+        self._with_impossible_answers: list[EncodedPair] = []
+        self.likeliest: list[LikeliestTokens] = []
+        check(items, sides[:1], positions)
+        if positions != ["last"]:
             self._require_next_token_scores()
 
-    def run_items(
-        self,
-        runs: Runs,
-        items: Sequence[EncodedPair],
-        plans: Sequence[Plan] = (),
-        progress: Progress = no_progress,
-    ) -> list[list[FinalStates]]:
-        if not self._is_checked:
-            self._require_one_way_out(runs, self.scorer.passes(items[0], self.sides[0])[0].tokens)
-        by_item = super().run_items(runs, items, plans, progress)
-        # A metric compares a lens's prediction with the model's own at the same position.
-        earlier = [at for at in dict.fromkeys(self._positions) if at != "last"]
-        if not (earlier and self._needs_clean_runs):
-            return by_item
-        asked = list(product(items, earlier))
-        variants = [
-            Variant(item, "clean", self._to_output(self._last_layer.at(at), "clean", runs, item))
-            for item, at in asked
-        ]
-        clean_at = dict(zip(asked, self.run_variants(runs, variants), strict=True))
-        for item, its_runs in zip(items, by_item, strict=True):
-            for number, at in enumerate(self._positions, start=len(self.sides)):
-                if at != "last":
-                    its_runs[number] = replace(its_runs[number], clean=clean_at[item, at])
+    def scores(self) -> list[list[float]]:
+        """For each item, those of its cells."""
+        n_cells = len(self._positions) * self.model.n_layers
+
+        def work(
+            runs: Runs, batch: Sequence[EncodedPair], progress: Progress
+        ) -> Iterator[list[float]]:
+            for some in split_evenly(batch, _STATES_AT_ONCE, size=n_cells):
+                scores = self._scores_of(self._cells(runs, some))
+                self._note_impossible_answers(runs, some)
+                progress(len(some))
+                yield from split_evenly(scores, n_cells, size=1)
+
+        by_item = self.run("looking", work)
+        warn_of_answers(self._with_impossible_answers, self.items)
         return by_item
 
-    def _to_output(self, site: Site, side: Side, runs: Runs, item: EncodedPair) -> Intervention:
-        """Put the site's activations in place of the last layer's, where the score is read."""
-        position, edits = position_of(site), []
-        for scored in self.scorer.passes(item, side):
-            # At the end of the prompt, an answer's later tokens are read through the lens too.
-            tokens = scored.indices if position == "last" else item.indices(position, side)
-            values = runs.read(scored.tokens, site, tokens)
-            edits.append(Edit(self._last_layer, scored.indices, values, only_in=scored.tokens))
-        return Intervention(edits)
+    def _cells(self, runs: Runs, items: Sequence[EncodedPair]) -> list[FinalStates]:
+        side, cells = self.sides[0], []
+        passes = [self._passes(item, side) for item in items]
+        states = self._way_out.final_states(runs, [each for its in passes for each in its])
+        counts = [sum(len(each.indices) for each in its) for its in passes]
+        for item, of_item in zip(items, states.split(counts, dim=1), strict=True):
+            by_position = of_item.chunk(len(self._positions), dim=1)
+            for by_layer, clean in zip(by_position, self._clean_runs(runs, item), strict=True):
+                cells += [FinalStates(self.model, item, side, rows, clean) for rows in by_layer]
+        return cells
+
+    def _passes(self, item: EncodedPair, side: Side) -> list[ScoredPass]:
+        """At the end of the prompt alone, an answer's later tokens go through the lens too."""
+        if self._positions == ["last"]:
+            return self._scorer.passes(item, side)
+        return [
+            ScoredPass(item.prompt(side), [item.indices(at, side)[0] for at in self._positions])
+        ]
+
+    def _clean_runs(self, runs: Runs, item: EncodedPair) -> Sequence[FinalStates | None]:
+        """What a metric compares with: at each position, the model's own prediction."""
+        if not self._needs_clean_runs:
+            return [None] * len(self._positions)
+        states = read_all(runs, FINAL_STATE, self._passes(item, "clean"))
+        by_position = states.chunk(len(self._positions))
+        return [FinalStates(self.model, item, "clean", rows) for rows in by_position]
+
+    def _scores_of(self, cells: Sequence[FinalStates]) -> list[float]:
+        if len(self.items) == 1 and len(self._positions) > 1:
+            states = torch.cat([cell.states for cell in cells])
+            self.likeliest = _likeliest(self.model, [cell.item for cell in cells], states, 1)
+            if isinstance(self._scorer, _OfTheLikeliest):  # all logits are the cost of a lens
+                return [top.probabilities[0] for top in self.likeliest]
+        return list(map(float, self._scorer.scores(self.model, cells)))
+
+    def _note_impossible_answers(self, runs: Runs, items: Sequence[EncodedPair]) -> None:
+        if "clean" in self.sides:
+            states = (read_all(runs, FINAL_STATE, self._scorer.passes(x, "clean")) for x in items)
+            clean = [FinalStates(self.model, x, "clean", next(states)) for x in items]
+            self._with_impossible_answers += self._scorer.with_impossible_answers(self.model, clean)
 
     def _require_next_token_scores(self) -> None:
         side = self.sides[0]
         for item in self.items:
             last = [len(item.prompt(side)) - 1]
-            if any(list(each.indices) != last for each in self.scorer.passes(item, side)):
+            if any(list(each.indices) != last for each in self._scorer.passes(item, side)):
                 raise item.error(
-                    f"its {self.scorer.name} is over several tokens or within the prompt, which a"
+                    f"its {self._scorer.name} is over several tokens or within the prompt, which a"
                     ' lens reads only at="last". Use that, or answers of one token.'
                 )
 
-    def _require_one_way_out(self, runs: Runs, prompt: Prompt) -> None:
-        """Given the first token's last output, the last token must get its final state."""
-        last = [len(prompt) - 1]
-        moved = Edit(self._last_layer, last, runs.read(prompt, self._last_layer, [0]))
-        ((state,),) = runs.answer([Request(prompt, [Readout(FINAL_STATE, last)], [moved])])
-        expected = runs.read(prompt, FINAL_STATE, [0]).float()
-        if (state - expected).norm() > _ROUNDING * expected.norm():
-            raise CircuitError(
-                f"{self.model.source}: its prediction depends on more than its last layer's output"
-                " at that token, so it has no logit lens. Patch its layers with sweep instead."
-            )
-        self._is_checked = True
-
-
-def _lens_states(
-    model: Model, items: Sequence[EncodedPair], sites: Sequence[Site], side: Side
-) -> list[Tensor]:
-    """For each item, [site, feature]: the final state that each site's activations would give."""
-    items = model.backend.encode(replace(item.meant, answer=(), foil=()) for item in items)
-    loop = _LensLoop(model, items, [side], sites, scorer_for(_of_the_likeliest))
-
-    def work(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> Iterator[Tensor]:
-        for _, *through_lens in loop.run_items(runs, batch, loop.plans, progress):
-            yield torch.cat([run.states for run in through_lens])
-
-    return loop.run("looking", work, steps_per_item=1 + len(sites))
+    def _prompts_of(self, item: EncodedPair) -> list[Prompt]:
+        scored = [each.tokens for side in self.sides for each in self._scorer.passes(item, side)]
+        return [*super()._prompts_of(item), *scored]
 
 
 @torch.no_grad()
-def _likeliest(
-    model: Model, item: EncodedPair, states: Tensor, count: int
-) -> list[LikeliestTokens]:
-    """For each of the item's final states."""
-    found, answers = [], _answers_of_one_token(item)
+def _top(model: Model, states: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """[state, rank], on the CPU: the highest probabilities of a next token, and those tokens."""
+    found = []
     for some in states.split(ROWS_AT_ONCE):
-        by_token = model.backend.logits(some).softmax(dim=1)
-        probabilities, numbers = by_token.topk(min(count, by_token.shape[1]))
-        for its_numbers, its_probabilities in zip(numbers.tolist(), probabilities, strict=True):
-            tokens = LikeliestTokens(model.backend.text_of([number]) for number in its_numbers)
-            tokens.probabilities = its_probabilities.tolist()
-            tokens._has_answer = not answers.isdisjoint(its_numbers) if answers else None
-            found.append(tokens)
+        by_token = model.backend.logits(some, on_device=True).softmax(dim=1)
+        found.append(by_token.topk(min(count, by_token.shape[1])))
+    probabilities, numbers = (torch.cat(each).cpu() for each in zip(*found, strict=True))
+    return require_finite(probabilities, model.source), numbers
+
+
+def _likeliest(
+    model: Model, items: Sequence[EncodedPair], states: Tensor, count: int
+) -> list[LikeliestTokens]:
+    """For final states, of which each is of the item in its place."""
+    answers_of, found = cache(_answers_of_one_token), []
+    text_of = cache(lambda number: model.backend.text_of([number]))
+    top = (each.tolist() for each in _top(model, states, count))
+    for item, probabilities, numbers in zip(items, *top, strict=True):
+        tokens, answers = LikeliestTokens(map(text_of, numbers)), answers_of(item)
+        tokens.probabilities = probabilities
+        tokens._has_answer = not answers.isdisjoint(numbers) if answers else None
+        found.append(tokens)
     return found
 
 
