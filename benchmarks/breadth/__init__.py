@@ -1,0 +1,1 @@
+"""Every experiment, timed beside the plain way to get the same number."""
