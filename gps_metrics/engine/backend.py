@@ -230,11 +230,11 @@ class Backend:
         with Temporary(), self.runner.refusing():
             return self.runner.executors.sample_of(site)
 
-    def part_of(self, site: Site, whole: Tensor) -> Tensor:
-        """The site's values, given rows of the `Whole` around it."""
+    def part_of(self, site: Site, whole: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        """The site's values in those `rows` of the `Whole` around it."""
         if site.joint:
-            return whole[:, site.columns]
-        return self.layout.address(site).read(whole, slice(None))
+            return whole[rows, site.columns]
+        return self.layout.address(site).read(whole, rows)
 
     @property
     @in_one_thread

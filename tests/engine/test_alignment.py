@@ -1,12 +1,15 @@
 """Which token of the source each token of the target takes, with GPT-2's tokenizer."""
 
+from itertools import permutations
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from gps_metrics import Pair, Span
-from gps_metrics.engine.text.alignment import matching_tokens
+from gps_metrics.engine.text import alignment
+from gps_metrics.engine.text.alignment import Sources, matching_tokens
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.tokens import Encoder
 
@@ -93,3 +96,23 @@ def test_any_two_prompts_are_aligned_within_the_source_and_end_together(encoder)
         assert matches[-1] == offered[-1]
 
     check()
+
+
+def test_sources_are_aligned_together_as_each_is_alone_and_templates_share_the_work(
+    encoder, monkeypatch
+):
+    templates = "So {} and {} left", "When {} met old {}, we left", "{}s saw {}"
+    names = permutations(["Tom", "Mary", "Zelda", "Bartholomew", "Kate", "Priyanka"], 2)
+    pairs = [
+        Pair(text := template.format(*both), positions={"start": Span(1, text.index(" ", 3) - 1)})
+        for both in names
+        for template in templates
+    ]
+    prompts = [EncodedPair("0", pair, encoder).positions("clean") for pair in pairs]
+    alone = [[matching_tokens(target, each, "all") for each in prompts] for target in prompts[:9]]
+
+    blocks, calls = alignment._blocks, []
+    monkeypatch.setattr(alignment, "_blocks", lambda *args: calls.append(args) or blocks(*args))
+    sources = Sources(prompts, "all")
+    assert [sources.matching(target).tolist() for target in prompts][:9] == alone
+    assert len(calls) < len(prompts) ** 2 / 20

@@ -1,5 +1,6 @@
 """Getting activations out, and putting values in: what users see. The laws check the numbers."""
 
+import random
 import re
 
 import pytest
@@ -31,6 +32,7 @@ from gps_metrics import (
     site_means,
     sweep,
 )
+from gps_metrics.engine.text.alignment import matching_tokens
 
 PAIRS = [Pair(f"w3 w{n} w5", f"w3 w{n + 9} w5", " w1", " w2") for n in range(6, 10)]
 UNEVEN = [*PAIRS[:2], Pair("w3 w7 w8 w9 w5", "w3 w4 w5", " w1", " w2")]
@@ -127,6 +129,27 @@ def test_a_method_says_when_prompts_were_aligned(model):
     assert ["aligned" in method for method in methods(UNEVEN)] == [True] * 4
     assert ["aligned" in method for method in methods(PAIRS)] == [False] * 4
     assert "aligned" not in patch(model, UNEVEN, "L1H1", **RAW).method
+
+
+@pytest.mark.parametrize("at", ["all", "all of name"])
+def test_a_mean_over_many_unequal_prompts_is_that_of_each_ones_aligned_tokens(model, at):
+    """Where a name's first word has no counterpart, that is the token before the source's name."""
+    draw = random.Random(0)
+
+    def words(first):
+        return " ".join(f"w{draw.randint(first, first + 3)}" for _ in range(draw.randint(1, 4)))
+
+    names = [words(20) for _ in range(150)]
+    texts = {f"{words(3)} {name} {words(3)}": name for name in names}
+    pairs = [Pair(text, None, " w1", " w2", positions={"name": texts[text]}) for text in texts]
+    prompts = [item.positions("clean") for item in model.backend.encode(pairs)]
+    seen = activations(model, pairs, "L1mlp", at="all")["L1mlp"].unbind()
+    found = list(ablate(model, pairs, "L1mlp", at=at, to="mean").by_item.values())
+    for number in range(0, len(pairs), 15):
+        matches = [torch.tensor(matching_tokens(prompts[number], each, at)) for each in prompts]
+        mean = sum(rows[its - 1] for rows, its in zip(seen, matches, strict=True)) / len(pairs)
+        expected = ablate(model, [pairs[number]], "L1mlp", at=at, to=mean)
+        assert found[number] == pytest.approx(expected.value, abs=1e-4)
 
 
 def test_a_source_model_gives_a_share_of_the_gap_between_the_models(model, tuned):

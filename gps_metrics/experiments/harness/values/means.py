@@ -1,10 +1,13 @@
 """Means over prompts, as values to ablate to."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from itertools import accumulate
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, Side
@@ -15,16 +18,19 @@ from gps_metrics.data.sites import Position, Site, Sites, as_sites
 from gps_metrics.engine.batching import grouped, split
 from gps_metrics.engine.numerics.transfers import to_host
 from gps_metrics.engine.request import Needs, Progress, Runs, Whole
-from gps_metrics.engine.text.alignment import matching_tokens
+from gps_metrics.engine.text.alignment import Sources
 from gps_metrics.engine.text.items import EncodedPair, and_more_pairs
 from gps_metrics.engine.text.positions import Positions
+from gps_metrics.engine.way_out import read_all
 from gps_metrics.experiments.harness.arguments import check, located, position_of, sites_in
-from gps_metrics.experiments.harness.loop import Loop, read
+from gps_metrics.experiments.harness.loop import Loop
 from gps_metrics.experiments.harness.values.kinds import ALIGNED, ActivationValues
 from gps_metrics.model import Model
 
 # Of activations that are copied to the host together.
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE = 2**14
+# How many prompts, or sums of prompts, are added up in one step.
+_TERMS = 8
 
 
 class Means(BySite[Tensor]):
@@ -102,41 +108,40 @@ class Mean(ActivationValues):
         self._model, prompts = model, _prompts_of(over, sites)
         texts = {getattr(item.meant, side) for item in over for side in _sides_of(item)}
         self.unchanged = [item for item in items if {item.meant.clean} == texts]
-        self._matching = {
-            position: _Matching(items, prompts, position)
-            for position in set(map(position_of, sites))
+        wholes = list(dict.fromkeys(map(Whole.around, sites)))
+        self._sums = {
+            position_of(alike[0]): _Sums(items, prompts, alike)
+            for alike in grouped(wholes, key=position_of)
         }
-        if any(each.is_aligned for each in self._matching.values()):
+        if any(each.is_aligned for each in self._sums.values()):
             self.alignment = ALIGNED
 
-        self._wholes = list(dict.fromkeys(map(Whole.around, sites)))
-        # For each whole, [row of its position's matching, feature], on the CPU.
-        self._means: dict[Site, Tensor] = {}
         for some in grouped(over, key=lambda item: item.pair.corrupted is None):
-            loop = Loop(model, some, _sides_of(some[0]), Needs(self._wholes))
+            loop = Loop(model, some, _sides_of(some[0]), Needs(wholes))
             loop.run("averaging", self._add)
-        self._means = {whole: total / len(prompts) for whole, total in self._means.items()}
+        self._means = {
+            whole: total.div_(len(prompts))
+            for sums in self._sums.values()
+            for whole, total in sums.totals().items()
+        }
 
     def rows(self, runs: Runs, item: EncodedPair, site: Site) -> Tensor:
         return self.at(item, site)
 
     def at(self, item: EncodedPair, site: Site) -> Tensor:
-        """[token, feature], for the item's clean tokens at the site's position."""
-        rows = self._matching[position_of(site)].rows_of[item]
-        return self._model.backend.part_of(site, self._means[Whole.around(site)][rows])
+        """[token, feature], on the CPU, for the item's clean tokens at the site's position."""
+        rows = self._sums[position_of(site)].rows_of[item]
+        return self._model.backend.part_of(site, self._means[Whole.around(site)], rows)
 
     def _add(self, runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> Iterator[None]:
         def n_rows(item: EncodedPair, _: object) -> int:
-            positions = map(position_of, self._wholes)
-            return sum(len(item.indices(at, side)) for at in positions for side in _sides_of(item))
+            return sum(sums.n_rows(item) for sums in self._sums.values())
 
         for some in split(batch, _ROWS_AT_ONCE, n_rows):
             # All is read before any is added, since items come again after running out of memory.
-            asked = [(item, at, s) for item in some for at in self._wholes for s in _sides_of(item)]
-            seen = to_host([read(runs, *each) for each in asked])
-            for (item, whole, side), activations in zip(asked, seen, strict=True):
-                rows = self._matching[position_of(whole)].taken_from[item.positions(side)]
-                self._means[whole] = activations[rows].float().add_(self._means.get(whole, 0))
+            seen = {sums: sums.read(runs, some) for sums in self._sums.values()}
+            for sums, rows in seen.items():
+                sums.add(some, rows)
             progress(len(some))
             yield from [None] * len(some)
 
@@ -175,43 +180,116 @@ class MeanOfGroup(ActivationValues):
         return self._mean_for[item].at(item, site)
 
 
-class _Matching:
-    """Which of each prompt's tokens at a position go into each target's mean.
+class _Sums:
+    """For each of the targets' tokens, the sum of its match in each of the prompts.
 
-    Targets that all the prompts match in the same way share a mean. The means' rows follow one
-    another: `rows_of[target]` are a target's, and `taken_from[prompt]` has a token for every row.
+    It is of some `sites`, which have one position. Tokens that have the same matches share a sum:
+    `rows_of[target]` are a target's.
     """
 
     def __init__(
-        self, targets: Sequence[EncodedPair], prompts: Sequence[Positions], position: Position
+        self, targets: Sequence[EncodedPair], prompts: Sequence[Positions], sites: Sequence[Site]
     ) -> None:
-        self._prompts, self._position = prompts, position
-        self._first_tokens = torch.tensor([[each.indices(position)[0]] for each in prompts])
-        self._counts = {len(each.indices(position)) for each in prompts}
-        self.is_aligned = False
-        self._tables: dict[Hashable, Tensor] = {}
-        key_of = {target: self._add_table(target.positions("clean")) for target in targets}
+        self._sites, position = sites, position_of(sites[0])
+        in_all = [*prompts, *(target.positions("clean") for target in targets)]
+        self.is_aligned = len({len(each.indices(position)) for each in in_all}) > 1
+        self.rows_of: dict[EncodedPair, slice | Tensor] = dict.fromkeys(targets, slice(None))
+        if self.is_aligned:
+            matches = self._align(targets, prompts, position)
+        else:
+            matches = np.array([each.indices(position) for each in prompts])
 
-        widths = [table.shape[1] for table in self._tables.values()]
-        stops = dict(zip(self._tables, accumulate(widths), strict=True))
-        self.rows_of = {
-            target: slice(stops[key] - self._tables[key].shape[1], stops[key])
-            for target, key in key_of.items()
-        }
-        side_by_side = torch.cat(list(self._tables.values()), dim=1)
-        self.taken_from = dict(zip(prompts, side_by_side, strict=True))
+        # Of each prompt, the tokens that are read, and which of those goes into each sum.
+        ends = zip(prompts, matches.min(axis=1).tolist(), matches.max(axis=1).tolist(), strict=True)
+        self._tokens_of = {prompt: range(first, last + 1) for prompt, first, last in ends}
+        matches -= matches.min(axis=1, keepdims=True)
+        self._matches_in, self._n_sums = dict(zip(prompts, matches, strict=True)), matches.shape[1]
+        self._totals: dict[Site, Tensor] = {}
+        # Prompts that are yet to be added, and their activations.
+        self._waiting: list[Positions] = []
+        self._rows: dict[Site, list[Tensor]] = defaultdict(list)
 
-    def _add_table(self, target: Positions) -> Hashable:
-        """Note [prompt, target's token], counted from each prompt's first token at the position."""
-        n_tokens = len(target.indices(self._position))
-        if self._counts == {n_tokens}:
-            self._tables[n_tokens] = torch.arange(n_tokens).expand(len(self._prompts), -1)
-            return n_tokens
-        self.is_aligned = True
-        matches = [matching_tokens(target, prompt, self._position) for prompt in self._prompts]
-        table = torch.tensor(matches) - self._first_tokens
-        self._tables[key := table.numpy().tobytes()] = table
-        return key
+    def n_rows(self, item: EncodedPair) -> int:
+        """How many it reads of the item's prompts."""
+        n_tokens = sum(len(self._tokens_of[item.positions(side)]) for side in _sides_of(item))
+        return n_tokens * len(self._sites)
+
+    def read(self, runs: Runs, items: Sequence[EncodedPair]) -> list[Tensor]:
+        """For each site, on the CPU, the rows of each of the items' prompts in turn."""
+        asked = [
+            (item.prompt(side), self._tokens_of[item.positions(side)])
+            for item in items
+            for side in _sides_of(item)
+        ]
+        return to_host([read_all(runs, site, asked) for site in self._sites])
+
+    def add(self, items: Sequence[EncodedPair], by_site: Sequence[Tensor]) -> None:
+        """What was read. Prompts are quicker to add together, so they wait to outgrow the sums."""
+        self._waiting += [item.positions(side) for item in items for side in _sides_of(item)]
+        for site, rows in zip(self._sites, by_site, strict=True):
+            self._rows[site].append(rows)
+        if sum(map(len, self._rows[self._sites[0]])) >= self._n_sums:
+            self.totals()
+
+    def totals(self) -> dict[Site, Tensor]:
+        """For each site, [sum, feature], of all that has been added."""
+        prompts, self._waiting = self._waiting, []
+        if prompts:
+            starts = np.cumsum([0, *(len(self._tokens_of[each]) for each in prompts[:-1])])
+            matches = np.stack([self._matches_in[each] for each in prompts])
+            alike_together = sorted(range(len(prompts)), key=lambda n: matches[n].tobytes())
+            sum_up = _summing(matches[alike_together].T, starts[alike_together])
+            for site in self._sites:
+                sums = sum_up(torch.cat(self._rows.pop(site)).float())
+                self._totals[site] = sums.add_(self._totals.get(site, 0))
+        return self._totals
+
+    def _align(
+        self, targets: Sequence[EncodedPair], prompts: Sequence[Positions], position: Position
+    ) -> np.ndarray:
+        """[prompt, sum], of token indices. It also finds the `rows_of` each target."""
+        sources, distinct = Sources(prompts, position), _DistinctRows()
+        dtype = np.min_scalar_type(max(len(each.encoded.tokens) for each in prompts))
+        for target in targets:
+            by_token = sources.matching(target.positions("clean")).T.astype(dtype)
+            self.rows_of[target] = torch.from_numpy(distinct.add(by_token))
+        return distinct.rows(dtype).T.copy()
+
+
+class _DistinctRows:
+    """Numbers the rows of tables, so that equal rows get one number."""
+
+    def __init__(self) -> None:
+        self._number_of: dict[bytes, int] = {}
+
+    def add(self, table: np.ndarray) -> np.ndarray:
+        """The number of each of its rows."""
+        rows = np.ascontiguousarray(table).view(f"V{table[0].nbytes}")[:, 0].tolist()
+        known = self._number_of
+        return np.array([known.setdefault(row, len(known)) for row in rows])
+
+    def rows(self, dtype: np.dtype) -> np.ndarray:
+        """A table of them, by number."""
+        return np.frombuffer(b"".join(self._number_of), dtype).reshape(len(self._number_of), -1)
+
+
+def _summing(matches: np.ndarray, starts: np.ndarray) -> Callable[[Tensor], Tensor]:
+    """A function of some prompts' activations, whose rows begin at `starts`: it gives the sums.
+
+    `matches` is [sum, prompt]. Within a few prompts, most sums have the same terms as some other.
+    So the prompts are added up in parts, and each part does each of its distinct sums once.
+    """
+    if len(starts) <= _TERMS:
+        return partial(embedding_bag, torch.from_numpy(matches + starts), mode="sum")
+    parts, terms, n_rows = [], [], 0
+    size = max(_TERMS, -(-len(starts) // _TERMS))
+    for some in (slice(first, first + size) for first in range(0, len(starts), size)):
+        distinct = _DistinctRows()
+        terms.append(n_rows + distinct.add(matches[:, some]))
+        parts.append(_summing(of_part := distinct.rows(matches.dtype), starts[some]))
+        n_rows += len(of_part)
+    by_sum = torch.from_numpy(np.stack(terms, axis=1))
+    return lambda rows: embedding_bag(by_sum, torch.cat([part(rows) for part in parts]), mode="sum")
 
 
 def _sides_of(item: EncodedPair) -> list[Side]:
