@@ -1,5 +1,6 @@
 """The sentences, and for each experiment our call beside the plain one."""
 
+import os
 import random
 import subprocess
 import sys
@@ -374,12 +375,14 @@ def _blame(model: gm.Model, plain: Plain) -> Row:
 def _one_claim(source: str) -> Row:
     """Whole processes, with their imports and the loading of the model."""
     source = str(Path(source).resolve()) if Path(source).exists() else source
+    # An installed library is not compiled anew at each start.
+    installed = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
 
     def shift_printed_by(code: str, *command: str) -> float:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "test_claim.py").write_text(code, encoding="utf-8")
             whole = [sys.executable, *command, "test_claim.py"]
-            done = subprocess.run(whole, cwd=folder, capture_output=True, text=True)
+            done = subprocess.run(whole, cwd=folder, env=installed, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(done.stdout + done.stderr)
         return float(done.stdout.split("shift:")[1].split()[0])

@@ -9,7 +9,7 @@ run down and sets the exit code.
 
 import pytest
 
-from gps_metrics.plugin import hookspecs
+from gps_metrics.plugin import hookspecs, startup
 from gps_metrics.plugin.blame.reruns import Reruns
 from gps_metrics.plugin.blame.session import Blamer
 from gps_metrics.plugin.census import CensusTaker
@@ -67,6 +67,8 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers", "circuit_miss(id, reason): a claim that is published as failing on that model"
     )
     settings = config.stash[SETTINGS] = Settings(config)
+    if startup.is_about_to_import_torch(settings):
+        config.pluginmanager.register(startup, "circuit-startup")
     collector, files = ClaimCollector(settings), SuiteFiles(settings)
     config.pluginmanager.register(collector, "circuit-collector")
     config.pluginmanager.register(files, "circuit-files")

@@ -313,3 +313,19 @@ def test_the_plugin_costs_other_projects_nothing(pytester):
     assert result.ret == 0
     assert "circuit" not in result.stdout.str()
     assert not (pytester.path / "reports").exists()
+
+
+def test_the_garbage_collector_skips_what_was_imported_and_nothing_later(pytester):
+    pytester.makepyfile("""
+        import gc, weakref, torch
+
+        def test_it():
+            assert not any(each is vars(torch) for each in gc.get_objects())
+            assert gc.get_threshold()[0] < 10_000
+            model = torch.nn.Linear(1, 1)
+            model.cycle, watched = [model], weakref.ref(model)
+            del model
+            gc.collect()
+            assert watched() is None
+    """)
+    pytester.runpytest_subprocess("--circuit-model=unused").assert_outcomes(passed=1)
