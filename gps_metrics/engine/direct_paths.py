@@ -80,11 +80,11 @@ class DirectPaths:
             if not self._with_heads:
                 raise Unsupported("it has no layer of heads, which would show that layers add up")
             self._final_norm = _FrozenNorm(final_norm(backend.module), "its final state", backend)
-            # An edit excuses its layer below, so the family is first tried without edits.
-            unedited = self._runner.read_sample(backend.engine, of_stream)
-            on_host = {site: each.float().cpu() for site, each in unedited.items()}
-            for layer in range(backend.n_layers):
-                self._sum_of_parts(on_host, layer)
+            if self._edited_layers:  # an edit excuses its layer, so the family is tried without
+                unedited = self._runner.read_sample(backend.engine, of_stream)
+                on_host = {site: each.float().cpu() for site, each in unedited.items()}
+                for layer in range(backend.n_layers):
+                    self._sum_of_parts(on_host, layer)
 
     @in_one_thread
     def decompose(
@@ -97,12 +97,14 @@ class DirectPaths:
         for activations in seen.values():
             require_finite(activations, self._backend.source)
         with self._runner.refusing(DIRECT):
-            of_state, biases = map(torch.stack, zip(*map(self._unembedded, weights), strict=True))
+            layers = range(self._backend.n_layers)
+            sums = [self._sum_of_parts(seen, n, n in self._edited_layers) for n in layers]
+            of_state, biases = self._unembedded(weights)
             total = _dot(of_state, seen[FINAL_STATE]) + biases
             stream = seen[Whole(self._backend.n_layers - 1, ResidPost)]
             of_stream = self._final_norm.reader(of_state, stream, seen[FINAL_STATE])
             biases = biases + _dot(of_state, self._final_norm.bias)
-            readers, rest = self._back_through_layers(of_stream, seen, tokens)
+            readers, rest = self._back_through_layers(of_stream, seen, sums, tokens)
             for whole in (each for each in self.needed if each.kind in (Head, Neuron, MlpHidden)):
                 readers[whole], of_biases = self._through_projection(whole, seen, readers[whole])
                 biases = biases + of_biases * (whole.kind is Head)  # an MLP's are in its output
@@ -114,9 +116,11 @@ class DirectPaths:
             self._require_same_logits(in_all, total, "its parts")
         return Decomposition(self._effects(seen, readers), total, biases, rest)
 
-    def _unembedded(self, weights: Mapping[int, float]) -> tuple[Tensor, Tensor]:
-        rows, biases = unembedding_rows(self._probe, list(weights))
-        factors = torch.tensor(list(weights.values()))
+    def _unembedded(self, weights: Sequence[Mapping[int, float]]) -> tuple[Tensor, Tensor]:
+        """For each item, the weighted sum of its tokens' rows, and that of their biases."""
+        tokens = list(dict.fromkeys(token for its in weights for token in its))
+        rows, biases = unembedding_rows(self._probe, tokens)
+        factors = torch.tensor([[its.get(token, 0.0) for token in tokens] for its in weights])
         return factors @ rows, factors @ biases
 
     def _sum_of_parts(self, seen: Seen, layer: int, is_edited: bool = False) -> Tensor:
@@ -134,17 +138,17 @@ class DirectPaths:
         return in_sum
 
     def _back_through_layers(
-        self, of_stream: Tensor, seen: Seen, tokens: Sequence[int]
+        self, of_stream: Tensor, seen: Seen, sums: Sequence[Tensor], tokens: Sequence[int]
     ) -> tuple[dict[Whole, Tensor], Tensor]:
         """For each site, the reader of the stream that it writes to; and the effect of the rest.
 
-        The rest is what layers without heads, and edits, add to the stream.
+        `sums` are of each layer's parts. The rest is what layers without heads, and edits, add.
         """
         edits, rest = TokenEdits(self._layout, tokens), torch.zeros(len(tokens))
         of_output, of_parts = {}, {}
         for layer in reversed(range(self._backend.n_layers)):
             output, is_edited = Whole(layer, ResidPost), layer in self._edited_layers
-            in_sum, of_output[layer] = self._sum_of_parts(seen, layer, is_edited), of_stream
+            in_sum, of_output[layer] = sums[layer], of_stream
             if is_edited and layer not in self._with_heads:
                 raise Unsupported(f"layer {layer} has no heads, and its output is edited")
             if is_edited:

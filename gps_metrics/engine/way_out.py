@@ -17,6 +17,7 @@ from gps_metrics.engine.anatomy.user_hooks import first_hooked_part
 from gps_metrics.engine.backend import Backend
 from gps_metrics.engine.executors.trials import Trials
 from gps_metrics.engine.numerics.transfers import to_device
+from gps_metrics.engine.reading import Tokens, read_all
 from gps_metrics.engine.request import (
     FINAL_STATE,
     Edit,
@@ -27,15 +28,8 @@ from gps_metrics.engine.request import (
     Unsupported,
 )
 
-# Some token indices of a prompt.
-Tokens = tuple[Prompt, Sequence[int]]
 # As a share of a final state's length.
 _ROUNDING = 0.05
-
-
-def read_all(runs: Runs, site: Site, asked: Sequence[Tokens]) -> Tensor:
-    """The site's unpatched activations, with a row for each of the tokens in turn."""
-    return torch.cat([runs.read(prompt, site, indices) for prompt, indices in asked])
 
 
 class WayOut:

@@ -9,7 +9,9 @@ from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.inputs.texts import as_pairs
 from gps_metrics.data.results.sweeps import BySite
 from gps_metrics.data.sites import Position, Site, Sites, as_sites
+from gps_metrics.engine.numerics.transfers import to_host
 from gps_metrics.engine.numerics.unembedding import require_finite
+from gps_metrics.engine.reading import read_all
 from gps_metrics.engine.request import Needs, Progress, Runs, Whole
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.positions import has_several_tokens
@@ -19,7 +21,7 @@ from gps_metrics.experiments.harness.arguments import (
     position_of,
     require_side,
 )
-from gps_metrics.experiments.harness.loop import Loop, read
+from gps_metrics.experiments.harness.loop import Loop
 from gps_metrics.model import Model
 
 
@@ -50,14 +52,17 @@ def activations(
     require_side("on", on)
     placed = {site: located(model, site, at)[0] for site in as_sites(sites)}
     items = model.backend.encode(as_pairs(pairs))
-    check(items, [on], map(position_of, placed.values()))
+    positions = list(dict.fromkeys(map(position_of, placed.values())))
+    check(items, [on], positions)
 
     wholes = list(dict.fromkeys(map(Whole.around, placed.values())))
     by_batch: dict[Site, list[Tensor]] = {key: [] for key in placed}
 
     def work(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> Sequence[EncodedPair]:
         # A layer's heads are read together, with a row for each token of each item in turn.
-        rows = {at: torch.cat([read(runs, item, at, on) for item in batch]).cpu() for at in wholes}
+        asked = {at: [(x.prompt(on), x.indices(at, on)) for x in batch] for at in positions}
+        on_host = to_host([read_all(runs, whole, asked[position_of(whole)]) for whole in wholes])
+        rows = dict(zip(wholes, on_host, strict=True))
         for key, site in placed.items():
             part = model.backend.part_of(site, rows[Whole.around(site)])
             by_batch[key].append(part.to(torch.float32, copy=True))

@@ -1,6 +1,6 @@
 """Measurements of unpatched runs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
 import torch
@@ -12,9 +12,11 @@ from gps_metrics.data.inputs.texts import as_pairs
 from gps_metrics.data.results.looks import AttentionPattern
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Head, Position, as_sites
-from gps_metrics.engine.numerics.transfers import take, to_host
+from gps_metrics.engine.batching import split
+from gps_metrics.engine.numerics.transfers import take, to_device, to_host
 from gps_metrics.engine.numerics.unembedding import require_finite
-from gps_metrics.engine.request import Needs, Pattern, Progress, Readout, Request, Runs
+from gps_metrics.engine.reading import Tokens
+from gps_metrics.engine.request import Needs, Pattern, Progress, Readout, Request, Runs, Whole
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import check, located, require_model, require_side
 from gps_metrics.experiments.harness.loop import Loop, sample_of
@@ -23,6 +25,9 @@ from gps_metrics.experiments.metrics.answers import LogOdds
 from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
 from gps_metrics.experiments.metrics.scoring import how_read
 from gps_metrics.model import Model
+
+# Prompts that share their start add few tokens to a batch, and as many weights as any other.
+_WEIGHTS_AT_ONCE = 2**20
 
 
 def logit_diff(
@@ -97,15 +102,20 @@ def attention_by_head(
     patterns, items = _patterns_of(model, heads, query), model.backend.encode(pairs)
     check(items, ["clean"], [query, key])
 
-    def shares(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> list[list[float]]:
-        on_device = []  # for each item, each head's share
-        for item in batch:
-            queries, keys = item.indices(query, "clean"), item.indices(key, "clean")
-            weights = _weights(runs, item, patterns, queries)
-            on_device += [take(each.T, keys).sum(dim=0).mean() for each in weights]
-            progress(1)
-        on_host = require_finite(torch.stack(to_host(on_device)), model.source)
-        return on_host.view(len(batch), -1).tolist()
+    def n_weights(item: EncodedPair, _: object) -> int:
+        return len(patterns) * len(item.indices(query, "clean")) * len(item.prompt("clean"))
+
+    def shares(
+        runs: Runs, batch: Sequence[EncodedPair], progress: Progress
+    ) -> Iterator[list[float]]:
+        for some in split(batch, _WEIGHTS_AT_ONCE, n_weights):
+            asked = [(item.prompt("clean"), item.indices(query, "clean")) for item in some]
+            on_device = [
+                take(weights.mean(dim=1).T, item.indices(key, "clean")).sum(dim=0)
+                for item, weights in zip(some, _weights(runs, patterns, asked), strict=True)
+            ]
+            progress(len(some))
+            yield from require_finite(torch.stack(to_host(on_device)), model.source).tolist()
 
     rows = Loop(model, items, ["clean"], Needs(patterns)).run("attention", shares)
     sample = sample_of(items, ["clean"], answers=False)
@@ -141,8 +151,8 @@ def attention_by_word(
     words = [(text, tokens) for text, tokens in item.words("clean", start) if tokens[0] <= last]
 
     def shares(runs: Runs, item: EncodedPair) -> dict[Head, list[float]]:
-        on_host = to_host(_weights(runs, item, patterns, [last]))
-        weights = [require_finite(each, model.source) for each in on_host]
+        (on_device,) = _weights(runs, patterns, [(item.prompt("clean"), [last])])
+        weights = require_finite(on_device.cpu(), model.source)
         return {
             Head(pattern.layer, pattern.head): [float(row[tokens].sum()) for _, tokens in words]
             for pattern, (row,) in zip(patterns, weights, strict=True)
@@ -168,7 +178,8 @@ def attention_pattern(
     every_token = list(range(len(item.prompt(on))))
 
     def weights(runs: Runs, item: EncodedPair) -> Tensor:
-        return _weights(runs, item, patterns, every_token, on)[0].cpu()
+        ((of_head,),) = _weights(runs, patterns, [(item.prompt(on), every_token)])
+        return of_head.cpu()
 
     (seen,) = Loop(model, [item], [on], Needs(patterns)).observe("attention", weights)
     tokens = [model.backend.text_of([token]) for token in item.encoded(on).tokens]
@@ -184,17 +195,17 @@ def _patterns_of(model: Model, heads: list[Head | str], query: Position) -> list
     return [Pattern(site.layer, site.head) for site in sites]
 
 
-def _weights(
-    runs: Runs,
-    item: EncodedPair,
-    patterns: Sequence[Pattern],
-    queries: list[int],
-    side: Side = "clean",
-) -> list[Tensor]:
-    """For each head, a row for each query and a column for each token of the prompt."""
-    readouts = [Readout(pattern, queries) for pattern in patterns]
-    (weights,) = runs.answer([Request(item.prompt(side), readouts)])
-    return [each.float() for each in weights]
+def _weights(runs: Runs, patterns: Sequence[Pattern], asked: Sequence[Tokens]) -> Iterator[Tensor]:
+    """For some queries of each prompt, [head, query, key]. A layer's heads are read together."""
+    layers = list(dict.fromkeys(map(Whole.around, patterns)))
+    places = [(layers.index(Whole.around(pattern)), pattern.head) for pattern in patterns]
+    requests = [
+        Request(prompt, [Readout(at, queries) for at in layers]) for prompt, queries in asked
+    ]
+    for (prompt, _), by_layer in zip(asked, runs.answer(requests), strict=True):
+        by_head = [each.unflatten(1, (-1, len(prompt))) for each in by_layer]
+        device = by_head[0].device
+        yield torch.stack([to_device(by_head[n][:, head], device) for n, head in places]).float()
 
 
 def tokens_at(model: Model, pair: Pair, position: Position, *, on: Side = "clean") -> list[str]:

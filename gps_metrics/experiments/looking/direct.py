@@ -13,6 +13,7 @@ from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Embed, InSite, MlpIn, Site, Sites, is_summed_into
 from gps_metrics.engine.direct_paths import DirectPaths
 from gps_metrics.engine.numerics.transfers import to_host
+from gps_metrics.engine.reading import read_all
 from gps_metrics.engine.request import FINAL_STATE, Needs, Progress, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
@@ -22,7 +23,7 @@ from gps_metrics.experiments.harness.arguments import (
     require_model,
     require_side,
 )
-from gps_metrics.experiments.harness.loop import Loop, read, sample_of
+from gps_metrics.experiments.harness.loop import Loop, sample_of
 from gps_metrics.experiments.harness.swept_sites import SweptSites
 from gps_metrics.experiments.metrics.answers import LogOdds
 from gps_metrics.experiments.metrics.scoring import how_read
@@ -72,9 +73,10 @@ def direct_effects(
     paths = DirectPaths(model.backend, swept.sites, items[0].edited_sites)
 
     def work(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> Iterator[list[float]]:
-        asked = [*paths.needed, FINAL_STATE]
-        rows = [torch.cat([read(runs, item, site, on, "last") for item in batch]) for site in asked]
-        seen = {site: its.float() for site, its in zip(asked, to_host(rows), strict=True)}
+        asked = [(item.prompt(on), item.indices("last", on)) for item in batch]
+        needed = [*paths.needed, FINAL_STATE]
+        rows = to_host([read_all(runs, site, asked) for site in needed])
+        seen = {site: its.float() for site, its in zip(needed, rows, strict=True)}
         last_tokens = [item.prompt(on)[-1] for item in batch]
         found = paths.decompose(seen, [weights[item] for item in batch], last_tokens)
         progress(len(batch))

@@ -21,10 +21,11 @@ from gps_metrics.data.results.texts import LikeliestTokens, TopTokens
 from gps_metrics.data.sites import Position, ResidPost, Site
 from gps_metrics.engine.batching import split_evenly
 from gps_metrics.engine.numerics.unembedding import require_finite
+from gps_metrics.engine.reading import read_all
 from gps_metrics.engine.request import FINAL_STATE, Needs, Progress, Prompt, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.positions import has_several_tokens
-from gps_metrics.engine.way_out import WayOut, read_all
+from gps_metrics.engine.way_out import WayOut
 from gps_metrics.experiments.harness.arguments import (
     check,
     located,

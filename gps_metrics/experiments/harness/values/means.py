@@ -17,11 +17,11 @@ from gps_metrics.data.results.sweeps import BySite
 from gps_metrics.data.sites import Position, Site, Sites, as_sites
 from gps_metrics.engine.batching import grouped, split
 from gps_metrics.engine.numerics.transfers import to_host
+from gps_metrics.engine.reading import read_all
 from gps_metrics.engine.request import Needs, Progress, Runs, Whole
 from gps_metrics.engine.text.alignment import Sources
 from gps_metrics.engine.text.items import EncodedPair, and_more_pairs
 from gps_metrics.engine.text.positions import Positions
-from gps_metrics.engine.way_out import read_all
 from gps_metrics.experiments.harness.arguments import check, located, position_of, sites_in
 from gps_metrics.experiments.harness.loop import Loop
 from gps_metrics.experiments.harness.values.kinds import ALIGNED, ActivationValues
