@@ -66,6 +66,7 @@ class Executors:
 
     def checked(self, name: str, sites: Sequence[Site]) -> Executor:
         """That executor, if it is right about the logits and about these kinds of site."""
+        self._self_check.forget_passes()
         if name != GENERAL:
             require_unquantised(self._module)
         if name in (PACKED, EDGES):
@@ -84,7 +85,7 @@ class Executors:
         return self._built[name]
 
     def require_eager_attention(self) -> None:
-        """Raise `Unsupported` unless eager attention can stand in for the kernel that it has."""
+        """After `checked`: raise `Unsupported` unless eager attention can stand in for its own."""
 
         def check() -> None:
             with self._trying(is_eager=False):

@@ -1,6 +1,6 @@
 """Before an executor is trusted with a model, it must reproduce the model's own forward pass."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -25,7 +25,9 @@ from gps_metrics.data.sites import (
 from gps_metrics.engine.anatomy.layout import Layout, Place
 from gps_metrics.engine.anatomy.probe import Probe
 from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
+from gps_metrics.engine.anatomy.user_hooks import hooks_in
 from gps_metrics.engine.executors.edges.executor import EdgeExecutor
+from gps_metrics.engine.executors.general.forward_pass import kernel_of
 from gps_metrics.engine.executors.passes import plain_logits
 from gps_metrics.engine.executors.trials import LOGITS, cut_has_its_effect
 from gps_metrics.engine.numerics.settings import eager_attention
@@ -64,11 +66,16 @@ class SelfCheck:
         self._edited = [len(sample) - 3]
         stride = max(1, probe.n_logits // _LOGITS_COMPARED)
         self._compared_tokens = list(range(0, probe.n_logits, stride))
+        self._shared: dict[Hashable, Tensor] = {}
+
+    def forget_passes(self) -> None:
+        """Checks share the passes that they compare with, until the weights may have changed."""
+        self._shared = {}
 
     def logits(self, executor: Executor, model_name: str) -> None:
         """Prompts of unequal length in one batch give the logits that each gives alone."""
         prompts = [self._target, self._donor, self._short]
-        alone = torch.cat([plain_logits(self._module, each, len(each)) for each in prompts])
+        alone = torch.cat(list(map(self._plain_logits, prompts)))
         expected = require_finite(alone, model_name)[:, self._compared_tokens]
         _, runs = next(executor.batches([prompts], Needs()))
         requests = [Request(each, [Readout(FINAL_STATE, range(len(each)))]) for each in prompts]
@@ -76,7 +83,7 @@ class SelfCheck:
 
     def eager_attention(self) -> None:
         """It gives what the model's own kernel gives, which may lack a soft cap, say."""
-        logits = partial(plain_logits, self._module, self._target, len(self._target))
+        logits = partial(self._plain_logits, self._target)
         expected = logits()[:, self._compared_tokens]
         with eager_attention(self._module):
             found = logits()[:, self._compared_tokens]
@@ -89,16 +96,7 @@ class SelfCheck:
         if isinstance(site, Pattern):
             self._patterns(executor, sites)
             return
-        # A positive control: an edit that the model went on to ignore would measure 0.
-        runs = self._runs(executor, sites)
-        edits = self._from_donor(runs, sites, self._edited)
-        read = partial(runs.read, self._donor, indices=self._edited)
-        # Of all their kind, since one head or neuron may have been pruned from every layer.
-        others = [Edit(each, self._edited, 1 - read(each)) for each in map(Whole.around, sites)]
-        # In passes of their own, where equal activations give equal bits.
-        if torch.equal(*self._patched(runs, edits), *self._patched(runs, others)):
-            raise Unsupported(f"an edit of its {type(site).__name__} changes nothing")
-
+        self._require_an_effect(executor, sites)
         if isinstance(site, AttnOut):
             outputs = sites[:: max(1, len(sites) - 1)]  # the first and the last
             n_heads = {each.layer: self._layout.blocks[each.layer].n_heads for each in outputs}
@@ -122,8 +120,7 @@ class SelfCheck:
         def result(tried: Executor) -> Tensor:
             if isinstance(site, Pattern):
                 return self._patterns(tried, sites)
-            runs = self._runs(tried, sites)
-            return self._patched(runs, self._from_donor(runs, sites, self._edited))[0]
+            return self._with_donors(tried, sites)
 
         subject = f"its results for {type(site).__name__}"
         self._require_close(result(executor), result(self._general), subject)
@@ -170,6 +167,39 @@ class SelfCheck:
             self._require_close(by_edges, patched, subject)
             if not cut_has_its_effect(by_edges, patched, all_kept, intact):
                 raise Unsupported(f"{subject} do not move as they should in a trial")
+
+    def _require_an_effect(self, executor: Executor, sites: Sequence[Site]) -> None:
+        """A positive control: an edit that the model went on to ignore would measure 0."""
+        runs = self._runs(executor, sites)
+        patched, (intact,) = self._with_donors(executor, sites, runs), self._patched(runs, [])
+        if LOGITS.error(patched, intact) > LOGITS.allowed(self._module.dtype):
+            return
+        # That could be rounding. But two edited passes of one shape give equal bits, if neither
+        # edit counts. This one is of all their kind, since a head may be pruned from every layer.
+        read = partial(runs.read, self._donor, indices=self._edited)
+        others = [Edit(each, self._edited, 1 - read(each)) for each in map(Whole.around, sites)]
+        if patched.equal(*self._patched(runs, others)):
+            raise Unsupported(f"an edit of its {type(sites[0]).__name__} changes nothing")
+
+    def _with_donors(
+        self, executor: Executor, sites: Sequence[Site], runs: Runs | None = None
+    ) -> Tensor:
+        """The target's logits, with the donor's values at those sites in one token."""
+
+        def logits() -> Tensor:
+            its_runs = runs or self._runs(executor, sites)
+            return self._patched(its_runs, self._from_donor(its_runs, sites, self._edited))[0]
+
+        return self._once((executor, *sites), logits)
+
+    def _plain_logits(self, prompt: Prompt) -> Tensor:
+        return self._once(prompt, partial(plain_logits, self._module, prompt, len(prompt)))
+
+    def _once(self, what: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+        key = what, kernel_of(self._module), *hooks_in(self._module)
+        if key not in self._shared:
+            self._shared[key] = compute()
+        return self._shared[key]
 
     def _require_same_effect(
         self,

@@ -71,15 +71,16 @@ def _called(probe: Probe, states: Tensor) -> Tensor:
 
 
 @contextmanager
-def product_in_float32(unembedding: nn.Module) -> Iterator[None]:
-    """Have the unembedding redo its product in float32, before the user's hooks see it."""
+def product_in_float32(unembedding: Any) -> Iterator[None]:
+    """Have the unembedding make its product in float32, which the user's hooks then see."""
 
-    def redo(layer: Any, inputs: tuple[Tensor], _: Tensor) -> Tensor:
-        return float32_linear(inputs[0].to(layer.weight.device), layer.weight, layer.bias)
+    def forward(states: Tensor) -> Tensor:
+        weight = unembedding.weight
+        return float32_linear(states.to(weight.device), weight, unembedding.bias)
 
     with Temporary() as temporary:
         if _is_a_product(unembedding) and unembedding.weight.dtype != torch.float32:
-            temporary.hook(unembedding, redo, first=True)
+            temporary.set(unembedding, "forward", forward)
         yield
 
 
