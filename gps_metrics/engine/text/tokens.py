@@ -44,6 +44,8 @@ class Encoder:
         self.tokenizer, self.context, self.vocabulary = tokenizer, context, vocabulary
         # Each token's number is kept once. Thousands of long prompts would hold millions of copies.
         self._one_int_for: dict[int, int] = {}
+        # Of a copy: the one that reads the vocabulary for it, which is slow.
+        self._original: Encoder | None = None
         self._chat: tuple[object, ChatFormat] | None = None
         if not getattr(tokenizer, "is_fast", False):
             raise CircuitError(
@@ -73,6 +75,7 @@ class Encoder:
                 " surprisal. To leave it out, pass bos=False or --circuit-bos=no."
             )
         other = copy.copy(self)
+        other._original = self._original or self
         other.bos, other._bos_token, other.is_bos_for_measure = True, usable[0], True
         return other
 
@@ -189,11 +192,14 @@ class Encoder:
     @cached_property
     def _texts(self) -> dict[int, str]:
         """Of each token that has one."""
+        if self._original:
+            return self._original._texts
         # After another token, since SentencePiece drops the space at the start of a text.
         before = self.encode("a").tokens[-1]
         tokens = range(int(min(len(self.tokenizer), self.vocabulary)))
         decode = self.tokenizer.backend_tokenizer.decode_batch
-        (start,), texts = decode([[before]]), decode([[before, token] for token in tokens])
+        # Tuples, since so many lists would set off a full garbage collection.
+        (start,), texts = decode([[before]]), decode([(before, token) for token in tokens])
         added = {t: text[len(start) :] for t, text in enumerate(texts) if text.startswith(start)}
         return {token: text for token, text in added.items() if text}
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,8 +69,10 @@ def _picked(
         (of_kind,) = torch.where(tokens == kind)
         if len(of_kind):
             columns = members(kind, log_probs.shape[1], log_probs.device)
-            in_all = take(log_probs, rows[of_kind])[:, columns].logsumexp(dim=1)
-            picked[index_for(picked, of_kind)] = in_all
+            # A boundary is asked for twice: by the word before it, and by the one after.
+            distinct, row_of = rows[of_kind].unique(return_inverse=True)
+            in_all = take(log_probs, distinct).index_select(1, columns).logsumexp(dim=1)
+            picked[index_for(picked, of_kind)] = take(in_all, row_of)
     return picked
 
 
@@ -82,8 +85,7 @@ def _members(model: Model, kind: int, n_logits: int, device: torch.device) -> Te
             "to correct. Leave out whole_word=True."
         )
     tokens = encoder.word_enders if kind == WORD_END else encoder.word_starts
-    is_among_them = torch.zeros(n_logits, dtype=torch.bool)
-    is_among_them[[token for token in tokens if token < n_logits]] = True
-    members = ~is_among_them if kind == NO_SPACE else is_among_them
+    is_among_them = np.bincount(np.fromiter(tokens, int), minlength=n_logits)[:n_logits] > 0
+    members = torch.from_numpy(~is_among_them if kind == NO_SPACE else is_among_them)
     members[[end for end in model.backend.ends if end < n_logits]] = True
     return to_device(members.nonzero()[:, 0], device)
