@@ -24,6 +24,8 @@ BYTES_TO_KEEP = 1.2e9
 _ROWS_IN_A_LAYER = 4
 # A large model keeps this many tokens though they take more, or a search would redo every prefix.
 _FEWEST_TOKENS_KEPT = 2400
+# And a cache holds this many passes' worth.
+_FEWEST_PASSES_CACHED = 8
 # CUDA's libraries allocate outside torch, and their failures come as a plain RuntimeError.
 _OUT_OF_MEMORY = ("out of memory", "_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_NOT_INITIALIZED")
 
@@ -76,6 +78,17 @@ class Memory:
         row = self._module.get_input_embeddings().weight[0]
         bytes_of_a_token = _ROWS_IN_A_LAYER * len(blocks_of(self._module)) * row.nbytes
         return max(_FEWEST_TOKENS_KEPT, int(BYTES_TO_KEEP / bytes_of_a_token))
+
+    @property
+    def tokens_in_a_cache(self) -> int:
+        """How many tokens' keys and values a batch may hold. Every `shrink` halves it."""
+        config: Any = vars(self._module.config.get_text_config())
+        n_heads, n_keys = config.get("num_attention_heads"), config.get("num_key_value_heads")
+        are_given = isinstance(n_heads, int) and isinstance(n_keys, int) and n_keys > 0
+        n_sharing = n_heads // n_keys if are_given else 1
+        in_budget = self.tokens_in_budget * n_sharing * _ROWS_IN_A_LAYER // 2
+        most = max(in_budget, _FEWEST_PASSES_CACHED * self._most_at_once)
+        return most * self.tokens_at_once // self._most_at_once
 
     def passes(self, kind: type[Kind]) -> list[Kind]:
         """The kept passes of one executor."""

@@ -21,6 +21,7 @@ from gps_metrics.engine.executors.checked import (
     GENERAL,
     PACKED,
     REFERENCE,
+    Check,
     Executors,
 )
 from gps_metrics.engine.executors.general.executor import needs_plain_passes, reads_long_texts
@@ -112,6 +113,13 @@ class Runner:
             self._key.build = build_of(self._module)
         return self._executors
 
+    @property
+    @in_one_thread
+    def checks_passed(self) -> set[Check]:
+        """So far, by the model as it is built now."""
+        self.drop_outdated_executors()
+        return self._executors.passed if self._executors else set()
+
     @in_one_thread
     def run(
         self, engine: str, groups: Sequence[PromptGroup], needs: Needs, work: Work[Result]
@@ -145,7 +153,8 @@ class Runner:
         self._reconstruction.advise(needs.sites, prompts, partial(self._activations, GENERAL))
         self._update_key(has_edits=True)
         with Temporary(), self.refusing():
-            self.executors.checked(GENERAL, needs.sites)
+            if needs.sites:  # which are edited by the general executor's code
+                self.executors.checked(GENERAL, needs.sites)
             with measuring(self._module):
                 return self._shrinking(partial(work, self.executors))
 

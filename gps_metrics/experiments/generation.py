@@ -84,9 +84,8 @@ def generate(
         own_seed = random.Random(ascii((seed, text, times_seen[text]))).getrandbits(63)
         return Start(prompt, item.continued(on, (0,) * max_tokens)[len(prompt) :], own_seed)
 
-    edited = items[0].edited_sites
     decoding = Decoding(max_tokens, temperature, top_p, model.source)
-    continuer = Continuer(model.backend, edited, decoding)
+    continuer = Continuer(model.backend, decoding)
     with progress_bar("generating", len(items)) as bar:
         written = continuer.continued(list(map(start_of, items)), bar.update)
 
@@ -100,7 +99,7 @@ def generate(
     method = f"Up to {max_tokens} tokens from {model.label}, {drawn if temperature else 'greedily'}"
     is_mended = any(a.pair != b.pair for a, b in zip(given, items, strict=True))
     method += f", {SPACES_MENDED}" if is_mended else ""
-    method += how_read(model, items) + _reach_of(edited)
+    method += how_read(model, items) + _reach_of(items[0].edited_sites)
     return Generations(texts, method, sample_of(items, [on], answers=False))
 
 

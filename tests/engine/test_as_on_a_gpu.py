@@ -41,7 +41,7 @@ def why_slower(model):
 def test_rounding_does_not_cost_generation_its_batches_and_its_cache(deep_gemma, monkeypatch):
     assert why_slower(deep_gemma) is None
     monkeypatch.setattr(trials, "rounding", lambda *_: 0)
-    assert why_slower(deep_gemma) is not None
+    assert why_slower(load_model(deep_gemma.module, deep_gemma.tokenizer)) is not None
 
 
 def test_a_cache_that_is_wrong_is_still_noticed_and_the_model_says_so(deep_gemma, monkeypatch):

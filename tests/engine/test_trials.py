@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from gps_metrics.engine.executors.trials import DEVICES, LOGITS, STATES, Trials
+from gps_metrics.engine.executors.trials import DEVICES, LOGITS, STATES, Evidence, Trials
 from gps_metrics.engine.request import Unsupported
 
 
@@ -22,6 +22,17 @@ def test_a_failure_is_remembered_with_its_cause_but_a_lack_of_memory_is_not():
     with pytest.raises(torch.OutOfMemoryError):
         trials.require("crowded", crowded)
     assert trials.passes("crowded", crowded)
+
+
+def test_evidence_covers_only_what_one_trial_has_reached_and_none_after_a_failure():
+    evidence = Evidence()
+    for sizes in (9, 1), (1, 9):
+        evidence.require("key", sizes, mock.Mock())
+    assert evidence.covers("key", (8, 1))
+    assert not evidence.covers("key", (2, 2)) and not evidence.covers("other", (1, 1))
+    with pytest.raises(Unsupported):
+        evidence.require("key", (2, 2), mock.Mock(side_effect=Unsupported))
+    assert not evidence.covers("key", (8, 1))
 
 
 def test_one_wrong_token_counts_in_full_among_states():

@@ -21,6 +21,7 @@ from gps_metrics import (
     load_model,
     logit_diff,
 )
+from gps_metrics.engine.executors.self_check import SelfCheck
 
 PAIRS = [Pair(f"w{n} w4 w5", f"w{n + 15} w4 w5", " w1", " w2") for n in range(6, 14)]
 OLD = load_model(tiny_module("llama", num_hidden_layers=8), word_tokenizer())
@@ -43,6 +44,23 @@ def is_old(model, name, rows=slice(None)):
 def worth(value):
     """A measurement with some spread over its items."""
     return Measurement({str(n): value * (1 + n / 10) for n in range(8)})
+
+
+@pytest.mark.parametrize("is_passed_by_old", [True, False])
+def test_hybrids_repeat_only_the_checks_that_a_version_has_failed(is_passed_by_old, monkeypatch):
+    new, checked, check = changed("layers.2.mlp.down", "layers.5.mlp.down"), [], SelfCheck.logits
+
+    def logits(self, executor, name):
+        checked.append(name)
+        if len(checked) == 2 and not is_passed_by_old:
+            raise ValueError("it is off")
+        check(self, executor, name)
+
+    logit_diff(OLD, PAIRS)
+    monkeypatch.setattr(SelfCheck, "logits", logits)
+    found = blame(new, OLD, lambda model: logit_diff(model, PAIRS).value)
+    assert found.evaluations > 4
+    assert (len(checked) == 2) == is_passed_by_old
 
 
 def test_a_share_is_what_that_hybrid_undoes_exactly():

@@ -21,6 +21,9 @@ from gps_metrics import (
 )
 
 PROMPTS = [" ".join(WORDS[3:][:length]) for length in (2, 7, 4, 5, 9)]
+UNLIKE = [" ".join(WORDS[length:][:length]) for length in (7, 8, 9)]
+# Two long starts, one within the other.
+ALIKE = [" ".join(WORDS[3:][:n] + WORDS[end:][:2]) for n in (20, 30) for end in (5, 9, 12)]
 
 
 @pytest.fixture(scope="module")
@@ -28,33 +31,99 @@ def model():
     return tiny_model("llama", vocab_size=43)
 
 
-def shapes_of_passes(model, **options):
+def plain_text(model, prompt, n_tokens):
+    """With its prompt, from a whole pass for each token."""
+    tokens = model.tokenizer.encode(prompt)
+    while len(tokens) <= len(prompt.split()) + n_tokens and tokens[-1] != 1:
+        tokens.append(int(model.module(torch.tensor([tokens])).logits[0, -1].argmax()))
+    return model.tokenizer.decode(tokens).removesuffix("</s>")
+
+
+def shapes_of_passes(model, prompts, **options):
     """Of the tokens that the embedding is given while it generates."""
     embedding, shapes = model.module.get_input_embeddings(), []
-    generate(model, PROMPTS[:1], max_tokens=1)  # its checks come first
+    generate(model, ["w3"], max_tokens=1)  # its checks come first
     with pytest.MonkeyPatch.context() as patch:
         forward = type(embedding).forward
-        patch.setattr(
-            type(embedding), "forward", lambda *x: shapes.append(x[1].shape) or forward(*x)
-        )
-        generate(model, PROMPTS, **options)
+
+        def noting(layer, tokens, *others):
+            shapes.extend([tokens.shape] if layer is embedding else [])
+            return forward(layer, tokens, *others)
+
+        patch.setattr(type(embedding), "forward", noting)
+        generate(model, prompts, **options)
     return shapes
 
 
 def test_prompts_of_any_length_share_a_batch_and_the_cache(model):
     steered = model.with_edits({"L1resid": torch.tanh, "L0H1@last": "zero"})
-    first, *steps, _, _ = shapes_of_passes(steered, max_tokens=4)
-    assert (first, steps) == ((5, 10), [(5, 1)] * 3)
+    assert shapes_of_passes(steered, UNLIKE, max_tokens=4)[:4] == [(3, 10)] + [(3, 1)] * 3
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2", "bloom", "gemma4_text"])
+def test_what_prompts_start_with_runs_once(family):
+    model = load_model(tiny_models.tiny_module(family, vocab_size=43), word_tokenizer())
+    prompts = [*ALIKE, "w7"]
+    for prompt, text in zip(prompts, generate(model, prompts, max_tokens=4), strict=True):
+        assert f"<s> {prompt}{text}" == plain_text(model, prompt, 4)
+    assert model.executors["generation"] is None
+    assert sum(shape.numel() for shape in shapes_of_passes(model, prompts, max_tokens=1)) < 60
+
+
+def test_an_edit_at_a_position_is_not_shared_with_a_prompt_that_has_none_there(model):
+    steered = model.with_edits({"L0resid@-5": "zero", "L1resid": torch.tanh})
+    prompts = [" ".join(WORDS[3:][:length]) for length in (20, 22, 26, 30, 31)]
+    assert generate(steered, prompts) == [generate(steered, [each])[0] for each in prompts]
+    assert steered.executors["generation"] is None
+
+
+def test_a_trial_stands_for_later_batches_that_ask_no_more():
+    model = tiny_model("llama", vocab_size=43)
+    steered, other = (model.with_edits({"L1resid": edit}) for edit in (torch.tanh, torch.sin))
+
+    def is_tried(model, prompts=UNLIKE, max_tokens=3):
+        return shapes_of_passes(model, prompts, max_tokens=max_tokens)[-1] != (len(prompts), 1)
+
+    assert [is_tried(each) for each in (steered, steered, other, model)] == [1, 0, 1, 1]
+    assert not is_tried(model.with_edits({"L0resid": torch.tanh}))
+    assert not is_tried(model, UNLIKE[1:])
+    assert is_tried(model, max_tokens=4)
+    assert is_tried(model, [*UNLIKE[1:], "w6 w7 w8 w9 w10 w11"])
+    assert is_tried(model, [f"{each} w3" for each in UNLIKE])
+
+
+@pytest.mark.parametrize("family", ["phi4_multimodal", "phi3", "deepseek_v32"])
+def test_no_trial_stands_for_a_text_that_grows_past_a_length_at_which_a_model_changes(family):
+    """Phi drops its cache past 24 tokens, and sparse attention breaks ties by a batch's shape."""
+    model = load_model(tiny_models.tiny_module(family, vocab_size=43), word_tokenizer())
+    for lengths in [26], [22], [29, 26, 23, 21, 4]:
+        prompts = [" ".join(WORDS[length % 7 :][:length]) for length in lengths]
+        for prompt, text in zip(prompts, generate(model, prompts, max_tokens=4), strict=True):
+            assert f"<s> {prompt}{text}" == plain_text(model, prompt, 4)
+
+
+def test_positions_that_start_again_after_a_shared_start_are_noticed(monkeypatch):
+    model = tiny_model("llama", vocab_size=43)
+    forward = type(model.module.model).forward
+
+    def from_0(decoder, input_ids, position_ids=None, **options):
+        positions = torch.arange(input_ids.shape[1])[None] if position_ids is None else position_ids
+        return forward(decoder, input_ids, position_ids=positions, **options)
+
+    monkeypatch.setattr(type(model.module.model), "forward", from_0)
+    # Neither the longest nor the shortest goes on from another's start.
+    prompts = [" ".join(WORDS[:2:-1]), *(f"w3 {each}" for each in ALIKE[3:]), "w4"]
+    prompts += [" ".join(["w3", *WORDS[3:15], *WORDS[3:20], end]) for end in ("w3", "w4", "w5")]
+    for prompt, text in zip(prompts, generate(model, prompts, max_tokens=3), strict=True):
+        assert f"<s> {prompt}{text}" == plain_text(model, prompt, 3)
+    assert "no start of a prompt was shared" in model.executors["generation"]
 
 
 @pytest.mark.parametrize("family", ["roberta", "mamba", "rwkv", "openai-gpt"])
 def test_a_family_that_misreads_padding_or_has_no_cache_gets_plain_texts(family):
     model = load_model(tiny_models.tiny_module(family, vocab_size=43), word_tokenizer())
     for prompt, text in zip(PROMPTS, generate(model, PROMPTS, max_tokens=4), strict=True):
-        tokens = model.tokenizer.encode(prompt)
-        while len(tokens) < len(prompt.split()) + 5 and tokens[-1] != 1:
-            tokens.append(int(model.module(torch.tensor([tokens])).logits[0, -1].argmax()))
-        assert f"<s> {prompt}{text}" == model.tokenizer.decode(tokens).removesuffix("</s>")
+        assert f"<s> {prompt}{text}" == plain_text(model, prompt, 4)
 
 
 def test_a_checkpoints_own_settings_play_no_part_but_its_end_tokens_do(model):

@@ -1,7 +1,7 @@
 """One model's executors, each of which is built and checked when it is first needed."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
@@ -17,6 +17,7 @@ from gps_metrics.engine.anatomy.user_hooks import (
     has_own_attention,
     hooks_in,
     hooks_set_aside,
+    users_modules,
 )
 from gps_metrics.engine.executors.edges.executor import EdgeExecutor
 from gps_metrics.engine.executors.general.executor import GeneralExecutor
@@ -30,13 +31,15 @@ from gps_metrics.engine.executors.quantised_layers import (
 )
 from gps_metrics.engine.executors.reference import ReferenceExecutor
 from gps_metrics.engine.executors.self_check import SelfCheck
-from gps_metrics.engine.executors.trials import Trials, trying
+from gps_metrics.engine.executors.trials import Evidence, Trials, trying
 from gps_metrics.engine.memory import Memory
 from gps_metrics.engine.numerics.settings import eager_attention, measuring
 from gps_metrics.engine.request import Executor, Prompt, Unsupported, Whole
 from gps_metrics.engine.weights.parts import WeightParts
 
 PACKED, GENERAL, EDGES, REFERENCE = "packed", "general", "edges", "reference"
+# An executor's name, and the key of one of its trials.
+Check = tuple[str, object]
 
 
 class Executors:
@@ -51,6 +54,7 @@ class Executors:
             check_rounding_across_tokens(module, name)
         self.layout = Layout(blocks, self.probe)
         self.shortcut_trials = trials = ShortcutTrials(module, self.layout, self.probe, sample)
+        self.of_generation = Evidence()
         self._builders: dict[str, Callable[[Any, Layout, Memory], Executor]] = {
             PACKED: PackedExecutor,
             GENERAL: partial(GeneralExecutor, trials=trials),
@@ -82,7 +86,22 @@ class Executors:
         owner = GENERAL if name == EDGES else name
         for kind, site in {type(site): site for site in map(_plain, sites)}.items():
             self._checks[owner].require(kind, partial(self._check_site, owner, site))
-        return self._built[name]
+        return self._executor(name)
+
+    @property
+    def passed(self) -> set[Check]:
+        """The checks that say something of other weights too.
+
+        With a module of the user's there are none, since its numbers may decide what it does.
+        """
+        if any(True for _ in users_modules(self._module)):
+            return set()
+        return {(name, key) for name, trials in self._checks.items() for key in trials.passed}
+
+    def trust(self, checks: Iterable[Check]) -> None:
+        """Leave out those checks, which the same modules have `passed` with other weights."""
+        for name, key in checks:
+            self._checks[name].trust(key)
 
     def require_eager_attention(self) -> None:
         """After `checked`: raise `Unsupported` unless eager attention can stand in for its own."""
@@ -125,10 +144,9 @@ class Executors:
             self._copied_by_reference = copied
 
     def _check_logits(self, name: str) -> None:
-        """Build that executor, and hold it to the model's own pass."""
+        """Hold that executor to the model's own pass."""
+        executor = self._to_check(name)
         with self._trying(with_hooks=name == REFERENCE):
-            self._built[name] = self._builders[name](self._module, self.layout, self._memory)
-            executor = self._to_check(name)
             self._self_check.logits(executor, self._name)
             if isinstance(executor, EdgeExecutor):
                 self._self_check.edges(executor)
@@ -142,7 +160,13 @@ class Executors:
             check(self._to_check(name), site)
 
     def _to_check(self, name: str) -> Executor:
-        return self._in_full if name == GENERAL else self._built[name]
+        return self._in_full if name == GENERAL else self._executor(name)
+
+    def _executor(self, name: str) -> Executor:
+        if name not in self._built:
+            with self._trying(with_hooks=name == REFERENCE):
+                self._built[name] = self._builders[name](self._module, self.layout, self._memory)
+        return self._built[name]
 
     @contextmanager
     def _trying(self, with_hooks: bool = False, is_eager: bool = True) -> Iterator[None]:

@@ -5,6 +5,8 @@ trial allows is in this file.
 """
 
 import math
+import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,6 +34,15 @@ class Trials:
     def __init__(self) -> None:
         self._faults: dict[object, str | None] = {}
 
+    @property
+    def passed(self) -> set[object]:
+        """The keys of those that have."""
+        return {key for key, fault in self._faults.items() if fault is None}
+
+    def trust(self, key: object) -> None:
+        """Take it to have passed, on the evidence of other weights in the same modules."""
+        self._faults.setdefault(key, None)
+
     def fault(self, key: object, trial: TrialRun) -> str | None:
         """Why it failed, or None. A lack of memory, or a NaN, is raised and not remembered."""
         if key not in self._faults:
@@ -54,6 +65,31 @@ class Trials:
             return self.fault(key, trial) is None
         except (CircuitError, RuntimeError):  # a NaN, or a lack of memory
             return False
+
+
+class Evidence:
+    """For trials that are made on the work itself, and so come in all sizes.
+
+    One that passes stands for later work with the same key that is no larger in any respect.
+    """
+
+    def __init__(self) -> None:
+        self._passed: dict[object, list[tuple[int, ...]]] = defaultdict(list)
+
+    def covers(self, key: object, sizes: tuple[int, ...]) -> bool:
+        """Whether such work needs no trial."""
+        return any(all(map(operator.ge, tried, sizes)) for tried in self._passed[key])
+
+    def require(self, key: object, sizes: tuple[int, ...], trial: TrialRun) -> None:
+        """Run the trial, unless it is covered. If it fails, none of the earlier ones counts."""
+        if self.covers(key, sizes):
+            return
+        try:
+            trial()
+        except Unsupported:
+            self._passed.clear()
+            raise
+        self._passed[key].append(sizes)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from gps_metrics.engine.anatomy.points import PassShape
 from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.executors.passes import hooking
 from gps_metrics.engine.executors.token_edits import TokenEdits
+from gps_metrics.engine.generation.openings import Openings
 from gps_metrics.engine.numerics.settings import quiet_transformers
 from gps_metrics.engine.numerics.transfers import to_device
 from gps_metrics.engine.numerics.unembedding import product_in_float32, require_finite
@@ -42,10 +43,12 @@ class Chooser(LogitsProcessor):
     def __init__(self, decoding: Decoding, seeds: Sequence[int]) -> None:
         self._decoding = decoding
         self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        # Of each step's logits, to be looked at when all are done, so that no step waits for a GPU.
+        self.extremes: list[Tensor] = []
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         decoding = self._decoding
-        require_finite(scores, decoding.model)
+        self.extremes.extend(scores.aminmax())
         if not decoding.temperature:
             return scores
         below_best = scores - scores.amax(dim=1, keepdim=True)
@@ -72,14 +75,19 @@ class Written(NamedTuple):
 
 
 class PromptBatch:
-    """Its prompts are padded on the left. Without a cache, each step is a plain, whole pass."""
+    """Its prompts are padded on the left. Without a cache, each step is a plain, whole pass.
+
+    Its first pass has the `n_last` tokens of each row, and the `openings` before those run ahead.
+    """
 
     def __init__(
-        self, module: Any, layout: Layout, starts: Sequence[Start], uses_cache: bool
+        self, module: Any, layout: Layout, starts: Sequence[Start], uses_cache: bool, n_last: int
     ) -> None:
-        self._module, self._layout, self._starts = module, layout, starts
-        self._uses_cache = uses_cache
-        self._length = max(len(start.prompt) for start in starts)
+        self._module, self._layout, self.starts = module, layout, starts
+        self.uses_cache, self.n_last = uses_cache, n_last
+        self.length = max(len(start.prompt) for start in starts)
+        self.n_pads = [self.length - len(start.prompt) for start in starts]
+        self.openings = Openings([start.prompt for start in starts])
         self._states: list[Tensor] = []  # for each step, [row, feature]
 
     def generate(self, decoding: Decoding, ends: list[int]) -> list[Written]:
@@ -89,19 +97,21 @@ class PromptBatch:
         config = GenerationConfig(
             max_new_tokens=decoding.max_tokens,
             do_sample=False,
-            use_cache=self._uses_cache,
+            use_cache=self.uses_cache,
             eos_token_id=ends or None,
             pad_token_id=padding,
         )
-        n_pads = [self._length - len(start.prompt) for start in self._starts]
         rows = [
             (padding,) * n + start.prompt + start.later
-            for n, start in zip(n_pads, self._starts, strict=True)
+            for n, start in zip(self.n_pads, self.starts, strict=True)
         ]
-        tokens = torch.tensor([row[: self._length] for row in rows])
-        mask = (torch.arange(self._length) >= torch.tensor(n_pads)[:, None]).long()
+        tokens = torch.tensor([row[: self.length] for row in rows])
+        mask = (torch.arange(self.length) >= torch.tensor(self.n_pads)[:, None]).long()
         device, unembedding = module.get_input_embeddings().weight.device, self._unembedding
-        chooser = Chooser(decoding, [start.seed for start in self._starts])
+        chooser = Chooser(decoding, [start.seed for start in self.starts])
+        ahead = {}
+        if self.n_last < self.length:
+            ahead["past_key_values"] = self.openings.cache(module, self._layout, self.n_last)
         with Temporary() as temporary, quiet_transformers(), product_in_float32(unembedding):
             temporary.set(module, "generation_config", config)
             temporary.set(module, "forward", self._with_edits(module.forward, rows))
@@ -111,9 +121,11 @@ class PromptBatch:
                 attention_mask=to_device(mask, device),
                 generation_config=config,
                 logits_processor=LogitsProcessorList([chooser]),
+                **ahead,
             )
+        require_finite(torch.stack(chooser.extremes), decoding.model)
         states = torch.stack(self._states, dim=1)
-        by_row = [_up_to_end(row, ends) for row in sequences[:, self._length :].tolist()]
+        by_row = [_up_to_end(row, ends) for row in sequences[:, self.length :].tolist()]
         return [Written(row, its[: len(row)]) for row, its in zip(by_row, states, strict=True)]
 
     @property
@@ -126,9 +138,9 @@ class PromptBatch:
     def _with_edits(self, forward: Any, rows: Sequence[Prompt]) -> Any:
         @wraps(forward)  # transformers reads its signature
         def edited(input_ids: Tensor, **options: Any) -> Any:
-            end = self._length + len(self._states)
+            end = self.length + len(self._states)
             n_cached = end - input_ids.shape[1]
-            if not self._uses_cache:
+            if not self.uses_cache:
                 if n_cached:
                     raise Unsupported("transformers' loop gives it only a part of each prompt")
                 options = {"use_cache": False, "logits_to_keep": 1}

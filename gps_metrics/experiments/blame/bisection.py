@@ -16,6 +16,7 @@ from gps_metrics.data.results.blame import (
 )
 from gps_metrics.data.results.measurement import SMALLEST_GAP, Count, Measurement
 from gps_metrics.engine.anatomy.user_hooks import hooks_in
+from gps_metrics.engine.executors.checked import Check
 from gps_metrics.engine.weights.versions import settings_that_differ
 from gps_metrics.experiments.blame.conclusion import NOTABLE, conclusion_of, is_clear
 from gps_metrics.experiments.blame.tree import PartGroup, TreeMaker
@@ -62,7 +63,8 @@ def blame(
             f"evaluations={evaluations!r} narrows nothing. Allow {FEWEST_EVALUATIONS} or more."
         )
     weights = other_version(new, old)
-    root = TreeMaker(new, weights).root()
+    with new.backend.one_experiment():  # or each part would look at the whole model again
+        root = TreeMaker(new, weights).root()
     with progress_bar("blaming", evaluations) as bar:
         hybrids = _Hybrids(new, weights, measure, bar.update)
         if isinstance(old, Model):
@@ -86,13 +88,19 @@ def blame(
 
 
 class _Hybrids:
-    """Measures the new version with some parts' old weights, and each such model once."""
+    """Measures the new version with some parts' old weights, and each such model once.
+
+    The first is to have all the old weights. A check of the engine that it and the new version have
+    both passed is not repeated on the mixtures of the two.
+    """
 
     def __init__(
         self, new: Model, old: Model, measure: Measure, step: Callable[[], object]
     ) -> None:
         self._new, self._old, self._measure, self._step = new, old, measure, step
         self._measured: dict[frozenset[WeightPart], Measurement] = {}
+        self._passed_by_both: set[Check] = set()
+        self._made_one = False
         self.count = 0
         self.inconclusive: list[str] = []
         self.now = self.of_model(new)
@@ -125,7 +133,13 @@ class _Hybrids:
     def of_parts(self, parts: Sequence[WeightPart]) -> Measurement:
         if (key := frozenset(parts)) not in self._measured:
             gc.collect()  # the last hybrid may hold gigabytes, and be in a reference cycle
-            self._measured[key] = self.of_model(self._new.with_weights(self._old, parts))
+            hybrid, is_first = self._new.with_weights(self._old, parts), not self._made_one
+            self._made_one, runner = True, hybrid.backend.runner
+            if self._passed_by_both:
+                runner.executors.trust(self._passed_by_both)
+            self._measured[key] = self.of_model(hybrid)
+            if is_first:
+                self._passed_by_both = runner.checks_passed & self._new.backend.runner.checks_passed
         return self._measured[key]
 
     def of_model(self, model: Model) -> Measurement:
