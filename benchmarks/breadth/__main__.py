@@ -16,15 +16,17 @@ import torch
 from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.breadth.plain import Texts
-from benchmarks.breadth.rows import ONE_HEAD, Row, as_pairs, every_row, sentences
+from benchmarks.breadth.rows import ONE_HEAD, Row, as_pairs, every_row, one_text, sentences
 from benchmarks.meters import timed
 from gps_metrics import CircuitWarning, load_model, patch
 
-_TOLERANCE = 0.002  # of the largest number, or of 1
+# Shares of the largest number, or of 1. In one long text, float32 moves some of Pythia's attention
+# weights by 0.01, in either way.
+_ROUNDING, _ROUNDING_IN_ONE_TEXT = 0.002, 0.03
 _NOTES = """
-Each ratio is the plain way's time over ours, so above 1 we are faster.
-† The same number cannot be had, so the plain way makes as many passes, and is not compared.
-‡ The plain way is timed on the first few sites or evaluations, and scaled."""
+- Each ratio is the plain way's time over ours, so above 1 we are faster.
+- † The same number cannot be had, so the plain way only makes the passes, and is not compared.
+- ‡ The plain way is timed on the first few sites, and scaled."""
 
 
 class Timing(NamedTuple):
@@ -49,16 +51,16 @@ def flattened(result: Any) -> list[Any]:
     return [float(result)]
 
 
-def agree(ours: Sequence[Any], plain: Sequence[Any]) -> bool:
+def agree(ours: Sequence[Any], plain: Sequence[Any], rounding: float) -> bool:
     if len(ours) != len(plain) or isinstance(plain[0], str):
         return ours == plain
-    bound = _TOLERANCE * max(1, *map(abs, plain))
+    bound = rounding * max(1, *map(abs, plain))
     return all(abs(one - other) <= bound for one, other in zip(ours, plain, strict=True))
 
 
 def measure(row: Row, texts: Texts, rounds: int) -> Timing:
     """The best time of each way. They take turns."""
-    texts = row.given(texts)
+    texts = one_text(texts) if row.reads_one_text else texts
     ways: list[Callable[[], Any]] = [partial(row.ours, as_pairs(texts)), partial(row.plain, texts)]
     runs = [[timed(way) for way in ways] for _ in range(rounds)]
     ours, plain = (min(seconds for seconds, _ in each) for each in zip(*runs, strict=True))
@@ -66,7 +68,8 @@ def measure(row: Row, texts: Texts, rounds: int) -> Timing:
         return Timing(ours, row.scale * plain, agrees=True)
     found, expected = (flattened(result) for _, result in runs[-1])
     compared = found if row.scale == 1 else found[: len(expected)]
-    return Timing(ours, row.scale * plain, agree(compared, expected))
+    rounding = _ROUNDING_IN_ONE_TEXT if row.reads_one_text else _ROUNDING
+    return Timing(ours, row.scale * plain, agree(compared, expected, rounding))
 
 
 def first_patch(source: str, texts: Texts) -> str:

@@ -19,7 +19,7 @@ import gps_metrics as gm
 from benchmarks.breadth import plain as ways
 from benchmarks.breadth.plain import Plain, Texts
 
-WORDS = {
+_WORDS = {
     "who": "Anna,Nobody,My aunt,Our guide,Somebody,Peter,Her old friend,They,A visitor,We,Mary,You",
     "said": "said,heard,will soon notice,wrote in a letter,knew,had always believed,forgot",
     "noun": "farmer,book,window,doctor,letter,horse,painting,teacher,bridge,student,song,car",
@@ -41,8 +41,8 @@ print("shift:", float(Plain({source!r}).mean(patch, {texts}, [[{site!r}]])))
 
 
 def sentences(count: int, seed: int = 0) -> Texts:
-    """Plural and singular prompts of 8 to 20 words, which part somewhere in the middle."""
-    every = list(product(*(words.split(",") for words in WORDS.values()), _PLACES))
+    """Plural and singular prompts of 8 to 19 words, which part somewhere in the middle."""
+    every = list(product(*(words.split(",") for words in _WORDS.values()), _PLACES))
     return [
         (
             f"{who} {said} that the {noun}s {at} the {it}",
@@ -68,7 +68,8 @@ class Row:
     """`name` starts with the experiment's. Each way gives numbers, or results that stand for some.
 
     With `same_answer=False`, the plain way only makes the same passes. With a `scale`, it stops
-    after the first few sites, and its time is multiplied by that.
+    after the first few sites, and its time is multiplied by that. With `reads_one_text`, both
+    are given `one_text` in place of the pairs.
     """
 
     name: str
@@ -76,7 +77,7 @@ class Row:
     plain: Callable[[Texts], Any]
     same_answer: bool = True
     scale: float = 1
-    given: Callable[[Texts], Texts] = list
+    reads_one_text: bool = False
 
     @property
     def experiment(self) -> str:
@@ -130,7 +131,7 @@ def _looking(model: gm.Model, plain: Plain) -> Iterator[Row]:
         "logit_lens at each token of one text",
         lambda pairs: gm.logit_lens(model, [pairs[0].clean], at="each"),
         partial(plain.mean, ways.lens_at_each),
-        given=one_text,
+        reads_one_text=True,
     )
     yield Row(
         "direct_effects of every head",
@@ -150,13 +151,13 @@ def _attention(model: gm.Model, plain: Plain) -> Iterator[Row]:
         "attention_pattern of one text",
         lambda pairs: gm.attention_pattern(model, pairs[0], head).weights,
         lambda texts: plain.each(ways.pattern, texts, head.layer, head.head),
-        given=one_text,
+        reads_one_text=True,
     )
     yield Row(
         "attention_by_word of one text",
         lambda pairs: gm.attention_by_word(model, pairs[0], [head], query="last")[1],
         lambda texts: plain.each(ways.attention_by_word, texts, head.layer, head.head),
-        given=one_text,
+        reads_one_text=True,
     )
 
 
@@ -362,14 +363,18 @@ def _circuits(model: gm.Model, plain: Plain) -> Iterator[Row]:
 
 
 def _blame(model: gm.Model, plain: Plain) -> Row:
-    old = model.with_random_weights()
-    return Row(
-        "blame, 10 evaluations",
-        lambda pairs: gm.blame(model, old, partial(gm.logit_diff, pairs=pairs), evaluations=10),
-        partial(plain.mean, ways.logit_diff),
-        same_answer=False,
-        scale=10,
-    )
+    """The plain way is only the passes, as many as ours has just needed."""
+    old, evaluations = model.with_random_weights(), 0
+
+    def ours(pairs: list[gm.Pair]) -> None:
+        nonlocal evaluations
+        measure = partial(gm.logit_diff, pairs=pairs)
+        evaluations = gm.blame(model, old, measure, evaluations=10).evaluations
+
+    def passes(texts: Texts) -> list[Tensor]:
+        return [plain.mean(ways.logit_diff, texts) for _ in range(evaluations)]
+
+    return Row("blame, up to 10 evaluations", ours, passes, same_answer=False)
 
 
 def _one_claim(source: str) -> Row:
