@@ -17,7 +17,8 @@ _TOKENS_WITH_GRADIENTS = 256
 # A pass by edges keeps every source's output besides.
 TOKENS_WITH_EDGES = 128
 # Those outputs, in float32. A token's are 0.5 MB in GPT-2, 6.5 in a 1.7B model and 44 in 27b.
-_BYTES_OF_SOURCES = 3e9
+# With their gradients, those of a whole step of a search just fit beside 27b on a card of 80 GB.
+_BYTES_OF_SOURCES = 6e9
 # What an experiment of many steps keeps between them, so as to compute it only once.
 BYTES_TO_KEEP = 1.2e9
 # A kept token has this many rows in each layer: its keys, values, heads and output.

@@ -28,10 +28,11 @@ from gps_metrics import (
     necessity,
     path_patch,
 )
-from gps_metrics.engine.executors.edges import edge_pass
+from gps_metrics.engine.executors.edges import edge_pass, stream
 from gps_metrics.engine.executors.edges.executor import EdgeExecutor
 from gps_metrics.engine.executors.edges.graph import EdgeGraph
-from gps_metrics.engine.executors.edges.table import SumTable
+from gps_metrics.engine.executors.edges.projections import Projections
+from gps_metrics.engine.executors.edges.table import Table
 from gps_metrics.engine.executors.general.shortcuts import Shortcuts, ShortcutTrials
 from gps_metrics.experiments.circuits.objective import Objective
 from gps_metrics.experiments.circuits.spaces import Edges, Nodes
@@ -128,10 +129,14 @@ def gradient_of_edges(model, numbers, weights):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma3", "olmo2", "gpt-neox"])
-def test_what_a_search_leaves_out_does_not_change_its_gradient(family, monkeypatch):
-    model = model_of(family)
+@pytest.mark.parametrize("edits", [{}, {"L1resid": torch.tanh, "L2attn": torch.sin}])
+def test_what_a_search_leaves_out_does_not_change_its_gradient(family, edits, monkeypatch):
+    model = model_of(family).with_edits(edits) if edits else model_of(family)
     every_edge = torch.arange(len(Edges(model)))
-    candidates = every_edge[::3]
+    shuffled = torch.randperm(len(every_edge), generator=torch.Generator().manual_seed(0))
+    candidates = (
+        torch.cat([shuffled[:60], every_edge[-20::2]]).unique() if edits else every_edge[::3]
+    )
     weights = torch.rand(len(candidates), generator=torch.Generator().manual_seed(0))
     of_every_edge = torch.zeros(len(every_edge)).index_put((candidates,), weights)
     with monkeypatch.context() as whole_passes:
@@ -142,16 +147,41 @@ def test_what_a_search_leaves_out_does_not_change_its_gradient(family, monkeypat
 
     # Only the candidates, from the first difference on.
     assert (gradient_of_edges(model, candidates, weights) - expected).abs().max() < rounding
+    # With each reader's rows of the table gathered, however many they are.
+    monkeypatch.setattr(stream, "_SHARE_TO_GATHER", 2)
+    assert (gradient_of_edges(model, candidates, weights) - expected).abs().max() < rounding
     # And with the streams computed again in the backward pass.
     monkeypatch.setattr(edge_pass, "_MOST_NUMBERS_KEPT", 0)
     assert (gradient_of_edges(model, candidates, weights) - expected).abs().max() < rounding
 
 
+@pytest.mark.parametrize(
+    ("family", "edges", "n_rounds"),
+    [
+        ("gpt2", ["embed->L1H0k", "embed->L1H1k"], 1),
+        ("olmo2", ["embed->output"], 1),
+        ("olmo2", ["embed->L1H2q"], 2),
+        ("olmo2", ["embed->L1H0q", "embed->L1H2q", "embed->L1H2k"], 3),
+    ],
+)
+def test_attention_runs_only_the_rounds_that_the_edges_need(family, edges, n_rounds, monkeypatch):
+    model, outputs, counts = model_of(family), Projections.outputs, []
+    kept_score(model, PAIRS, edges)  # the executor's checks
+
+    def counted(*args):
+        counts.append(len(by_round := outputs(*args)))
+        return by_round
+
+    monkeypatch.setattr(Projections, "outputs", counted)
+    kept_score(model, PAIRS[:1], edges)
+    assert counts == [n_rounds if layer == 1 else 1 for layer in range(model.n_layers)]
+
+
 @pytest.mark.parametrize("most_kept", [0, 2**25])
 def test_the_streams_of_a_pass_are_freed_without_the_garbage_collector(most_kept, monkeypatch):
-    model, tables, build = model_of("gemma3"), weakref.WeakSet(), SumTable.__init__
+    model, tables, build = model_of("gemma3"), weakref.WeakSet(), Table.__init__
     monkeypatch.setattr(edge_pass, "_MOST_NUMBERS_KEPT", most_kept)
-    monkeypatch.setattr(SumTable, "__init__", lambda *args: tables.add(args[0]) or build(*args))
+    monkeypatch.setattr(Table, "__init__", lambda *args: tables.add(args[0]) or build(*args))
     gc.disable()
     try:
         every_edge = torch.arange(len(Edges(model)))

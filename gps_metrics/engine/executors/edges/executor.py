@@ -12,8 +12,7 @@ from gps_metrics.engine.anatomy.layout import Layout, Place, Stage
 from gps_metrics.engine.anatomy.points import Input, Output
 from gps_metrics.engine.executors.edges.edge_pass import EdgePass, PassSetup, Readers
 from gps_metrics.engine.executors.edges.graph import EdgeGraph
-from gps_metrics.engine.executors.edges.head_columns import find_columns
-from gps_metrics.engine.executors.edges.head_inputs import HeadInputs
+from gps_metrics.engine.executors.edges.head_columns import LayerColumns, find_columns
 from gps_metrics.engine.executors.edges.wiring import Wiring
 from gps_metrics.engine.executors.general.executor import GeneralExecutor
 from gps_metrics.engine.executors.general.forward_pass import Pass
@@ -42,14 +41,13 @@ class EdgeExecutor(GeneralExecutor):
     ) -> None:
         super().__init__(module, layout, memory, trials)
         self._trials, self._sample = trials, sample
-        by_layer = enumerate(find_columns(module, layout, sample))
-        head_inputs = [HeadInputs(layout, layer, columns) for layer, columns in by_layer]
+        columns = list(map(LayerColumns, find_columns(module, layout, sample)))
         mlp_inputs = list(map(self._stream_before_mlp, range(len(layout.blocks))))
         norm = layout.blocks[0].norm_before_attention
         normed = norm and Place(0, Stage.HEAD_INPUTS, Output(norm), "", "the norm before attention")
         shares_norm = bool(normed and self._are_equal(normed, mlp_inputs[0], sample))
         is_parallel = shares_norm or self._are_equal(self._place(0, Embed), mlp_inputs[0], sample)
-        self._readers = Readers(head_inputs, mlp_inputs, is_parallel, shares_norm)
+        self._readers = Readers(columns, mlp_inputs, is_parallel, shares_norm)
         self.graph = EdgeGraph([block.n_heads for block in layout.blocks], is_parallel)
         self._latest_setup: PassSetup | None = None
 
@@ -69,7 +67,7 @@ class EdgeExecutor(GeneralExecutor):
         kept = [request.kept_edges for request in requests if request.kept_edges]
         if kept:
             assert len(kept) == len(requests), "edits go along edges in all requests, or in none"
-            EdgePass(self._setup_for(kept), run, hooks, kept).run()
+            EdgePass(self._setup_for(kept), run, hooks, requests).run()
         else:
             super().run_requests(requests, run, hooks, skipped)
 
@@ -77,9 +75,8 @@ class EdgeExecutor(GeneralExecutor):
         """A search runs many passes with other weights on the same edges."""
         cells = list(dict.fromkeys(each.cells for each in kept))
         if not (self._latest_setup and self._latest_setup.wiring.is_for(cells)):
-            device = self.module.get_input_embeddings().weight.device
-            wiring = Wiring(self.graph, cells)
-            self._latest_setup = PassSetup(wiring, self._readers, self.layout, device)
+            wiring = Wiring(self.graph, cells, self.module.get_input_embeddings().weight.device)
+            self._latest_setup = PassSetup(wiring, self._readers, self.layout)
         return self._latest_setup
 
     @torch.no_grad()

@@ -5,6 +5,7 @@ They are found from gradients, so fused and interleaved projections need no spec
 
 from collections.abc import Iterable
 from functools import partial
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,21 @@ class ColumnRange(NamedTuple):
         return self.projection is other.projection and not are_apart
 
 
+class LayerColumns:
+    """All the columns that each of a layer's targets depends on."""
+
+    def __init__(self, by_target: list[list[ColumnRange]]) -> None:
+        self.by_target = by_target
+        ranges = [each for columns in by_target for each in columns]
+        self.projections = list(dict.fromkeys(each.projection for each in ranges))
+        # For each target, those that need some of the same columns.
+        self.rivals: list[set[int]] = [set() for _ in by_target]
+        for one, other in combinations(ranges, 2):
+            if one.overlap(other):
+                self.rivals[one.target].add(other.target)
+                self.rivals[other.target].add(one.target)
+
+
 def weight_of(projection: Any) -> Tensor:
     """[output, input]"""
     if not isinstance(projection, nn.Linear | Conv1D):
@@ -47,7 +63,7 @@ def weight_of(projection: Any) -> Tensor:
     return projection.weight.T if isinstance(projection, Conv1D) else projection.weight
 
 
-def head_input_places(layout: Layout, layer: int) -> list[Place]:
+def _head_input_places(layout: Layout, layer: int) -> list[Place]:
     """Where a layer's queries, keys and values are."""
     return [layout.address(Whole(layer, kind)).place for kind in (Query, Key, Value)]
 
@@ -58,7 +74,9 @@ def find_columns(module: Any, layout: Layout, sample: Prompt) -> list[list[list[
         projected, head_inputs = _traced_pass(module, layout, sample)
         by_layer = []
         for layer, block in enumerate(layout.blocks):
-            queries_keys_values = [head_inputs[place] for place in head_input_places(layout, layer)]
+            queries_keys_values = [
+                head_inputs[place] for place in _head_input_places(layout, layer)
+            ]
             targets = [
                 part for each in queries_keys_values for part in each.chunk(block.n_heads, 2)
             ]
@@ -96,7 +114,7 @@ def _traced_pass(
         head_inputs[place] = activation.clone()
         return activation
 
-    places = [place for layer in layers for place in head_input_places(layout, layer)]
+    places = [place for layer in layers for place in _head_input_places(layout, layer)]
     with Temporary() as temporary:
         for layer, block in enumerate(layout.blocks):
             for part in block.attention.modules() if block.attention else ():

@@ -1,9 +1,10 @@
 """Running a layer's attention with a separate input for each head's queries, keys and values.
 
 Each input projection is made to give a target's columns from that target's input. Where two
-targets need the same columns, they cannot both be served at once, and attention runs in rounds:
+targets need the same columns from different inputs, they cannot both be served at once, and
+attention runs in rounds. With an input for every target:
 
-- On GPT-2 no two do, and there is one round.
+- On GPT-2 no two need the same, and there is one round.
 - Where four heads share keys and values, each of four rounds serves one head of every group.
 - On OLMo-2 a norm spans all heads' queries, so each head has a round of its own.
 
@@ -18,61 +19,51 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache
 
-from gps_metrics.engine.anatomy.layout import Layout, Place
-from gps_metrics.engine.anatomy.points import PassShape
+from gps_metrics.engine.anatomy.attention_function import Attend, wrap_attention
 from gps_metrics.engine.anatomy.temporary import Temporary
-from gps_metrics.engine.executors.edges.head_columns import (
-    ColumnRange,
-    head_input_places,
-    weight_of,
-)
-from gps_metrics.engine.executors.edges.projections import Projections, Round
-from gps_metrics.engine.executors.passes import FarEnough, Hooks, hooking
+from gps_metrics.engine.executors.edges.head_columns import LayerColumns, weight_of
+from gps_metrics.engine.executors.edges.projections import Projections
+from gps_metrics.engine.executors.passes import FarEnough
+from gps_metrics.engine.numerics.transfers import to_device
 
 
 class HeadInputs:
-    """One layer's attention, given the columns that each of its targets depends on."""
+    """One layer's attention, in which the `wired` targets have an input of their own."""
 
     def __init__(
-        self, layout: Layout, layer: int, by_target: Sequence[Sequence[ColumnRange]]
+        self, attention: Any, layer: int, columns: LayerColumns, wired: Sequence[int], device: Any
     ) -> None:
-        self._attention: Any = layout.blocks[layer].attention
-        self._layer, self._places = layer, head_input_places(layout, layer)
-        self._projections = dict.fromkeys(c.projection for columns in by_target for c in columns)
-        self.rounds = _into_rounds(by_target)
-        # [round, queries or keys or values, head, 1]
-        is_served = torch.zeros(len(self.rounds), len(by_target), dtype=torch.bool)
-        for number, served in enumerate(self.rounds):
-            is_served[number, [each.target for each in served]] = True
-        device = weight_of(next(iter(self._projections))).device
-        self._is_served = is_served.view(len(self.rounds), 3, -1, 1).to(device)
+        self._attention, self._layer = attention, layer
+        round_of = _into_rounds(columns.rivals, wired)
+        self.projections = Projections(columns, wired, round_of, device)
+        # [round, queries or keys or values, head]
+        is_served = torch.arange(max(round_of) + 1)[:, None, None] == torch.tensor(round_of).view(
+            3, -1
+        )
+        self._serves_any = is_served.any(dim=2).tolist()
+        self._is_served = to_device(is_served, weight_of(columns.projections[0]).device)
 
-    def attach(
-        self,
-        temporary: Temporary,
-        projections: Projections,
-        project: Callable[[], Sequence[Tensor]],
-        shape: PassShape,
-    ) -> None:
+    def attach(self, temporary: Temporary, project: Callable[[], Sequence[Tensor]]) -> None:
         """Until `temporary` ends, attention goes on from `project()`, and ignores its own input."""
         forward = self._attention.forward
 
         def attend(*args: Any, **options: Any) -> Any:
-            by_round = projections.outputs(self._projections, len(self.rounds), project())
+            by_round = self.projections.outputs(project())
             caches = [each for each in (*args, *options.values()) if isinstance(each, Cache)]
-            collected: dict[Place, Tensor] = {}
+            collected: dict[int, Tensor] = {}
             for number, outputs in enumerate(by_round):
                 with Temporary() as in_round, suppress(FarEnough):
                     for projection, projected in outputs.items():
                         in_round.set(projection, "forward", partial(_giving, projected))
                     for cache in caches if outputs is not by_round[-1] else ():
                         self._spare(in_round, cache)
-                    hooks = self._collecting(number, collected) if len(by_round) > 1 else {}
-                    with hooking(hooks, shape):
-                        output = forward(*args, **options)
+                    if len(by_round) > 1:
+                        collect = partial(self._collect, number, collected)
+                        wrap_attention(in_round, self._attention, collect)
+                    output = forward(*args, **options)
             return output
 
         temporary.set(self._attention, "forward", attend)
@@ -83,38 +74,44 @@ class HeadInputs:
         layers[self._layer] = copy.copy(layers[self._layer])
         temporary.set(cache, "layers", layers)
 
-    def _collecting(self, round_number: int, collected: dict[Place, Tensor]) -> Hooks:
-        """Hooks that add a round's queries, keys and values to those `collected` before."""
-        to_come = set(self._places)
+    def _collect(
+        self,
+        number: int,
+        collected: dict[int, Tensor],
+        attend: Attend,
+        caller: nn.Module,
+        *args: Any,
+        **options: Any,
+    ) -> Any:
+        """Add a round's queries, keys and values to those `collected` before, and at last attend.
 
-        def collect(place: Place, is_served: Tensor, activation: Tensor) -> Tensor:
-            by_head = activation.unflatten(2, (len(is_served), -1))
-            earlier = collected.get(place)
-            collected[place] = (
-                by_head if earlier is None else torch.where(is_served, by_head, earlier)
-            )
-            to_come.remove(place)
-            if not to_come and round_number < len(self.rounds) - 1:
-                raise FarEnough
-            return collected[place].flatten(2)
+        Heads that share one are a group. Each is kept as [prompt, group, head, token, feature].
+        """
+        for kind in (kind for kind in range(3) if self._serves_any[number][kind]):
+            is_served = self._is_served[number, kind].view(args[kind].shape[1], -1, 1, 1)
+            new = args[kind][:, :, None].expand(-1, -1, is_served.shape[1], -1, -1)
+            earlier = collected.get(kind)
+            collected[kind] = new if earlier is None else torch.where(is_served, new, earlier)
+        if number < len(self._is_served) - 1:
+            raise FarEnough
+        by_head = [collected[kind].flatten(1, 2) for kind in range(3)]
+        with Temporary() as ungrouped:
+            ungrouped.set(caller, "num_key_value_groups", 1)
+            return attend(caller, *by_head, *args[3:], **options)
 
-        by_place = zip(self._places, self._is_served[round_number], strict=True)
-        return {place: partial(collect, place, is_served) for place, is_served in by_place}
 
+def _into_rounds(rivals: Sequence[set[int]], wired: Sequence[int]) -> list[int]:
+    """For each target, the first round in which no wired one has taken its columns."""
+    round_of_wired: dict[int, int] = {}
 
-def _into_rounds(by_target: Sequence[Sequence[ColumnRange]]) -> list[Round]:
-    """Each target joins the first round in which its columns are still free."""
-    rounds: list[Round] = []
-    for wanted in by_target:
-        for taken in rounds:
-            if not any(one.overlap(other) for one in wanted for other in taken):
-                taken.extend(wanted)
-                break
-        else:
-            rounds.append(list(wanted))
-    return rounds
+    def first_free(target: int) -> int:
+        taken = {round_of_wired[rival] for rival in rivals[target] if rival in round_of_wired}
+        return min(set(range(len(taken) + 1)) - taken)
+
+    for target in wired:
+        round_of_wired[target] = first_free(target)
+    return [round_of_wired[t] if t in round_of_wired else first_free(t) for t in range(len(rivals))]
 
 
 def _giving(output: Tensor, _: Tensor) -> Tensor:
-    """A copy, since attention may write into it, and another round be given the same."""
-    return output.clone()
+    return output

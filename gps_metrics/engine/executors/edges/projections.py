@@ -1,96 +1,82 @@
 """Computing some of attention's projections' columns, each range from an input of its own."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from gps_metrics.engine.batching import grouped
-from gps_metrics.engine.executors.edges.head_columns import ColumnRange, weight_of
+from gps_metrics.engine.executors.edges.head_columns import ColumnRange, LayerColumns, weight_of
 from gps_metrics.engine.numerics.transfers import to_device
-
-# Targets that need no column in common, and so can be served at once.
-Round = list[ColumnRange]
 
 
 class _Redirected(NamedTuple):
-    """Ranges of one projection. Those in a list are evenly spaced, and take one product."""
+    """Equally wide `ranges` of one projection in one round. They take one product."""
 
     round: int
     projection: Any
-    evenly_spaced: list[list[ColumnRange]]
-    columns: Tensor
+    ranges: list[ColumnRange]
+    columns: Tensor  # those of all the ranges, in turn
+
+    def product(self, inputs: Tensor) -> Tensor:
+        """[token, column], from [range, token, feature]."""
+        weight, bias = weight_of(self.projection), self.projection.bias
+        product = torch.matmul(inputs.to(weight), self._by_range(weight)).transpose(0, 1).flatten(1)
+        return product if bias is None else product + bias[self.columns]
+
+    def _by_range(self, weight: Tensor) -> Tensor:
+        """[range, feature, column]. A copy costs less than a product for each range would."""
+        start, width = self.ranges[0].start, self.ranges[0].width
+        if all(each.start == start + n * width for n, each in enumerate(self.ranges)):
+            return weight[start : self.ranges[-1].stop].unfold(0, width, width)
+        if weight.is_contiguous():
+            return weight.index_select(0, self.columns).unfold(0, width, width)
+        # GPT-2's are transposed, and ten times as fast to copy in their own order.
+        return torch.stack([weight[each.start : each.stop].T for each in self.ranges])
 
 
 class Projections:
-    """For those of a layer's targets that are `wired`, and so have a stream of their own.
+    """For those of a layer's targets that are `wired`, each of which is served in its round.
 
     `stream_rows` says which row of the wiring each input is of. The first serves all other targets.
     """
 
-    def __init__(self, rounds: Sequence[Round], wired: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self, columns: LayerColumns, wired: Sequence[int], round_of: Sequence[int], device: Any
+    ) -> None:
+        self._projections, self._n_rounds = columns.projections, max(round_of) + 1
         row_of = {target: row for row, target in enumerate(wired, start=1)}
+        in_order = sorted((c for t in wired for c in columns.by_target[t]), key=lambda c: c.start)
         self._redirected: list[_Redirected] = []
         rows = [0]
-        for number, served in enumerate(rounds):
-            in_order = sorted((c for c in served if c.target in row_of), key=lambda c: c.start)
-            for ranges in grouped(in_order, key=lambda each: each.projection):
-                projection = ranges[0].projection
-                columns = torch.cat([torch.arange(each.start, each.stop) for each in ranges])
-                columns = to_device(columns, weight_of(projection).device)
-                self._redirected.append(
-                    _Redirected(number, projection, _evenly_spaced(ranges), columns)
-                )
-                rows += [row_of[each.target] for each in ranges]
+        for ranges in grouped(in_order, key=lambda c: (round_of[c.target], c.projection, c.width)):
+            projection, number = ranges[0].projection, round_of[ranges[0].target]
+            taken = torch.cat([torch.arange(each.start, each.stop) for each in ranges])
+            taken = to_device(taken, weight_of(projection).device)
+            self._redirected.append(_Redirected(number, projection, ranges, taken))
+            rows += [row_of[each.target] for each in ranges]
         self.stream_rows = to_device(torch.tensor(rows), device)
 
     def project(self, inputs: Tensor) -> tuple[Tensor, ...]:
         """From [prompt, token, input, feature]: the first input, and the others' columns."""
-        counts = [len(ranges) for each in self._redirected for ranges in each.evenly_spaced]
+        counts = [len(each.ranges) for each in self._redirected]
         others, *parts = inputs.flatten(0, 1).transpose(0, 1).split([1, *counts])
-        products, remaining = [], iter(parts)
-        for _, projection, evenly_spaced, columns in self._redirected:
-            weight, bias = weight_of(projection), projection.bias
-            pieces = [_product(next(remaining), weight, ranges) for ranges in evenly_spaced]
-            joined = torch.cat(pieces, dim=1).unflatten(0, inputs.shape[:2])
-            products.append(joined if bias is None else joined + bias[columns])
-        return others[0].unflatten(0, inputs.shape[:2]).clone(), *products
+        products = map(_Redirected.product, self._redirected, parts)
+        by_token = (others.squeeze(0).clone(), *products)
+        return tuple(each.unflatten(0, inputs.shape[:2]) for each in by_token)
 
-    def outputs(
-        self, projections: Collection[nn.Module], n_rounds: int, projected: Sequence[Tensor]
-    ) -> list[dict[nn.Module, Tensor]]:
+    def outputs(self, projected: Sequence[Tensor]) -> list[dict[nn.Module, Tensor]]:
         """For each round, each projection's whole output, given what `project` gave."""
         others, *products = projected
-        of_others = {each: each.forward(others) for each in projections}
-        by_round = [dict(of_others) for _ in range(n_rounds)]
+        of_others = {each: each.forward(others) for each in self._projections}
+        by_round = [dict(of_others) for _ in range(self._n_rounds)]
         for (number, projection, _, columns), product in zip(
             self._redirected, products, strict=True
         ):
-            whole = of_others[projection].to(product)
+            whole = by_round[number][projection].to(product)
             by_round[number][projection] = whole.index_copy(2, columns, product)
+        # Attention may write into an output, so no two rounds have the same.
+        for outputs in by_round[:-1]:
+            outputs |= {p: each.clone() for p, each in outputs.items() if each is of_others[p]}
         return by_round
-
-
-def _evenly_spaced(ranges: Sequence[ColumnRange]) -> list[list[ColumnRange]]:
-    """In lists whose members are equally wide, and equally far from one to the next."""
-    lists: list[list[ColumnRange]] = []
-    for each in ranges:
-        last = lists[-1] if lists else []
-        is_as_wide = bool(last) and each.width == last[0].width
-        if is_as_wide and (len(last) == 1 or each.start - last[-1].start == _spacing(last)):
-            last.append(each)
-        else:
-            lists.append([each])
-    return lists
-
-
-def _spacing(ranges: Sequence[ColumnRange]) -> int:
-    return ranges[1].start - ranges[0].start if len(ranges) > 1 else 1
-
-
-def _product(inputs: Tensor, weight: Tensor, ranges: Sequence[ColumnRange]) -> Tensor:
-    """[token, column], from [range, token, feature]. The weight is viewed, and never copied."""
-    spanned = weight[ranges[0].start : ranges[-1].stop]
-    by_range = spanned.unfold(0, ranges[0].width, _spacing(ranges))  # [range, feature, column]
-    return torch.matmul(inputs.to(weight), by_range).transpose(0, 1).flatten(1)

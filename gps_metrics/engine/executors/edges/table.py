@@ -1,77 +1,103 @@
-"""A table of vectors at each token, of which every reader takes a weighted sum of its own.
+"""Tables that a pass adds rows to as it goes on, and reads in between.
 
-Rows are added as a pass goes on, and sums are taken in between. With plain autograd each sum would
-first join all the rows so far into a new tensor, and its gradient would be one more of that size.
-That takes longer than the model does. Here the rows, and their gradients, each have one tensor
-that is written in place.
+With plain autograd each reading would first join all the rows so far into a new tensor, and its
+gradient would be one more of that size. That takes longer than the model does. Here the rows, and
+their gradients, each have one tensor that is written in place.
 
 Autograd cannot see such writes, and so would not know that a row's gradient is complete only after
-all the later sums have had their turn. An empty tensor, `order`, tells it: each write takes it from
-the write before, and each sum from the latest write.
+all the later readings have had their turn. An empty tensor, `order`, tells it: each write takes it
+from the write before, and each reading from the latest write.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+# Of a table: all its tokens, some rows and some columns.
+Cells = tuple[slice, slice, slice]
+# A tensor has none twice.
+Rows = slice | Tensor
 
-class SumTable:
-    """Room for `n_rows` float32 rows at each token. `like` is [token, feature]."""
 
-    def __init__(self, n_rows: int, like: Tensor) -> None:
-        n_tokens, width = like.shape
-        self._storage = _Storage(like.new_empty(n_tokens, n_rows, width, dtype=torch.float32))
-        self._order = self._storage.values.new_empty(0)
-        self._n_written = 0
+class Table:
+    """It starts as those `values`, [token, row, column]. A cell is read only after its write."""
 
-    def append(self, vectors: Tensor) -> slice:
-        """Write the next rows, from [token, row, feature]. It gives which they are."""
-        rows = slice(self._n_written, self._n_written + vectors.shape[1])
-        vectors = vectors.to(self._storage.values)
-        self._order = _Write.apply(self._order, vectors, self._storage, rows)
-        self._n_written = rows.stop
-        return rows
+    def __init__(self, values: Tensor) -> None:
+        self._storage, self._order = _Storage(values), values.new_empty(0)
 
-    def sums(self, weights: Tensor, rows: slice) -> Tensor:
-        """[token, reader, feature], from weights [token, reader, row] for those rows."""
+    def write(self, new: Tensor, rows: slice, columns: slice = slice(None)) -> None:
+        """`new` is [token, row, column]."""
+        new, cells = new.to(self._storage.values), (slice(None), rows, columns)
+        self._order = _Write.apply(self._order, new, self._storage, cells)
+
+    def read(self, rows: slice, columns: slice) -> Tensor:
+        """A copy of those cells."""
+        return _Read.apply(self._order, self._storage, (slice(None), rows, columns))
+
+    def sums(self, weights: Tensor, rows: Rows) -> Tensor:
+        """[token, reader, column], from weights [token, reader, row] for those rows."""
         return _Sum.apply(self._order, weights.to(self._storage.values), self._storage, rows)
 
 
 @dataclass
 class _Storage:
-    values: Tensor  # [token, row, feature]
-    gradients: Tensor | None = None  # the same, made when the backward pass starts
+    values: Tensor
+
+    @cached_property
+    def gradients(self) -> Tensor:
+        return torch.zeros_like(self.values)
 
 
 class _Write(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, order: Tensor, new: Tensor, storage: _Storage, rows: slice) -> Tensor:
-        context.storage, context.rows = storage, rows
-        storage.values[:, rows] = new
-        return order.clone()
+    def forward(
+        context: Any, order: Tensor, new: Tensor, storage: _Storage, cells: Cells
+    ) -> Tensor:
+        context.storage, context.cells = storage, cells
+        context.set_materialize_grads(False)
+        storage.values[cells] = new
+        return order.new_empty(0)
 
     @staticmethod
-    def backward(context: Any, order: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        return order, context.storage.gradients[:, context.rows], None, None
+    def backward(context: Any, _: None) -> tuple[None, Tensor, None, None]:
+        return None, context.storage.gradients[context.cells], None, None
+
+
+class _Read(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, _: Tensor, storage: _Storage, cells: Cells) -> Tensor:
+        context.storage, context.cells = storage, cells
+        return storage.values[cells].clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, None, None]:
+        context.storage.gradients[context.cells].add_(gradient)
+        return None, None, None
 
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, _: Tensor, weights: Tensor, storage: _Storage, rows: slice) -> Tensor:
+    def forward(context: Any, _: Tensor, weights: Tensor, storage: _Storage, rows: Rows) -> Tensor:
         context.storage, context.rows = storage, rows
         context.save_for_backward(weights)
-        return torch.bmm(weights, storage.values[:, rows])
+        return torch.bmm(weights, _take(storage.values, rows))
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor, None, None]:
         storage, rows, (weights,) = context.storage, context.rows, context.saved_tensors
-        if storage.gradients is None:
-            storage.gradients = torch.zeros_like(storage.values)
-        storage.gradients[:, rows].baddbmm_(weights.mT, gradient)
-        values = storage.values[:, rows]
+        of_rows = _take(storage.gradients, rows).baddbmm_(weights.mT, gradient)
+        if isinstance(rows, Tensor):
+            storage.gradients.index_copy_(1, rows, of_rows)
+        values = _take(storage.values, rows)
         # On a CPU, each order is twice as fast as the other in its own case.
         is_one_reader = gradient.shape[1] == 1
         of_weights = gradient.bmm(values.mT) if is_one_reader else values.bmm(gradient.mT).mT
-        return gradient.new_empty(0), of_weights, None, None
+        return None, of_weights, None, None
+
+
+def _take(table: Tensor, rows: Rows) -> Tensor:
+    """A view for a slice, and a copy for a tensor."""
+    return table[:, rows] if isinstance(rows, slice) else table.index_select(1, rows)
