@@ -9,6 +9,9 @@ from benchmarks.estimate import __main__ as estimate
 from benchmarks.estimate.costs import FLOP_RATES, MEMORY_RATE, Costs
 from benchmarks.estimate.counter import Counter
 from benchmarks.estimate.stand_ins import counted_model
+from benchmarks.estimate.workloads import WORKLOADS
+from benchmarks.random_gemma import gemma_config
+from benchmarks.study_sweeps import STIMULI, tokenizer_for
 from gps_metrics import (
     Pair,
     ablate,
@@ -20,9 +23,12 @@ from gps_metrics import (
     surprisal_of,
     sweep,
 )
+from gps_metrics.engine.memory import TOKENS_WITH_EDGES, Memory
+from gps_metrics.engine.request import Needs
 from gps_metrics.experiments.circuits.objective import Objective
 from gps_metrics.experiments.circuits.spaces import Edges
 from gps_metrics.experiments.harness.ablations import Ablations
+from gps_metrics.garden_path.stimuli import load_stimuli
 from gps_metrics.loading.placement import skeleton_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::gps_metrics.CircuitWarning")
@@ -116,6 +122,20 @@ def test_waits_do_not_grow_with_the_runs_in_a_batch(name):
     assert many.runs >= 4 * few.runs > 0
     assert (many.batches, many.waits) == (few.batches, few.waits)
     assert 0 < many.waits <= 10 * many.batches
+
+
+def test_a_step_of_a_search_at_27bs_width_takes_twice_the_operations_of_a_plain_pass():
+    stimuli, config = load_stimuli(STIMULI), gemma_config("27b", num_hidden_layers=4)
+    with counted_model(config, tokenizer_for(stimuli)) as (model, counter):
+        step, floor = (WORKLOADS[name](model, counter, stimuli) for name in ("step", "plain_step"))
+    assert step.runs == floor.runs
+    assert floor.operations < step.operations < 2.3 * floor.operations
+
+
+def test_all_the_tokens_of_a_step_fit_one_pass_at_27bs_shape():
+    memory = Memory(skeleton_of(gemma_config("27b"), torch.bfloat16))
+    needs = Needs(gradients=True, edges=True)
+    assert memory.tokens_for(needs, n_sources=1 + 62 * 33) == TOKENS_WITH_EDGES
 
 
 def test_only_the_logits_that_are_picked_reach_the_host():

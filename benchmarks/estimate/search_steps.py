@@ -1,4 +1,4 @@
-"""Counting a few of a search's steps, and scaling the rest: each has up to 200,000 operations."""
+"""Counting a few of a search's steps, and scaling the rest: each has some 30,000 operations."""
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager

@@ -3,7 +3,10 @@
 import io
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from unittest import mock
+
+import torch
 
 from benchmarks.estimate.costs import Costs
 from benchmarks.estimate.counter import Counter
@@ -11,6 +14,9 @@ from benchmarks.estimate.search_steps import sampled_steps
 from benchmarks.study_sweeps import run_sweeps
 from gps_metrics import Model, Pair, find_circuit, surprisal, sweep
 from gps_metrics.experiments import screening
+from gps_metrics.experiments.circuits.objective import Objective
+from gps_metrics.experiments.circuits.spaces import Edges
+from gps_metrics.experiments.harness.ablations import Ablations
 from gps_metrics.garden_path.prompts import Prompts
 from gps_metrics.garden_path.stimuli import Stimuli
 
@@ -53,6 +59,32 @@ def search(model: Model, counter: Counter, stimuli: Stimuli) -> Costs:
     return costs
 
 
+def step(model: Model, counter: Counter, stimuli: Stimuli, n_edges: int | None = 5000) -> Costs:
+    """One of that search's steps, on its largest batch and so many random edges, or else all."""
+    edges, pairs = Edges(model), _dev(stimuli)
+    drawn = torch.randperm(len(edges), generator=torch.Generator().manual_seed(0))[:n_edges]
+    kept, weights = edges.keeping(drawn), torch.ones(len(drawn))
+    with model.backend.one_experiment():
+        ablations = Ablations(model, pairs, edges.sites, "resample", None, None, edges=True)
+        objective = Objective(ablations, edges)
+        batch = max(objective.batches(objective.items), key=len)
+        objective.gradient(batch, kept, weights, torch.square)  # which also lays the edges out
+        with counter.counting() as costs:
+            objective.gradient(batch, kept, weights, torch.square)
+    return costs
+
+
+def plain_step(model: Model, counter: Counter, _: Stimuli) -> Costs:
+    """The floor of a step: the layers' own pass of as many tokens, forward and back."""
+    decoder = model.module.get_decoder().requires_grad_(False)
+    embeddings = decoder.embed_tokens.weight
+    inputs = embeddings.new_empty(8, 14, embeddings.shape[1], requires_grad=True)
+    with counter.counting() as costs:
+        decoder(inputs_embeds=inputs, use_cache=False).last_hidden_state.sum().backward()
+    costs.runs, costs.batches = len(inputs), 1
+    return costs
+
+
 def _dev(stimuli: Stimuli) -> list[Pair]:
     return Prompts(stimuli).pairs(stimuli.split("dev"))
 
@@ -62,4 +94,7 @@ WORKLOADS: dict[str, Workload] = {
     "screened": screened,
     "surprisal": surprisals,
     "search": search,
+    "proposing_step": partial(step, n_edges=None),
+    "step": step,
+    "plain_step": plain_step,
 }
