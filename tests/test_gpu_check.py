@@ -15,7 +15,7 @@ from support.processes import run_module
 from benchmarks import study_sweeps
 from benchmarks.gpu import measuring, parts
 from benchmarks.gpu.__main__ import main
-from benchmarks.gpu.workloads import WORKLOADS, Agreement
+from benchmarks.gpu.workloads import WORKLOADS, Agreement, model_for
 from benchmarks.random_gemma import TINY, gemma_config
 from gps_metrics import Sweep, sweep
 from gps_metrics.garden_path.stimuli import load_stimuli
@@ -26,9 +26,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::gps_metrics.CircuitWarning")
 def measured(name, device="cpu", dtype="bfloat16"):
     """The sweeps are quicker on toy stimuli, whose few items would leave blame in the noise."""
     stimuli = load_stimuli(study_sweeps.STIMULI if name == "blame" else STIMULI)
-    model = study_sweeps.random_model(
-        gemma_config(TINY, num_hidden_layers=4), stimuli, device, dtype
-    )
+    if name == "direct_paths":
+        model = model_for(name, TINY, stimuli, device)
+    else:
+        config = gemma_config(TINY, num_hidden_layers=4)
+        model = study_sweeps.random_model(config, stimuli, device, dtype)
     return json.loads(json.dumps(measuring.measure(name, model, stimuli)))
 
 
@@ -42,6 +44,8 @@ def rehearsed(folder, *names, options=()):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_workload_agrees_with_plain_hooks(name, monkeypatch):
     monkeypatch.setattr("gps_metrics.experiments.circuits.descent._ATTRIBUTION_BATCHES", 2)
+    monkeypatch.setattr("benchmarks.gpu.workloads._ALL_STEPS", 2)
+    monkeypatch.setattr("benchmarks.gpu.workloads._PATH_PAIRS", 8)
     result = measured(name)
     assert result["passed"], result["summary"]
     assert min(result["seconds"], result["peak_gb"]) > 0

@@ -15,10 +15,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu.workloads import WORKLOADS, Agreement
+from benchmarks.gpu.workloads import WORKLOADS, Agreement, model_for
 from benchmarks.meters import peak_resident, timed
-from benchmarks.random_gemma import gemma_config
-from benchmarks.study_sweeps import STIMULI, random_model
+from benchmarks.study_sweeps import STIMULI
 from gps_metrics import CircuitError, Model
 from gps_metrics.garden_path.stimuli import Stimuli, load_stimuli
 
@@ -27,15 +26,16 @@ _LEAST_SECONDS = 5
 
 
 def measure(name: str, model: Model, stimuli: Stimuli) -> dict[str, Any]:
-    """The first run has the checks of a model's first use, and is timed apart."""
+    """The first run has the checks of a model's first use, and is timed apart if there are more."""
     workload, on_gpu = WORKLOADS[name](model, stimuli), model.device.startswith("cuda")
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(model.device)
     # Every experiment ends by reading its results, and so waits for the card by itself.
-    first_seconds, _ = timed(workload.run)
+    first_seconds = None if workload.is_long else timed(workload.run)[0]
     times: list[float] = []
+    is_repeated = on_gpu and not workload.is_long
     with _utilisation(model.device) as samples:
-        while not times or (on_gpu and sum(times) < _LEAST_SECONDS):
+        while not times or (is_repeated and sum(times) < _LEAST_SECONDS):
             seconds, result = timed(workload.run)
             times.append(seconds)
     peak = torch.cuda.max_memory_allocated(model.device) if on_gpu else peak_resident()
@@ -89,7 +89,7 @@ def _summary(figures: dict[str, Any], agreement: Agreement) -> str:
 def main(name: str, device: str, shape: str, file: str) -> None:
     stimuli = load_stimuli(STIMULI)
     try:
-        model = random_model(gemma_config(shape), stimuli, device, "bfloat16")
+        model = model_for(name, shape, stimuli, device)
     except CircuitError as error:
         sys.exit(str(error).replace("--circuit-", "--"))
     Path(file).write_text(json.dumps(measure(name, model, stimuli)), encoding="utf-8")

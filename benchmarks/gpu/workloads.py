@@ -10,15 +10,19 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from transformers import GPT2Config
 
 from benchmarks.meters import ROUNDING, timed
 from benchmarks.peers.common import Prompts as PeersPrompts
 from benchmarks.peers.with_lens import WithLens
 from benchmarks.plain_passes import plain_shift
-from benchmarks.study_sweeps import Cell, run_sweeps
+from benchmarks.random_gemma import TINY, gemma_config, word_tokenizer
+from benchmarks.study_sweeps import Cell, random_model, run_sweeps
 from benchmarks.workloads import spread
+from examples.ioi.ioi_prompts import ioi_pairs
 from gps_metrics import (
     Circuit,
+    Head,
     Measurement,
     Model,
     Pair,
@@ -31,6 +35,7 @@ from gps_metrics import (
     logit_diff,
     surprisal_by_word,
     sweep,
+    sweep_paths,
 )
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.backend import Backend
@@ -38,12 +43,14 @@ from gps_metrics.engine.executors.passes import plain_logits
 from gps_metrics.engine.numerics.settings import measuring
 from gps_metrics.engine.weights.hybrids import sharing_weights
 from gps_metrics.engine.weights.random_weights import randomise
+from gps_metrics.experiments.circuits import descent
 from gps_metrics.garden_path.prompts import Prompts
 from gps_metrics.garden_path.stimuli import Stimuli
 
 _LENS_SITES = 8  # TransformerLens costs the same at every site
 _NEW_TOKENS = 20
-_SEARCH_STEPS, _SEARCH_PAIRS = 4, 4
+_FEW_STEPS, _FEW_PAIRS, _ALL_STEPS = 4, 4, 160
+_PATH_PAIRS = 5000
 
 
 @dataclass
@@ -84,10 +91,27 @@ class Agreement:
 
 
 class Workload(NamedTuple):
-    """`run` is timed. `check` gets what it gave, and the seconds that it took."""
+    """`run` is timed. `check` gets what it gave, and the seconds that it took.
+
+    One that `is_long` is run only once.
+    """
 
     run: Callable[[], Any]
     check: Callable[[Any, float], Agreement]
+    is_long: bool = False
+
+
+def model_for(name: str, shape: str, stimuli: Stimuli, device: str) -> Model:
+    """The one that a workload runs on."""
+    if name != "direct_paths":
+        return random_model(gemma_config(shape), stimuli, device, "bfloat16")
+    config = (
+        GPT2Config(n_layer=2, n_embd=48, initializer_range=0.3) if shape == TINY else GPT2Config()
+    )
+    texts = (f"{p.clean} {p.corrupted}{p.answer}{p.foil}" for p in ioi_pairs(_PATH_PAIRS))
+    return load_model(
+        random_model(config, stimuli, device, "float32").module, word_tokenizer(texts)
+    )
 
 
 def sweeps(model: Model, stimuli: Stimuli) -> Workload:
@@ -137,6 +161,24 @@ def screened(model: Model, stimuli: Stimuli) -> Workload:
 
     run = partial(sweep, model, pairs, _heads_at_quoted(model), unit="logits", top=4)
     return Workload(run, check)
+
+
+def direct_paths(model: Model, _: Stimuli) -> Workload:
+    """From each head of a GPT-2 to its output, on indirect-object prompts."""
+    pairs = ioi_pairs(_PATH_PAIRS)
+
+    def check(swept: Any, _: float) -> Agreement:
+        found, expected = [], []
+        for head, of_head in zip(model.heads, swept.values(), strict=True):
+            by_pair = zip(of_head.by_item.values(), pairs, strict=True)
+            measured, pair = max(by_pair, key=lambda entry: abs(entry[0]))
+            found.append(measured)
+            expected.append(_plain_direct_path(model, pair, head))
+        facts = {"cells": len(model.heads) * len(pairs)}
+        return Agreement(found, expected, ROUNDING[model.dtype], facts=facts)
+
+    options: dict[str, Any] = {"at": "last", "unit": "logits", "direct": True}
+    return Workload(partial(sweep_paths, model, pairs, model.heads, **options), check, is_long=True)
 
 
 def surprisals(model: Model, stimuli: Stimuli) -> Workload:
@@ -204,33 +246,24 @@ def blaming(model: Model, stimuli: Stimuli) -> Workload:
 
 
 def search(model: Model, stimuli: Stimuli) -> Workload:
-    """The proposal of 500 edges, and a few steps of descent.
-
-    Plain hooks have no edges. But to keep those of the first layer alone is to skip the others.
-    """
-    pairs = _dev(stimuli)[:_SEARCH_PAIRS]
+    """The proposal of 500 edges, and a few steps of descent. Each run must give the same."""
+    pairs = _dev(stimuli)[:_FEW_PAIRS]
     circuits: list[Circuit] = []
 
-    def run() -> None:
-        # Random weights need not tell a pair's answers apart, and always tell its prompts.
-        options: dict[str, Any] = {"steps": _SEARCH_STEPS, "metric": kl_from_clean}
-        circuits.append(find_circuit(model, pairs, edges=min(500, 10 * model.n_layers), **options))
-
     def check(*_: object) -> Agreement:
-        first_heads = [str(head) for head in model.heads if head.layer == 0]
-        edges = [f"embed->{head}{kind}" for head in first_heads for kind in "qkv"]
-        edges += [f"{source}->L0mlp_in" for source in ("embed", *first_heads)]
-        edges += [f"{source}->output" for source in ("embed", *first_heads, "L0mlp")]
-        found = ablate(model, pairs, keep=Circuit(edges), to="zero").by_item.values()
-        intact = [_plain_score(model, pair) for pair in pairs]
-        decoder = model.module.get_decoder()
-        with mock.patch.object(decoder, "layers", decoder.layers[:1]):
-            expected = [_plain_score(model, p) - was for p, was in zip(pairs, intact, strict=True)]
+        agreement = _of_first_layers_edges(model, pairs)
         are_same = all((c, c.weights) == (circuits[0], circuits[0].weights) for c in circuits[1:])
-        required = {"one seed gives one circuit, with the same weights": are_same}
-        return Agreement(list(found), expected, ROUNDING[model.dtype], required)
+        agreement.required["one seed gives one circuit, with the same weights"] = are_same
+        return agreement
 
-    return Workload(run, check)
+    return Workload(lambda: circuits.append(_searched(model, pairs, _FEW_STEPS)), check)
+
+
+def whole_search(model: Model, stimuli: Stimuli) -> Workload:
+    """Of 500 edges on all of dev, with all its steps."""
+    run = partial(_searched, model, Prompts(stimuli).pairs(stimuli.split("dev")), _ALL_STEPS)
+    pairs = _dev(stimuli)[:_FEW_PAIRS]
+    return Workload(run, lambda *_: _of_first_layers_edges(model, pairs), is_long=True)
 
 
 def null_weights(model: Model, stimuli: Stimuli) -> Workload:
@@ -268,6 +301,28 @@ def _of_cells(
     return Agreement(found, expected, ROUNDING[model.dtype], facts=facts)
 
 
+def _searched(model: Model, pairs: list[Pair], steps: int) -> Circuit:
+    """It takes all the steps, even if they do not help."""
+    size = min(500, 10 * model.n_layers)
+    with mock.patch.multiple(descent, _LEAST_GAIN=0, _NEGLIGIBLE_FAULT=0):
+        # Random weights need not tell a pair's answers apart, and always tell its prompts.
+        return find_circuit(model, pairs, edges=size, steps=steps, metric=kl_from_clean)
+
+
+def _of_first_layers_edges(model: Model, pairs: list[Pair]) -> Agreement:
+    """Plain hooks have no edges. But to keep those of that layer alone is to skip the others."""
+    first_heads = [str(head) for head in model.heads if head.layer == 0]
+    edges = [f"embed->{head}{kind}" for head in first_heads for kind in "qkv"]
+    edges += [f"{source}->L0mlp_in" for source in ("embed", *first_heads)]
+    edges += [f"{source}->output" for source in ("embed", *first_heads, "L0mlp")]
+    found = ablate(model, pairs, keep=Circuit(edges), to="zero").by_item.values()
+    intact = [_plain_score(model, pair) for pair in pairs]
+    decoder = model.module.get_decoder()
+    with mock.patch.object(decoder, "layers", decoder.layers[:1]):
+        expected = [_plain_score(model, p) - was for p, was in zip(pairs, intact, strict=True)]
+    return Agreement(list(found), expected, ROUNDING[model.dtype])
+
+
 def _loud_cells(model: Model, pairs: list[Pair], top: int | None) -> list[Cell]:
     """With random weights, one head's effect may be below bfloat16's rounding. These are not.
 
@@ -292,13 +347,36 @@ def _plain_score(model: Model, pair: Pair) -> float:
     return float(logits[answer] - logits[foil])
 
 
+def _plain_direct_path(model: Model, pair: Pair, head: Head) -> float:
+    """The shift if that head's clean output is in the corrupted prompt's last residual stream."""
+    decoder, seen = model.module.transformer, []
+    projection, norm = decoder.h[head.layer].attn.c_proj, decoder.ln_f
+
+    def note(_: object, inputs: tuple[Tensor]) -> None:
+        seen.append(inputs[0][0, -1])
+
+    with projection.register_forward_pre_hook(note), norm.register_forward_pre_hook(note):
+        for text in (pair.clean, pair.corrupted):
+            _plain_logits(model, model.tokenizer.encode(text), 1)
+    clean, _, corrupted, stream = seen
+    change, weight = (
+        x.chunk(model.n_heads)[head.head] for x in (clean - corrupted, projection.weight)
+    )
+    answer, foil = model.tokenizer.convert_tokens_to_ids([pair.answer, pair.foil])
+    with measuring(model.module):
+        before, after = model.module.lm_head(norm(torch.stack([stream, stream + change @ weight])))
+    return float(after[answer] - after[foil] - (before[answer] - before[foil]))
+
+
 WORKLOADS: dict[str, Callable[[Model, Stimuli], Workload]] = {
     "sweeps": sweeps,
     "heads": heads,
     "screened": screened,
+    "direct_paths": direct_paths,
     "surprisal": surprisals,
     "generation": generation,
     "blame": blaming,
     "search": search,
+    "whole_search": whole_search,
     "null_weights": null_weights,
 }
