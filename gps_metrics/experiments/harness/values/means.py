@@ -31,6 +31,8 @@ from gps_metrics.model import Model
 _ROWS_AT_ONCE = 2**14
 # How many prompts, or sums of prompts, are added up in one step.
 _TERMS = 8
+# Many sums are done a few features at a time, so that this many numbers stay in a CPU's cache.
+_IN_CACHE, _FEWEST_FEATURES = 2**20, 32
 
 
 class Means(BySite[Tensor]):
@@ -239,8 +241,10 @@ class _Sums:
             matches = np.stack([self._matches_in[each] for each in prompts])
             alike_together = sorted(range(len(prompts)), key=lambda n: matches[n].tobytes())
             sum_up = _summing(matches[alike_together].T, starts[alike_together])
+            width = _FEWEST_FEATURES * max(1, _IN_CACHE // (self._n_sums * _FEWEST_FEATURES))
             for site in self._sites:
-                sums = sum_up(torch.cat(self._rows.pop(site)).float())
+                by_width = torch.cat(self._rows.pop(site)).split(width, dim=1)
+                sums = torch.cat([sum_up(each.float().contiguous()) for each in by_width], dim=1)
                 self._totals[site] = sums.add_(self._totals.get(site, 0))
         return self._totals
 
