@@ -52,7 +52,9 @@ def require_two_versions(model: Version, other: Version) -> None:
                 f" {theirs.get(name, 'missing')}, against {ours.get(name, 'none')}."
                 f" {_OF_ONE_MODEL}."
             )
-    if differing := model.tokenizer.get_vocab().items() ^ other.tokenizer.get_vocab().items():
+    vocabulary, others = model.tokenizer.get_vocab(), other.tokenizer.get_vocab()
+    if vocabulary != others:
+        differing = vocabulary.items() ^ others.items()
         token, number = min(differing, key=lambda entry: entry[::-1])
         raise CircuitError(
             f"{other.source} has another tokenizer than {model.source}: only one of them has"

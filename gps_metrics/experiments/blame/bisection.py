@@ -99,8 +99,7 @@ class _Hybrids:
     ) -> None:
         self._new, self._old, self._measure, self._step = new, old, measure, step
         self._measured: dict[frozenset[WeightPart], Measurement] = {}
-        self._passed_by_both: set[Check] = set()
-        self._made_one = False
+        self._passed_by_both: set[Check] | None = None
         self.count = 0
         self.inconclusive: list[str] = []
         self.now = self.of_model(new)
@@ -133,14 +132,18 @@ class _Hybrids:
     def of_parts(self, parts: Sequence[WeightPart]) -> Measurement:
         if (key := frozenset(parts)) not in self._measured:
             gc.collect()  # the last hybrid may hold gigabytes, and be in a reference cycle
-            hybrid, is_first = self._new.with_weights(self._old, parts), not self._made_one
-            self._made_one, runner = True, hybrid.backend.runner
-            if self._passed_by_both:
-                runner.executors.trust(self._passed_by_both)
-            self._measured[key] = self.of_model(hybrid)
-            if is_first:
-                self._passed_by_both = runner.checks_passed & self._new.backend.runner.checks_passed
+            self._measured[key] = self._of_hybrid(self._new.with_weights(self._old, parts))
         return self._measured[key]
+
+    def _of_hybrid(self, hybrid: Model) -> Measurement:
+        runner = hybrid.backend.runner
+        if self._passed_by_both:
+            runner.executors.trust(self._passed_by_both)
+        try:
+            return self.of_model(hybrid)
+        finally:
+            if self._passed_by_both is None:
+                self._passed_by_both = runner.checks_passed & self._new.backend.runner.checks_passed
 
     def of_model(self, model: Model) -> Measurement:
         self.count += 1
