@@ -105,7 +105,7 @@ class _CountedRuns:
         return getattr(self._runs, name)
 
     def answer(self, requests: Sequence[Request], *args: Any) -> list[list[Tensor]]:
-        self._counter.costs.runs += len(requests)
+        self._counter.costs.runs += sum(request.n_runs for request in requests)
         return self._runs.answer(requests, *args)
 
 

@@ -1,5 +1,6 @@
 """A feature of a sparse autoencoder, as a site."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -46,6 +47,14 @@ class Feature(InSite):
     @property
     def unique_name(self) -> str:
         return f"{self.name} of {self.sae.digest}"
+
+    @property
+    def siblings(self) -> Hashable:
+        return self if self.number is None else (self.sae, self.position)
+
+    @property
+    def index(self) -> int:
+        return self.number or 0
 
     @property
     def joint(self) -> "Feature":

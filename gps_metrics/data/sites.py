@@ -1,11 +1,10 @@
 """Places in a model where an activation can be read or replaced. All numbers count from 0."""
 
-import copy
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 from gps_metrics.data.errors import CircuitError
 
@@ -35,12 +34,27 @@ class Site:
 
     def at(self, position: Position | None) -> Self:
         """This site at a position of its own, which overrides an experiment's `at=`."""
-        return replace(self, position=position)
+        placed = object.__new__(type(self))  # a sweep may place 50,000, and `replace` is slow
+        vars(placed).update(vars(self), position=position)
+        return placed
 
     @property
     def part(self) -> int:
         """Which of its layer's sites of this kind it is, such as the number of a head."""
         return 0
+
+    @property
+    def siblings(self) -> Hashable:
+        """It is equal for sites that lie side by side at one position, as a layer's heads do.
+
+        Those differ only in their `index`, so a sweep checks and computes them together.
+        """
+        return cast(Hashable, (type(self), self.layer, self.position))
+
+    @property
+    def index(self) -> int:
+        """Which of its `siblings` it is."""
+        return self.part
 
     @property
     def host(self) -> "Site":
@@ -212,10 +226,13 @@ class InSite(Site):
         within = site if site.position is None else site.at(None)
         vars(self).update(layer=site.layer, position=site.position, within=within, **fields)
 
-    def at(self, position: Position | None) -> Self:
-        placed = copy.copy(self)
-        vars(placed).update(position=position)
-        return placed
+    @property
+    def siblings(self) -> Hashable:
+        return self
+
+    @property
+    def index(self) -> int:
+        return 0
 
     @property
     def host(self) -> Site:
@@ -244,7 +261,7 @@ def parse_site(text: str) -> Site:
 
 def require_position(position: object) -> None:
     """Raise unless it is one position, or None."""
-    if not isinstance(position, str | Integral | None):
+    if not (position is None or isinstance(position, (str, Integral))):
         raise CircuitError(
             f"{position!r} is not one position. For several, list each site as site.at(position)."
         )

@@ -236,6 +236,11 @@ class Backend:
             return whole[rows, site.columns]
         return self.layout.address(site).read(whole, rows)
 
+    def siblings_in(self, site: Site, whole: Tensor) -> Tensor:
+        """`part_of`, for all the site's `siblings` at once: [token, sibling, feature]."""
+        own = self.part_of(site, whole)
+        return whole.unflatten(1, (-1, own.shape[1])) if site.part_of else own[:, None]
+
     @property
     @in_one_thread
     def graph(self) -> EdgeGraph:

@@ -49,9 +49,7 @@ class Memory:
 
     def __init__(self, module: Any) -> None:
         self._module, embeddings = module, module.get_input_embeddings().weight
-        # In a very narrow model, attention outweighs the products sooner.
-        on_cpu = min(CPU_TOKENS, 3 * embeddings.shape[1])
-        self._most_at_once = on_cpu if embeddings.device.type == "cpu" else GPU_TOKENS
+        self._most_at_once = CPU_TOKENS if embeddings.device.type == "cpu" else GPU_TOKENS
         self.tokens_at_once = self._most_at_once
         self.tokens_to_keep = 0
         self._passes: list[UnpatchedPass] = []  # the latest first

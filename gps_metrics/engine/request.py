@@ -1,9 +1,11 @@
 """What experiments ask of an executor, and what they get back."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Protocol, Self
 
+import torch
 from torch import Tensor
 
 from gps_metrics.data.sites import OfHead, Site, parse_site
@@ -13,7 +15,7 @@ from gps_metrics.engine.batching import grouped
 Prompt = tuple[int, ...]
 # The prompts of one item, which always run in the same batch.
 PromptGroup = Sequence[Prompt]
-# Is told how many more requests have been answered.
+# Is told how many more runs have been answered.
 Progress = Callable[[float], object]
 
 
@@ -50,6 +52,10 @@ class Whole(Site):
             return joint.at(site.position)
         kind = site.kind if isinstance(site, Whole) else type(site.host)
         return cls(site.layer, kind, position=site.position)
+
+    @property
+    def siblings(self) -> Hashable:
+        return self
 
     @property
     def first_part(self) -> Site:
@@ -95,6 +101,9 @@ class Edit:
 
     `values` has a row for each index, or is a function of the rows that the pass has there. An edit
     of an answer's tokens is `only_in` the pass that has them.
+
+    In a request of several runs, `values` has those rows for each run in turn. Each run may also
+    have a site of its own, in `site_by_run`. Those are parts of one `Whole`, and `site` is any.
     """
 
     site: Site
@@ -102,6 +111,7 @@ class Edit:
     values: Tensor | Transform
     adds: bool = False
     only_in: Prompt | None = None
+    site_by_run: Sequence[Site] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.site, FinalState | Pattern):
@@ -125,6 +135,13 @@ class Edit:
         which = slice(rows[0], None) if is_the_end else rows
         values = self.values if callable(self.values) else self.values[which]
         return replace(self, indices=[self.indices[row] for row in rows], values=values)
+
+    def of_runs(self, start: int, stop: int) -> "Edit":
+        """What it does in those of its request's runs."""
+        rows = slice(start * len(self.indices), stop * len(self.indices))
+        values = self.values if callable(self.values) else self.values[rows]
+        sites = self.site_by_run[start:stop] or [self.site]
+        return Edit(sites[0], self.indices, values, self.adds, self.only_in, sites[1:] and sites)
 
     def applied_to(self, present: Tensor) -> Tensor:
         """What it makes of the site's activations at its tokens."""
@@ -194,7 +211,10 @@ class EditedToken(int):
 
 @dataclass(frozen=True)
 class Request:
-    """One forward pass of a prompt.
+    """One forward pass of a prompt, or `n_runs` of them that differ in what their edits put where.
+
+    So a sweep asks for all of a layer's heads at once. Each readout has its rows for each run in
+    turn.
 
     Every site of a kind in `held` keeps its unpatched value, unless an edit replaces it.
     Readouts see a site after its edits.
@@ -208,9 +228,39 @@ class Request:
     edits: Sequence[Edit] = ()
     held: tuple[type[Site], ...] = ()
     kept_edges: KeptEdges | None = None
+    n_runs: int = 1
 
     def __post_init__(self) -> None:
-        vars(self).update(edits=features_together(self.edits))
+        if self.n_runs == 1:
+            vars(self).update(edits=features_together(self.edits))
+
+    @property
+    def most_at_once(self) -> int:
+        """How many of its runs can be made as one. Features are set together, a run at a time."""
+        return 1 if any(edit.site.joint for edit in self.edits) else self.n_runs
+
+    def of_runs(self, start: int, stop: int) -> "Request":
+        """The request for only those of its runs."""
+        if stop - start == self.n_runs:
+            return self
+        edits = [edit.of_runs(start, stop) for edit in self.edits]
+        return Request(self.prompt, self.readouts, edits, self.held, self.kept_edges, stop - start)
+
+
+def run_by_run(
+    requests: Sequence[Request], answer: Callable[[list[Request]], list[list[Tensor]]]
+) -> list[list[Tensor]]:
+    """Their answers, from a way to `answer` requests of one run each."""
+    answers = iter(
+        answer([each.of_runs(n, n + 1) for each in requests for n in range(each.n_runs)])
+    )
+    return [joined_answers(list(islice(answers, request.n_runs))) for request in requests]
+
+
+def joined_answers(of_some_runs: Sequence[list[Tensor]]) -> list[Tensor]:
+    """A request's answer, from those for its runs in turn."""
+    first, *others = of_some_runs
+    return [torch.cat(values) for values in zip(first, *others, strict=True)] if others else first
 
 
 @dataclass(frozen=True)

@@ -161,7 +161,7 @@ def sweep_ablations(
     swept = SweptSites(model, pairs, sites, at)
     groups, kept = swept.groups.values(), _kept(model, keep, swept.sites)
     ablations = Ablations(model, swept.pairs, swept.sites, to, over, metric, named=kept)
-    intact, *left = ablations.scores([ablations.plan(group, kept) for group in groups])
+    intact, *left = ablations.scores_of_each(list(groups), kept)
     methods = [_method(model, group, kept, ablations) for group in groups]
     return swept.result(_change(intact, *each) for each in zip(left, methods, strict=True))
 

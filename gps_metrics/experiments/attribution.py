@@ -1,5 +1,6 @@
 """Attribution patching: every site's effect, estimated from gradients of the metric."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import compress
@@ -12,7 +13,8 @@ from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import InSite, Site, Sites
-from gps_metrics.engine.numerics.transfers import to_device, to_host
+from gps_metrics.engine.batching import grouped
+from gps_metrics.engine.numerics.transfers import as_index, to_device, to_host
 from gps_metrics.engine.request import Edit, Progress, Runs, Whole
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
@@ -21,7 +23,7 @@ from gps_metrics.experiments.harness.arguments import (
     require_count,
 )
 from gps_metrics.experiments.harness.patches import Patches, Unit
-from gps_metrics.experiments.harness.scores import Intervention, ItemScores, Variant
+from gps_metrics.experiments.harness.scores import Intervention, ItemScores, ScoreTable, Variant
 from gps_metrics.experiments.harness.swept_sites import SweptPositions, SweptSites
 from gps_metrics.experiments.metrics.predictions import Metric
 from gps_metrics.experiments.metrics.scoring import FinalStates, Scorer
@@ -72,10 +74,12 @@ def estimate_each(
     patches: Patches, groups: Collection[SiteGroup], steps: int = 1
 ) -> list[Measurement]:
     """`attribute`, for groups of the patches' sites. It may raise `FlatMetric`."""
-    scores = _Estimator(patches, groups, steps).scores()
+    each = list(groups)
+    table = _Estimator(patches, each, steps).scores()
     how = "one gradient" if steps == 1 else f"gradients integrated over {steps} steps"
-    descriptions = [f"estimate from {how}: {describe(group)}" for group in groups]
-    return [replace(each, estimated=True) for each in patches.as_shifts(scores, descriptions)]
+    return patches.as_shifts(
+        table, lambda row: f"estimate from {how}: {describe(each[row])}", estimated=True
+    )
 
 
 class _Estimator:
@@ -84,36 +88,42 @@ class _Estimator:
     So there is one edit for each layer, however many sites it has.
     """
 
-    def __init__(self, patches: Patches, groups: Collection[SiteGroup], steps: int) -> None:
+    def __init__(self, patches: Patches, groups: Sequence[SiteGroup], steps: int) -> None:
         self._patches, self._groups, self._steps = patches, groups, steps
         self._model, self._into, self._values = patches.model, patches.into, patches.values
         self._loop = patches.loop(gradients=True)
         self._wholes = list(dict.fromkeys(map(Whole.around, patches.sites)))
-        self._joint = {group for group in groups if not _is_a_sum(group)}
+        self._joint_rows = [row for row, group in enumerate(groups) if not _is_a_sum(group)]
+        self._sums = _Sums(self._model, groups, leaving_out=set(self._joint_rows))
 
-    def scores(self) -> dict[str, ItemScores]:
+    def scores(self) -> ScoreTable:
         """Each item's unpatched scores, and its estimated one under each group's patch."""
-        work = self._loop.in_backward_batches(self._work, self._first_edited)
-        scores = self._loop.run("attributing", work)
-        return {item.name: each for item, each in zip(self._loop.items, scores, strict=True)}
+        loop, rows = self._loop, slice(None)
+        table = ScoreTable.empty(loop.sides, len(self._groups), len(loop.items))
+        column_of = {item: column for column, item in enumerate(loop.items)}
 
-    def _work(
-        self, runs: Runs, batch: Sequence[EncodedPair], progress: Progress
-    ) -> Iterator[ItemScores]:
+        def work(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> Iterator[None]:
+            for item, scores in zip(batch, self._scores_of(runs, batch), strict=True):
+                table.set_column(column_of[item], scores, rows)
+                progress(1)
+                yield
+
+        loop.run("attributing", loop.in_backward_batches(work, self._first_edited))
+        return table
+
+    def _scores_of(self, runs: Runs, batch: Sequence[EncodedPair]) -> list[ItemScores]:
         with torch.no_grad():
             self._values.prepare(batch)
             unpatched = self._loop.run_items(runs, batch)
             scores = self._loop.scores_of(unpatched)
         targets = [of_item[0] for of_item in unpatched]
         effects = self._effects(runs, targets)
-        joint = {g: self._joint_effects(runs, targets, g) for g in self._joint}
-        progress(len(batch))
-        for number, each in enumerate(scores):
-            shifts = [
-                joint[g][number] if g in joint else sum(effects[s][number] for s in set(g))
-                for g in self._groups
-            ]
-            yield each._replace(patched=[each.unpatched[self._into] + x for x in shifts])
+        for row in self._joint_rows:
+            effects[:, row] = self._joint_effects(runs, targets, self._groups[row])
+        return [
+            each._replace(patched=each.unpatched[self._into] + shifts)
+            for each, shifts in zip(scores, effects.numpy(), strict=True)
+        ]
 
     def _first_edited(self, item: EncodedPair) -> int:
         return min(self._values.tokens(item, whole)[0].indices[0] for whole in self._wholes)
@@ -132,8 +142,8 @@ class _Estimator:
                 f"gradient there says nothing of any site. {remedy}, or measure with sweep."
             )
 
-    def _effects(self, runs: Runs, targets: Sequence[FinalStates]) -> dict[Site, list[float]]:
-        """Each site's estimated effect on the score of each of the unpatched `targets`."""
+    def _effects(self, runs: Runs, targets: Sequence[FinalStates]) -> Tensor:
+        """[target, group]: the effect on each unpatched run's score, where a group is a sum."""
         changes: _ByWhole = {
             whole: [self._change(runs, target.item, whole) for target in targets]
             for whole in self._wholes
@@ -151,20 +161,10 @@ class _Estimator:
                 whole: self._integrated(runs, targets, whole, changes) for whole in changes
             }
 
-        # From here on, a tensor has a row for each token of each item in turn.
-        item_of_row = {
-            whole: torch.repeat_interleave(torch.tensor(list(map(len, by_item))))
-            for whole, by_item in changes.items()
-        }
-        effects = {}
-        for site in self._patches.sites:
-            whole = Whole.around(site)
-            change, gradient = (
-                self._model.backend.part_of(site, x[whole]) for x in (joined, gradients)
-            )
-            by_token = (change * gradient).sum(dim=1)
-            by_item = torch.zeros(len(targets)).index_add(0, item_of_row[whole], by_token)
-            effects[site] = by_item.tolist()
+        effects = torch.zeros(len(targets), len(self._groups), dtype=torch.double)
+        for whole, by_item in changes.items():
+            n_tokens = list(map(len, by_item))
+            self._sums.add_to(effects, whole, joined[whole], gradients[whole], n_tokens)
         return effects
 
     def _change(self, runs: Runs, item: EncodedPair, site: Site) -> Tensor:
@@ -200,7 +200,7 @@ class _Estimator:
 
     def _joint_effects(
         self, runs: Runs, targets: Sequence[FinalStates], group: SiteGroup
-    ) -> list[float]:
+    ) -> Tensor:
         """Each site is set, and not added to, so nothing counts again through a later one."""
 
         def moved(item: EncodedPair, site: Site, fraction: Tensor) -> list[Edit]:
@@ -216,7 +216,7 @@ class _Estimator:
                 for target, its_fraction in zip(targets, by_item, strict=True)
             ]
             slopes += self._slopes(runs, targets, edits, [by_item])
-        return torch.stack(slopes).mean(dim=0).tolist()
+        return torch.stack(slopes).mean(dim=0)
 
     def _slopes(
         self,
@@ -233,10 +233,44 @@ class _Estimator:
         return self._loop.gradients(runs, variants, leaves)
 
 
+class _Sums:
+    """A group's estimate is change times gradient, summed over its sites' tokens and columns."""
+
+    def __init__(self, model: Model, groups: Sequence[SiteGroup], leaving_out: set[int]) -> None:
+        self._backend = model.backend
+        # Each site, with the number of its group.
+        terms = [
+            (site, row)
+            for row, group in enumerate(groups)
+            if row not in leaving_out
+            for site in (dict.fromkeys(group) if group[1:] else group)
+        ]
+        # For each whole, its sets of siblings: one of them, and each one's index and group.
+        self._by_whole: dict[Site, list[tuple[Site, Tensor, Tensor]]] = defaultdict(list)
+        for alike in grouped(terms, key=lambda term: term[0].siblings):
+            sites, rows = zip(*alike, strict=True)
+            parts = as_index([site.index for site in sites])
+            self._by_whole[Whole.around(sites[0])].append((sites[0], parts, as_index(rows)))
+
+    def add_to(
+        self, effects: Tensor, whole: Site, change: Tensor, gradient: Tensor, n_tokens: list[int]
+    ) -> None:
+        """`effects` is [item, group]. The others have a row for each token of each item in turn."""
+        item_of_row = torch.repeat_interleave(torch.tensor(n_tokens))
+        for site, parts, rows in self._by_whole[whole]:
+            by_part = [self._backend.siblings_in(site, each) for each in (change, gradient)]
+            by_token = (by_part[0] * by_part[1]).sum(dim=2)
+            by_item = torch.zeros(len(n_tokens), by_token.shape[1]).index_add(
+                0, item_of_row, by_token
+            )
+            effects.index_add_(1, rows, by_item.index_select(1, parts).double())
+
+
 def _is_a_sum(group: SiteGroup) -> bool:
     """Whether its sites lie side by side, so that none is in another or passes on its effect."""
-    kinds = {(Whole.around(site), isinstance(site, InSite)) for site in group}
-    return len(kinds) == 1
+    if len(group) == 1:
+        return True
+    return len({(Whole.around(site), isinstance(site, InSite)) for site in group}) == 1
 
 
 def flat_among(

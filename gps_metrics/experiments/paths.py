@@ -85,8 +85,8 @@ def sweep_paths(
     target = describe(receivers) if receivers else "the output"
     end = f"directly to {target}" if direct else f"to {target}"
     patches = Patches(model, swept.pairs, swept.sites, into, unit, metric)
-    plans = [(f"{describe(group)} {end}", patches.plan(group)) for group in swept.groups.values()]
-    return swept.result(patches.measure(plans, _PastNoHead(model, receivers, into, direct)))
+    route = _PastNoHead(model, receivers, into, direct)
+    return swept.result(patches.measure_each(swept.groups.values(), route, f" {end}"))
 
 
 class _PastNoHead:
@@ -144,7 +144,8 @@ def _sent_by_their_mlps(runs: Runs, requests: list[Request]) -> list[Request]:
     asking = []
     for (number, layer), in_mlp in inside.items():
         tokens = sorted({index for edit in in_mlp for index in edit.indices})
-        asking.append(Request(requests[number].prompt, [Readout(MlpOut(layer), tokens)], in_mlp))
+        request, output = requests[number], Readout(MlpOut(layer), tokens)
+        asking.append(Request(request.prompt, [output], in_mlp, n_runs=request.n_runs))
     for (number, _), asked, (values,) in zip(inside, asking, runs.answer(asking), strict=True):
         (output,) = asked.readouts
         edits[number].insert(0, Edit(output.site, output.indices, values))

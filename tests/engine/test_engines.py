@@ -107,7 +107,8 @@ def test_attention_equals_the_models_own(engine, layer):
 
 
 def test_a_long_prompt_is_attended_in_tiles(model, monkeypatch):
-    monkeypatch.setattr("gps_metrics.engine.executors.packed.packing._TILE", 3)
+    monkeypatch.setattr("gps_metrics.engine.executors.packed.tiles._LARGEST", 3)
+    monkeypatch.setattr("gps_metrics.engine.executors.packed.tiles._SCORES_AT_ONCE", 4)
     (pair,) = EVEN
     for head, measured in sweep(model, EVEN, model.heads[:8], at=3, unit="logits").items():
         expected = overwritten(

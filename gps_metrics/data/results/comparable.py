@@ -19,7 +19,7 @@ class EqualToItsValue:
         raise NotImplementedError
 
     def __eq__(self, other: Any) -> Any:
-        if not (is_dataclass(other) and type(other) is type(self)):
+        if not (is_dataclass(other) and other.__class__ is self.__class__):
             if isinstance(other, Real) and not self.by_item:
                 raise Inconclusive("A result of no items is compared with a number.")
             return self.value == other
@@ -27,8 +27,9 @@ class EqualToItsValue:
         return all(getattr(self, name) == getattr(other, name) for name in compared)
 
     def __bool__(self) -> bool:
+        kind = self.__class__.__name__.lower()
         raise CircuitError(
-            f"A {type(self).__name__.lower()} is neither true nor false. Compare it with a bound,"
+            f"A {kind} is neither true nor false. Compare it with a bound,"
             ' or ask whether it "is None".'
         )
 

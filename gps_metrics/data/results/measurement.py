@@ -111,9 +111,12 @@ class Measurement(ItemMean, Plottable):
         part, whole = paired([self, whole])
         sample = joined_sample([part, whole])
         divisor = whole if sample is whole._sample else replace(whole, _sample=sample)
-        if warning := divisor._warning_as_a_divisor:
-            warnings.warn(warning, CircuitWarning, stacklevel=2)
-        total = whole.value
+        divisor._require_a_divisor()
+        return part._over(whole, sample)
+
+    def _over(self, whole: "Measurement", sample: Sample) -> "Measurement":
+        """`share_of` a whole that has the same items in the same order, and is no 0."""
+        part, total = self, whole.value
         ratio = part.value / total
         to_first_order = [(1 / total, part), (-ratio / total, whole)]
         are_never_negative = part._range[0] >= 0 and whole._range[0] >= 0
@@ -154,9 +157,13 @@ class Measurement(ItemMean, Plottable):
         results = [(item, {"value": x, **scores.get(item, {})}) for item, x in self.by_item.items()]
         return frame_of_items(results, self._sample)
 
+    def _require_a_divisor(self) -> None:
+        """Raise `Inconclusive` if it is too near 0 to divide by, and warn if it may be."""
+        if warning := self._warning_as_a_divisor:
+            warnings.warn(warning, CircuitWarning, stacklevel=3)
+
     @cached_property
     def _warning_as_a_divisor(self) -> str | None:
-        """Raises `Inconclusive` if it is too near 0 to divide by."""
         total, interval = self.value, self.interval
         too_small = total == 0 or (self.unit in ("logits", "bits") and abs(total) < SMALLEST_GAP)
         if not too_small and (len(self.by_item) < 2 or (interval and not _has_zero(interval))):

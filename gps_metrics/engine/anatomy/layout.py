@@ -23,7 +23,7 @@ from gps_metrics.engine.anatomy.points import (
     Point,
 )
 from gps_metrics.engine.anatomy.probe import Probe
-from gps_metrics.engine.numerics.transfers import Rows, slice_or_index, to_device
+from gps_metrics.engine.numerics.transfers import Rows, index_for, slice_or_index, to_device
 from gps_metrics.engine.request import FINAL_STATE, Pattern, Transform, Unsupported, Whole
 
 Part = TypeVar("Part")
@@ -197,6 +197,16 @@ class Address(NamedTuple):
             values = self.edited(self._copy_of(activation, index), values, adds)
         values = to_device(values, activation.device).to(activation.dtype)
         activation[index, self._columns(activation)] = values
+
+    def write_parts(
+        self, activation: Tensor, rows: Rows, parts: Rows, values: Tensor | Transform, adds: bool
+    ) -> None:
+        """`write`, where each row has its own one of the place's `parts`. No two are the same."""
+        by_part = activation.unflatten(1, (self.n_parts, -1))
+        cells = index_for(activation, rows), index_for(activation, parts)
+        if callable(values) or adds:
+            values = self.edited(by_part[cells], values, adds)
+        by_part[cells] = to_device(values, activation.device).to(activation.dtype)
 
     def values_in(self, part: Tensor) -> Tensor:
         """The site's values, given the rows of its part."""

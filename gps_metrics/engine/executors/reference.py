@@ -30,6 +30,7 @@ from gps_metrics.engine.request import (
     Runs,
     Unsupported,
     no_progress,
+    run_by_run,
 )
 
 # By the name of a TransformerLens hook, what it saw in one pass.
@@ -96,6 +97,9 @@ class _ReferenceRuns:
     def answer(
         self, requests: Sequence[Request], progress: Progress = no_progress
     ) -> list[list[Tensor]]:
+        return run_by_run(requests, partial(self._answer_each, progress=progress))
+
+    def _answer_each(self, requests: Sequence[Request], progress: Progress) -> list[list[Tensor]]:
         answers = []
         for request in requests:
             prompt, readouts = request.prompt, request.readouts

@@ -6,6 +6,7 @@ is empty, and so does indexing a GPU's tensor with a list or with a tensor of th
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,8 +40,12 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def index_for(values: Tensor, rows: Rows) -> Tensor:
     """Those rows as an index into `values`, on its device."""
-    index = rows if isinstance(rows, Tensor) else torch.tensor(rows, dtype=torch.long)
-    return to_device(index, values.device)
+    return to_device(as_index(rows), values.device)
+
+
+def as_index(rows: Rows) -> Tensor:
+    """Those rows as a tensor. numpy reads a list several times faster than torch does."""
+    return rows if isinstance(rows, Tensor) else torch.from_numpy(np.array(rows, dtype=np.int64))
 
 
 def take(values: Tensor, rows: Rows) -> Tensor:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
 
 from gps_metrics.data.fills import MeanBy
 from gps_metrics.data.inputs.pairs import Pair, Side, listed
@@ -12,10 +13,17 @@ from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.request import Edit, Needs, Runs
 from gps_metrics.engine.text.items import EncodedPair
-from gps_metrics.experiments.harness.arguments import check, position_of, require_early_sites
+from gps_metrics.experiments.harness.arguments import (
+    SiteGroup,
+    check,
+    position_of,
+    require_early_sites,
+)
 from gps_metrics.experiments.harness.loop import sample_of
 from gps_metrics.experiments.harness.scores import Intervention, Plan, ScoringLoop, scored_items
+from gps_metrics.experiments.harness.sweep_plans import plans_for_each
 from gps_metrics.experiments.harness.values.choosing import Fill, values_for
+from gps_metrics.experiments.harness.values.given import Given
 from gps_metrics.experiments.harness.values.kinds import from_token
 from gps_metrics.experiments.harness.values.means import Means
 from gps_metrics.experiments.metrics.predictions import Metric, scorer_for
@@ -75,20 +83,30 @@ class Ablations:
         edits = self.values.edits(runs, item, sites)
         return from_token(self.values.first_changed(item, sites), runs, edits)
 
-    def scores(self, plans: Sequence[Plan]) -> list[Measurement]:
-        """The intact score of each item, and then its score under each plan."""
-        by_item = self.loop.score_plans("ablating", plans, self.values)
-        intact = {name: each.unpatched["clean"] for name, each in by_item.items()}
-        scorer = self.loop.scorer
+    def scores_of_each(self, groups: Sequence[SiteGroup], kept: SiteGroup) -> list[Measurement]:
+        """`scores`, with each group alone ablated, except where it is `kept`."""
+        # What is kept, and what the user gives, goes by the single site.
+        alone = bool(kept) or isinstance(self.values, Given)
+        plan_for = partial(self.plan, named=kept)
+        return self.scores(*plans_for_each(self.loop.model, groups, plan_for, alone))
 
-        def measurement(left: dict[str, float]) -> Measurement:
-            scores = {name: Scores(intact[name], None, left[name]) for name in left}
+    def scores(self, plans: Sequence[Plan], rows: Sequence[int] | None = None) -> list[Measurement]:
+        """The intact score of each item, and then its score under each plan.
+
+        `rows` is as in `ScoringLoop.score_plans`.
+        """
+        table = self.loop.score_plans("ablating", plans, self.values, rows)
+        intact, scorer = table.unpatched["clean"], self.loop.scorer
+        names = [item.name for item in self.loop.items]
+
+        def measurement(left: list[float]) -> Measurement:
+            scores = dict(zip(names, map(Scores, intact, repeat(None), left), strict=True))
+            by_item = dict(zip(names, left, strict=True))
             return Measurement(
-                left, scorer.unit, scores=scores, _sample=self.sample, _range=scorer.range
+                by_item, scorer.unit, scores=scores, _sample=self.sample, _range=scorer.range
             )
 
-        by_plan = [{name: s.patched[n] for name, s in by_item.items()} for n in range(len(plans))]
-        of_intact, *others = map(measurement, [intact, *by_plan])
+        of_intact, *others = map(measurement, [intact, *table.patched.tolist()])
         if scorer.is_0_when_clean:
             of_intact = replace(of_intact, _range=(0.0, 0.0))
         return [of_intact, *others]

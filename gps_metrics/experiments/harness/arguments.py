@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import combinations
 from numbers import Integral
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch.nn.functional import normalize
@@ -45,12 +47,12 @@ def located(model: Model, sites: Sites, at: Position | None) -> SiteGroup:
     require_model(model)
     group = []
     for site in as_sites(sites):
-        position = at if site.position is None else site.position
-        require_position(position)
+        placed = _placed(site, at)
+        require_position(placed.position)
         model.backend.require_editable(site)
-        if position is None:
+        if placed.position is None:
             raise CircuitError(f'{site} has no position. Pass at=, for example at="last".')
-        group.append(site.at(position))
+        group.append(placed)
     _require_independent([site for site in group if isinstance(site, Direction)])
     _require_apart(group)
     _require_one_encoding([site for site in group if isinstance(site, InSite)])
@@ -102,7 +104,22 @@ def groups_by_key(
     if not given:
         as_sites([])  # which says that there are none
     keys = [entry if isinstance(entry, Site | str) else as_sites(entry) for entry in given]
-    return {key: located(model, key, at) for key in keys}
+    # Of siblings, only the first and the last need a check against the model.
+    numbered = [key for key in keys if isinstance(key, Site) and type(key.index) is int]
+    for site in numbered:
+        require_position(site.position)
+    for siblings in grouped(numbered, key=attrgetter("siblings")):
+        for end in (min, max):
+            located(model, end(siblings, key=attrgetter("index")), at)
+    is_checked = set(map(id, numbered))
+    return {
+        key: (_placed(key, at),) if id(key) in is_checked else located(model, key, at)
+        for key in keys
+    }
+
+
+def _placed(site: Any, at: Position | None) -> Site:
+    return site.at(at) if site.position is None else site
 
 
 def sites_in(groups: Iterable[SiteGroup]) -> list[Site]:

@@ -1,13 +1,18 @@
 """What all patches share: a target, a source, and the shift of the score toward the source's."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Literal
+from functools import partial
+from statistics import fmean
+from typing import Literal, TypeVar
+
+import numpy as np
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, Side, name_of_side
 from gps_metrics.data.results.item_mean import Scores
 from gps_metrics.data.results.measurement import Measurement
+from gps_metrics.data.results.rows import row_views
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.request import Needs, Progress, Runs
 from gps_metrics.engine.text.items import EncodedPair
@@ -22,14 +27,15 @@ from gps_metrics.experiments.harness.arguments import (
 from gps_metrics.experiments.harness.loop import sample_of
 from gps_metrics.experiments.harness.scores import (
     Intervention,
-    ItemScores,
     Plan,
     Route,
+    ScoreTable,
     ScoringLoop,
     Variant,
     scored_items,
     sides_for,
 )
+from gps_metrics.experiments.harness.sweep_plans import plans_for_each
 from gps_metrics.experiments.harness.values.kinds import (
     OTHER,
     ActivationValues,
@@ -42,6 +48,7 @@ from gps_metrics.experiments.metrics.scoring import FinalStates, how_read
 from gps_metrics.model import Model, after_document_start
 
 Unit = Literal["share", "logits", "raw"]
+Value = TypeVar("Value")
 
 
 class Patches:
@@ -64,6 +71,8 @@ class Patches:
         model, self.items = scored_items(model, pairs, self.scorer)
         source = after_document_start(source) if source and model.backend.document_start else source
         self.model, self._source = model, source
+        # What holds for a site holds for its siblings, so one of them stands for all.
+        sites = list({site.siblings: site for site in sites}.values())
         self.sites, self.into, self._unit = sites, into, unit
         self._sides = sides_for(into, self.scorer) if source else [into, OTHER[into]]
         check(self.items, [into] if source else self._sides, map(position_of, sites), self.scorer)
@@ -81,19 +90,22 @@ class Patches:
         """To give those sites the source's values."""
         return lambda runs, item: Intervention(self.values.transplant(runs, item, group))
 
-    def measure_each(self, groups: Iterable[SiteGroup]) -> list[Measurement]:
-        """The shift when each group alone is patched."""
-        return self.measure([(describe(group), self.plan(group)) for group in groups])
-
-    def measure(
-        self, plans: Sequence[tuple[str, Plan]], route: Route | None = None
+    def measure_each(
+        self, groups: Iterable[SiteGroup], route: Route | None = None, end: str = ""
     ) -> list[Measurement]:
-        """The shift under each plan, which comes with its description."""
+        """The shift when each group alone is patched. Its description has that `end`."""
+        each = list(groups)
         if route:
             check(self.items, [self.into], map(position_of, route.sites))
-        loop = self.loop(route=route)
-        scores = loop.score_plans("patching", [plan for _, plan in plans], self.values)
-        return self.as_shifts(scores, [description for description, _ in plans])
+        plans, rows = plans_for_each(self.model, each, self.plan, alone=False)
+        table = self.loop(route).score_plans("patching", plans, self.values, rows)
+        return self.as_shifts(table, lambda row: describe(each[row]) + end)
+
+    def measure(self, plans: Sequence[tuple[str, Plan]]) -> list[Measurement]:
+        """The shift under each plan, which comes with its description."""
+        descriptions = [description for description, _ in plans]
+        table = self.loop().score_plans("patching", [plan for _, plan in plans], self.values)
+        return self.as_shifts(table, descriptions.__getitem__)
 
     def loop(self, route: Route | None = None, gradients: bool = False) -> ScoringLoop:
         """Over the items, with the target as the first side."""
@@ -107,38 +119,56 @@ class Patches:
         )
 
     def as_shifts(
-        self, scores: Mapping[str, ItemScores], descriptions: Sequence[str]
+        self, table: ScoreTable, description_of: Callable[[int], str], estimated: bool = False
     ) -> list[Measurement]:
-        """A measurement for each of the patched scores that an item has."""
-        into, unit = self.into, self.scorer.unit
+        """A measurement for each row of patched scores.
+
+        They outlive the model, so nothing that makes them later may refer to it.
+        """
+        into, unit, names = self.into, self.scorer.unit, [item.name for item in self.items]
         sample = sample_of(self.items, self._sides, answers=self.scorer.reads_answers)
-        targets = {name: each.unpatched[into] for name, each in scores.items()}
-        sources = self._sources_scores or {n: s.unpatched[OTHER[into]] for n, s in scores.items()}
+        targets = table.unpatched[into]
         # Another model's score stands where the other prompt's would.
+        sources = self._sources_scores or table.unpatched[OTHER[into]]
         clean, corrupted = (targets, sources) if into == "clean" else (sources, targets)
         how = f"{self._direction}{self.values.alignment}{self.scorer.by_name}"
         how += how_read(self.model, self.items, self.scorer)
-
         least, most = self.scorer.range
-        reach = (least - most, most - least)
+        unpatched = np.array(targets)
 
-        def shift(column: int, description: str) -> Measurement:
-            patched = {name: each.patched[column] for name, each in scores.items()}
-            shifts = {name: patched[name] - targets[name] for name in scores}
-            raw = {name: Scores(clean[name], corrupted[name], patched[name]) for name in scores}
-            method = f"{description}, {how}"
-            return Measurement(shifts, unit, method, raw, _sample=sample, _range=reach)
+        def by_item(values: Iterable[Value]) -> dict[str, Value]:
+            return dict(zip(names, values, strict=True))
 
-        measured = [shift(*each) for each in enumerate(descriptions)]
+        def shift(row: int) -> Measurement:
+            patched = table.patched[row]
+            return Measurement(
+                by_item((patched - unpatched).tolist()),
+                unit,
+                f"{description_of(row)}, {how}",
+                by_item(map(Scores, clean, corrupted, patched.tolist())),
+                _sample=sample,
+                _range=(least - most, most - least),
+                estimated=estimated,
+            )
+
+        def mean_shift(row: int, divisor: float = 1) -> float:
+            return fmean(((table.patched[row] - unpatched) / divisor).tolist())
+
+        n_rows = len(table.patched)
         if self._counts_interchanges:
-            require_a_task(measured[0], into)
-            return [interchanged(each, into) for each in measured]
+            require_a_task(shift(0), into)
+            return [interchanged(shift(row), into) for row in range(n_rows)]
         if self._unit != "share":
-            return measured
-        gaps = {name: sources[name] - targets[name] for name in scores}
+            return row_views(n_rows, shift, mean_shift)
         between = "models" if self._source else "prompts"
+        gaps = by_item((sources - unpatched).tolist())
         gap = Measurement(gaps, unit, f"The gap between the {between}", _sample=sample)
-        return [replace(each.share_of(gap), _divisor="gap") for each in measured]
+        gap._require_a_divisor()
+
+        def share(row: int) -> Measurement:
+            return replace(shift(row)._over(gap, sample), _divisor="gap")
+
+        return row_views(n_rows, share, partial(mean_shift, divisor=gap.value))
 
     @property
     def _direction(self) -> str:
@@ -148,7 +178,7 @@ class Patches:
             return f"from {self._source.label} into {self.model.label}, on the {target} prompts"
         return f"from {other} into {target}"
 
-    def _scores_of(self, source: Model) -> dict[str, float]:
+    def _scores_of(self, source: Model) -> list[float]:
         """Another model's, on the same prompts. A metric's `prediction.clean` is the target's."""
         items = source.backend.encode(item.pair for item in self.items)
         loop = ScoringLoop(source, items, [self.into], scorer=self.scorer)
@@ -157,10 +187,9 @@ class Patches:
         def work(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> Iterable[float]:
             variants = [Variant(item, self.into, clean=clean_of[item]) for item in batch]
             done = loop.run_variants(runs, variants, progress)
-            return map(float, self.scorer.scores(source, done))
+            return self.scorer.numbers(source, done)
 
-        scores = loop.run("scoring the source", work)
-        return {item.name: score for item, score in zip(items, scores, strict=True)}
+        return loop.run("scoring the source", work)
 
     def _clean_runs(self) -> Sequence[FinalStates | None]:
         """The target model's, if the metric has a use for them."""

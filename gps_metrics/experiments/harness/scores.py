@@ -1,11 +1,14 @@
 """Scoring items: as they are, and under interventions."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, reduce
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from gps_metrics.data.inputs.pairs import Pair, Side, listed
@@ -37,16 +40,20 @@ _STATES_AT_ONCE = 4096
 
 
 class Intervention(NamedTuple):
-    """What is done to one run. With `kept_edges`, the edits reach only along the other edges."""
+    """What is done to one run, or to each of `n_runs`, as in a `Request`.
+
+    With `kept_edges`, the edits reach only along the other edges.
+    """
 
     edits: Sequence[Edit] = ()
     kept_edges: KeptEdges | None = None
+    n_runs: int = 1
 
     def request(self, scored: ScoredPass) -> Request:
         """For one of the run's passes."""
         edits = [edit for edit in self.edits if edit.only_in in (None, scored.tokens)]
         readouts = [Readout(FINAL_STATE, scored.indices)]
-        return Request(scored.tokens, readouts, edits, kept_edges=self.kept_edges)
+        return Request(scored.tokens, readouts, edits, (), self.kept_edges, self.n_runs)
 
 
 # One of an experiment's interventions, for any item.
@@ -74,10 +81,28 @@ class Route(Protocol):
 
 
 class ItemScores(NamedTuple):
-    """An item's scores: by side without an intervention, and under each plan."""
+    """An item's scores: by side without an intervention, and in each of the plans' runs."""
 
     unpatched: dict[Side, float]
-    patched: list[float]
+    patched: ArrayLike
+
+
+class ScoreTable(NamedTuple):
+    """The same for all of an experiment's items, which are the columns."""
+
+    unpatched: dict[Side, list[float]]
+    patched: NDArray[np.float64]  # [run, item]
+
+    @classmethod
+    def empty(cls, sides: Sequence[Side], n_runs: int, n_items: int) -> "ScoreTable":
+        """One whose columns are yet to be set."""
+        return cls({side: [math.nan] * n_items for side in sides}, np.empty((n_runs, n_items)))
+
+    def set_column(self, column: int, scores: ItemScores, rows: NDArray[np.int64] | slice) -> None:
+        """To one item's `scores`, whose runs have those `rows`."""
+        for side, score in scores.unpatched.items():
+            self.unpatched[side][column] = score
+        self.patched[rows, column] = scores.patched
 
 
 @dataclass(kw_only=True)
@@ -98,23 +123,34 @@ class ScoringLoop(Loop):
         return results
 
     def score_plans(
-        self, label: str, plans: Sequence[Plan], values: Values | None = None
-    ) -> dict[str, ItemScores]:
-        """Each item's scores, by its name. `values` are those that the plans put in."""
-        n_runs = len(self.sides) + len(plans)
+        self,
+        label: str,
+        plans: Sequence[Plan],
+        values: Values | None = None,
+        rows: Sequence[int] | None = None,
+    ) -> ScoreTable:
+        """Each item's scores under the plans. `values` are those that the plans put in.
+
+        Each plan is one row of the table, unless `rows` says where each of their runs in turn goes.
+        """
+        row_of_run = np.arange(len(plans)) if rows is None else np.array(rows)
+        table = ScoreTable.empty(self.sides, len(row_of_run), len(self.items))
+        column_of = {item: column for column, item in enumerate(self.items)}
+        n_runs = len(self.sides) + len(row_of_run)
         passes = (each for item in self.items for each in self.scorer.passes(item, self.sides[0]))
         states_per_item = n_runs * max(len(each.indices) for each in passes)
 
-        def work(
-            runs: Runs, batch: Sequence[EncodedPair], progress: Progress
-        ) -> Iterator[ItemScores]:
+        def work(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> Iterator[None]:
             for some in split_evenly(batch, _STATES_AT_ONCE, size=states_per_item):
                 if values:
                     values.prepare(some)
-                yield from self.scores_of(self.run_items(runs, some, plans, progress))
+                scored = self.scores_of(self.run_items(runs, some, plans, progress))
+                for item, scores in zip(some, scored, strict=True):
+                    table.set_column(column_of[item], scores, row_of_run)
+                    yield
 
-        scores = self.run(label, work, steps_per_item=n_runs)
-        return {item.name: each for item, each in zip(self.items, scores, strict=True)}
+        self.run(label, work, steps_per_item=n_runs)
+        return table
 
     def run_items(
         self,
@@ -137,7 +173,7 @@ class ScoringLoop(Loop):
         impossible = self.scorer.with_impossible_answers(self.model, clean_runs)
         self._with_impossible_answers.update(dict.fromkeys(impossible))
         return [
-            [run if run is clean else replace(run, clean=clean) for run in of_item]
+            [run if run is clean else run.compared_with(clean) for run in of_item]
             for of_item, clean in zip(by_item, clean_runs, strict=True)
         ]
 
@@ -152,23 +188,25 @@ class ScoringLoop(Loop):
             for scored in passes_of(item, side)
         ]
         requests = self.route.confine(runs, planned) if self.route else [r for _, r in planned]
-        variants_per_request = len(variants) / len(requests)
-        answers = iter(runs.answer(requests, lambda count: progress(count * variants_per_request)))
+        n_runs = sum(variant.intervention.n_runs for variant in variants)
+        n_passes = sum(request.n_runs for request in requests)
+        answers = iter(runs.answer(requests, lambda count: progress(count * n_runs / n_passes)))
 
         done = []
-        for item, side, _, clean in variants:
-            states = torch.cat([next(answers)[0] for _ in passes_of(item, side)])
-            done.append(FinalStates(self.model, item, side, states, clean))
+        for item, side, intervention, clean in variants:
+            by_pass = [next(answers)[0] for _ in passes_of(item, side)]
+            states = _run_after_run(by_pass, intervention.n_runs)
+            done.append(FinalStates(self.model, item, side, states, clean, intervention.n_runs))
         return done
 
     def scores_of(self, by_item: Sequence[Sequence[FinalStates]]) -> list[ItemScores]:
         """The scores of what `run_items` gave."""
-        every_run = [run for of_item in by_item for run in of_item]
-        scores = map(float, self.scorer.scores(self.model, every_run))
-        n_sides = len(self.sides)
+        scores = self.scorer.numbers(self.model, [run for of_item in by_item for run in of_item])
+        n_sides, n_runs = len(self.sides), len(scores) // len(by_item)
+        rows = (scores[start : start + n_runs] for start in range(0, len(scores), n_runs))
         return [
             ItemScores(dict(zip(self.sides, row[:n_sides], strict=True)), row[n_sides:])
-            for row in split_evenly(scores, len(by_item[0]), size=1)
+            for row in rows
         ]
 
     def in_backward_batches(
@@ -231,6 +269,13 @@ class ScoringLoop(Loop):
         warn_of_no_break_spaces(self.items, [*self.sides, *self.read_sides])
 
 
+def _run_after_run(by_pass: Sequence[Tensor], n_runs: int) -> Tensor:
+    """The states of all the first run's passes, and then of the next run's."""
+    if len(by_pass) == 1:
+        return by_pass[0]
+    return torch.cat([each.unflatten(0, (n_runs, -1)) for each in by_pass], dim=1).flatten(0, 1)
+
+
 def scored_items(
     model: Model, pairs: Pair | Iterable[Pair], scorer: Scorer
 ) -> tuple[Model, list[EncodedPair]]:
@@ -250,6 +295,5 @@ def score_items(
 ) -> dict[str, list[float]]:
     """By its name, each item's score on each of the sides, with no intervention."""
     loop = ScoringLoop(model, items, sides, Needs(), scorer=scorer.without_edits())
-    return {
-        name: list(each.unpatched.values()) for name, each in loop.score_plans(label, []).items()
-    }
+    by_item = zip(*loop.score_plans(label, []).unpatched.values(), strict=True)
+    return {item.name: list(scores) for item, scores in zip(items, by_item, strict=True)}

@@ -5,6 +5,7 @@ It also notices answers that the model all but rules out: more likely a slip tha
 
 import math
 from collections.abc import Sequence
+from itertools import islice
 from weakref import WeakKeyDictionary
 
 import torch
@@ -49,12 +50,20 @@ class LogOdds(Scorer):
         return forced_passes(item, side, self._candidates(item))
 
     def scores(self, model: Model, runs: Sequence[FinalStates]) -> list[Tensor]:
+        return [scores[0] for scores in self._of_each(model, runs)]
+
+    def numbers(self, model: Model, runs: Sequence[FinalStates]) -> list[float]:
+        return torch.cat(self._of_each(model, runs)).tolist()
+
+    def _of_each(self, model: Model, runs: Sequence[FinalStates]) -> list[Tensor]:
+        """For each of `runs`, the scores of its one or more runs."""
         candidates = {item: self._candidates(item) for item in {run.item for run in runs}}
-        longer = [n for n, run in enumerate(runs) if len(run.states) > 1]
-        forced = [(runs[n].states, candidates[runs[n].item]) for n in longer]
+        longer = [n for n, run in enumerate(runs) if run.states.shape[0] > run.n_runs]
+        forced = [(one.states, candidates[one.item]) for n in longer for one in runs[n].apart()]
+        log_probs = iter(forced_log_probs(model, forced))
         scores = {
-            number: _log_odds(runs[number].item, log_probs)
-            for number, log_probs in zip(longer, forced_log_probs(model, forced), strict=True)
+            n: _log_odds(runs[n].item, torch.stack(list(islice(log_probs, runs[n].n_runs))))
+            for n in longer
         }
 
         # Single tokens need only their own logits: one product for all runs with the same answers.
@@ -68,7 +77,9 @@ class LogOdds(Scorer):
             on_device.append(model.backend.logits(states, firsts, on_device=True))
         for numbers, logits in zip(groups, to_host(on_device), strict=True):
             by_run = _log_odds(runs[numbers[0]].item, require_finite(logits, model.source))
-            scores.update(zip(numbers, by_run.unbind(), strict=True))
+            scores.update(
+                zip(numbers, by_run.split([runs[n].n_runs for n in numbers]), strict=True)
+            )
         return [scores[number] for number in range(len(runs))]
 
     def with_impossible_answers(

@@ -31,6 +31,8 @@ class FinalStates:
 
     `clean` is the item's unpatched clean run, unless that is this one, or was not run. For the
     source of a patch between models, it is the target's.
+
+    A sweep's has those rows for each of `n_runs` in turn.
     """
 
     model: Model
@@ -38,6 +40,18 @@ class FinalStates:
     side: Side
     states: Tensor  # [token, feature]
     clean: "FinalStates | None" = None
+    n_runs: int = 1
+
+    def compared_with(self, clean: "FinalStates") -> "FinalStates":
+        """The same, with that as its `clean`."""
+        return FinalStates(self.model, self.item, self.side, self.states, clean, self.n_runs)
+
+    def apart(self) -> list["FinalStates"]:
+        """One for each run."""
+        if self.n_runs == 1:
+            return [self]
+        by_run = self.states.chunk(self.n_runs)
+        return [FinalStates(self.model, self.item, self.side, its, self.clean) for its in by_run]
 
     @property
     def clean_run(self) -> "FinalStates":
@@ -65,6 +79,10 @@ class Scorer(ABC):
     @abstractmethod
     def scores(self, model: Model, runs: Sequence[FinalStates]) -> list[Tensor]:
         """Each run's score. It has a gradient if the run's states have one."""
+
+    def numbers(self, model: Model, runs: Sequence[FinalStates]) -> list[float]:
+        """`scores` as plain numbers. Each of `runs` may have several, whose scores come in turn."""
+        return list(map(float, self.scores(model, [one for run in runs for one in run.apart()])))
 
     def reader(self, model: Model, pairs: Sequence[Pair]) -> Model:
         """The model, as it has to read those pairs for this metric."""

@@ -35,6 +35,7 @@ from gps_metrics.engine.request import (
     Readout,
     Request,
     no_progress,
+    run_by_run,
 )
 
 # A token with a gradient or with edges costs about this many plain ones.
@@ -181,6 +182,9 @@ class GeneralRuns:
     def answer(
         self, requests: Sequence[Request], progress: Progress = no_progress
     ) -> list[list[Tensor]]:
+        return run_by_run(requests, partial(self._answer_each, progress=progress))
+
+    def _answer_each(self, requests: Sequence[Request], progress: Progress) -> list[list[Tensor]]:
         answers: dict[int, list[Tensor]] = {}
         for number, request in enumerate(requests):
             places = {self._layout.address(readout.site).place for readout in request.readouts}

@@ -1,19 +1,19 @@
 """The packed executor: what it supports, and how it divides its work into packs."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gps_metrics.data.sites import Head, Site
+from gps_metrics.data.sites import Site
 from gps_metrics.engine.anatomy.architecture import require_stable_length
-from gps_metrics.engine.anatomy.layout import Layout, Stage
+from gps_metrics.engine.anatomy.layout import Layout
 from gps_metrics.engine.anatomy.user_hooks import first_hooked_part
 from gps_metrics.engine.batching import split
 from gps_metrics.engine.executors.packed.packing import Decoder
-from gps_metrics.engine.executors.packed.patched import PatchedBatch, PatchedRun
+from gps_metrics.engine.executors.packed.patched import PatchedBatch, PatchedRuns
 from gps_metrics.engine.executors.packed.unpatched import ActivationCache, PrefixTree
 from gps_metrics.engine.memory import Memory
 from gps_metrics.engine.numerics.settings import eager_attention
@@ -23,10 +23,10 @@ from gps_metrics.engine.request import (
     Progress,
     Prompt,
     PromptGroup,
-    Readout,
     Request,
     Runs,
     Unsupported,
+    joined_answers,
     longest_in,
     no_progress,
 )
@@ -90,50 +90,42 @@ class _PackedRuns:
     def answer(
         self, requests: Sequence[Request], progress: Progress = no_progress
     ) -> list[list[Tensor]]:
-        answers: dict[int, list[Tensor]] = {}
-        # By whether they hold the heads, the runs under their requests' numbers.
-        patched: dict[bool, dict[int, PatchedRun]] = {False: {}, True: {}}
+        # For each request, its runs' answers: of all at once, or from one pack after another.
+        answers: list[list[list[Tensor]]] = [[] for _ in requests]
+        by_held: dict[tuple[type[Site], ...], list[PatchedRuns]] = defaultdict(list)
         for number, request in enumerate(requests):
             if request.edits:
-                self._require_supported(request)
-                patched[Head in request.held][number] = PatchedRun(
-                    request, self._layout, self.cache
-                )
+                by_held[request.held].append(PatchedRuns(number, request, self._layout))
             else:
-                answers[number] = [self._unpatched(request.prompt, at) for at in request.readouts]
-        progress(len(answers))
+                answers[number].append([self.cache.answer(request, at) for at in request.readouts])
+                progress(request.n_runs)
 
-        for holds_heads, runs in patched.items():
-            for pack in self._packs(runs):
-                batch = PatchedBatch(list(pack.values()), self._layout, self.cache, holds_heads)
-                answers.update(zip(pack, batch.answers(), strict=True))
-                progress(len(pack))
-        in_order = [answers[number] for number in range(len(requests))]
+        for held, patched in by_held.items():
+            for pack in self._packs(patched):
+                batch = PatchedBatch(pack, self._layout, self.cache, held)
+                for runs, values in zip(pack, batch.answers(), strict=True):
+                    answers[runs.number].append(values)
+                progress(sum(runs.request.n_runs for runs in pack))
+        in_order = list(map(joined_answers, answers))
         self._apply_final_norm(requests, in_order)
         return in_order
 
-    def _unpatched(self, prompt: Prompt, readout: Readout) -> Tensor:
-        return self.cache.read(prompt, self._layout.address(readout.site), readout.indices)
-
-    def _require_supported(self, request: Request) -> None:
-        held = chain.from_iterable(map(self._layout.places_of, request.held))
-        if any(place.stage not in (Stage.HEADS, Stage.AFTER_HEADS) for place in held):
-            raise Unsupported("a layer's output, or what its heads read, is held")
-        stages = [self._layout.address(readout.site).place.stage for readout in request.readouts]
-        if Stage.PATTERNS in stages:
-            raise Unsupported("a patched run's attention pattern is asked for")
-
-    def _packs(self, runs: dict[int, PatchedRun]) -> Iterator[dict[int, PatchedRun]]:
+    def _packs(self, patched: Sequence[PatchedRuns]) -> Iterator[list[PatchedRuns]]:
         """Sorted by first layer, a pack's runs start at about the same depth and keep it full."""
-        in_pack: dict[int, PatchedRun] = {}  # each run as it is beside those before it in its pack
-
-        def n_rows(number: int, pack: Sequence[int]) -> int:
-            in_pack[number] = runs[number].beside(in_pack[other] for other in pack)
-            return len(in_pack[number].recomputed_rows)
-
-        by_first_layer = sorted(runs, key=lambda number: runs[number].first_layer)
-        for pack in split(by_first_layer, self.tokens_at_once, n_rows):
-            yield {number: in_pack[number] for number in pack}
+        pack: list[PatchedRuns] = []
+        room = self.tokens_at_once
+        for runs in sorted(patched, key=lambda each: each.first_layer):
+            n_done, request = 0, runs.request
+            while n_done < request.n_runs:
+                n_that_fit = min(max(1, room // runs.n_tokens), request.most_at_once)
+                some = runs.only(n_done, min(n_done + n_that_fit, request.n_runs)).beside(pack)
+                if pack and some.n_rows > room:
+                    yield pack
+                    pack, room = [], self.tokens_at_once
+                else:
+                    pack.append(some)
+                    room, n_done = room - some.n_rows, n_done + some.request.n_runs
+        yield pack
 
     def _apply_final_norm(self, requests: Sequence[Request], answers: list[list[Tensor]]) -> None:
         """To all final states in one call, so that equal ones stay equal to the bit."""
@@ -145,6 +137,7 @@ class _PackedRuns:
         ]
         if finals:
             states = [values[number] for values, number in finals]
-            normed = self.cache.decoder.norm(torch.cat(states)).split(list(map(len, states)))
+            counts = [each.shape[0] for each in states]
+            normed = self.cache.decoder.norm(torch.cat(states)).split(counts)
             for (values, number), state in zip(finals, normed, strict=True):
                 values[number] = state

@@ -11,21 +11,22 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 
 from gps_metrics.engine.anatomy.architecture import Block, final_norm
-from gps_metrics.engine.anatomy.attention_function import Attend, eager_function, wrap_attention
+from gps_metrics.engine.anatomy.attention_function import eager_function, wrap_attention
 from gps_metrics.engine.anatomy.points import PassShape, first_tensor
 from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.batching import split_evenly
+from gps_metrics.engine.executors.packed.tiles import Tiles
 from gps_metrics.engine.executors.passes import Hooks, hooking, run_until
 from gps_metrics.engine.numerics.transfers import to_device
 from gps_metrics.engine.request import Prompt, Unsupported
 
-# Queries that attend at once on a CPU. Each tile is spared the keys that none of its queries sees.
-_TILE = 64
 # Prompts are embedded a few at a time, since the model also builds a mask for each.
 _TOKENS_EMBEDDED_AT_ONCE = 2048
 
@@ -129,9 +130,16 @@ class Pack:
     mask does the rest.
     """
 
-    def __init__(self, arguments: list[LayerArguments], positions: Tensor, visible: Tensor) -> None:
-        self._arguments, self._positions, self._visible = arguments, positions, visible
+    def __init__(
+        self,
+        arguments: list[LayerArguments],
+        positions: NDArray[np.int64],
+        visible: NDArray[np.bool_],
+    ) -> None:
+        self._arguments = arguments
+        self._positions, self._visible = torch.from_numpy(positions), torch.from_numpy(visible)
         self.n_cached = len(positions) - len(visible)
+        self.tiles = Tiles(visible)
         self._gathered: dict[int, Tensor] = {}
 
     def arguments(self, layer: int, n_tokens: int, cache: KeyValueCache) -> LayerArguments:
@@ -164,21 +172,21 @@ class Pack:
             return argument[queries] if argument.ndim == 1 else argument[:1, queries]
         if not argument.is_floating_point():
             raise Unsupported("its attention mask is not additive")
-        mask = argument[:1, :, queries[:, None], keys]
+        mask = argument[:1].index_select(2, queries).index_select(3, keys)
         return mask.masked_fill(~to_device(self._visible, mask.device), torch.finfo(mask.dtype).min)
 
 
 def up_to_heads(
-    block: Any, hidden: Tensor, arguments: LayerArguments, hooks: Hooks, n_cached: int
+    block: Any, hidden: Tensor, arguments: LayerArguments, hooks: Hooks, pack: Pack
 ) -> Tensor:
-    """The heads' outputs, side by side, given the layer's input."""
-    run_layer, shape = (
-        partial(arguments.run, block.layer, hidden),
-        PassShape(1, len(hidden), n_cached),
-    )
+    """The heads' outputs, side by side, given the layer's input for the pack's first tokens."""
+    run_layer = partial(arguments.run, block.layer, hidden)
+    shape = PassShape(1, len(hidden), pack.n_cached)
+    # Tiles share keys, whose gradients a GPU would sum in an order that does not repeat.
+    may_tile = hidden.is_cpu or not torch.is_grad_enabled()
     with Temporary() as temporary:
-        if eager_function(block.attention) and hidden.is_cpu and len(hidden) > _TILE:
-            wrap_attention(temporary, block.attention, _attend_in_tiles)
+        if may_tile and eager_function(block.attention) and len(hidden) > pack.tiles.size:
+            wrap_attention(temporary, block.attention, pack.tiles.attend)
         return run_until(block.output_projection, run_layer, hooks, shape)[0]
 
 
@@ -193,22 +201,3 @@ def from_heads(
     with Temporary() as temporary, hooking(hooks, PassShape(1, len(hidden))):
         temporary.set(block.attention, "forward", project)
         return first_tensor(arguments.run(block.layer, hidden))[0]
-
-
-def _attend_in_tiles(attend: Attend, caller: nn.Module, *tensors: Tensor, **options: Any) -> Any:
-    # Any other tensor, such as a bias for each query and key, would have to be cut up too.
-    if len(tensors) != 4 or any(map(_is_by_key, options.values())):
-        return attend(caller, *tensors, **options)
-    # The mask is [1, head, query, key], and the others are [1, head, token, feature].
-    queries, keys, values, mask = tensors
-    tiles = []
-    for some, rows in zip(queries.split(_TILE, dim=2), mask.split(_TILE, dim=2), strict=True):
-        is_seen = rows[0].amax(dim=(0, 1)) > torch.finfo(mask.dtype).min
-        seen = is_seen.nonzero()[:, 0]
-        inputs = keys.index_select(2, seen), values.index_select(2, seen)
-        tiles.append(attend(caller, some, *inputs, rows.index_select(3, seen), **options)[0])
-    return torch.cat(tiles, dim=1), None
-
-
-def _is_by_key(option: Any) -> bool:
-    return isinstance(option, Tensor) and option.ndim > 2

@@ -16,19 +16,22 @@ A row of the pack stands for the row of the cache that has the same token of the
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from gps_metrics.data.sites import Head, Site
 from gps_metrics.engine.anatomy.layout import Address, Layout, Place, Stage
 from gps_metrics.engine.executors.packed.packing import Pack
 from gps_metrics.engine.executors.packed.unpatched import ActivationCache
 from gps_metrics.engine.executors.passes import Hooks
-from gps_metrics.engine.numerics.transfers import index_for, take
-from gps_metrics.engine.request import Edit, Readout, Request
+from gps_metrics.engine.numerics.transfers import as_index, index_for, take
+from gps_metrics.engine.request import Edit, Readout, Request, Unsupported
 
 
 def joining_layer(place: Place) -> int:
@@ -39,22 +42,17 @@ def joining_layer(place: Place) -> int:
     return place.layer - (place.stage < Stage.HEADS)
 
 
-class PatchedRun:
-    """A request with edits, which is computed from `first_layer` and `first_token` on.
+class PatchedRuns:
+    """Runs of the request with that `number`, computed from `first_layer` and `first_token` on.
 
-    A run may continue a `parent`, which makes the same first edits. It then attends to the
+    A single run may continue a `parent`, which makes the same first edits. It then attends to the
     parent's tokens, and starts where its own further edits do.
     """
 
     def __init__(
-        self,
-        request: Request,
-        layout: Layout,
-        cache: ActivationCache,
-        parent: "PatchedRun | None" = None,
+        self, number: int, request: Request, layout: Layout, parent: "PatchedRuns | None" = None
     ) -> None:
-        self.request, self.parent = request, parent
-        self._layout, self._cache = layout, cache
+        self.number, self.request, self.parent, self._layout = number, request, parent, layout
         n_inherited = len(parent.request.edits) if parent else 0
         self.own_edits: Sequence[Edit] = request.edits[n_inherited:]
         places = [layout.address(edit.site).place for edit in request.edits]
@@ -63,23 +61,27 @@ class PatchedRun:
         # Tokens after the last that is edited or read cannot matter.
         used: list[Edit | Readout] = [*request.edits, *request.readouts]
         self.last_token: int = max(max(each.indices) for each in used)
-        rows = cache.rows[request.prompt][: self.last_token + 1]
-        # Rows of the cache: those that it attends to as they are, and those that it computes anew.
-        self.unchanged_rows = rows[: (parent or self).first_token]
-        self.recomputed_rows = rows[self.first_token :]
+        self.n_tokens = self.last_token + 1 - self.first_token  # that each run computes anew
+        self.n_rows = self.n_tokens * request.n_runs
 
-    def beside(self, others: Iterable["PatchedRun"]) -> "PatchedRun":
+    def only(self, start: int, stop: int) -> "PatchedRuns":
+        """Those of its runs."""
+        some = self.request.of_runs(start, stop)
+        return self if some is self.request else PatchedRuns(self.number, some, self._layout)
+
+    def beside(self, others: Iterable["PatchedRuns"]) -> "PatchedRuns":
         """This run as a continuation of the first of `others` that it can continue, if any."""
-        parent = next(filter(self._continues, others), None) if len(self.own_edits) > 1 else None
-        return PatchedRun(self.request, self._layout, self._cache, parent) if parent else self
+        may_continue = self.request.n_runs == 1 and len(self.own_edits) > 1
+        parent = next(filter(self._continues, others), None) if may_continue else None
+        return PatchedRuns(self.number, self.request, self._layout, parent) if parent else self
 
-    def _continues(self, other: "PatchedRun") -> bool:
+    def _continues(self, other: "PatchedRuns") -> bool:
         """Whether it makes the other's edits, and edits and reads only later tokens besides."""
         n_shared = len(other.own_edits)
         shared, further = self.own_edits[:n_shared], self.own_edits[n_shared:]
         if not further or other.parent or other.first_layer != self.first_layer:
             return False
-        if (other.request.prompt, other.request.held) != (self.request.prompt, self.request.held):
+        if other.request.prompt != self.request.prompt or other.request.n_runs > 1:
             return False
         start = _first_token(further)
         edits_later = all(max(edit.indices) < start <= other.last_token + 1 for edit in shared)
@@ -97,43 +99,91 @@ def _first_token(edits: Iterable[Edit]) -> int:
 
 
 @dataclass
-class _Access:
-    """A write or a read of a site, at some rows of the pack. A read fills in `values`."""
+class _Write:
+    """At some rows of the pack, each of which has its own one of the place's `parts`."""
 
     address: Address
     rows: list[int]
-    values: Any = None
-    adds: bool = False
+    parts: list[int]
+    values: list[Any]  # tensors for the rows in turn, or one function
+    adds: bool
+
+    def make(self, activation: Tensor) -> None:
+        values = torch.cat(self.values) if self.values[1:] else self.values[0]
+        if len(set(self.parts)) > 1:
+            self.address.write_parts(activation, self.rows, self.parts, values, self.adds)
+        else:
+            self.address._replace(part=self.parts[0]).write(
+                activation, self.rows, values, self.adds
+            )
+
+
+class _Read:
+    """Of one site, for several readouts. `make` gives it the `values` of each."""
+
+    def __init__(self) -> None:
+        self.rows: list[int] = []
+        self.counts: list[int] = []
+        self.values: Sequence[Tensor] = ()
+
+    def make(self, address: Address, activation: Tensor) -> None:
+        self.values = address.read(activation, self.rows).split(self.counts)
 
 
 class _Accesses:
-    """All that a pack's runs write and read, by place."""
+    """All that a pack's runs write and read, by place. What is alike takes one operation."""
 
     def __init__(self) -> None:
-        self.writes: dict[Place, list[_Access]] = defaultdict(list)
-        self.reads: dict[Place, list[_Access]] = defaultdict(list)
+        self._writes: dict[Place, dict[tuple[Any, ...], _Write]] = defaultdict(dict)
+        self._reads: dict[Place, dict[Address, _Read]] = defaultdict(dict)
+        self._places: dict[int, dict[Place, None]] = defaultdict(dict)  # by layer
+
+    def add_write(self, turn: int, address: Address, rows: list[int], edit: Edit) -> None:
+        """A run's edits of one place are made in their `turn`. Two runs' edits cannot meet."""
+        values, place = edit.values, address.place
+        kind: object = rows[0]  # which no other edit has in this turn
+        if isinstance(values, Tensor) and not address.coordinates:
+            kind = address.n_parts, edit.adds, values.dtype, values.device
+        if (write := self._writes[place].get((turn, kind))) is None:
+            write = self._writes[place][turn, kind] = _Write(address, [], [], [], edit.adds)
+            self._places[place.layer][place] = None
+        parts = [site.part for site in edit.site_by_run for _ in edit.indices]
+        write.rows += rows
+        write.parts += parts or [address.part] * len(rows)
+        write.values.append(values)
+
+    def add_read(self, address: Address, rows: list[int]) -> tuple[_Read, int]:
+        """The read that will have those rows, and which of its `values` they will be."""
+        self._places[address.place.layer][address.place] = None
+        read = self._reads[address.place].setdefault(address, _Read())
+        read.rows += rows
+        read.counts.append(len(rows))
+        return read, len(read.counts) - 1
+
+    @property
+    def last_layer_read(self) -> int:
+        return max((place.layer for place in self._reads), default=-1)
 
     def places(self, layer: int, *stages: Stage) -> list[Place]:
         """Those in a layer that have an access, in the order of the `stages`."""
-        in_layer = [place for place in {**self.writes, **self.reads} if place.layer == layer]
-        return [place for stage in stages for place in in_layer if place.stage == stage]
+        return [place for stage in stages for place in self._places[layer] if place.stage == stage]
 
-    def rows_written(self, layer: int, *stages: Stage) -> set[int]:
-        writes = chain.from_iterable(self.writes.get(at, ()) for at in self.places(layer, *stages))
-        return {row for write in writes for row in write.rows}
+    def rows_written(self, layer: int, *stages: Stage) -> list[int]:
+        by_place = (self._writes.get(place, {}) for place in self.places(layer, *stages))
+        return list(chain.from_iterable(each.rows for at in by_place for each in at.values()))
 
-    def rows_read(self, layer: int, *stages: Stage) -> set[int]:
-        reads = chain.from_iterable(self.reads.get(at, ()) for at in self.places(layer, *stages))
-        return {row for read in reads for row in read.rows}
+    def rows_read(self, layer: int, *stages: Stage) -> list[int]:
+        by_place = (self._reads.get(place, {}) for place in self.places(layer, *stages))
+        return list(chain.from_iterable(each.rows for at in by_place for each in at.values()))
 
     def make(self, place: Place, activation: Tensor) -> Tensor:
         """The activation, [row, feature], after the writes at a place. The reads there see that."""
-        if place in self.writes:
+        if writes := self._writes.get(place):
             activation = activation.clone()  # the layer may use it elsewhere, as its residual
-        for write in self.writes.get(place, ()):
-            write.address.write(activation, write.rows, write.values, write.adds)
-        for read in self.reads.get(place, ()):
-            read.values = read.address.read(activation, read.rows)
+            for turn_and_kind in sorted(writes, key=lambda each: each[0]):
+                writes[turn_and_kind].make(activation)
+        for address, read in self._reads.get(place, {}).items():
+            read.make(address, activation)
         return activation
 
     def make_at(self, layer: int, stages: Sequence[Stage], activation: Tensor) -> Tensor:
@@ -148,90 +198,94 @@ _AT_THE_END = (Stage.LAYER_OUTPUT, Stage.FINAL_STATE)
 
 
 class PatchedBatch:
-    """Runs that are sorted by first layer.
-
-    With `holds_heads`, every head that is not edited keeps its unpatched output.
-    """
+    """Runs that are sorted by first layer. In all of them, those kinds of site are `held`."""
 
     def __init__(
-        self, runs: Sequence[PatchedRun], layout: Layout, cache: ActivationCache, holds_heads: bool
+        self,
+        patched: Sequence[PatchedRuns],
+        layout: Layout,
+        cache: ActivationCache,
+        held: tuple[type[Site], ...],
     ) -> None:
-        self._runs, self._layout, self._cache, self._holds_heads = runs, layout, cache, holds_heads
-        # For each row of the pack, the row of the cache that it stands for.
-        self._cache_rows = torch.cat([run.recomputed_rows for run in runs])
-        # A run's token i is the pack's row `offset + i`.
-        self._offset: dict[PatchedRun, int] = {}
+        self._patched, self._layout, self._cache = patched, layout, cache
+        self._holds_heads = Head in held
+        self._held = [at for kind in held if kind is not Head for at in layout.places_of(kind)]
+        if any(place.stage != Stage.AFTER_HEADS for place in self._held):
+            raise Unsupported("a layer's output, or what its heads read, is held")
+
+        self._first_row: dict[PatchedRuns, int] = {}
         # By layer, how many rows are under way once its runs have joined.
         self._n_rows_after: dict[int, int] = {}
         self._accesses = _Accesses()
-        self._read_for: dict[tuple[PatchedRun, Readout], _Access] = {}
-        n_rows = 0
-        for run in runs:
-            self._offset[run] = n_rows - run.first_token
-            n_rows += len(run.recomputed_rows)
-            self._n_rows_after[run.first_layer] = n_rows
-            self._add_writes(run)
-            self._add_reads(run)
-        self._last_layer = max((place.layer for place in self._accesses.reads), default=-1)
-        self._pack, self._attended_rows = self._lay_out()
+        self._read_for: dict[tuple[PatchedRuns, Readout], tuple[_Read, int]] = {}
+        # For each row of the pack, the row of the cache that it stands for.
+        stands_for: list[int] = []
+        for runs in patched:
+            self._first_row[runs] = len(stands_for)
+            recomputed = cache.rows[runs.request.prompt][runs.first_token : runs.last_token + 1]
+            stands_for += recomputed * runs.request.n_runs
+            self._n_rows_after[runs.first_layer] = len(stands_for)
+            self._add_writes(runs)
+            self._add_reads(runs)
+        self._cache_rows = as_index(stands_for)
+        self._last_layer = self._accesses.last_layer_read
 
     def answers(self) -> list[list[Tensor]]:
-        """Run the batch, and give each run's readouts. Final states still lack the final norm."""
+        """Run the batch, and give each request's readouts. Final states lack the final norm."""
         from_the_start = self._cache_rows[: self._n_rows_after.get(-1, 0)]
         hidden = take(self._cache.entering(0), from_the_start)  # [row under way, feature]
         hidden = self._accesses.make_at(0, [Stage.EMBEDDING], hidden)
-        for layer in range(max(0, self._runs[0].first_layer), self._last_layer + 1):
+        for layer in range(max(0, self._patched[0].first_layer), self._last_layer + 1):
             heads = self._attend(layer, hidden)
             hidden = self._complete(layer, hidden, heads)
-        return [[self._value(run, each) for each in run.request.readouts] for run in self._runs]
+        return [[self._value(runs, at) for at in runs.request.readouts] for runs in self._patched]
 
-    def _add_writes(self, run: PatchedRun) -> None:
-        """What it holds after the heads, and then its edits, which have the last word."""
-        offset, recomputed = self._offset[run], range(run.first_token, run.last_token + 1)
-        for place in chain.from_iterable(map(self._layout.places_of, run.request.held)):
-            if place.stage == Stage.AFTER_HEADS and place.layer >= run.first_layer:
-                unpatched = self._cache.read(run.request.prompt, Address(place), recomputed)
-                rows = [offset + index for index in recomputed]
-                self._accesses.writes[place].append(_Access(Address(place), rows, unpatched))
-        for edit in run.own_edits:
-            address, rows = (
-                self._layout.address(edit.site),
-                [offset + index for index in edit.indices],
-            )
-            self._accesses.writes[address.place].append(
-                _Access(address, rows, edit.values, edit.adds)
-            )
+    def _rows(self, runs: PatchedRuns, indices: Sequence[int]) -> list[int]:
+        """The pack's rows for those tokens, in each of the runs in turn."""
+        start = self._first_row[runs] - runs.first_token
+        offsets = range(start, start + runs.n_rows, runs.n_tokens)
+        return [offset + index for offset in offsets for index in indices]
 
-    def _add_reads(self, run: PatchedRun) -> None:
-        """Of those layers and tokens that its edits can reach."""
-        offset = self._offset[run]
-        for readout in run.request.readouts:
+    def _add_writes(self, runs: PatchedRuns) -> None:
+        turns: dict[Place, int] = {}
+        for edit in runs.own_edits:
+            address = self._layout.address(edit.site)
+            turn = turns[address.place] = turns.get(address.place, 0) + 1
+            self._accesses.add_write(turn, address, self._rows(runs, edit.indices), edit)
+
+    def _add_reads(self, runs: PatchedRuns) -> None:
+        """Of those layers and tokens that their edits can reach."""
+        for readout in runs.request.readouts:
             address = self._layout.address(readout.site)
-            rows = [offset + index for index in readout.indices if index >= run.first_token]
-            if rows and run.first_layer <= joining_layer(address.place):
-                self._read_for[run, readout] = _Access(address, rows)
-                self._accesses.reads[address.place].append(self._read_for[run, readout])
+            if address.place.stage == Stage.PATTERNS:
+                raise Unsupported("a patched run's attention pattern is asked for")
+            reached = [index for index in readout.indices if index >= runs.first_token]
+            if reached and runs.first_layer <= joining_layer(address.place):
+                rows = self._rows(runs, reached)
+                self._read_for[runs, readout] = self._accesses.add_read(address, rows)
 
-    def _value(self, run: PatchedRun, readout: Readout) -> Tensor:
-        """What the run's edits cannot have reached comes from the unpatched run."""
-        read = self._read_for.get((run, readout))
-        if read and len(read.rows) == len(readout.indices):
-            return read.values
-        address = self._layout.address(readout.site)
-        values = self._cache.read(run.request.prompt, address, readout.indices)
-        if read:
-            recomputed = [n for n, index in enumerate(readout.indices) if index >= run.first_token]
-            values[index_for(values, recomputed)] = read.values
+    def _value(self, runs: PatchedRuns, readout: Readout) -> Tensor:
+        """What the edits cannot have reached comes from the unpatched run."""
+        if (runs, readout) not in self._read_for:
+            return self._cache.answer(runs.request, readout)
+        read, number = self._read_for[runs, readout]
+        if min(readout.indices) >= runs.first_token:
+            return read.values[number]
+        values = self._cache.answer(runs.request, readout)
+        indices = list(readout.indices) * runs.request.n_runs
+        reached = [row for row, index in enumerate(indices) if index >= runs.first_token]
+        values[index_for(values, reached)] = read.values[number]
         return values
 
     def _attend(self, layer: int, hidden: Tensor) -> Tensor:
         """The heads' outputs, [row, feature], for the rows that are under way."""
         cache, cache_rows = self._cache, self._cache_rows[: len(hidden)]
-        hooks = self._hooks(layer, Stage.HEAD_INPUTS)
+        hooks = self._hooks(layer, Stage.HEAD_INPUTS, cache_rows)
         # Held heads need no attention, unless what they read is asked for.
         if len(hidden) and (hooks or not self._holds_heads):
-            earlier = cache.keys_and_values(layer, self._attended_rows)
-            heads = cache.up_to_heads(layer, cache_rows, hidden, self._pack, earlier, hooks)
+            pack, attended_rows = self._laid_out
+            earlier = cache.keys_and_values(layer, attended_rows)
+            heads = cache.up_to_heads(layer, cache_rows, hidden, pack, earlier, hooks)
             if not self._holds_heads:
                 return heads
         return take(cache.heads(layer), cache_rows)
@@ -246,55 +300,76 @@ class PatchedBatch:
             heads = torch.cat([heads, take(cache.heads(layer), joining)])
         heads = self._accesses.make_at(layer, [Stage.HEADS], heads)
 
-        rows = self._rows_to_complete(layer, n_under_way)
-        if rows and len(rows) == len(hidden):
-            hooks = self._hooks(layer, Stage.AFTER_HEADS)
+        is_wanted = self._rows_to_complete(layer, n_under_way, len(hidden))
+        if len(hidden) and is_wanted.all():
+            hooks = self._hooks(layer, Stage.AFTER_HEADS, cache_rows)
             output = cache.from_heads(layer, cache_rows, hidden, heads, hooks)
         else:
             output = take(cache.entering(layer + 1), cache_rows)
-            if rows:
-                hooks = self._hooks(layer, Stage.AFTER_HEADS, rows)
+            if len(rows := torch.from_numpy(np.flatnonzero(is_wanted))):
+                hooks = self._hooks(layer, Stage.AFTER_HEADS, cache_rows[rows], rows)
                 inputs = cache_rows[rows], take(hidden, rows), take(heads, rows)
                 output[index_for(output, rows)] = cache.from_heads(layer, *inputs, hooks)
         return self._accesses.make_at(layer, _AT_THE_END, output)
 
-    def _rows_to_complete(self, layer: int, n_under_way: int) -> list[int]:
+    def _rows_to_complete(self, layer: int, n_under_way: int, n_rows: int) -> NDArray[np.bool_]:
         """Where a run joins, only edited tokens change. In the last layer, only read ones count."""
-        edited = self._accesses.rows_written(layer, Stage.HEADS, Stage.AFTER_HEADS)
-        changed = edited.union(range(n_under_way))
+        is_wanted = np.arange(n_rows) < n_under_way
+        is_wanted[self._accesses.rows_written(layer, Stage.HEADS, Stage.AFTER_HEADS)] = True
         if layer == self._last_layer:
-            changed &= self._accesses.rows_read(layer, *_AT_THE_END)
-        return sorted(changed | self._accesses.rows_read(layer, Stage.AFTER_HEADS))
+            is_read = np.zeros(n_rows, dtype=bool)
+            is_read[self._accesses.rows_read(layer, *_AT_THE_END)] = True
+            is_wanted &= is_read
+        is_wanted[self._accesses.rows_read(layer, Stage.AFTER_HEADS)] = True
+        return is_wanted
 
-    def _hooks(self, layer: int, stage: Stage, rows: list[int] | None = None) -> Hooks:
-        """For a part of a layer that runs on those `rows` of the pack, or on its first ones."""
+    def _hooks(
+        self, layer: int, stage: Stage, cache_rows: Tensor, rows: Tensor | None = None
+    ) -> Hooks:
+        """For a part of a layer that runs on those `rows` of the pack, or on its first ones.
+
+        They stand for the `cache_rows`. What is held comes first, so edits have the last word.
+        """
+        accessed = self._accesses.places(layer, stage)
+        # Computing these runs the layer, which a hook cannot do.
+        held = {
+            at: self._cache.at(at) for at in self._held if (at.layer, at.stage) == (layer, stage)
+        }
 
         def hook(place: Place, activation: Tensor) -> Tensor:
-            if rows is None:
-                return self._accesses.make(place, activation[0])[None]
+            by_row = take(held[place], cache_rows) if place in held else activation[0]
+            if rows is None or place not in accessed:
+                return self._accesses.make(place, by_row)[None]
             # Accesses go by the pack's rows, so the others are filled in, and then dropped.
-            whole_pack = activation.new_zeros(len(self._cache_rows), activation.shape[2])
+            whole_pack = by_row.new_zeros(len(self._cache_rows), by_row.shape[1])
             index = index_for(whole_pack, rows)
-            whole_pack[index] = activation[0]
+            whole_pack[index] = by_row
             return self._accesses.make(place, whole_pack)[None, index]
 
-        return {place: partial(hook, place) for place in self._accesses.places(layer, stage)}
+        return {place: partial(hook, place) for place in [*accessed, *held]}
 
-    def _lay_out(self) -> tuple[Pack, Tensor]:
+    @cached_property
+    def _laid_out(self) -> tuple[Pack, Tensor]:
         """The pack, and the rows of the cache that it attends to.
 
         A run sees its own tokens, and before them its parent's and its prompt's unpatched ones.
         """
-        runs, positions = self._runs, self._cache.positions
-        run_of_row = torch.repeat_interleave(torch.tensor([len(r.recomputed_rows) for r in runs]))
-        sees_in_cache = torch.zeros(len(runs), len(positions), dtype=torch.bool)  # [run, its row]
-        sees_in_pack = torch.arange(len(runs))[:, None] == run_of_row  # [run, row of the pack]
-        for number, run in enumerate(runs):
-            sees_in_cache[number, run.unchanged_rows] = True
-            if parent := run.parent:
-                offset = self._offset[parent]
-                sees_in_pack[number, offset + parent.first_token : offset + run.first_token] = True
-        attended_rows = sees_in_cache.any(dim=0).nonzero()[:, 0]
-        run_sees = torch.cat([sees_in_cache[:, attended_rows], sees_in_pack], dim=1)
-        all_positions = positions[torch.cat([attended_rows, self._cache_rows])]
-        return Pack(self._cache.arguments, all_positions, run_sees[run_of_row]), attended_rows
+        patched, cache = self._patched, self._cache
+        n_runs, n_tokens = [x.request.n_runs for x in patched], [x.n_tokens for x in patched]
+        request_of_run = np.repeat(np.arange(len(patched)), n_runs)
+        run_of_row = np.repeat(np.arange(len(request_of_run)), np.repeat(n_tokens, n_runs))
+
+        sees_in_cache = np.zeros((len(patched), cache.n_tokens), dtype=bool)  # [request, its row]
+        sees_in_pack = run_of_row[:, None] == run_of_row  # [row, row]
+        for number, runs in enumerate(patched):
+            n_unchanged = (runs.parent or runs).first_token
+            sees_in_cache[number, cache.rows[runs.request.prompt][:n_unchanged]] = True
+            if parent := runs.parent:
+                own, theirs = self._first_row[runs], self._first_row[parent]
+                n_inherited = runs.first_token - parent.first_token
+                sees_in_pack[own : own + runs.n_rows, theirs : theirs + n_inherited] = True
+        attended_rows = np.flatnonzero(sees_in_cache.any(axis=0))
+        row_sees = sees_in_cache[:, attended_rows][request_of_run[run_of_row]]
+        positions = cache.positions[np.concatenate([attended_rows, self._cache_rows.numpy()])]
+        pack = Pack(cache.arguments, positions, np.hstack([row_sees, sees_in_pack]))
+        return pack, torch.from_numpy(attended_rows)

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gps_metrics.engine.anatomy.layout import Address, Layout, Place, Stage
@@ -19,7 +21,7 @@ from gps_metrics.engine.executors.passes import Hooks, hooking
 from gps_metrics.engine.executors.token_edits import TokenEdits
 from gps_metrics.engine.memory import Memory
 from gps_metrics.engine.numerics.transfers import index_for, take
-from gps_metrics.engine.request import Prompt, Unsupported
+from gps_metrics.engine.request import Prompt, Readout, Request, Unsupported
 
 _ROOT = -1
 
@@ -90,19 +92,18 @@ class ActivationCache:
     def __init__(
         self, decoder: Decoder, layout: Layout, prompts: Sequence[Prompt], memory: Memory
     ) -> None:
-        self.decoder, self._tree = decoder, PrefixTree()
+        self.decoder, self._layout, self._tree = decoder, layout, PrefixTree()
         self._after_heads: dict[Place, Tensor] = {}
         prompts = list(dict.fromkeys(prompts))
         self._layers = self._recall(prompts, memory)
         n_recalled = len(self._tree)
-        self._listed_rows = {prompt: self._tree.add(prompt) for prompt in prompts}
-        self.rows = {prompt: torch.tensor(rows) for prompt, rows in self._listed_rows.items()}
+        self.rows = {prompt: self._tree.add(prompt) for prompt in prompts}
         self.n_tokens = len(self._tree)
 
         self.arguments = decoder.arguments(max(prompts, key=len))
-        self.positions = torch.empty(self.n_tokens, dtype=torch.long)
+        self.positions = np.empty(self.n_tokens, dtype=np.int64)
         for rows in self.rows.values():
-            self.positions[rows] = torch.arange(len(rows))
+            self.positions[rows] = range(len(rows))
         self._token_edits = TokenEdits(layout, self._tree.tokens)
         self._embeddings = self._embed(prompts)
         for place in self._token_edits.places:
@@ -126,7 +127,7 @@ class ActivationCache:
         """What later tokens attend to at those rows."""
         known = self._layers[layer]
         index = index_for(known.keys, rows)
-        return KeyValueCache(known.keys[:, :, index], known.values[:, :, index])
+        return KeyValueCache(known.keys.index_select(2, index), known.values.index_select(2, index))
 
     def up_to_heads(
         self,
@@ -142,7 +143,7 @@ class ActivationCache:
             hooks, rows, lambda at: (at.layer, at.stage) == (layer, Stage.HEADS)
         )
         arguments = pack.arguments(layer, len(hidden), earlier)
-        return up_to_heads(self.decoder.blocks[layer], hidden, arguments, hooks, pack.n_cached)
+        return up_to_heads(self.decoder.blocks[layer], hidden, arguments, hooks, pack)
 
     def from_heads(
         self, layer: int, rows: Tensor, hidden: Tensor, heads: Tensor, hooks: Hooks
@@ -158,16 +159,21 @@ class ActivationCache:
         place = address.place
         if place.stage in (Stage.HEAD_INPUTS, Stage.PATTERNS):
             return address.read(self._within_attention(prompt, place), list(indices))
+        rows = self.rows[prompt]
+        return address.read(self.at(place), [rows[index] for index in indices])
+
+    def answer(self, request: Request, readout: Readout) -> Tensor:
+        """What the readout gives in each of the request's runs, where no edit reaches it."""
+        indices = list(readout.indices) * request.n_runs
+        return self.read(request.prompt, self._layout.address(readout.site), indices)
+
+    def at(self, place: Place) -> Tensor:
+        """[row, feature], at a place outside attention."""
         if place.stage == Stage.AFTER_HEADS:
-            activation = self._computed_after_heads(place)
-        elif place.stage == Stage.HEADS:
-            activation = self.heads(place.layer)
-        elif place.stage == Stage.EMBEDDING:
-            activation = self.entering(0)
-        else:
-            activation = self.entering(place.layer + 1)
-        rows = self._listed_rows[prompt]
-        return address.read(activation, [rows[index] for index in indices])
+            return self._computed_after_heads(place)
+        if place.stage == Stage.HEADS:
+            return self.heads(place.layer)
+        return self.entering(0 if place.stage == Stage.EMBEDDING else place.layer + 1)
 
     def _recall(self, prompts: list[Prompt], memory: Memory) -> list[_LayerActivations]:
         """Add the prefixes that are in memory to the tree, and give every layer's rows for them."""
@@ -193,10 +199,10 @@ class ActivationCache:
         assert embeddings is not None, "a batch has a prompt"
         return embeddings
 
-    def _visible(self, first_row: int) -> Tensor:
+    def _visible(self, first_row: int) -> NDArray[np.bool_]:
         """For each row from `first_row` on, whether each row is a token up to it in its prompt."""
-        in_prompt = torch.zeros(len(self.rows), self.n_tokens, dtype=torch.bool)
-        prompt_of_row = torch.empty(self.n_tokens, dtype=torch.long)
+        in_prompt = np.zeros((len(self.rows), self.n_tokens), dtype=bool)
+        prompt_of_row = np.empty(self.n_tokens, dtype=np.int64)
         for number, rows in enumerate(self.rows.values()):
             in_prompt[number, rows] = True
             prompt_of_row[rows] = number
@@ -217,7 +223,6 @@ class ActivationCache:
             output = torch.cat([old.output, hidden]) if old else hidden
             self._layers.append(_LayerActivations(all_heads, cache.keys, cache.values, output))
 
-    @torch.no_grad()
     def _computed_after_heads(self, place: Place) -> Tensor:
         """Few experiments read the inside of a layer, so it is computed when one does."""
 
@@ -227,7 +232,10 @@ class ActivationCache:
 
         if place not in self._after_heads:
             layer, rows = place.layer, torch.arange(self.n_tokens)
-            self.from_heads(layer, rows, self.entering(layer), self.heads(layer), {place: store})
+            with torch.no_grad():
+                self.from_heads(
+                    layer, rows, self.entering(layer), self.heads(layer), {place: store}
+                )
         return self._after_heads[place]
 
     def _within_attention(self, prompt: Prompt, place: Place) -> Tensor:
@@ -238,8 +246,8 @@ class ActivationCache:
             seen.append(activation[0].clone())
             return activation
 
-        all_visible = torch.ones(length, length, dtype=torch.bool)
-        pack = Pack(self.arguments, torch.arange(length), all_visible)
+        all_visible = np.ones((length, length), dtype=bool)
+        pack = Pack(self.arguments, np.arange(length), all_visible)
         arguments = pack.arguments(place.layer, length, KeyValueCache())
         with hooking({place: store}, PassShape(1, length)):
             hidden = take(self.entering(place.layer), self.rows[prompt])
