@@ -1,6 +1,7 @@
 """Top tokens, the lens, direct effects, attention patterns, and sweeps over positions."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -79,15 +80,16 @@ def test_a_lens_is_the_final_norm_and_unembedding_of_each_layer(model):
 
 
 @pytest.mark.parametrize("engine", ["fast", "general"])
-def test_a_lens_at_every_token_takes_one_pass(model, engine, monkeypatch):
+@pytest.mark.parametrize("look", [partial(logit_lens, at="each"), direct_effects])
+def test_a_look_at_every_layer_takes_one_pass(model, engine, look, monkeypatch):
     model, mlp, counts = model.with_engine(engine), model.module.model.layers[0].mlp, []
-    logit_lens(model, PAIRS, at="each")  # for the trials
+    look(model, PAIRS)  # for the trials
     forward = type(mlp).forward
     monkeypatch.setattr(
         type(mlp), "forward", lambda own, x: counts.append(x[..., 0].numel()) or forward(own, x)
     )
     monkeypatch.setattr(WayOut, "_by_passes", None)
-    logit_lens(model, PAIRS[:1], at="each")
+    look(model, PAIRS[:1])
     assert counts == [5] * model.n_layers
 
 

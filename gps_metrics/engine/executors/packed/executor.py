@@ -45,9 +45,10 @@ class PackedExecutor:
         self, groups: Sequence[PromptGroup], needs: Needs
     ) -> Iterator[tuple[list[int], Runs]]:
         require_stable_length(self._module, longest_in(groups))
+        places = {self._layout.address(site).place for site in needs.sites}
         for batch in split(range(len(groups)), self._memory.tokens_at_once, _NewTokens(groups)):
             prompts = [prompt for index in batch for prompt in groups[index]]
-            cache = ActivationCache(self._decoder, self._layout, prompts, self._memory)
+            cache = ActivationCache(self._decoder, self._layout, prompts, self._memory, places)
             runs = _PackedRuns(cache, self._layout, self._memory.tokens_for(needs))
             yield batch, runs
             del cache, runs.cache  # the caller still holds `runs` while the next is computed

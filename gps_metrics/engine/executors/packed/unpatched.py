@@ -1,7 +1,8 @@
 """The unpatched run of a batch of prompts, in which tokens that they share are computed once."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -85,15 +86,21 @@ class ActivationCache:
     """Every layer's activations, with a row for each distinct prefix of the prompts.
 
     `rows[prompt]` has the row of each of a prompt's tokens, and `positions` each row's token
-    index. Rows that a cache in `memory` has are copied from it, and come first.
+    index. Rows that a cache in `memory` has are copied from it, and come first. Of a layer's inside
+    after its heads, the `places` are kept, and any other is computed again when it is read.
     """
 
     @torch.no_grad()
     def __init__(
-        self, decoder: Decoder, layout: Layout, prompts: Sequence[Prompt], memory: Memory
+        self,
+        decoder: Decoder,
+        layout: Layout,
+        prompts: Sequence[Prompt],
+        memory: Memory,
+        places: Collection[Place],
     ) -> None:
         self.decoder, self._layout, self._tree = decoder, layout, PrefixTree()
-        self._after_heads: dict[Place, Tensor] = {}
+        self._after_heads: dict[Place, Tensor] = {}  # the last rows, until one is read
         prompts = list(dict.fromkeys(prompts))
         self._layers = self._recall(prompts, memory)
         n_recalled = len(self._tree)
@@ -112,7 +119,7 @@ class ActivationCache:
         if n_recalled < self.n_tokens:
             memory.make_room(self.n_tokens)
             pack = Pack(self.arguments, self.positions, self._visible(n_recalled))
-            self._compute(pack, torch.arange(n_recalled, self.n_tokens))
+            self._compute(pack, torch.arange(n_recalled, self.n_tokens), places)
             memory.keep(self)
 
     def entering(self, layer: int) -> Tensor:
@@ -209,33 +216,36 @@ class ActivationCache:
         is_not_later = self.positions <= self.positions[first_row:, None]
         return in_prompt[prompt_of_row[first_row:]] & is_not_later
 
-    def _compute(self, pack: Pack, rows: Tensor) -> None:
+    def _compute(self, pack: Pack, rows: Tensor, places: Collection[Place]) -> None:
         """Add those rows to the ones that were recalled, in every layer."""
         recalled, self._layers, hidden = self._layers, [], take(self._embeddings, rows)
         for layer in range(len(self.decoder.blocks)):
             old = recalled.pop(0) if recalled else None
             cache = KeyValueCache(old.keys, old.values) if old else KeyValueCache()
             heads = self.up_to_heads(layer, rows, hidden, pack, cache, {})
-            hidden = self.from_heads(layer, rows, hidden, heads, {})
+            kept = (at for at in places if (at.layer, at.stage) == (layer, Stage.AFTER_HEADS))
+            keeping = {place: partial(self._keep, place) for place in kept}
+            hidden = self.from_heads(layer, rows, hidden, heads, keeping)
             if cache.keys is None or cache.values is None:
                 raise Unsupported(f"layer {layer} bypasses its cache")
             all_heads = torch.cat([old.heads, heads]) if old else heads
             output = torch.cat([old.output, hidden]) if old else hidden
             self._layers.append(_LayerActivations(all_heads, cache.keys, cache.values, output))
 
+    def _keep(self, place: Place, activation: Tensor) -> Tensor:
+        """A hook. Its rows go before those that are kept there."""
+        later = [self._after_heads[place]] if place in self._after_heads else []
+        self._after_heads[place] = torch.cat([activation[0], *later])
+        return activation
+
     def _computed_after_heads(self, place: Place) -> Tensor:
-        """Few experiments read the inside of a layer, so it is computed when one does."""
-
-        def store(activation: Tensor) -> Tensor:
-            self._after_heads[place] = activation[0].clone()
-            return activation
-
-        if place not in self._after_heads:
-            layer, rows = place.layer, torch.arange(self.n_tokens)
+        """Rows that were recalled, or not kept, are computed when they are first read."""
+        kept = self._after_heads.get(place)
+        if n_rows := self.n_tokens - (0 if kept is None else kept.shape[0]):
+            layer, keeping = place.layer, {place: partial(self._keep, place)}
+            hidden, heads = self.entering(layer)[:n_rows], self.heads(layer)[:n_rows]
             with torch.no_grad():
-                self.from_heads(
-                    layer, rows, self.entering(layer), self.heads(layer), {place: store}
-                )
+                self.from_heads(layer, torch.arange(n_rows), hidden, heads, keeping)
         return self._after_heads[place]
 
     def _within_attention(self, prompt: Prompt, place: Place) -> Tensor:
