@@ -79,6 +79,7 @@ class UnorderedSums(TorchDispatchMode):
 def test_a_search_adds_nothing_up_in_an_order_that_cuda_leaves_open(size, to, monkeypatch):
     # As in a large model, where a reader needs few of the table's rows.
     monkeypatch.setattr("gps_metrics.engine.executors.edges.stream._SHARE_TO_GATHER", 0.9)
+    monkeypatch.setattr("gps_metrics.engine.executors.packed.packing._SUMS_IN_ORDER", ())
     pairs = [Pair(f"{w} w3 w4 w6 w7 w8", f"{w} w3 w4 w5 w9 w6", " w1", " w2") for w in WORDS[10:18]]
     model = tiny_model("gemma3")
     with UnorderedSums() as sums:

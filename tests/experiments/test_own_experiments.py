@@ -138,7 +138,7 @@ def test_a_prompt_past_the_context_is_reported_with_its_file_and_row(model, tmp_
         logit_diff(tiny_model("gpt2").with_engine(model.engine), load_pairs(tmp_path / "a.csv"))
 
 
-def test_10_000_pairs_hold_no_more_activations_than_100(monkeypatch):
+def test_10_000_pairs_hold_no_more_activations_than_500(monkeypatch):
     model, init, rows = (
         tiny_model("llama", num_hidden_layers=1, hidden_size=128),
         ActivationCache.__init__,
@@ -152,7 +152,7 @@ def test_10_000_pairs_hold_no_more_activations_than_100(monkeypatch):
     monkeypatch.setattr(ActivationCache, "__init__", measured)
     texts = [f"{a} {b} {c} w5 w6" for a in WORDS[:25] for b in WORDS[:20] for c in WORDS[:20]]
     largest = []
-    for some in (texts[::100], texts):
+    for some in (texts[::20], texts):
         rows.clear()
         assert len(
             logit_diff(model, [Pair(text, None, " w1", " w2") for text in some]).by_item

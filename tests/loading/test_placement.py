@@ -170,14 +170,14 @@ def test_an_item_that_is_read_again_counts_once_in_a_mean(checkpoint, monkeypatc
     model, heads = load_model(checkpoint, dtype="float32"), [Head(1, 0), Head(2, 1)]
     pairs = [Pair(f"w3 {word} w5", "w3 w6 w5", " w1", " w2") for word in WORDS[10:13]]
     expected = ablate(model, pairs, heads, at="last", to="mean").by_item
-    read, calls = means.read, iter(range(1000))
+    read, calls = means.read_all, iter(range(1000))
 
     def short_of_memory_once(*args):
-        if next(calls) == 6:
+        if next(calls) == 1:  # the first layer has been read
             raise error
         return read(*args)
 
-    monkeypatch.setattr(means, "read", short_of_memory_once)
+    monkeypatch.setattr(means, "read_all", short_of_memory_once)
     assert ablate(model, pairs, heads, at="last", to="mean").by_item == pytest.approx(
         expected, abs=1e-4
     )

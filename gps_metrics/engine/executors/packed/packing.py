@@ -29,6 +29,8 @@ from gps_metrics.engine.request import Prompt, Unsupported
 
 # Prompts are embedded a few at a time, since the model also builds a mask for each.
 _TOKENS_EMBEDDED_AT_ONCE = 2048
+# Tiles share keys, whose gradients other devices would sum in an order that does not repeat.
+_SUMS_IN_ORDER = ("cpu",)
 
 
 class LayerArguments(NamedTuple):
@@ -182,8 +184,7 @@ def up_to_heads(
     """The heads' outputs, side by side, given the layer's input for the pack's first tokens."""
     run_layer = partial(arguments.run, block.layer, hidden)
     shape = PassShape(1, len(hidden), pack.n_cached)
-    # Tiles share keys, whose gradients a GPU would sum in an order that does not repeat.
-    may_tile = hidden.is_cpu or not torch.is_grad_enabled()
+    may_tile = not torch.is_grad_enabled() or hidden.device.type in _SUMS_IN_ORDER
     with Temporary() as temporary:
         if may_tile and eager_function(block.attention) and len(hidden) > pack.tiles.size:
             wrap_attention(temporary, block.attention, pack.tiles.attend)
