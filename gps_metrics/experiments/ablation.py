@@ -12,7 +12,7 @@ from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import Head, Position, Site, Sites
 from gps_metrics.experiments.circuits.remainders import NOTHING, CircuitAblations, Remainder
-from gps_metrics.experiments.harness.ablations import Ablations
+from gps_metrics.experiments.harness.ablations import Ablations, change
 from gps_metrics.experiments.harness.arguments import (
     SiteGroup,
     describe,
@@ -65,7 +65,7 @@ def ablate(
         _require_everywhere(sites, at)
         ablations = CircuitAblations(model, pairs, keep, to, over, metric)
         intact, left = ablations.scores([Remainder(keep)])
-        return _change(intact, left, f"only {keep}{ablations.how}")
+        return change(intact, left, f"only {keep}{ablations.how}")
     if sites is None and keep is not None:
         sites, at = model.heads, "all" if at is None else at
     group = located(model, [] if sites is None else sites, at)
@@ -161,13 +161,8 @@ def sweep_ablations(
     swept = SweptSites(model, pairs, sites, at)
     groups, kept = swept.groups.values(), _kept(model, keep, swept.sites)
     ablations = Ablations(model, swept.pairs, swept.sites, to, over, metric, named=kept)
-    intact, *left = ablations.scores_of_each(list(groups), kept)
     methods = [_method(model, group, kept, ablations) for group in groups]
-    return swept.result(_change(intact, *each) for each in zip(left, methods, strict=True))
-
-
-def _change(intact: Measurement, left: Measurement, method: str) -> Measurement:
-    return replace(left - intact, method=method, scores=left.scores)
+    return swept.result(ablations.changes(list(groups), kept, methods))
 
 
 def _method(model: Model, group: SiteGroup, kept: SiteGroup, ablations: Ablations) -> str:

@@ -181,3 +181,4 @@ def test_an_item_that_is_read_again_counts_once_in_a_mean(checkpoint, monkeypatc
     assert ablate(model, pairs, heads, at="last", to="mean").by_item == pytest.approx(
         expected, abs=1e-4
     )
+    assert next(calls) > 2

@@ -1,15 +1,19 @@
 """What all ablations share, of sites, nodes and edges: the clean prompts, with values put in."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
+from statistics import fmean
+
+import numpy as np
 
 from gps_metrics.data.fills import MeanBy
 from gps_metrics.data.inputs.pairs import Pair, Side, listed
 from gps_metrics.data.results.item_mean import Scores
 from gps_metrics.data.results.measurement import Measurement
+from gps_metrics.data.results.rows import row_views
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.request import Edit, Needs, Runs
 from gps_metrics.engine.text.items import EncodedPair
@@ -20,7 +24,13 @@ from gps_metrics.experiments.harness.arguments import (
     require_early_sites,
 )
 from gps_metrics.experiments.harness.loop import sample_of
-from gps_metrics.experiments.harness.scores import Intervention, Plan, ScoringLoop, scored_items
+from gps_metrics.experiments.harness.scores import (
+    Intervention,
+    Plan,
+    ScoreTable,
+    ScoringLoop,
+    scored_items,
+)
 from gps_metrics.experiments.harness.sweep_plans import plans_for_each
 from gps_metrics.experiments.harness.values.choosing import Fill, values_for
 from gps_metrics.experiments.harness.values.given import Given
@@ -83,33 +93,42 @@ class Ablations:
         edits = self.values.edits(runs, item, sites)
         return from_token(self.values.first_changed(item, sites), runs, edits)
 
-    def scores_of_each(self, groups: Sequence[SiteGroup], kept: SiteGroup) -> list[Measurement]:
-        """`scores`, with each group alone ablated, except where it is `kept`."""
+    def changes(
+        self, groups: Sequence[SiteGroup], kept: SiteGroup, methods: Sequence[str]
+    ) -> list[Measurement]:
+        """Of the score, when each group alone is ablated, except where it is `kept`."""
         # What is kept, and what the user gives, goes by the single site.
         alone = bool(kept) or isinstance(self.values, Given)
         plan_for = partial(self.plan, named=kept)
-        return self.scores(*plans_for_each(self.loop.model, groups, plan_for, alone))
-
-    def scores(self, plans: Sequence[Plan], rows: Sequence[int] | None = None) -> list[Measurement]:
-        """The intact score of each item, and then its score under each plan.
-
-        `rows` is as in `ScoringLoop.score_plans`.
-        """
+        plans, rows = plans_for_each(self.loop.model, groups, plan_for, alone)
         table = self.loop.score_plans("ablating", plans, self.values, rows)
-        intact, scorer = table.unpatched["clean"], self.loop.scorer
-        names = [item.name for item in self.loop.items]
+        intact, left_in = self._measurements(table)
+        unpatched = np.array(table.unpatched["clean"])
+        return row_views(
+            len(groups),
+            lambda row: change(intact, left_in(row), methods[row]),
+            lambda row: fmean((table.patched[row] - unpatched).tolist()),
+        )
+
+    def scores(self, plans: Sequence[Plan]) -> list[Measurement]:
+        """The intact score of each item, and then its score under each plan."""
+        intact, left_in = self._measurements(self.loop.score_plans("ablating", plans, self.values))
+        return [intact, *map(left_in, range(len(plans)))]
+
+    def _measurements(self, table: ScoreTable) -> tuple[Measurement, Callable[[int], Measurement]]:
+        """The intact score, and a function that gives a row's. Neither refers to the model."""
+        intact, scorer, sample = table.unpatched["clean"], self.loop.scorer, self.sample
+        names, unit, limits = [item.name for item in self.loop.items], scorer.unit, scorer.range
 
         def measurement(left: list[float]) -> Measurement:
             scores = dict(zip(names, map(Scores, intact, repeat(None), left), strict=True))
             by_item = dict(zip(names, left, strict=True))
-            return Measurement(
-                by_item, scorer.unit, scores=scores, _sample=self.sample, _range=scorer.range
-            )
+            return Measurement(by_item, unit, scores=scores, _sample=sample, _range=limits)
 
-        of_intact, *others = map(measurement, [intact, *table.patched.tolist()])
+        of_intact = measurement(intact)
         if scorer.is_0_when_clean:
             of_intact = replace(of_intact, _range=(0.0, 0.0))
-        return [of_intact, *others]
+        return of_intact, lambda row: measurement(table.patched[row].tolist())
 
     def _switch_off(
         self,
@@ -133,3 +152,8 @@ class Ablations:
                 tokens_done[name] |= tokens
                 edits += [edit.only_at(tokens) for edit in self.values.edits(runs, item, [site])]
         return Intervention(from_token(self.values.first_changed(item, sites), runs, edits[::-1]))
+
+
+def change(intact: Measurement, left: Measurement, method: str) -> Measurement:
+    """What is `left` of the score, less the `intact` one."""
+    return replace(left - intact, method=method, scores=left.scores)
