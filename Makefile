@@ -43,6 +43,7 @@ benchmark: $(READY)
 	$(BIN)/python -m benchmarks.surprisal
 	$(BIN)/python -m benchmarks.screening
 	$(BIN)/python -m benchmarks.breadth
+	$(BIN)/python -m benchmarks.cells
 
 # find_circuit beside auto-circuit, which needs an older TransformerLens and so its own environment;
 # and on the study's model.

@@ -7,7 +7,7 @@ import pytest
 from support.broken_engine import misread
 from support.tiny import WORDS, tiny_model
 
-from benchmarks import side_by_side
+from benchmarks import cells, side_by_side
 from benchmarks.peers.with_hooks import WithHooks
 from benchmarks.peers.with_lens import WithLens
 from benchmarks.workloads import Workload
@@ -45,3 +45,18 @@ def test_the_comparison_notices_an_engine_that_is_wrong(monkeypatch):
     assert not side_by_side.compare(
         small_workload("heads"), {side_by_side.HOOKS: WithHooks}, rounds=1
     )["agrees"]
+
+
+@pytest.mark.filterwarnings("ignore::gps_metrics.CircuitWarning")
+@pytest.mark.parametrize("name", ["heads, at the last token", "heads, ablated", "direct paths"])
+def test_a_sweeps_operations_do_not_grow_with_a_layers_heads(name):
+    def count(n_heads):
+        heads = {"num_attention_heads": n_heads, "num_key_value_heads": n_heads}
+        model = tiny_model("llama", hidden_size=64, head_dim=4, **heads)
+        sweep = cells.sweeps(model, cells.random_pairs(4))[name]
+        sweep()  # for the trials
+        with cells.Operations() as operations:
+            sweep()
+        return operations.count
+
+    assert 0 < count(16) < 1.2 * count(4)
