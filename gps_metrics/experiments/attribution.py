@@ -167,6 +167,7 @@ class _Estimator:
             self._sums.add_to(effects, whole, joined[whole], gradients[whole], n_tokens)
         return effects
 
+    @torch.no_grad()  # the weights of a user's SAE may ask for gradients
     def _change(self, runs: Runs, item: EncodedPair, site: Site) -> Tensor:
         target = self._values.own_rows(runs, item, site).float()
         return self._values.rows(runs, item, site).to(target) - target

@@ -188,3 +188,19 @@ def test_one_feature_is_kept_among_listed_ones(model, sae):
     assert (found - ablate(model, PAIRS, others, at="last")).largest < 1e-5
     with pytest.raises(CircuitError, match=r"Ablate sae\.features instead"):
         ablate(model, PAIRS, Feature(sae), at="last", keep=kept)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_an_objects_weights_may_ask_for_gradients(model, steps):
+    width = model.module.config.hidden_size
+    own = SimpleNamespace(encode=torch.nn.Linear(width, 4), decode=torch.nn.Linear(4, width))
+
+    def estimates():
+        sae = load_sae(own, SITE)
+        swept = attribute(model, PAIRS, [Feature(sae, n) for n in range(4)], at="last", **options)
+        return [each.value for each in swept.values()]
+
+    options = {"unit": "raw", "steps": steps}
+    asking = estimates()
+    own.encode.requires_grad_(False), own.decode.requires_grad_(False)
+    assert asking == estimates() and any(asking)

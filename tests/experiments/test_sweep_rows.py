@@ -5,11 +5,12 @@ import gc
 import pickle
 import tracemalloc
 import weakref
-from dataclasses import asdict, replace
+from dataclasses import FrozenInstanceError, asdict, replace
 from functools import partial
 from statistics import fmean
 
 import pytest
+import torch
 from support.tiny import WORDS, tiny_model
 
 import gps_metrics as gps
@@ -66,3 +67,19 @@ def test_a_site_that_the_model_lacks_is_refused_among_its_siblings(sweep):
     neurons = [gps.Neuron(0, n) for n in (1, 10_000, 2)]
     with pytest.raises(gps.CircuitError, match="L0N10000"):
         sweep(tiny_model("llama"), PAIRS, neurons, at="last")
+
+
+def test_a_row_follows_a_change_to_its_items_and_takes_no_other():
+    model = tiny_model("llama")
+    *_, row = gps.sweep(model, PAIRS, model.heads, at="last", unit="logits").values()
+    before = row.value
+    row.by_item.popitem()
+    assert row.value == fmean(row.by_item.values()) != before
+    with pytest.raises(FrozenInstanceError):
+        row.note = "mine"
+
+
+@pytest.mark.parametrize("odd", [gps.Head(1.0, 1), gps.Head(1, torch.tensor(1))], ids=str)
+def test_a_number_that_is_no_int_is_named_among_its_siblings(odd):
+    with pytest.raises(gps.CircuitError, match="is not an int"):
+        gps.sweep(tiny_model("llama"), PAIRS, [gps.Head(1, 0), odd, gps.Head(1, 2)], at="last")

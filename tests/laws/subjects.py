@@ -73,6 +73,7 @@ def _sae_with(site, encoder, decoder):
     w_enc, w_dec = seeded(0, len(encoder), 3), seeded(1, 3, len(decoder))
     w_enc[:, 1], w_dec[1] = torch.tensor(encoder), torch.tensor(decoder)
     if encoder[0] > 0:
+        w_enc, w_dec = w_enc.requires_grad_(), w_dec.requires_grad_()  # as a module's do
         own = SimpleNamespace(encode=lambda x: (x @ w_enc).relu(), decode=lambda x: x @ w_dec + 1)
         return gps.load_sae(own, site)
     weights = {"w_enc": w_enc, "w_dec": w_dec, "b_enc": torch.zeros(3), "b_dec": w_dec[0]}

@@ -5,6 +5,7 @@ than the matrix. So each is made when it is asked for, and only the latest are k
 """
 
 from collections.abc import Callable
+from dataclasses import FrozenInstanceError
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +14,8 @@ from gps_metrics.data.results.measurement import Measurement
 _CELLS_KEPT = 200_000
 # All the rows of a sweep have these in common.
 _SHARED = {"unit", "estimated", "_sample", "__class__"}
+# Dicts, which whoever gets them could change.
+_CHANGEABLE = {"by_item", "scores"}
 
 
 def row_views(
@@ -39,4 +42,11 @@ class _RowView(Measurement):
         row, first, measurement_of, value_of = object.__getattribute__(self, "_source")
         if name == "value":
             return value_of(row)
-        return getattr(first if name in _SHARED else measurement_of(row), name)
+        measured = first if name in _SHARED else measurement_of(row)
+        if name in _CHANGEABLE:  # from now on it is that very measurement
+            source = row, first, lambda _: measured, lambda _: measured.value
+            object.__setattr__(self, "_source", source)
+        return getattr(measured, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise FrozenInstanceError(f"cannot assign to field {name!r}")

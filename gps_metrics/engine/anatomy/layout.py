@@ -296,5 +296,7 @@ def _entry_of(kind: type[Site]) -> Entry:
 
 
 def _require_among(index: object, count: int, owner_has: str) -> None:
-    if not (isinstance(index, Integral) and 0 <= int(index) < count):
+    if not isinstance(index, Integral):
+        raise OutOfRange(f"{owner_has} 0-{count - 1}, and {index!r} is not an int")
+    if not 0 <= int(index) < count:
         raise OutOfRange(f"{owner_has} 0-{count - 1}")

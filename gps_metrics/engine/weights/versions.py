@@ -17,8 +17,9 @@ _IDLE_SETTINGS = re.compile(
     r"|initializer_range|task_specific_params|.*_token_id|.*(drop|dropout)"
 )
 _OF_ONE_MODEL = "Use two versions of one model"
-# Counting takes 8 bytes for each number, which for all of 27b's embedding would be 11 GB.
-_COUNTED_AT_ONCE = 1 << 24
+# Counting takes 4 bytes for each number, which for all of 27b's embedding would be 6 GB. So few
+# are also counted exactly in float32, which is many times quicker than in integers.
+_COUNTED_AT_ONCE = 1 << 20
 
 
 class Version(Protocol):
@@ -92,9 +93,9 @@ class Differences:
             n_rows = max(1, _COUNTED_AT_ONCE // max(1, ours.shape[1]))
             by_row, by_column = [], ours.new_zeros(ours.shape[1], dtype=torch.long)
             for own, other in zip(ours.split(n_rows), theirs.split(n_rows), strict=True):
-                differs = own != other.to(own)
-                by_row.append(differs.sum(dim=1))
-                by_column += differs.sum(dim=0)
+                differs = (own != other.to(own)).float()
+                by_row.append(differs.sum(dim=1).long())
+                by_column += differs.sum(dim=0).long()
             self._counts[name] = [torch.cat(by_row).cpu(), by_column.cpu()]
         return self._counts[name]
 

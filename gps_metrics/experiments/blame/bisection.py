@@ -17,6 +17,7 @@ from gps_metrics.data.results.blame import (
 from gps_metrics.data.results.measurement import SMALLEST_GAP, Count, Measurement
 from gps_metrics.engine.anatomy.user_hooks import hooks_in
 from gps_metrics.engine.executors.checked import Check
+from gps_metrics.engine.weights.parts import slots_of, stored_in
 from gps_metrics.engine.weights.versions import settings_that_differ
 from gps_metrics.experiments.blame.conclusion import NOTABLE, conclusion_of, is_clear
 from gps_metrics.experiments.blame.tree import PartGroup, TreeMaker
@@ -27,6 +28,7 @@ from gps_metrics.model import Model, other_version
 Measure = Callable[[Model], Measurement | Count | SupportsFloat]
 # A change this small, or this small a part of the value, is float32's rounding.
 _ROUNDING = 1e-4
+_BYTES_TO_COLLECT = 5e8
 
 
 def blame(
@@ -100,6 +102,7 @@ class _Hybrids:
         self._new, self._old, self._measure, self._step = new, old, measure, step
         self._measured: dict[frozenset[WeightPart], Measurement] = {}
         self._passed_by_both: set[Check] | None = None
+        self._bytes_left_behind = 0  # at most, by hybrids that are done with
         self.count = 0
         self.inconclusive: list[str] = []
         self.now = self.of_model(new)
@@ -131,9 +134,18 @@ class _Hybrids:
 
     def of_parts(self, parts: Sequence[WeightPart]) -> Measurement:
         if (key := frozenset(parts)) not in self._measured:
-            gc.collect()  # the last hybrid may hold gigabytes, and be in a reference cycle
-            self._measured[key] = self._of_hybrid(self._new.with_weights(self._old, parts))
+            self._make_room_for(parts)
+            hybrid = Model(self._new.backend.with_weights(self._old.backend, parts))
+            self._measured[key] = self._of_hybrid(hybrid)
         return self._measured[key]
+
+    def _make_room_for(self, parts: Sequence[WeightPart]) -> None:
+        """Earlier hybrids are in reference cycles, and it takes 0.1 s to look for those."""
+        if self._bytes_left_behind > _BYTES_TO_COLLECT:
+            gc.collect()
+            self._bytes_left_behind = 0
+        slots, borrowed = slots_of(self._new.module), self._new.backend.weights_of(parts)
+        self._bytes_left_behind += sum(stored_in(*slots[name]).nbytes for name in borrowed)
 
     def _of_hybrid(self, hybrid: Model) -> Measurement:
         runner = hybrid.backend.runner

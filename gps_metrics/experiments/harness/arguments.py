@@ -105,7 +105,8 @@ def groups_by_key(
         as_sites([])  # which says that there are none
     keys = [entry if isinstance(entry, Site | str) else as_sites(entry) for entry in given]
     # Of siblings, only the first and the last need a check against the model.
-    numbered = [key for key in keys if isinstance(key, Site) and type(key.index) is int]
+    sites = (key for key in keys if isinstance(key, Site))
+    numbered = [site for site in sites if type(site.layer) is type(site.index) is int]
     for site in numbered:
         require_position(site.position)
     for siblings in grouped(numbered, key=attrgetter("siblings")):
