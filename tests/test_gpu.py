@@ -347,7 +347,7 @@ def test_a_sweep_that_runs_out_of_memory_goes_on_in_smaller_chunks(fake, checkpo
 
     model = load_model(checkpoint, device="cuda:0", dtype="float32")
     logit_diff(model, PAIRS)  # CUDA's libraries take their workspace on first use
-    with memory_limited(fake, spare=40e6):  # a full pack's attention weights are 67 MB
+    with memory_limited(fake, spare=20e6):  # a full pack's masks take more
         measured = shifts(model)
     assert 1 < model.backend.runner.memory.tokens_at_once < GPU_TOKENS
     assert measured == pytest.approx(

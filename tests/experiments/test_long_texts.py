@@ -176,7 +176,9 @@ MEASURE_MEMORY = """
 import resource
 from support.tiny import WORDS, tiny_model
 from gps_metrics import surprisal_by_word
+from gps_metrics.engine import memory
 
+memory.CPU_TOKENS = 96  # so that one piece's attention, which is linear in the length, is small
 model = tiny_model(max_position_embeddings=16_384)
 for n_words in (100, 10_000):
     assert len(surprisal_by_word(model, [(WORDS[3:13] * 1000)[:n_words]])) == n_words
