@@ -153,8 +153,7 @@ class Runner:
         self._reconstruction.advise(needs.sites, prompts, partial(self._activations, GENERAL))
         self._update_key(has_edits=True)
         with Temporary(), self.refusing():
-            if needs.sites:  # which are edited by the general executor's code
-                self.executors.checked(GENERAL, needs.sites)
+            self.executors.checked(GENERAL, needs.sites)  # whose code makes the edits
             with measuring(self._module):
                 return self._shrinking(partial(work, self.executors))
 

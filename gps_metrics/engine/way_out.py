@@ -13,7 +13,7 @@ from torch import Tensor
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.sites import ResidPost, Site
 from gps_metrics.engine.anatomy.architecture import final_norm
-from gps_metrics.engine.anatomy.user_hooks import first_hooked_part
+from gps_metrics.engine.anatomy.user_hooks import first_users_part
 from gps_metrics.engine.backend import Backend
 from gps_metrics.engine.executors.trials import Trials
 from gps_metrics.engine.numerics.transfers import to_device
@@ -47,8 +47,8 @@ class WayOut:
         return self._way(runs, asked)
 
     def _tried_on(self, runs: Runs, prompt: Prompt) -> Callable[[Runs, Sequence[Tokens]], Tensor]:
-        # A hook may be written for whole prompts.
-        is_hooked = first_hooked_part(self._backend.module)
+        # The user's code may be written for whole prompts.
+        is_hooked = first_users_part(self._backend.module)
         if not is_hooked and Trials().passes("norm", partial(self._try_norm, runs, prompt)):
             return self._by_norm
         self._require_one_way_out(runs, prompt)

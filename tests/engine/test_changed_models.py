@@ -4,10 +4,22 @@ import random
 
 import pytest
 import torch
-from support.tiny import WORDS, hooked, tiny_model
+from support.tiny import WORDS, hooked, tiny_model, word_tokenizer
 from torch import nn
 
-from gps_metrics import Pair, logit_diff, patch, sweep
+from benchmarks.families.tiny_models import tiny_module
+from gps_metrics import (
+    Circuit,
+    CircuitError,
+    Pair,
+    ablate,
+    generate,
+    load_model,
+    logit_diff,
+    logit_lens,
+    patch,
+    sweep,
+)
 
 START = " ".join(random.Random(0).choices(WORDS, k=40))
 PAIRS = [
@@ -116,3 +128,80 @@ def test_passes_of_weights_that_a_metric_has_restored_are_not_reused(engine):
     expected = shifts(plain)
     with model.reusing_passes():
         assert shifts(meddling) == pytest.approx(expected, abs=1e-5)
+
+
+class AtPlaces(nn.Module):
+    """It scales the tokens at some places in the pass, which it keeps where no checksum looks."""
+
+    def __init__(self, inner, factors):
+        super().__init__()
+        self.inner, self.factors = inner, factors
+
+    def forward(self, inputs):
+        output = self.inner(inputs).clone()
+        for place, factor in self.factors.items():
+            output[:, place] *= factor
+        return output
+
+
+def test_a_users_module_sees_whole_prompts():
+    wrapped, with_hook = tiny_model(), tiny_model()
+    wrapped.module.model.layers[1].mlp = AtPlaces(wrapped.module.model.layers[1].mlp, {0: 0})
+    silence = AtPlaces(nn.Identity(), {0: 0})
+    with_hook.module.model.layers[1].mlp.register_forward_hook(lambda _, __, x: silence(x))
+    found, expected = (
+        patch(each, PAIRS, "L0resid", at="last", unit="raw") for each in (wrapped, with_hook)
+    )
+    assert found.by_item == pytest.approx(expected.by_item, abs=1e-4)
+    with pytest.raises(CircuitError, match="its AtPlaces has a hook or a forward method of yours"):
+        ablate(wrapped, PAIRS, keep=Circuit(["embed->output"]))
+
+
+def test_a_users_final_norm_sees_whole_prompts():
+    model = tiny_model()
+    model.module.model.norm = AtPlaces(model.module.model.norm, {-1: 2})
+    with pytest.raises(CircuitError, match="no logit lens"):
+        logit_lens(model, PAIRS)
+
+
+def greedy(model, prompt, n_tokens):
+    tokens = model.tokenizer.encode(prompt)
+    for _ in range(n_tokens):
+        tokens.append(
+            int(model.module(torch.tensor([tokens]), use_cache=False).logits[0, -1].argmax())
+        )
+    return model.tokenizer.decode(tokens[-n_tokens:], skip_special_tokens=True).split()
+
+
+def steered_later():
+    model, factors = tiny_model(), {}
+    model.module.model.layers[1].mlp = AtPlaces(model.module.model.layers[1].mlp, factors)
+    return model, lambda: factors.update({0: 30})
+
+
+def given_positions_later():
+    module = tiny_module("roberta")
+    positions = module.roberta.embeddings.position_embeddings.weight.data
+    trained = positions.clone()
+    positions.zero_()
+    return load_model(module, word_tokenizer()), lambda: positions.copy_(trained)
+
+
+@pytest.mark.parametrize("changing", [steered_later, given_positions_later])
+def test_a_trial_of_generation_is_of_the_model_as_it_was(changing):
+    (model, change), prompts = changing(), [" ".join(WORDS[3:][:n]) for n in (2, 4, 7, 9)]
+    generate(model, prompts, max_tokens=4)
+    change()
+    texts = generate(model, prompts, max_tokens=4)
+    assert [text.split() for text in texts] == [greedy(model, each, 4) for each in prompts]
+
+
+def test_a_model_that_is_random_does_not_generate():
+    class Dropping(AtPlaces):
+        def forward(self, inputs):
+            return nn.functional.dropout(self.inner(inputs), 0.3)
+
+    model = tiny_model()
+    model.module.model.layers[1].mlp = Dropping(model.module.model.layers[1].mlp, {})
+    with pytest.raises(CircuitError, match="off by"):
+        generate(model, ["w3 w4"], max_tokens=2)

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from support.suite import run
-from support.tiny import tiny_module, word_tokenizer
+from support.tiny import tiny_model, tiny_module, word_tokenizer
 
 from gps_metrics import (
     Circuit,
@@ -361,3 +361,11 @@ def test_a_regression_check_names_the_lost_edges_and_the_report_draws_them(pytes
         assert text in page
     assert outcome.record["claims"][0]["estimated"]
     assert all("1 (estimate)" in text for text in (page, outcome.output))
+
+
+def test_a_circuit_whose_edges_are_all_taken_out_keeps_no_embedding():
+    model, circuit = tiny_model("llama"), Circuit(["embed->output"])
+    pairs = [Pair("w3 w4 w5", "w3 w4 w6", " w1", " w2")]
+    emptied = ablate(model, pairs, keep=circuit - circuit, to="resample")
+    gap = logit_diff(model, pairs, on="corrupted").value - logit_diff(model, pairs).value
+    assert emptied.value == pytest.approx(gap, abs=1e-4) != 0

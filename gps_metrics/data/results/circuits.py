@@ -111,6 +111,7 @@ class Circuit(Plottable):
         self.shape = GraphShape(*shape) if shape else None
         if len({isinstance(part, Edge) for part in self._parts}) > 1:
             raise CircuitError("A circuit has both nodes and edges in it. Give it only one kind.")
+        self._is_of_edges = bool(self.edges)
 
     @property
     def edges(self) -> list[Edge]:
@@ -231,6 +232,8 @@ class Circuit(Plottable):
         combined = type(self)(combine(set(self), set(as_parts(other))), shape=self.shape)
         combined._chosen_on = self._chosen_on | _chosen_on(other)
         combined._expects_bos = self._expects_bos
+        if not combined._parts:  # with no edges nothing is left, and with no nodes the embedding
+            combined._is_of_edges = self._is_of_edges
         return combined
 
     def __iter__(self) -> Iterator[CircuitPart]:

@@ -90,6 +90,18 @@ def first_hooked_part(module: Any) -> str | None:
     return next(inside, None)
 
 
+def first_users_part(module: Any) -> str | None:
+    """`first_hooked_part`, or else a module of the user's among its layers.
+
+    Either may treat a token by its place in the pass, in ways that no short trial is sure to meet.
+    """
+    if hooked := first_hooked_part(module):
+        return hooked
+    kinds = map(type, users_modules(module.get_decoder()))
+    own = (kind for kind in kinds if not kind.__module__.startswith("peft."))  # it goes by token
+    return next((f"its {kind.__name__}" for kind in own), None)
+
+
 @contextmanager
 def hooks_set_aside(module: nn.Module) -> Iterator[None]:
     """Run without the user's hooks, which may suit only their prompts, or keep what they see."""

@@ -10,7 +10,7 @@ from a cache by one token.
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import torch
 
@@ -21,6 +21,7 @@ from gps_metrics.engine.backend import Backend
 from gps_metrics.engine.executors.checked import Executors
 from gps_metrics.engine.executors.general.executor import needs_plain_passes
 from gps_metrics.engine.executors.general.forward_pass import LEAST_COST, kernel_of
+from gps_metrics.engine.executors.model_key import checksum
 from gps_metrics.engine.executors.passes import run_pass
 from gps_metrics.engine.executors.token_edits import TokenEdits
 from gps_metrics.engine.executors.trials import Evidence, require_same_states, trying
@@ -41,7 +42,7 @@ class _Way(IntEnum):
 
 _WHY_SLOWER = {
     _Way.PLAIN: "each token took a whole pass, since it misreads its own cache",
-    _Way.CACHE: "one prompt ran at a time, since it has hooks or misreads a batch",
+    _Way.CACHE: "one prompt ran at a time, since it has code of yours or misreads a batch",
     _Way.BATCHES: "only prompts of one length ran together, since it misreads padding",
     _Way.PADDING: "no start of a prompt was shared, since it misreads a cache that was joined",
 }
@@ -110,18 +111,22 @@ class Continuer:
         def trial(row: int) -> None:
             self._require_as_plain(executors.layout, batch.starts[row], written[row])
 
-        evidence = (
-            executors.of_generation if batch.length <= self._longest_vouched_for else Evidence()
-        )
-        # An edit may hide a fault, so a trial with edits stands only for those. One without them
+        is_vouched_for = batch.length <= self._longest_vouched_for
+        evidence = executors.of_generation if is_vouched_for else Evidence()
+        # Weights or an edit may hide a fault, so a trial stands only for those. One without edits
         # stands for any, as the general executor's do.
-        kind, edits = self._kind_of(batch), tuple(self._backend.edit_signatures)
+        kind = self._kind_of(batch), is_vouched_for and self._weights
+        edits = tuple(self._backend.edit_signatures)
         for role, row, size in _telling_rows(batch) if batch.uses_cache else ():
             n_steps = len(written[row].tokens)
             sizes = size, n_steps, batch.length + n_steps
             if not evidence.covers((kind, role, ()), sizes):
                 evidence.require((kind, role, edits), sizes, partial(trial, row))
         return written
+
+    @cached_property
+    def _weights(self) -> int:
+        return checksum(self._module)
 
     def _kind_of(self, batch: PromptBatch) -> tuple[object, ...]:
         """What two batches must have in common, for one's trial to say anything of the other."""

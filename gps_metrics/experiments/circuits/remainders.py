@@ -72,7 +72,7 @@ class CircuitAblations:
         require_circuit(model, circuit)
         if circuit._expects_bos:  # as EAP-IG's do, which always adds one
             model = after_document_start(model)
-        self._graph = model.backend.graph if circuit.edges else None
+        self._graph = model.backend.graph if circuit._is_of_edges else None
         nodes: list[Site] = [node.at("all") for node in [*model.heads, *model.mlps]]
         self._sites = sources_of_edges(model) if self._graph else nodes
         self._ablations = Ablations(

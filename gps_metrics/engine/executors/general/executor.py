@@ -11,7 +11,7 @@ from typing import Any
 from gps_metrics.engine.anatomy.layout import Layout, Place, Stage
 from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
 from gps_metrics.engine.anatomy.temporary import in_one_thread
-from gps_metrics.engine.anatomy.user_hooks import first_hooked_part
+from gps_metrics.engine.anatomy.user_hooks import first_users_part
 from gps_metrics.engine.batching import split
 from gps_metrics.engine.executors.general.forward_pass import (
     CACHED_SHARE,
@@ -35,10 +35,10 @@ _PASSES_WITHOUT_SITES = 8
 def needs_plain_passes(module: Any) -> bool:
     """Whether its passes may depend on more than a prompt and the weights that can be read.
 
-    The user's hooks may be written for a batch of one, and a quantised layer may round a whole
-    batch by one scale. So no two prompts share a pass, and no pass is reused or cut short.
+    The user's hooks and modules may be written for a batch of one, and a quantised layer may round
+    a whole batch by one scale. So no two prompts share a pass, and no pass is reused or cut short.
     """
-    return bool(first_hooked_part(module) or first_quantised_part(module))
+    return bool(first_users_part(module) or first_quantised_part(module))
 
 
 def reads_long_texts(groups: Sequence[PromptGroup], needs: Needs) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.anatomy.architecture import require_stable_length
 from gps_metrics.engine.anatomy.layout import Layout
-from gps_metrics.engine.anatomy.user_hooks import first_hooked_part
+from gps_metrics.engine.anatomy.user_hooks import first_users_part
 from gps_metrics.engine.batching import split
 from gps_metrics.engine.executors.packed.packing import Decoder
 from gps_metrics.engine.executors.packed.patched import PatchedBatch, PatchedRuns
@@ -56,8 +56,8 @@ class PackedExecutor:
 
 def require_unhooked(module: Any) -> None:
     """A hook would see packed tokens in place of a prompt, and each half of a layer apart."""
-    if hooked := first_hooked_part(module):
-        raise Unsupported(f"{hooked} has a hook or a forward method of yours")
+    if part := first_users_part(module):
+        raise Unsupported(f"{part} has a hook or a forward method of yours")
 
 
 class _NewTokens:
