@@ -46,6 +46,7 @@ from .experiments.circuits.criteria import faithfulness_error as faithfulness_er
 from .experiments.circuits.criteria import minimality as minimality
 from .experiments.circuits.criteria import necessity as necessity
 from .experiments.circuits.criteria import sweep_parts as sweep_parts
+from .experiments.circuits.criteria import sweep_sizes as sweep_sizes
 from .experiments.circuits.random_circuits import random_circuits as random_circuits
 from .experiments.circuits.search import find_circuit as find_circuit
 from .experiments.circuits.subsets import worst_subset as worst_subset

@@ -18,6 +18,7 @@ from torch import Tensor
 import gps_metrics as gm
 from benchmarks.breadth import plain as ways
 from benchmarks.breadth.plain import Plain, Texts
+from gps_metrics.data.results.circuits import SearchRecord
 
 _WORDS = {
     "who": "Anna,Nobody,My aunt,Our guide,Somebody,Peter,Her old friend,They,A visitor,We,Mary,You",
@@ -294,7 +295,9 @@ def _directions(model: gm.Model, plain: Plain) -> Iterator[Row]:
 def _circuits(model: gm.Model, plain: Plain) -> Iterator[Row]:
     heads = model.heads[:: model.n_heads // 2]
     circuit, everything = gm.Circuit([*heads, *model.mlps]), gm.Circuit([*model.heads, *model.mlps])
-    parts = model.mlps[1:3]
+    parts, sizes = model.mlps[1:3], [2, len(circuit) // 2, len(circuit)]
+    # As a search would leave it, with the later parts the stronger.
+    circuit._search = SearchRecord(weights={str(part): n for n, part in enumerate(circuit)})
 
     def outside(kept: Sequence[gm.Circuit]) -> list[Tensor]:
         return [ways.mask_outside(plain, set(map(str, each))) for each in kept]
@@ -342,6 +345,11 @@ def _circuits(model: gm.Model, plain: Plain) -> Iterator[Row]:
     yield row("necessity", lambda texts: 1 - shares(texts, everything - circuit, circuit)[1].mean())
     yield row("against_random, 1 draw", margin, draws=1)
     yield row("sweep_parts, 2 parts", lost_by_part, parts=parts)
+    yield row(
+        "sweep_sizes, 3 sizes",
+        lambda texts: shares(texts, *map(circuit.top, sizes))[1:].mean(dim=1),
+        sizes=sizes,
+    )
     yield row("minimality, 2 parts", lambda texts: lost_by_part(texts).abs().min(), parts=parts)
     yield row(
         "completeness, 2 subsets",

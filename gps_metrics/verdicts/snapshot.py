@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, Field
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.results.sweeps import head_grid, name_of, whole_rows
+from gps_metrics.data.results.sweeps import Sweep, head_grid, name_of, whole_rows
 from gps_metrics.data.sites import Head, Neuron, Site, parse_site
 from gps_metrics.figures.kinds import Bar, Bars, Curve, Curves, Figure, Heatmap
 from gps_metrics.figures.text import distance, listed, number
@@ -21,7 +21,8 @@ def as_series(data: Mapping[Any, Any]) -> Mapping[Any, Any]:
     """A sweep's {site: value} as its `whole_rows`, or else as a series of one value for each."""
     if any(hasattr(value, "__iter__") for value in data.values()):
         return data
-    series = whole_rows(data) or {name_of(key): [value] for key, value in data.items()}
+    name = data._name_of if isinstance(data, Sweep) else name_of
+    series = whole_rows(data) or {name(key): [value] for key, value in data.items()}
     if sum(map(len, series.values())) < len(data):
         raise CircuitError("Two of the snapshot's sites have one name. Pass {name: value}.")
     return series

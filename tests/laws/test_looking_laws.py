@@ -1,16 +1,26 @@
-"""The laws, for looking, generation and learned directions."""
+"""The laws, for looking, generation, learned directions and a circuit's strongest parts."""
 
 import math
 
 import pytest
-from drawing import END, GRAD_MODES, POSITIONS, VARIATIONS, cases, examples
+from drawing import END, GRAD_MODES, POSITIONS, VALUES, VARIATIONS, cases, examples
 from hypothesis import given, note
 from subjects import EMBED, NODES, draw_site, tokens_of, whole
 from support.reference import HEADS, LAYERS, Spot, Write
 from support.tiny import suffix_tokenizer
-from test_laws import CLEAN, CORRUPTED, SIDES, WITH_GRADIENTS, assert_agree, lawfully, patching
+from test_laws import (
+    CLEAN,
+    CORRUPTED,
+    SIDES,
+    WITH_GRADIENTS,
+    assert_agree,
+    lawfully,
+    patched,
+    patching,
+)
 
 import gps_metrics as gps
+from gps_metrics.data.results.circuits import SearchRecord
 
 LOGIT_DIFFERENCE = {"metric_name": ["logit difference"]}
 
@@ -178,3 +188,27 @@ def test_das_depends_on_neither_the_engine_nor_the_grad_mode(case):
             other = case.model.with_engine("general" if case.engine == "fast" else "fast")
             expected = gps.find_direction(other, case.pairs, "L0resid", **options)
         assert found.angle_to(expected) == pytest.approx(0, abs=1)
+
+
+@examples(15)
+@given(cases())
+def test_each_size_of_a_circuit_is_the_references_with_all_weaker_nodes_ablated(case):
+    draw = case.random("sizes")
+    ranked, kind = draw.sample(NODES, len(NODES) - 2), draw.choice(VALUES)
+    sizes = draw.sample(range(1, len(ranked) + 1), 2)
+    weights = {node.name: draw.choice([-1, 1]) / n for n, node in enumerate(ranked, start=1)}
+    circuit = gps.Circuit(weights)
+    circuit._search = SearchRecord(weights=weights)
+    note(f"{sizes} of {list(weights)} to {kind}")
+    with lawfully(case):
+        values, writes = case.values(kind, NODES, "all")
+        try:
+            options = {"sizes": sizes, "metric": case.metric, **values}
+            curve = case.call(gps.sweep_sizes, case.pairs, circuit, **options)
+        except gps.Inconclusive:  # a random model may have no gap to take a share of
+            return
+        for size in sizes:
+            outside = [n for n, node in enumerate(NODES) if node not in ranked[:size]]
+            made = [[own[n] for n in outside] for own in writes]
+            expected = [case.score(item, CLEAN, each) for item, each in enumerate(made)]
+            assert_agree(case, patched(curve[size]), expected)

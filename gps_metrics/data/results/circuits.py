@@ -7,6 +7,7 @@ import operator
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -25,10 +26,11 @@ from gps_metrics.data.results.circuit_parts import (
 from gps_metrics.data.results.eap_graphs import from_eap_graph, is_eap_graph
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sample import prompt_digest
+from gps_metrics.data.results.sweeps import PlotLabels, Sweep
 from gps_metrics.data.results.views import Plot, Plottable
 from gps_metrics.data.sites import Site
+from gps_metrics.figures import text
 from gps_metrics.figures.kinds import Figure, SizeCurve, Tabular
-from gps_metrics.figures.text import at_most
 
 _MOST_NAMED = 4
 
@@ -105,7 +107,7 @@ class Circuit(Plottable):
         shape: tuple[int, int] | None = None,
         chosen_on: Iterable[Pair] = (),
     ) -> None:
-        prompts = (text for pair in chosen_on for text in (pair.clean, pair.corrupted) if text)
+        prompts = (each for pair in chosen_on for each in (pair.clean, pair.corrupted) if each)
         self._chosen_on = frozenset(map(prompt_digest, prompts)) | _chosen_on(parts)
         self._parts = tuple(sorted(set(as_parts(parts)), key=in_order))
         self.shape = GraphShape(*shape) if shape else None
@@ -153,6 +155,21 @@ class Circuit(Plottable):
         """For each size that `find_circuit(faithfulness=)` searched, what it kept on dev."""
         return dict(sorted(self._search.faithfulness_by_size.items()))
 
+    def top(self, count: int) -> "Circuit":
+        """Its `count` strongest parts, by the size of their `weights`, of either sign.
+
+        The result remembers the pairs that this circuit was chosen on, and has no weights of its
+        own. It is no new search: an edge stays even if those that it leads on to are gone.
+        """
+        if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
+            raise CircuitError(f"top({count!r}) is not a number of parts. Ask for 1 or more.")
+        if not (ranked := list(self.weights)):
+            raise CircuitError(
+                f"The circuit has no weights, so its {self._noun}s have no rank. Use one just as"
+                " find_circuit gave it: those made by top, -, | or & have none."
+            )
+        return self & ranked[:count]
+
     def was_chosen_on(self, pair: Pair) -> bool:
         """Whether the `pair`'s clean prompt is among those that the circuit was chosen on."""
         return prompt_digest(pair.clean) in self._chosen_on
@@ -191,6 +208,11 @@ class Circuit(Plottable):
             raise CircuitError(f"{path}: {error}") from None
         circuit._expects_bos = is_eap_graph(content)
         return circuit
+
+    @property
+    def _noun(self) -> str:
+        """What one of its parts is called."""
+        return "edge" if self.edges else "node"
 
     def _found_again(self) -> dict[str, str]:
         if not self._search.found_again:
@@ -261,8 +283,7 @@ class Circuit(Plottable):
         return hash(self._parts)
 
     def __str__(self) -> str:
-        noun = "edge" if self.edges else "node"
-        return f"a circuit of {len(self)} {noun if len(self) == 1 else noun + 's'}"
+        return f"a circuit of {text.count(len(self), self._noun)}"
 
     def __repr__(self) -> str:
         return f"Circuit({list(map(str, self._parts))})"
@@ -275,7 +296,7 @@ class Circuit(Plottable):
 
     def _figure_of_sizes(self) -> Figure:
         curve = SizeCurve(
-            parts="edges" if self.edges else "nodes",
+            parts=f"{self._noun}s",
             measure="faithfulness on dev",
             shares=self.faithfulness_by_size,
             chosen=len(self),
@@ -290,6 +311,37 @@ class Circuit(Plottable):
 
 def _chosen_on(parts: object) -> frozenset[str]:
     return parts._chosen_on if isinstance(parts, Circuit) else frozenset()
+
+
+class SizeSweep(Sweep):
+    """What `sweep_sizes` gives: for each size, the faithfulness of `circuit.top(size)`."""
+
+    circuit: Circuit
+    _labels = PlotLabels("Faithfulness of the strongest parts", "faithfulness")
+
+    def to_frame(self) -> Any:
+        """A pandas data frame with a row for each size: its value and its 95% interval."""
+        frame = super().to_frame().drop(columns=["site", "layer", "head", "position"])
+        frame.insert(0, "size", list(self))
+        return frame
+
+    def _name_of(self, key: Any) -> str:
+        return text.count(key, self.circuit._noun)
+
+    def _figure(self, curves: bool = False) -> Figure:
+        self._require_numbers()
+        curve = SizeCurve(
+            parts=f"{self.circuit._noun}s",
+            measure=self._labels.measure,
+            shares={size: kept.value for size, kept in self.items()},
+            chosen=len(self.circuit),
+            note="Ring: the whole circuit." if len(self.circuit) in self else "",
+        )
+        about = "How much is kept by that many of the circuit's parts, from the strongest down."
+        return Figure(self._labels.title, curve, caption=about)
+
+    def _repr_html_(self) -> None:
+        """None, so that a notebook shows the curve and not a table."""
 
 
 class CircuitChange:
@@ -351,7 +403,7 @@ def _by_node(verb: str, changed: Circuit, among: Circuit) -> str:
             f"{node} {verb} {_so_many(n_changed[node], n_in_all[node], edge)}"
             for node in worst_first
         ]
-    return f" ({', '.join(at_most(phrases, _MOST_NAMED, 'nodes'))})" if phrases else ""
+    return f" ({', '.join(text.at_most(phrases, _MOST_NAMED, 'nodes'))})" if phrases else ""
 
 
 def _count_ends(parts: Iterable[CircuitPart]) -> Counter[Site]:

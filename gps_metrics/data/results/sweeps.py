@@ -106,9 +106,12 @@ class Sweep(BySite[Measurement], Plottable):
         undefined = [name_of(key) for key, measured in self.items() if math.isnan(measured.value)]
         raise_all([f"{name} is NaN, so it has no rank. Mend its value." for name in undefined])
 
+    def _name_of(self, key: Any) -> str:
+        return name_of(key)
+
     def _names(self) -> dict[Any, str]:
         """How each key is shown. Two directions may have one name, and are then numbered."""
-        return dict(zip(self, text.distinct_names(list(map(name_of, self))), strict=True))
+        return dict(zip(self, text.distinct_names(list(map(self._name_of, self))), strict=True))
 
     def _figure(self, curves: bool = False) -> Figure:
         self._require_numbers()

@@ -9,17 +9,22 @@ import random
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from gps_metrics.data.errors import Inconclusive, as_seed
+from gps_metrics.data.errors import CircuitError, Inconclusive, as_seed
 from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.circuit_parts import CircuitPart
-from gps_metrics.data.results.circuits import Circuit
+from gps_metrics.data.results.circuits import Circuit, SizeSweep
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.experiments.circuits.random_circuits import random_circuits
-from gps_metrics.experiments.circuits.remainders import NOTHING, CircuitAblations, Remainder
+from gps_metrics.experiments.circuits.remainders import (
+    NOTHING,
+    CircuitAblations,
+    Remainder,
+    require_circuit,
+)
 from gps_metrics.experiments.circuits.subsets import Parts, parts_to_test, within
-from gps_metrics.experiments.harness.arguments import require_count
+from gps_metrics.experiments.harness.arguments import is_a_count, require_count
 from gps_metrics.experiments.harness.loop import testing
 from gps_metrics.experiments.harness.values.choosing import Fill
 from gps_metrics.experiments.metrics.predictions import Metric
@@ -160,6 +165,51 @@ def sweep_parts(
         (part, _share(before - after, gap, f"lost from {circuit} without {part}{ablations.how}"))
         for part, before, after in zip(with_it, scores[::2], scores[1::2], strict=True)
     )
+
+
+def sweep_sizes(
+    model: Model,
+    pairs: Iterable[Pair],
+    circuit: Circuit,
+    *,
+    sizes: Iterable[int] | None = None,
+    to: Fill = "resample",
+    over: Iterable[Pair] | None = None,
+    metric: Metric | None = None,
+) -> SizeSweep:
+    """For each size, the `faithfulness` of `circuit.top(size)`. Its plot is a curve.
+
+    Each is a share: 1 is all of the behaviour, and 0 is the empty circuit's. The `circuit` needs
+    the weights that `find_circuit` gives it. `sizes` are numbers of its parts, by default 1, 2, 4
+    and so on, and then all. Each costs one pass of the pairs. `model`, `pairs`, `to`, `over` and
+    `metric` are as in `faithfulness_error`.
+    """
+    require_circuit(model, circuit)
+    smaller = {size: circuit.top(size) for size in _sizes_to_test(circuit, sizes)}
+    ablations = CircuitAblations(model, pairs, circuit, to, over, metric)
+    intact, empty, *scores = ablations.scores([NOTHING, *map(Remainder, smaller.values())])
+    curve, gap = SizeSweep(), intact - empty
+    curve.circuit = circuit
+    for size, left in zip(smaller, scores, strict=True):
+        method = f"left with only the strongest {size} in {circuit}{ablations.how}"
+        curve[size] = _share(replace(left - empty, scores=left.scores), gap, method)
+    return curve
+
+
+def _sizes_to_test(circuit: Circuit, sizes: Iterable[int] | None) -> list[int]:
+    """Those in an argument `sizes=`, from the smallest up."""
+    whole = len(circuit)
+    if not whole:
+        raise CircuitError("The circuit is empty, so it has no sizes to test. Give one with parts.")
+    if sizes is None:
+        return sorted({whole, *(2**power for power in range(whole.bit_length()))})
+    given = list(sizes) if isinstance(sizes, Iterable) else []
+    if not (given and all(is_a_count(size) and size <= whole for size in given)):
+        raise CircuitError(
+            f"sizes={sizes!r:.60} are not sizes within {circuit}. List whole numbers from 1 to"
+            f" {whole}."
+        )
+    return sorted(set(map(int, given)))
 
 
 def minimality(
