@@ -5,6 +5,7 @@ A mark's `label` is what a reader is told on pointing at it. A value of None is 
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, SupportsFloat
@@ -133,7 +134,7 @@ class Heatmap(Content):
     rows: list[str]
     columns: list[str]
     cells: list[HeatCell]
-    # Rows and columns are counted, as layers and heads are, so not each needs room for its name.
+    # Columns are counted, as heads are, and rows may be, so not each needs room for its name.
     is_numbered: bool = _optional(False)
     # The value of the strongest colour. By default it is the largest in size.
     full: float | None = _optional(None)
@@ -299,13 +300,32 @@ class Link(_Data):
 class Network(Content):
     """Links are drawn thicker by their weight. Both lists go from the strongest down.
 
-    The page lights up a node's links by their labels, which start with "source->target".
+    Its `note` says if some links were left out.
     """
 
-    kind, about = "network", "The input is at the bottom. Choose a node to see its edges alone."
+    kind, about = "network", "The input is at the bottom. Choose a node to see and list its edges."
     nodes: list[NetworkNode]
     links: list[Link]
     colours: dict[str, Colour]
+    # It is of two versions, and a link's category says what became of it.
+    is_change: bool = _optional(False)
+
+    def links_by_node(self) -> list[list[tuple[str, list[int]]]]:
+        """For each node, some headings, and under each the indices of some of its links."""
+        indices = defaultdict(list)
+        for index, link in enumerate(self.links):
+            for node, way in (link.target, "in"), (link.source, "out"):
+                indices[node, link.category if self.is_change else way].append(index)
+        groups = list(self.colours) if self.is_change else ["in", "out"]
+        which = " (of those drawn)" if self.note else ""
+        return [
+            [
+                (f"{node.name}, {group}{which}", indices[node.name, group])
+                for group in groups
+                if (node.name, group) in indices
+            ]
+            for node in self.nodes
+        ]
 
     @property
     def key(self) -> str:

@@ -70,12 +70,34 @@ def figures_of_changes(model: ModelRecord | None, claims: list[ClaimRecord]) -> 
         for name, blamed in blamed_in(claims).items()
         if blamed.shares
     ]
-    for name, kept in model.circuits.items():
-        if kept.fresh:
-            change = CircuitChange(*map(Circuit._from_stored, (kept.recorded, kept.fresh)))
-            found.append(change.figure(f"{name}: lost and gained"))
+    for name, change in _changed_circuits(model):
+        found.append(change.figure(f"{name}: lost and gained"))
     on = [f"{each}, against {model.baseline}" for each in _measured_on(model)]
     return [replace(figure, notes=on) for figure in found]
+
+
+def lost_and_gained(model: ModelRecord | None) -> dict[str, list[str]]:
+    """Under headings, all such parts of its circuits, drawn or not, from the strongest down."""
+    lists = {}
+    for name, change in _changed_circuits(model) if model else ():
+        for verb, parts, weights, whose in (
+            ("lost", change.lost, change.recorded.weights, " on record"),
+            ("gained", change.gained, change.fresh.weights, ""),
+        ):
+            weighed = [
+                f"{part}: weight {number(weight, 'share')}{whose}"
+                for part, weight in weights.items()
+                if part in parts
+            ]
+            how_many = labels.count(len(parts), "edge" if parts.edges else "node")
+            lists[f"{name}: {how_many} {verb}"] = weighed or list(map(str, parts))
+    return {heading: lines for heading, lines in lists.items() if lines}
+
+
+def _changed_circuits(model: ModelRecord) -> Iterator[tuple[str, CircuitChange]]:
+    for name, kept in model.circuits.items():
+        if kept.fresh:
+            yield name, CircuitChange(*map(Circuit._from_stored, (kept.recorded, kept.fresh)))
 
 
 def figures_across_models(run: Run) -> list[Figure]:

@@ -14,6 +14,7 @@ from gps_metrics.report.gallery import (
     figures,
     figures_across_models,
     figures_of_changes,
+    lost_and_gained,
     tables,
 )
 from gps_metrics.report.wording import changes, labels, numbers, outcome, provenance
@@ -37,6 +38,7 @@ class _ModelView:
     model: ModelRecord | None
     claims: list[ClaimRecord]
     changes: changes.Changes | None
+    lost_and_gained: dict[str, list[str]]
     figures_of_changes: dict[str, Figure]
     rankings: list[Ranking]
     chapters: list[_ChapterView]
@@ -71,7 +73,7 @@ def _view(model: ModelRecord | None, claims: list[ClaimRecord], among_others: bo
     ]
     of_changes = by_file_name(figures_of_changes(model, claims), prefix)
     changed, leaders = changes.changes_of(model, claims), list(rankings(model, claims))
-    return _ModelView(model, claims, changed, of_changes, leaders, chapters)
+    return _ModelView(model, claims, changed, lost_and_gained(model), of_changes, leaders, chapters)
 
 
 def _with_own_ids(svg: str, number: int) -> str:

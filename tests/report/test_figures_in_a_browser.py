@@ -3,7 +3,7 @@
 import random
 import re
 import time
-from itertools import product
+from itertools import pairwise, product
 
 import pandas as pd
 import pytest
@@ -14,6 +14,7 @@ from gps_metrics import Circuit, Measurement, ResidPost, Sweep, load_pairs
 from gps_metrics.data.results.blame import UndoneShare
 from gps_metrics.data.results.circuits import SearchRecord
 from gps_metrics.data.results.sample import Sample
+from gps_metrics.figures.kinds import Link, Network, NetworkNode
 from gps_metrics.plugin import plots
 from gps_metrics.report.writing import write_views
 from gps_metrics.verdicts import record
@@ -146,6 +147,109 @@ def test_a_chosen_node_lights_up_its_inputs_and_outputs(browser, path, screen):
         assert lit_edges(figure) == set(FILLING)
         press(*centre_of(figure.locator('text[aria-label^="L1H1:"]')))
         assert lit_edges(figure) == {"L1H1->L2mlp_in"}
+
+
+def listed(figure):
+    """The chosen node's edges, by heading."""
+    lists = [each.locator("li").all_inner_texts() for each in figure.locator(".chosen ul").all()]
+    return dict(zip(figure.locator(".chosen b").all_inner_texts(), lists, strict=True))
+
+
+def is_in_sight(element):
+    """All of it is on the screen, and nothing lies over its middle."""
+    return element.evaluate("""each => {
+        const box = each.getBoundingClientRect();
+        const seen = document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2);
+        const isUncovered = (each.closest("svg") ?? each).contains(seen);
+        return isUncovered && box.top >= 0 && box.bottom <= innerHeight && box.right <= innerWidth;
+    }""")
+
+
+@pytest.fixture(scope="module")
+def tall(tmp_path_factory):
+    """A page with a circuit that is taller than a screen, and wider than a phone's."""
+    ends = product(range(29), range(6), range(2))
+    names = [f"L{layer}H{head}->L{layer + 1}H{(head + step) % 6}q" for layer, head, step in ends]
+    circuit = weighted({name: 1 - n / 1000 for n, name in enumerate(names)})
+    run = run_of([claim_of(attachments=[plots.circuit("tall", circuit)])])
+    return write_views(run, tmp_path_factory.mktemp("tall"))
+
+
+@pytest.mark.parametrize("screen", [{}, PHONE], ids=["click", "tap"])
+def test_a_chosen_nodes_edges_are_listed_in_sight_and_do_not_hide_it(browser, tall, screen):
+    with opened(browser, tall, **screen) as page:
+        figure, node = page.locator("figure"), page.locator('text[aria-label^="L26H2:"]')
+        x, y = centre_of(node)
+        page.evaluate("y => scrollBy(0, y - innerHeight + 100)", y)  # where the list will lie
+        (page.touchscreen.tap if screen else page.mouse.click)(x, node.bounding_box()["y"] + 6)
+        assert listed(figure) == {
+            "L26H2, in": ["L25H1->L26H2q: weight 69.7%", "L25H2->L26H2q: weight 69.6%"],
+            "L26H2, out": ["L26H2->L27H2q: weight 68.4%", "L26H2->L27H3q: weight 68.3%"],
+        }
+        assert all(map(is_in_sight, [node, *figure.locator("output, li").all()]))
+        figure.get_by_text("Show all edges").click()
+        assert (listed(figure), figure.locator(".dimmed").count()) == ({}, 0)
+
+
+def swipe(page, start, by):
+    """A finger's own events, from which the browser decides whether it scrolls or taps."""
+    screen = page.context.new_cdp_session(page)
+
+    def touch(kind, *shares):
+        points = [{"x": start[0] + by[0] * each, "y": start[1] + by[1] * each} for each in shares]
+        screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+
+    touch("touchStart", 0)
+    for share in (0.05, 0.3, 0.6, 1):
+        touch("touchMove", share)
+    page.wait_for_timeout(150)  # a finger that rests before it lifts flings nothing
+    touch("touchEnd")
+
+
+def test_a_swipe_scrolls_and_leaves_the_chosen_node_chosen(browser, tall):
+    with opened(browser, tall, **PHONE) as page:
+        figure, node = page.locator("figure"), page.locator('text[aria-label^="L15H2:"]')
+        page.touchscreen.tap(*centre_of(node))
+        chosen = lit_edges(figure), figure.locator("output").inner_text()
+        assert len(chosen[0]) == 4
+        # From another node, from beside one, and from between two rows.
+        for (dx, dy), by in product([(0, 0), (80, 0), (40, 16)], [(0, -90), (0, 90), (-90, 0)]):
+            x, y = centre_of(page.locator('text[aria-label^="L19H2:"]'))
+            before = node.bounding_box()
+            swipe(page, (x + dx, y + dy), by)
+            assert node.bounding_box() != before
+            assert (lit_edges(figure), figure.locator("output").inner_text()) == chosen
+        page.touchscreen.tap(*centre_of(page.locator('text[aria-label^="L19H2:"]')))
+        assert "L19H2->L20H2q" in lit_edges(figure)
+
+
+def test_a_nodes_edges_are_found_whatever_their_labels_say(browser, tmp_path):
+    names = ["a: '<b>", '"b"->', "c"]
+    nodes = [NetworkNode(name=name, row=n, place=0, label=str(n)) for n, name in enumerate(names)]
+    links = [
+        Link(source=source, target=target, category="", weight=None, label=f"<i>{target}")
+        for source, target in pairwise(names)
+    ]
+    network = Network(nodes=nodes, links=links, colours={"": "grey"})
+    attached = record.Attachment(title="any", kind="network", data=network.model_dump())
+    with opened(browser, write_views(run_of([claim_of(attachments=[attached])]), tmp_path)) as page:
+        page.mouse.click(*centre_of(page.locator('text[aria-label="0"]')))
+        assert listed(page.locator("figure")) == {"a: '<b>, out": ['<i>"b"->']}
+        assert page.locator("text.dimmed").all_text_contents() == ["c"]
+
+
+def test_what_a_circuit_lost_and_gained_is_listed_from_the_strongest_down(browser, path):
+    with opened(browser, path) as page:
+        lost, gained = (
+            page.locator("details", has_text=heading).locator("li:visible").all_inner_texts()
+            for heading in ("kept: 3 edges lost", "kept: 2 edges gained")
+        )
+    assert lost == [
+        "L9H9->output: weight 60% on record",
+        "L5H5->L9H9q: weight 40% on record",
+        "L10H7->output: weight -20% on record",
+    ]
+    assert gained == ["L9H6->output: weight 50%", "L5H5->L9H6q: weight 30%"]
 
 
 def test_the_keys_go_through_the_nodes_by_rank_as_the_table_does(browser, path):

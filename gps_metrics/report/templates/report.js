@@ -1,4 +1,4 @@
-// The page reads without this. It gives each mark's value, and adds buttons that save a figure.
+// The page reads without this. It gives each mark's value and each node's edges, and adds buttons that save a figure.
 const STEPS = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: -1, ArrowUp: -1 };
 const REACH = 30; // pixels from a mark that still point at it, since a finger is wider than a dot
 
@@ -28,35 +28,49 @@ function distanceFromLine(line, pointer) {
   return Math.hypot(x - along * endX, y - along * endY);
 }
 
-// In a circuit, a node is a text such as "L9H9: ...", and an edge a line such as "L8H6->L9H9q: ...".
-function nodesOf(mark) {
-  const [name] = mark.getAttribute("aria-label").split(":");
-  return name.split("->").map((end) => end.replace(/(?<=\d)[qkv]$|_in$/, ""));
+function add(parent, tag, properties = {}) {
+  return parent.appendChild(Object.assign(document.createElement(tag), properties));
 }
 
-function lightUp(marks, node) {
-  const [name] = node ? nodesOf(node) : [];
-  const edges = marks.filter((mark) => mark.tagName === "line" && nodesOf(mark).includes(name));
-  const neighbours = new Set([name, ...edges.flatMap(nodesOf)]);
-  for (const mark of marks) {
-    const isLit = mark.tagName === "line" ? edges.includes(mark) : neighbours.has(nodesOf(mark)[0]);
-    mark.classList.toggle("lit", Boolean(node) && isLit);
-    mark.classList.toggle("dimmed", Boolean(node) && !isLit);
-  }
+// Gives the function that chooses a circuit's node by its number, or none by any other number.
+// For each node, `lists` has headings, each with the numbers of some of the `edges`.
+function addChoice(nodes, edges, lists, tools) {
+  const edgesOf = (number) => (lists[number] ?? []).flatMap(([, numbers]) => numbers.map((each) => edges[each]));
+  const panel = add(tools, "div", { className: "chosen" });
+
+  return function chooseNode(chosen) {
+    const own = new Set(edgesOf(chosen));
+    const lit = new Set([...own, ...nodes.filter((_, number) => edgesOf(number).some((edge) => own.has(edge)))]);
+    for (const mark of [...nodes, ...edges]) {
+      mark.classList.toggle("lit", lit.has(mark));
+      mark.classList.toggle("dimmed", lit.size > 0 && !lit.has(mark));
+    }
+    panel.replaceChildren();
+    panel.scrollTop = 0;
+    if (!lists[chosen]) return;
+    add(panel, "button", { textContent: "Show all edges", onclick: () => chooseNode(-1) });
+    for (const [heading, numbers] of lists[chosen]) {
+      add(panel, "b", { textContent: heading });
+      const list = add(panel, "ul", { className: "parts" });
+      for (const each of numbers) add(list, "li", { textContent: edges[each].getAttribute("aria-label") });
+    }
+  };
 }
 
-function addReadout(svg, tools) {
+function addReadout(svg, tools, listsOfEdges) {
   const nodes = [...svg.querySelectorAll("text[aria-label]")];
-  // Edges are drawn from the weakest up, and the keys take the strongest first.
+  // Edges are drawn from the weakest up, and are numbered from the strongest down.
   const lines = [...svg.querySelectorAll("line[aria-label]")].reverse();
   const marks = [...nodes, ...svg.querySelectorAll("path[aria-label]"), ...lines];
   // Outside a circuit a line is a mean's interval. It says what its mean does, so the keys skip it.
-  const stops = nodes.length ? marks.length : marks.length - lines.length;
+  const stops = listsOfEdges ? marks.length : marks.length - lines.length;
   if (!marks.length) return;
-  const readout = tools.appendChild(document.createElement("output"));
+  const readout = add(tools, "output");
+  const chooseNode = listsOfEdges ? addChoice(nodes, lines, JSON.parse(listsOfEdges), tools) : () => {};
   let current = -1;
 
   function show(index) {
+    if (index < 0) return;
     marks[current]?.classList.remove("current");
     current = index;
     marks[current].classList.add("current");
@@ -65,7 +79,15 @@ function addReadout(svg, tools) {
 
   function choose(index) {
     show(index);
-    if (nodes.length) lightUp(marks, nodes[index]);
+    // A chosen node stays lit while its own edges are read.
+    if (!marks[index]?.matches("line.lit")) chooseNode(index);
+    if (marks[index]?.matches(":not(line)")) bringIntoSight(marks[index]);
+  }
+
+  // The readout lies over the foot of the screen.
+  function bringIntoSight(mark) {
+    mark.scrollIntoView({ block: "nearest", inline: "nearest" });
+    scrollBy(0, Math.max(0, mark.getBoundingClientRect().bottom + 8 - tools.getBoundingClientRect().top));
   }
 
   // A name is under the pointer only on its letters, and edges run through it.
@@ -82,21 +104,14 @@ function addReadout(svg, tools) {
     return distances[nearest] <= REACH || marks.includes(event.target) ? nearest : -1;
   }
 
-  function point(event) {
-    const index = markAt(event);
-    if (index >= 0) show(index);
-    // A chosen node stays lit while its own edges are read.
-    const isOwnEdge = marks[index]?.matches("line.lit");
-    if (event.type === "pointerdown" && nodes.length && !isOwnEdge) lightUp(marks, nodes[index]);
-  }
-
   svg.tabIndex = 0;
-  svg.addEventListener("pointerdown", point);
-  svg.addEventListener("pointermove", point);
-  svg.addEventListener("focus", () => show(Math.max(current, 0)));
+  // A finger that comes down or moves may be scrolling. Only a tap ends in a click.
+  svg.addEventListener("click", (event) => choose(markAt(event)));
+  svg.addEventListener("pointermove", (event) => event.pointerType === "touch" || show(markAt(event)));
+  svg.addEventListener("focus", () => svg.matches(":focus-visible") && show(Math.max(current, 0)));
   svg.addEventListener("keydown", (event) => {
     if (event.key === "Enter") choose(current);
-    if (event.key === "Escape") lightUp(marks, undefined);
+    if (event.key === "Escape") chooseNode(-1);
     if (!(event.key in STEPS)) return;
     event.preventDefault();
     choose((current + STEPS[event.key] + stops) % stops);
@@ -105,8 +120,7 @@ function addReadout(svg, tools) {
 
 function addSaveButtons(svg, tools, name) {
   for (const [kind, convert] of [["png", asPng], ["svg", (url) => url]]) {
-    const button = tools.appendChild(document.createElement("button"));
-    button.textContent = `Save ${kind.toUpperCase()}`;
+    const button = add(tools, "button", { textContent: `Save ${kind.toUpperCase()}` });
     button.onclick = async () => {
       const url = `data:image/svg+xml;charset=utf-8,${encodeURIComponent(new XMLSerializer().serializeToString(svg))}`;
       save(await convert(url), `${name}.${kind}`);
@@ -116,10 +130,8 @@ function addSaveButtons(svg, tools, name) {
 
 for (const figure of document.querySelectorAll("figure")) {
   const svg = figure.querySelector("svg");
-  const tools = Object.assign(document.createElement("div"), { className: "tools" });
-  const saving = tools.cloneNode();
+  const tools = add(figure, "div", { className: "tools readout" });
   svg.parentElement.after(tools);
-  figure.append(saving);
-  addReadout(svg, tools);
-  addSaveButtons(svg, saving, figure.dataset.name);
+  addReadout(svg, tools, figure.dataset.edges);
+  addSaveButtons(svg, add(figure, "div", { className: "tools" }), figure.dataset.name);
 }
