@@ -21,12 +21,12 @@ from gps_metrics import (
     site_means,
     sweep,
     sweep_ablations,
+    sweep_attention,
 )
 from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.sites import Site
 from gps_metrics.experiments.controls import mediation, random_heads, random_vectors
 from gps_metrics.experiments.harness.values.kinds import OTHER
-from gps_metrics.experiments.observation import attention_by_head
 from gps_metrics.garden_path.curves import DIRECTIONS, choose_top_heads
 from gps_metrics.garden_path.positions import POSITIONS
 from gps_metrics.garden_path.prompts import Prompts, Sentence
@@ -136,7 +136,7 @@ def run_sweeps(model: Model, stimuli: Stimuli) -> list[Cell]:
             sweep(model, each.pairs(sample["holdout"]), groups, at="quoted", unit="logits")
             with suppress(Inconclusive):  # raised when dividing, after all the work
                 random_vectors(model, each.pairs(sample["holdout"]), top, at="quoted")
-        attention_by_head(model, dev + holdout, top, query="quoted", key="disambiguating")
+        sweep_attention(model, dev + holdout, top, query="quoted", key="disambiguating")
         with suppress(Inconclusive):
             mediation(
                 model,

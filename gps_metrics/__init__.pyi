@@ -58,6 +58,10 @@ from .experiments.directions.linear import probe_accuracy as probe_accuracy
 from .experiments.directions.search import find_direction as find_direction
 from .experiments.generation import generate as generate
 from .experiments.harness.values.means import site_means as site_means
+from .experiments.looking.attention import attention as attention
+from .experiments.looking.attention import attention_by_word as attention_by_word
+from .experiments.looking.attention import attention_pattern as attention_pattern
+from .experiments.looking.attention import sweep_attention as sweep_attention
 from .experiments.looking.direct import direct_effects as direct_effects
 from .experiments.looking.lens import logit_lens as logit_lens
 from .experiments.looking.lens import top_tokens as top_tokens
@@ -67,9 +71,6 @@ from .experiments.metrics.predictions import interchange_accuracy as interchange
 from .experiments.metrics.predictions import kl_from_clean as kl_from_clean
 from .experiments.metrics.predictions import prob_diff as prob_diff
 from .experiments.metrics.surprisal import surprisal_of as surprisal_of
-from .experiments.observation import attention as attention
-from .experiments.observation import attention_by_word as attention_by_word
-from .experiments.observation import attention_pattern as attention_pattern
 from .experiments.observation import logit_diff as logit_diff
 from .experiments.observation import score as score
 from .experiments.observation import tokens_at as tokens_at

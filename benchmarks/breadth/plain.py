@@ -191,6 +191,20 @@ def attention(clean: Prompts, _: Prompts, layer: int, head: int) -> Tensor:
     return pattern(clean, _, layer, head)[clean.at["last"]][clean.at["first_difference"]]
 
 
+def attention_of_all(clean: Prompts, _: Prompts) -> Tensor:
+    (rows, query), (__, key) = clean.at["last"], clean.at["first_difference"]
+    layers = clean.run(output_attentions=True).attentions
+    return torch.cat([weights[rows, :, query, key] for weights in layers], dim=1)
+
+
+def attention_to_previous(clean: Prompts, _: Prompts) -> Tensor:
+    """Each head's mean over the tokens that come after one of the text's own."""
+    layers = clean.run(output_attentions=True).attentions
+    weights = torch.cat([each.diagonal(-1, 2, 3)[..., 1:] for each in layers], dim=1)
+    counts = clean.lengths[:, None] - 2
+    return (weights * (torch.arange(weights.shape[2]) < counts)[:, None]).sum(dim=2) / counts
+
+
 def attention_by_word(clean: Prompts, _: Prompts, layer: int, head: int) -> list[Tensor]:
     weights = pattern(clean, _, layer, head)[clean.at["last"]]
     return [torch.cat([row[:1], _by_word(clean, n, row[1:])]) for n, row in enumerate(weights)]

@@ -148,6 +148,17 @@ def _attention(model: gm.Model, plain: Plain) -> Iterator[Row]:
         partial(gm.attention, model, head=head, query="last", key="first_difference"),
         lambda texts: plain.mean(ways.attention, texts, head.layer, head.head),
     )
+    of_every_head = partial(gm.sweep_attention, model, heads=model.heads)
+    yield Row(
+        "sweep_attention of every head",
+        partial(of_every_head, query="last", key="first_difference"),
+        partial(plain.mean, ways.attention_of_all),
+    )
+    yield Row(
+        "sweep_attention from each token to the one before",
+        partial(of_every_head, query="all", key="query-1"),
+        partial(plain.mean, ways.attention_to_previous),
+    )
     yield Row(
         "attention_pattern of one text",
         lambda pairs: gm.attention_pattern(model, pairs[0], head).weights,

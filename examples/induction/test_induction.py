@@ -17,6 +17,7 @@ from gps_metrics import (
     random_heads,
     surprisal,
     sweep,
+    sweep_attention,
 )
 
 LENGTH, REPEATED = 12, 6
@@ -49,19 +50,14 @@ def chosen(circuit_model, baseline):
     """By attention alone, on dev: five induction heads, and one previous-token head."""
     dev = repeated_words(circuit_model.tokenizer, 6, seed=0)
 
-    def attending_most(heads, query, key):
-        shares = {head: attention(circuit_model, dev, head, query=query, key=key) for head in heads}
-        return sorted(heads, key=lambda head: -shares[head].value)
-
     def choose():
-        with circuit_model.reusing_passes():
-            induction = attending_most(circuit_model.heads, "last", "answer")[:5]
-            first_layer = min(head.layer for head in induction)
-            earlier = [head for head in circuit_model.heads if head.layer < first_layer]
-            return {
-                "induction": induction,
-                "previous": attending_most(earlier, "answer", "answer-1")[0],
-            }
+        heads = circuit_model.heads
+        to_answer = sweep_attention(circuit_model, dev, heads, query="last", key="answer")
+        induction = list(to_answer.top(5))
+        earlier = [head for head in heads if head.layer < min(each.layer for each in induction)]
+        to_previous = sweep_attention(circuit_model, dev, earlier, query="answer", key="query-1")
+        (previous,) = to_previous.top(1)
+        return {"induction": induction, "previous": previous}
 
     return baseline.keep("heads", choose)
 
@@ -84,11 +80,8 @@ def test_a_repeated_word_is_expected(circuit_model, holdout, claim):
 @pytest.mark.finding("O2")
 def test_five_heads_match_prefixes(circuit_model, holdout, chosen, claim):
     """Each of the five induction heads attends to the word that came next before."""
-    with circuit_model.reusing_passes():
-        shares = {
-            str(head): attention(circuit_model, holdout, head, query="last", key="answer")
-            for head in chosen["induction"]
-        }
+    heads = chosen["induction"]
+    shares = sweep_attention(circuit_model, holdout, heads, query="last", key="answer")
     claim.plot("Attention to the word that came next before", shares)
     assert claim(min(shares.values(), key=float)) >= 0.5
 

@@ -36,7 +36,6 @@ from gps_metrics import (
     top_tokens,
 )
 from gps_metrics.engine.way_out import WayOut
-from gps_metrics.experiments.observation import attention_by_head
 from gps_metrics.report.wording.drift import departures
 from gps_metrics.verdicts.snapshot import Snapshot
 
@@ -212,19 +211,6 @@ def test_an_attention_pattern_is_the_models_own(model, engine):
     assert pattern.tokens == ["<s>", " w3", " w9", " w5", " w6"]
     share = attention(model, [Pair(PAIRS[0].corrupted)], "L2H1", query="last", key=1)
     assert f"w6, w9: {share.value:.1%}" in cells_of(pattern.plot())
-
-
-@pytest.mark.parametrize("engine", ["fast", "general", "transformer_lens"])
-def test_many_heads_attend_in_unequal_prompts_as_in_plain_passes(model, engine):
-    texts = ["w3 w4 w5", "w3 w4 w6 w7", "w8 w4 w5", "w3 w9"]
-    heads = [Head(2, 3), Head(0, 1), Head(2, 0)]
-    found = attention_by_head(
-        model.with_engine(engine), map(Pair, texts), heads, query="all", key=1
-    )
-    patterns = [plain(model, text, output_attentions=True).attentions for text in texts]
-    for head in heads:
-        expected = [float(each[head.layer][0, head.head, 1:, 2].mean()) for each in patterns]
-        assert list(found[head].by_item.values()) == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize("swept", [sweep, attribute, sweep_paths, sweep_ablations])

@@ -143,13 +143,7 @@ CASES = {
     "F11": (lambda x: {"restored": giving(measured(0.9, 0.9, x))}, 0.01, 0),
     "F12a": (lambda x: at_random(2 * x, 0), 0.04, 0.06, -0.06),
     "F12b": (lambda x: at_random(0, x), 0.39, 0.4),
-    "F13": (
-        lambda x: {
-            "attention_by_head": giving({HEADS[0]: measured(1)}),
-            "attention": giving(measured(x)),
-        },
-        *(0.51, 0.49),
-    ),
+    "F13": (lambda x: {"attention": giving(measured(x))}, 0.51, 0.49),
     "F14a": (lambda x: ablated(garden_path=x), (-1, -1, -0.6), (-1, -1, -0.1), (1,)),
     "F14b": (lambda x: ablated(draws=(0, x)), -0.9, -1),
     "F15a": (lambda x: ablated(clear=x, draws=(-0.2, 0)), (-0.11,), (-0.09,), (-1, -1, 1)),

@@ -70,6 +70,34 @@ def test_an_attention_pattern_is_the_references(case):
 
 
 @examples(25)
+@given(cases(**LOGIT_DIFFERENCE, variation=[each for each in VARIATIONS if each != "spread"]))
+def test_a_sweep_of_attention_is_the_references_patterns(case):
+    draw = case.random("attention")
+    side, distance = draw.choice([CLEAN, CORRUPTED]), draw.randrange(2)
+    heads = draw.sample(case.model.heads, draw.randint(1, LAYERS * HEADS))
+    is_counted = draw.random() < 0.5
+    query = draw.choice(["all", "last"] if is_counted else POSITIONS)
+    key = f"query-{distance}" if is_counted else draw.choice(POSITIONS)
+    note(f"{heads} from {query} to {key}")
+
+    def shares(text):
+        weights = case.reference().patterns(tokens_of(text), case.standing(text))
+        queries = list(text.indices(query))
+        if not is_counted:
+            return [weights[h.layer, h.head][queries][:, text.indices(key)].sum(1) for h in heads]
+        queries = [token for token in queries if token > distance]  # token 0 is the BOS
+        keys = [token - distance for token in queries]
+        return [weights[h.layer, h.head][queries, keys] for h in heads]
+
+    with lawfully(case):
+        options = {"query": query, "key": key, "on": SIDES[side]}
+        found = case.call(gps.sweep_attention, case.pairs, heads, **options)
+        expected = [shares(both[side]) for both in case.texts]
+        for row, head in enumerate(heads):
+            assert_agree(case, found[head].by_item.values(), [x[row].mean() for x in expected])
+
+
+@examples(25)
 @given(cases())
 def test_a_lens_is_a_layers_output_in_place_of_the_last_layers(case):
     draw = case.random("lens")
