@@ -23,6 +23,7 @@ from .data.results.measurement import mean_of as mean_of
 from .data.results.sweeps import Sweep as Sweep
 from .data.sites import AttnOut as AttnOut
 from .data.sites import Embed as Embed
+from .data.sites import Flow as Flow
 from .data.sites import Head as Head
 from .data.sites import Key as Key
 from .data.sites import MlpHidden as MlpHidden

@@ -44,12 +44,17 @@ class Site:
         return 0
 
     @property
+    def source(self) -> Position | None:
+        """For a flow, the position that it comes from."""
+        return None
+
+    @property
     def siblings(self) -> Hashable:
         """It is equal for sites that lie side by side at one position, as a layer's heads do.
 
         Those differ only in their `index`, so a sweep checks and computes them together.
         """
-        return cast(Hashable, (type(self), self.layer, self.position))
+        return cast(Hashable, (type(self), self.layer, self.position, self.source))
 
     @property
     def index(self) -> int:
@@ -217,6 +222,52 @@ class Value(HeadInput):
 
 
 @dataclass(frozen=True, repr=False, init=False)
+class Flow(OfHead):
+    """What one head carries from one position's tokens to another's. Prints as `subject>L9H6@last`.
+
+    It is the part of the head's output at `target` that comes from `source`: the sum, over those
+    tokens, of attention weight times value. An edit of it changes the head by as much, and leaves
+    what the head takes from other tokens.
+
+    Args:
+        head: a `Head`, or its name.
+        source: a position. As everywhere, a word is its last token unless it is "all of" it, and
+            "all" leaves out a BOS.
+        target: its position. Without one it takes the head's own, or an experiment's `at=`.
+    """
+
+    origin: Position
+    prefix, suffix, plural = "NAME>L{}", "H{}", "flows"
+
+    def __init__(
+        self, head: "Head | str", source: Position, target: Position | None = None
+    ) -> None:
+        given = parse_site(head) if isinstance(head, str) else head
+        if not isinstance(given, Head):
+            raise CircuitError(
+                f"{head!r:.60} is not a head. Write Flow(Head(9, 6), source, target)."
+            )
+        if not isinstance(source, str | Integral):
+            raise CircuitError(
+                f"{source!r:.60} is not one position. For several sources, list a flow from each."
+            )
+        position = given.position if target is None else target
+        vars(self).update(layer=given.layer, head=given.head, origin=source, position=position)
+
+    @property
+    def source(self) -> Position:
+        return self.origin
+
+    @property
+    def part_of(self) -> Head:
+        return Head(self.layer, self.head)
+
+    @property
+    def name(self) -> str:
+        return f"{self.source}>{self.part_of.name}"
+
+
+@dataclass(frozen=True, repr=False, init=False)
 class InSite(Site):
     """What is computed from another site's activations: a direction, or an SAE's feature."""
 
@@ -239,6 +290,10 @@ class InSite(Site):
         return self.within
 
     @property
+    def source(self) -> Position | None:
+        return self.within.source
+
+    @property
     def part(self) -> int:
         return self.within.part
 
@@ -248,6 +303,8 @@ Sites = Site | str | Iterable[Site | str]
 
 def parse_site(text: str) -> Site:
     """The site that prints as `text`, such as `L23H18`, `L5resid` or `L23H18@last`."""
+    if flow := re.fullmatch(r"([^@]+)>(L\d+H\d+(@.+)?)", text):
+        return Flow(flow[2], _parse_position(flow[1]))
     name, has_position, position = text.partition("@")
     kind = "{" not in name and _KINDS.get(re.sub(r"\d+", "{}", name))
     if not kind or (has_position and not position):
@@ -256,7 +313,11 @@ def parse_site(text: str) -> Site:
     site = kind(*map(int, re.findall(r"\d+", name)))
     if not has_position:
         return site
-    return site.at(int(position) if re.fullmatch(r"-?\d+", position) else position)
+    return site.at(_parse_position(position))
+
+
+def _parse_position(text: str) -> Position:
+    return int(text) if re.fullmatch(r"-?\d+", text) else text
 
 
 def require_position(position: object) -> None:

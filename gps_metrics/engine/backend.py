@@ -16,6 +16,7 @@ from gps_metrics.data.sites import (
     Head,
     HeadInput,
     InSite,
+    Position,
     Site,
     as_sites,
     require_position,
@@ -78,6 +79,7 @@ class Backend:
         context = getattr(module.config.get_text_config(), "max_position_embeddings", None)
         self.encoder = Encoder(tokenizer, bos, context, len(module.get_input_embeddings().weight))
         self.edits: tuple[ModelEdit, ...] = ()
+        self._sources: tuple[Position, ...] = ()
         # For each change of its weights: what it was in words, and a digest of the details.
         self._other_weights: tuple[tuple[str, str], ...] = ()
         self.runner = Runner(module, source, self.device, self.encoder.sample(SAMPLE_TOKENS))
@@ -97,6 +99,10 @@ class Backend:
         require_features_in_a_row(sites)
         for site, given in zip(sites, edits.values(), strict=True):
             self.require_editable(site)
+            if site.source is not None:
+                raise CircuitError(
+                    f"{site} is a flow, which only an experiment can edit. Use ablate."
+                )
             added.append(ModelEdit.checked(site, given, self.sample_of(site), call=len(self.edits)))
         return self._copy(edits=(*self.edits, *added))
 
@@ -117,6 +123,10 @@ class Backend:
     def after_document_start(self) -> "Backend":
         """One that puts a token before each prompt."""
         return self._copy(encoder=self.encoder.after_document_start())
+
+    def marking(self, sources: tuple[Position, ...]) -> "Backend":
+        """One that can run flows from those positions, whose tokens it marks in each prompt."""
+        return self._copy(_sources=sources)
 
     def _with_module(self, module: Any, in_words: str, details: object) -> "Backend":
         changes = (*self._other_weights, (in_words, digest(details)))
@@ -158,7 +168,8 @@ class Backend:
         """
         named = by_item(pairs).items()
         return [
-            EncodedPair(name, pair, self.encoder, self.edits, any_length) for name, pair in named
+            EncodedPair(name, pair, self.encoder, self.edits, any_length, self._sources)
+            for name, pair in named
         ]
 
     @property
@@ -258,6 +269,12 @@ class Backend:
         with those indices. After running out of memory, or on another executor, it is called again
         for the groups that it has not yielded yet.
         """
+        for site in needs.sites:
+            if site.source is not None and site.source not in self._sources:
+                raise CircuitError(
+                    "This experiment takes no flows. Use patch, ablate, attribute, path_patch or"
+                    " activations, or give it a head."
+                )
         needs = replace(needs, sites=[*needs.sites, *(edit.site for edit in self.edits)])
         return self.runner.run(self.engine, groups, needs, work)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.fills import Noise
-from gps_metrics.data.sites import Site
+from gps_metrics.data.sites import Position, Site
 from gps_metrics.engine.batching import grouped
 from gps_metrics.engine.request import EditedToken, Prompt, TokenEdit, Transform
 from gps_metrics.engine.text.positions import Positions
@@ -111,11 +111,16 @@ class NoiseAtToken:
         return activations + self.drawn(activations.shape[1]).to(activations.device)
 
 
-def with_edits(edits: Sequence[ModelEdit], positions: Positions, forced: Prompt = ()) -> Prompt:
-    """A prompt's tokens and any `forced` after it, each with the edits that are made there."""
+def marked(
+    positions: Positions,
+    edits: Sequence[ModelEdit],
+    sources: Sequence[Position] = (),
+    forced: Prompt = (),
+) -> Prompt:
+    """A prompt's tokens and any `forced` after it, each with its edits and the sources it is in."""
     encoded = positions.encoded
     tokens = encoded.tokens + forced
-    if not edits:
+    if not (edits or sources):
         return tokens
     carried: list[list[TokenEdit]] = [[] for _ in tokens]
     for order, edit in enumerate(edits):
@@ -128,5 +133,11 @@ def with_edits(edits: Sequence[ModelEdit], positions: Positions, forced: Prompt 
                 else change
             )
             carried[index].append(TokenEdit(order, edit.call, site, transform))
-    both = zip(tokens, carried, strict=True)
-    return tuple(EditedToken(token, tuple(its)) if its else token for token, its in both)
+    sources_at: list[list[Position]] = [[] for _ in tokens]
+    for source in sources:
+        for index in positions.indices(source):
+            sources_at[index].append(source)
+    return tuple(
+        EditedToken(token, tuple(its), tuple(within)) if its or within else token
+        for token, its, within in zip(tokens, carried, sources_at, strict=True)
+    )

@@ -8,7 +8,7 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
-from gps_metrics.data.sites import OfHead, Site, parse_site
+from gps_metrics.data.sites import Flow, Head, OfHead, Position, Site, parse_site
 from gps_metrics.engine.batching import grouped
 
 # Its tokens, of which some may be `EditedToken`s.
@@ -39,11 +39,19 @@ class Pattern(OfHead):
         return f"the attention pattern of L{self.layer}H{self.head}"
 
 
+class Blocking(Flow):
+    """A switch: 0 as the model runs, and 1 where the head cannot attend to the flow's source."""
+
+
 @dataclass(frozen=True, repr=False)
 class Whole(Site):
-    """All of a layer's sites of one kind, side by side, such as all its heads."""
+    """All of a layer's sites of one kind, side by side, such as all its heads.
+
+    Flows are those of one source, their `origin`.
+    """
 
     kind: type[Site]
+    origin: Position | None = None
 
     @classmethod
     def around(cls, site: Site) -> Site:
@@ -51,7 +59,11 @@ class Whole(Site):
         if joint := site.joint:
             return joint.at(site.position)
         kind = site.kind if isinstance(site, Whole) else type(site.host)
-        return cls(site.layer, kind, position=site.position)
+        return cls(site.layer, kind, site.source, position=site.position)
+
+    @property
+    def source(self) -> Position | None:
+        return self.origin
 
     @property
     def siblings(self) -> Hashable:
@@ -60,6 +72,8 @@ class Whole(Site):
     @property
     def first_part(self) -> Site:
         """The first site in it, such as head 0."""
+        if issubclass(self.kind, Flow) and self.origin is not None:
+            return self.kind(Head(self.layer, 0), self.origin)
         return parse_site((self.kind.prefix + self.kind.suffix).format(self.layer, 0))
 
     @property
@@ -186,27 +200,41 @@ class TokenEdit:
 
 
 class EditedToken(int):
-    """A token, with the edits that a model makes where it stands.
+    """A token, with the edits that a model makes where it stands, and the `sources` it is in.
 
-    It equals only a token with the same edits. So what shares work between prompts that start
-    alike need know nothing of edits.
+    It equals only a token with the same of both. So what shares work between prompts that start
+    alike need know nothing of either.
     """
 
     edits: tuple[TokenEdit, ...]
+    sources: tuple[Position, ...]
 
-    def __new__(cls, token: int, edits: tuple[TokenEdit, ...]) -> Self:
+    def __new__(
+        cls, token: int, edits: tuple[TokenEdit, ...], sources: tuple[Position, ...] = ()
+    ) -> Self:
         edited = super().__new__(cls, token)
-        edited.edits = edits
+        edited.edits, edited.sources = edits, sources
         return edited
 
     def __eq__(self, other: object) -> bool:
-        is_alike = isinstance(other, EditedToken) and self.edits == other.edits
-        return is_alike and int.__eq__(self, other)
+        if not isinstance(other, EditedToken):
+            return False
+        return (int(self), self.edits, self.sources) == (int(other), other.edits, other.sources)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     __hash__ = int.__hash__
+
+
+def edits_of(token: int) -> tuple[TokenEdit, ...]:
+    """Those that it carries."""
+    return token.edits if isinstance(token, EditedToken) else ()
+
+
+def sources_of(token: int) -> tuple[Position, ...]:
+    """Those that it is marked as being in."""
+    return token.sources if isinstance(token, EditedToken) else ()
 
 
 @dataclass(frozen=True)

@@ -29,12 +29,12 @@ from gps_metrics.engine.executors.model_key import ModelKey, build_of, checksum
 from gps_metrics.engine.memory import Memory, is_out_of_memory
 from gps_metrics.engine.numerics.settings import eager_attention, measuring
 from gps_metrics.engine.request import (
-    EditedToken,
     Needs,
     Prompt,
     PromptGroup,
     Runs,
     Unsupported,
+    edits_of,
 )
 from gps_metrics.engine.saes.reconstruction import ReconstructionCheck
 
@@ -128,7 +128,7 @@ class Runner:
         prompts = chain.from_iterable(groups)
         self._reconstruction.advise(needs.sites, prompts, partial(self._activations, engine))
         tokens = (token for group in groups for prompt in group for token in prompt)
-        self._update_key(has_edits=any(isinstance(each, EditedToken) for each in tokens))
+        self._update_key(has_edits=any(map(edits_of, tokens)))
         job = _Job(groups, needs, work)
         *faster, last = _executors_for(engine, groups, needs)
         # This block undoes whatever an interrupt keeps the inner ones from undoing.

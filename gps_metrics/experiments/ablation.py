@@ -184,6 +184,10 @@ def _kept(model: Model, keep: Sites | None, ablated: Sequence[Site]) -> SiteGrou
             raise CircuitError(
                 f"keep= names {site.name}, a part of {whole}. Ablate {site.plural} instead."
             )
+        if any(each.host.part_of == site.at(None) for each in ablated):
+            raise CircuitError(
+                f"keep= names {site.name}, of which a part is ablated. Leave that part out."
+            )
         if site.unique_name not in names and not isinstance(site, Head):
             raise CircuitError(
                 f"keep= names {site.name}, which would not be ablated anyway. Leave it out."

@@ -21,6 +21,7 @@ from gps_metrics.experiments.harness.arguments import (
     position_of,
     require_side,
 )
+from gps_metrics.experiments.harness.flows import marking_sources
 from gps_metrics.experiments.harness.loop import Loop
 from gps_metrics.model import Model
 
@@ -51,6 +52,7 @@ def activations(
     """
     require_side("on", on)
     placed = {site: located(model, site, at)[0] for site in as_sites(sites)}
+    model = marking_sources(model, placed.values())
     items = model.backend.encode(as_pairs(pairs))
     positions = list(dict.fromkeys(map(position_of, placed.values())))
     check(items, [on], positions)

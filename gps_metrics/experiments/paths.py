@@ -10,6 +10,7 @@ from gps_metrics.data.results.circuit_parts import OUTPUT
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import (
+    Flow,
     Head,
     HeadInput,
     MlpHidden,
@@ -22,7 +23,7 @@ from gps_metrics.data.sites import (
     Sites,
     as_sites,
 )
-from gps_metrics.engine.request import Edit, Readout, Request, Runs
+from gps_metrics.engine.request import Edit, Readout, Request, Runs, Whole
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import (
     SiteGroup,
@@ -103,8 +104,7 @@ class _PastNoHead:
 
     def confine(self, runs: Runs, requests: list[tuple[EncodedPair, Request]]) -> list[Request]:
         held = [replace(request, held=self._held) for _, request in requests]
-        if MlpOut in self._held:
-            held = _sent_by_their_mlps(runs, held)
+        held = _sent_by_their_outputs(runs, held, self._held)
         if not self._receivers:
             return held
         # One pass finds what reaches the receivers, and a second gives them that and nothing else.
@@ -133,23 +133,32 @@ class _PastNoHead:
         return readouts
 
 
-def _sent_by_their_mlps(runs: Runs, requests: list[Request]) -> list[Request]:
-    """Edits inside an MLP would end at its held output, so they become edits of that output."""
-    inside: dict[tuple[int, int], list[Edit]] = defaultdict(list)  # by request and layer
+def _sent_by_their_outputs(
+    runs: Runs, requests: list[Request], held: Sequence[type[Site]]
+) -> list[Request]:
+    """Edits inside a head or an MLP would end at its held output, so they become edits of that."""
+    inside: dict[tuple[int, Site], list[Edit]] = defaultdict(list)  # by request and output
     edits: list[list[Edit]] = [[] for _ in requests]
     for number, request in enumerate(requests):
         for edit in request.edits:
-            is_inside = isinstance(edit.site.host, MlpIn | Neuron | MlpHidden | RawMlpOut)
-            (inside[number, edit.site.layer] if is_inside else edits[number]).append(edit)
+            output = _held_output(edit.site, held)
+            (inside[number, output] if output else edits[number]).append(edit)
     asking = []
-    for (number, layer), in_mlp in inside.items():
-        tokens = sorted({index for edit in in_mlp for index in edit.indices})
-        request, output = requests[number], Readout(MlpOut(layer), tokens)
-        asking.append(Request(request.prompt, [output], in_mlp, n_runs=request.n_runs))
+    for (number, output), within in inside.items():
+        tokens = sorted({index for edit in within for index in edit.indices})
+        prompt, n_runs = requests[number].prompt, requests[number].n_runs
+        asking.append(Request(prompt, [Readout(output, tokens)], within, n_runs=n_runs))
     for (number, _), asked, (values,) in zip(inside, asking, runs.answer(asking), strict=True):
-        (output,) = asked.readouts
-        edits[number].insert(0, Edit(output.site, output.indices, values))
+        (readout,) = asked.readouts
+        edits[number].insert(0, Edit(readout.site, readout.indices, values))
     return [replace(request, edits=sent) for request, sent in zip(requests, edits, strict=True)]
+
+
+def _held_output(site: Site, held: Sequence[type[Site]]) -> Site | None:
+    if isinstance(site.host, Flow):
+        return Whole(site.layer, Head)
+    is_in_an_mlp = isinstance(site.host, MlpIn | Neuron | MlpHidden | RawMlpOut)
+    return MlpOut(site.layer) if is_in_an_mlp and MlpOut in held else None
 
 
 def _receivers(model: Model, to: Sites, senders: Sequence[Site]) -> SiteGroup:

@@ -19,7 +19,8 @@ HEAD_INPUTS = ("q", "k", "v")
 class Spot(NamedTuple):
     """A site: some columns at one of the points in `_PARTS`, or their component along `vector`.
 
-    With a `decoder` it is a feature: the positive part of their product with `vector`.
+    With a `decoder` it is a feature: the positive part of their product with `vector`. The points
+    ("flow", keys) and ("blocked", keys) are of those token indices.
     """
 
     point: str
@@ -137,9 +138,13 @@ class Reference:
         path = self._parts.get(name)
         return block.get_submodule(path) if path else None
 
-    def run(self, tokens, writes=()):
-        """All logits, and what each point had once it was written, with a row for each token."""
+    def run(self, tokens, writes=(), flows=()):
+        """All logits, and what each point had once it was written, with a row for each token.
+
+        Of the points of flows, it has those that are written and those among `flows`.
+        """
         seen = {}
+        of_keys = {*flows, *(w.spot.point for w in writes if isinstance(w.spot.point, tuple))}
 
         def visit(point, layer, activation):
             seen[point, layer] = apply(writes, point, layer, activation[0])
@@ -157,7 +162,7 @@ class Reference:
 
         with ExitStack() as hooks:
             if "qkv" in self._parts:
-                hooks.enter_context(self._visiting_head_inputs(visit))
+                hooks.enter_context(self._visiting_attention(visit, of_keys))
             for layer in range(LAYERS):
                 for point in _POINTS:
                     if (part := self.part(point, layer)) is None or (point == "embed" and layer):
@@ -181,8 +186,11 @@ class Reference:
             self.run(tokens, writes)
         return torch.cat(seen)
 
-    def _visiting_head_inputs(self, visit):
-        """The points "q", "k" and "v", as attention multiplies them, with a copy for each head."""
+    def _visiting_attention(self, visit, of_keys):
+        """The points "q", "k" and "v", as attention multiplies them, with a copy for each head.
+
+        A flow is what attention gives when all other keys have values of 0.
+        """
         family = sys.modules[type(self.module).__module__]
         attend = family.eager_attention_forward
 
@@ -192,9 +200,22 @@ class Reference:
             return side_by_side.unflatten(2, (HEADS, -1)).transpose(1, 2)
 
         def visit_and_attend(attention, *args, **options):
-            inputs = [visited(x, attention.layer_idx, args[n]) for n, x in enumerate(HEAD_INPUTS)]
+            layer, n_tokens = attention.layer_idx, args[0].shape[2]
+            queries, keys, values = (visited(x, layer, args[n]) for n, x in enumerate(HEAD_INPUTS))
+            mask = args[3].repeat(1, HEADS, 1, 1)
+            for point in (each for each in of_keys if each[0] == "blocked"):
+                for query, head in visit(point, layer, torch.zeros(1, n_tokens, HEADS))[
+                    0
+                ].nonzero():
+                    mask[0, head, query, list(point[1])] = -torch.inf
+
             with mock.patch.dict(vars(attention), num_key_value_groups=1):
-                return attend(attention, *inputs, *args[3:], **options)
+                output, weights = attend(attention, queries, keys, values, mask, **options)
+                for point in (each for each in of_keys if each[0] == "flow"):
+                    is_kept = torch.tensor([[key in point[1]] for key in range(n_tokens)])
+                    flow = attend(attention, queries, keys, values * is_kept, mask, **options)[0]
+                    output = output - flow + visit(point, layer, flow.flatten(2)).view(flow.shape)
+            return output, weights
 
         return mock.patch.object(family, "eager_attention_forward", visit_and_attend)
 

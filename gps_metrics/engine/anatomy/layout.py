@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from gps_metrics.data import sites
-from gps_metrics.data.sites import InSite, Site
+from gps_metrics.data.sites import InSite, Position, Site
 from gps_metrics.engine.anatomy.architecture import Block, is_norm
 from gps_metrics.engine.anatomy.coordinates import Coordinates, coordinates_of
+from gps_metrics.engine.anatomy.flows import Carried, Masked
 from gps_metrics.engine.anatomy.points import (
     AttentionArgument,
     AttentionWeights,
@@ -24,7 +25,7 @@ from gps_metrics.engine.anatomy.points import (
 )
 from gps_metrics.engine.anatomy.probe import Probe
 from gps_metrics.engine.numerics.transfers import Rows, index_for, slice_or_index, to_device
-from gps_metrics.engine.request import FINAL_STATE, Pattern, Transform, Unsupported, Whole
+from gps_metrics.engine.request import FINAL_STATE, Blocking, Pattern, Transform, Unsupported, Whole
 
 Part = TypeVar("Part")
 _SOME_HEADS = "attention heads that feed one projection"
@@ -35,20 +36,27 @@ class Stage(IntEnum):
 
     EMBEDDING = auto()
     HEAD_INPUTS = auto()
+    MASKS = auto()
     PATTERNS = auto()
+    FLOWS = auto()
     HEADS = auto()
     AFTER_HEADS = auto()
     LAYER_OUTPUT = auto()
     FINAL_STATE = auto()
 
 
+# The stages within the attention function that have a row of one width for each token.
+WITHIN_ATTENTION = (Stage.HEAD_INPUTS, Stage.MASKS, Stage.FLOWS)
+
+
 class Entry(NamedTuple):
     """How to find one kind of site in a block."""
 
     stage: Stage
-    point: Callable[[Block, Probe], Point]
+    # Of a block and a probe, and for a flow also of its source.
+    point: Callable[..., Point]
     # Its name in a TransformerLens block, by which the reference finds it on its own. Kinds with
-    # the same name are at the same place.
+    # the same name are at the same place, unless they have a source.
     lens_hook: str
     # For a kind that is one of a point's equal parts: what they are called, and how many there are.
     parts: tuple[str, Callable[[Block, Probe], int]] | None = None
@@ -112,6 +120,18 @@ ENTRIES: dict[type[Site], Entry] = {
         "attn.hook_pattern",
         _HEADS,
     ),
+    Blocking: Entry(
+        Stage.MASKS,
+        lambda block, _, source: Masked(_attention(block), source),
+        "attn.hook_attn_scores",
+        _HEADS,
+    ),
+    sites.Flow: Entry(
+        Stage.FLOWS,
+        lambda block, _, source: Carried(_attention(block), source),
+        "attn.hook_z",
+        _HEADS,
+    ),
     sites.Head: Entry(
         Stage.HEADS,
         lambda block, _: Input(_required(block.output_projection, _SOME_HEADS)),
@@ -159,13 +179,14 @@ ENTRIES: dict[type[Site], Entry] = {
 
 @dataclass(frozen=True, eq=False)
 class Place:
-    """A point in one layer. All of a layer's sites of one kind are at the same place."""
+    """A point in one layer. All of a layer's sites of one kind and source are at one place."""
 
     layer: int
     stage: Stage
     point: Point
     lens_hook: str
     description: str
+    source: Position | None = None
 
 
 class Address(NamedTuple):
@@ -234,7 +255,7 @@ class Layout:
 
     def __init__(self, blocks: Sequence[Block], probe: Probe) -> None:
         self.blocks, self._probe = blocks, probe
-        self._places: dict[str, Place] = {}
+        self._places: dict[tuple[str, Position | None], Place] = {}
         final = Input(probe.unembedding), "unembed.hook_in", FINAL_STATE.name
         self.final_state = Place(len(blocks) - 1, Stage.FINAL_STATE, *final)
         self._addresses: dict[Site, Address] = {FINAL_STATE: Address(self.final_state)}
@@ -258,12 +279,12 @@ class Layout:
     def _find(self, site: Site) -> Address:
         if isinstance(site, Whole):
             _require_among(site.layer, len(self.blocks), "it has layers")
-            return Address(self._place(site.kind, site.layer))
+            return Address(self._place(site.kind, site.layer, site.source))
         if isinstance(site, InSite):
             return self.address(site.host)._replace(coordinates=coordinates_of(site))
         entry = _entry_of(type(site))
         _require_among(site.layer, len(self.blocks), "it has layers")
-        place = self._place(type(site), site.layer)
+        place = self._place(type(site), site.layer, site.source)
         if entry.parts is None:
             return Address(place)
         noun, count = entry.parts
@@ -271,18 +292,19 @@ class Layout:
         _require_among(site.part, n_parts, f"that layer has {noun}")
         return Address(place, site.part, n_parts)
 
-    def _place(self, kind: type[Site], layer: int) -> Place:
+    def _place(self, kind: type[Site], layer: int, source: Position | None = None) -> Place:
         entry, block = _entry_of(kind), self.blocks[layer]
         lens_hook = f"blocks.{layer}.{entry.lens_hook}"
-        if lens_hook not in self._places:
+        if (lens_hook, source) not in self._places:
             if not self._probe.has_run(block.layer):
                 raise Unsupported("that layer does not run on text")
-            point, description = entry.point(block, self._probe), f"layer {layer}'s {kind.__name__}"
-            place = Place(layer, entry.stage, point, lens_hook, description)
+            point = entry.point(block, self._probe, *(() if source is None else [source]))
+            description = f"layer {layer}'s {kind.__name__}"
+            place = Place(layer, entry.stage, point, lens_hook, description, source)
             if entry.normed and (normed := self._place(entry.normed, layer)).point == point:
                 place = normed
-            self._places[lens_hook] = place
-        return self._places[lens_hook]
+            self._places[lens_hook, source] = place
+        return self._places[lens_hook, source]
 
 
 class OutOfRange(Unsupported):

@@ -1,7 +1,7 @@
 """Points in a forward pass, and how to step in at each to read or replace its activation."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,18 +9,22 @@ from torch import Tensor, nn
 
 from gps_metrics.engine.anatomy.attention_function import Attend, eager_function, wrap_attention
 from gps_metrics.engine.anatomy.temporary import Temporary
-from gps_metrics.engine.request import Unsupported
+from gps_metrics.engine.request import Prompt, Unsupported
 
 # Is given an activation as [prompt, token, feature], and returns the one to go on with.
 Hook = Callable[[Tensor], Tensor]
 
 
 class PassShape(NamedTuple):
-    """How many prompts and tokens a pass computes, after how many tokens of a key-value cache."""
+    """How many prompts and tokens a pass computes, after how many tokens of a key-value cache.
+
+    For flows, `seen` has each row's tokens: the cached ones, and then those that are computed.
+    """
 
     prompts: int
     tokens: int
     cached: int = 0
+    seen: Sequence[Prompt] = ()
 
 
 class Point(ABC):

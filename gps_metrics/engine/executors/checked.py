@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gps_metrics.data.sites import HeadInput, Site
+from gps_metrics.data.sites import Flow, HeadInput, Site
 from gps_metrics.engine.anatomy.architecture import blocks_of
 from gps_metrics.engine.anatomy.layout import Layout, Place
 from gps_metrics.engine.anatomy.probe import Probe
@@ -30,7 +30,7 @@ from gps_metrics.engine.executors.quantised_layers import (
     require_true_gradients,
 )
 from gps_metrics.engine.executors.reference import ReferenceExecutor
-from gps_metrics.engine.executors.self_check import SelfCheck
+from gps_metrics.engine.executors.self_check import SelfCheck, in_trial
 from gps_metrics.engine.executors.trials import Evidence, Trials, trying
 from gps_metrics.engine.memory import Memory
 from gps_metrics.engine.numerics.settings import eager_attention, measuring
@@ -76,7 +76,7 @@ class Executors:
         if name in (PACKED, EDGES):
             require_unhooked(self._module)
         # Those would put their own function in its place.
-        steps_in = name == REFERENCE or any(isinstance(site.host, HeadInput) for site in sites)
+        steps_in = name == REFERENCE or any(isinstance(_plain(x), HeadInput | Flow) for x in sites)
         if steps_in and has_own_attention(self._module):
             raise Unsupported("it has an attention function of your own")
         if name == REFERENCE:
@@ -124,11 +124,11 @@ class Executors:
 
     def sample_of(self, site: Site) -> Tensor:
         """The site's activations in the sample prompt, as [token, feature]."""
-        address = self.layout.address(site)
-        if address.place not in self._samples:
+        place = self.layout.address(in_trial(_plain(site))).place
+        if place not in self._samples:
             with self._trying():
                 self._samples |= self._self_check.samples(_plain(site))
-        return address.read(self._samples[address.place], slice(None))
+        return self.layout.address(site).read(self._samples[place], slice(None))
 
     @cached_property
     def weight_parts(self) -> WeightParts:

@@ -39,7 +39,8 @@ def hooking(hooks: Hooks, shape: PassShape) -> Iterator[None]:
         return hooks[place](activation)
 
     with Temporary() as temporary:
-        for place in hooks:
+        # Of the wrappers around an attention function, the last to be attached is called first.
+        for place in sorted(hooks, key=lambda each: each.stage, reverse=True):
             place.point.attach(temporary, partial(counted, place), shape)
         yield
     # A hook that does not land would measure "no effect".
@@ -75,16 +76,18 @@ def run_pass(
     cache: Cache | None = None,
     n_cached: int = 0,
     use_cache: bool = False,
+    seen: Sequence[Prompt] = (),
 ) -> Tensor:
     """One pass of equally long rows of tokens. It gives their final states.
 
     It continues a `cache` of `n_cached` tokens, if given one. With `use_cache` it starts its own.
+    `seen` is as in `PassShape`.
     """
     tokens = to_device(torch.tensor(rows), module.get_input_embeddings().weight.device)
     forward = partial(module.forward, input_ids=tokens, use_cache=use_cache)
     if cache is not None:
         forward = partial(forward, use_cache=True, **{cache_argument(module): cache})
-    shape = PassShape(len(rows), len(rows[0]), n_cached)
+    shape = PassShape(len(rows), len(rows[0]), n_cached, seen)
     return run_until(module.get_output_embeddings(), forward, hooks, shape)
 
 

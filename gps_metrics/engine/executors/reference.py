@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gps_metrics.data.sites import Head, Site
 from gps_metrics.engine.anatomy.architecture import stable_length
+from gps_metrics.engine.anatomy.flows import ALL_BLOCKED
 from gps_metrics.engine.anatomy.layout import Layout, Place, Stage
 from gps_metrics.engine.executors.token_edits import TokenEdits
 from gps_metrics.engine.memory import Memory
@@ -31,10 +32,13 @@ from gps_metrics.engine.request import (
     Unsupported,
     no_progress,
     run_by_run,
+    sources_of,
 )
 
-# By the name of a TransformerLens hook, what it saw in one pass.
-_ByHookName = dict[str, Tensor]
+# What one pass had at some places.
+_ByPlace = dict[Place, Tensor]
+# The name of a TransformerLens hook, and a function for it.
+_Hook = tuple[str, Callable[..., Any]]
 
 
 class ReferenceExecutor:
@@ -64,16 +68,16 @@ class ReferenceExecutor:
         if needs.gradients:
             raise Unsupported("it gives no gradients")
         places = {self.layout.address(site).place for site in [*needs.sites, FINAL_STATE]}
-        hooks = {place.lens_hook for place in places if place.stage != Stage.PATTERNS}
+        kept = {place for place in places if place.stage not in (Stage.MASKS, Stage.PATTERNS)}
         for index, group in enumerate(groups):
-            yield [index], _ReferenceRuns(self, max(map(len, group)), hooks)
+            yield [index], _ReferenceRuns(self, max(map(len, group)), kept)
 
 
 @dataclass(eq=False)
 class _KeptPass:
     prompt: Prompt
     n_tokens: int  # with the padding
-    activations: _ByHookName
+    activations: _ByPlace
 
 
 class _ReferenceRuns:
@@ -82,13 +86,13 @@ class _ReferenceRuns:
     shares_prefixes = False
     tokens_at_once = 1
 
-    def __init__(self, executor: ReferenceExecutor, longest: int, hooks: set[str]) -> None:
+    def __init__(self, executor: ReferenceExecutor, longest: int, places: set[Place]) -> None:
         self._executor, self._layout, self._memory = executor, executor.layout, executor.memory
-        self._longest, self._kept_hooks = longest, hooks
+        self._longest, self._kept = longest, places
         self._unpatched = {
             kept.prompt: kept.activations
             for kept in self._memory.passes(_KeptPass)
-            if kept.n_tokens == self._length_of(kept.prompt) and hooks <= kept.activations.keys()
+            if kept.n_tokens == self._length_of(kept.prompt) and places <= kept.activations.keys()
         }
 
     def read(self, prompt: Prompt, site: Site, indices: Sequence[int]) -> Tensor:
@@ -103,11 +107,11 @@ class _ReferenceRuns:
         answers = []
         for request in requests:
             prompt, readouts = request.prompt, request.readouts
-            hooks = {self._hook_of(readout.site) for readout in readouts}
-            if not request.edits and hooks <= self._kept_hooks:
+            places = {self._place_of(readout.site) for readout in readouts}
+            if not request.edits and places <= self._kept:
                 seen = self._activations(prompt)
             else:
-                seen = self._forward(prompt, hooks, self._plain_edits(request), request.held)
+                seen = self._forward(prompt, places, self._plain_edits(request), request.held)
             answers.append([self._picked(seen, prompt, at.site, at.indices) for at in readouts])
             progress(1)
         return answers
@@ -117,13 +121,13 @@ class _ReferenceRuns:
         would_change = len(prompt) <= self._executor.stable_length < self._longest
         return len(prompt) if would_change else self._longest
 
-    def _hook_of(self, site: Site) -> str:
-        return self._layout.address(site).place.lens_hook
+    def _place_of(self, site: Site) -> Place:
+        return self._layout.address(site).place
 
-    def _activations(self, prompt: Prompt) -> _ByHookName:
+    def _activations(self, prompt: Prompt) -> _ByPlace:
         if prompt not in self._unpatched:
             self._memory.make_room(self._length_of(prompt))
-            self._unpatched[prompt] = self._forward(prompt, self._kept_hooks)
+            self._unpatched[prompt] = self._forward(prompt, self._kept)
             self._memory.keep(_KeptPass(prompt, self._length_of(prompt), self._unpatched[prompt]))
         return self._unpatched[prompt]
 
@@ -141,7 +145,7 @@ class _ReferenceRuns:
                 edits.append(edit)
         prompt, everywhere = request.prompt, range(len(request.prompt))
         for head, inputs in inputs_of.items() if Head not in request.held else ():
-            seen = self._forward(prompt, {self._hook_of(head)}, [*edits, *inputs], request.held)
+            seen = self._forward(prompt, {self._place_of(head)}, [*edits, *inputs], request.held)
             # First, so that an edit of the head itself still has the last word.
             edits.insert(0, Edit(head, everywhere, self._picked(seen, prompt, head, everywhere)))
         return edits
@@ -149,40 +153,44 @@ class _ReferenceRuns:
     def _forward(
         self,
         prompt: Prompt,
-        kept_hooks: set[str],
+        kept: set[Place],
         edits: Sequence[Edit] = (),
         held: Iterable[type[Site]] = (),
-    ) -> _ByHookName:
-        seen: _ByHookName = {}
+    ) -> _ByPlace:
+        seen: _ByPlace = {}
         padding = self._length_of(prompt) - len(prompt)
         padded = prompt + prompt[-1:] * padding
         token_edits = TokenEdits(self._layout, padded)
-        held_hooks = [place.lens_hook for kind in held for place in self._layout.places_of(kind)]
-        unpatched = self._activations(prompt) if held_hooks else {}
+        held_places = [place for kind in held for place in self._layout.places_of(kind)]
+        unpatched = self._activations(prompt) if held_places else {}
 
-        def hold(activation: Tensor, hook: Any, name: str) -> Tensor:
-            return unpatched[name].clone()
+        def visit(place: Place, activation: Tensor, hook: Any = None) -> Tensor:
+            if place in token_edits.places:
+                activation = token_edits.apply(place, activation.flatten(2)).view(activation.shape)
+            if place in held_places:
+                activation = unpatched[place].clone()
+            for edit in (edit for edit in edits if self._place_of(edit.site) is place):
+                activation = self._write(edit, activation)
+            seen[place] = activation.clone()
+            return activation
 
-        def store(activation: Tensor, hook: Any, name: str) -> None:
-            seen[name] = activation.clone()
-
-        def edit_tokens(activation: Tensor, hook: Any, place: Place) -> Tensor:
-            return token_edits.apply(place, activation.flatten(2)).view(activation.shape)
-
-        hooks: list[tuple[str, Callable[..., Any]]] = []
-        hooks += [(at.lens_hook, partial(edit_tokens, place=at)) for at in token_edits.places]
-        hooks += [(name, partial(hold, name=name)) for name in held_hooks]
-        hooks += [(self._hook_of(edit.site), partial(self._write, edit)) for edit in edits]
-        # Edited hooks are stored too, to see that each edit has landed.
-        expected = kept_hooks | {name for name, _ in hooks}
-        hooks += [(name, partial(store, name=name)) for name in expected]
+        # Edited places are stored too, to see that each edit has landed.
+        edited = [*token_edits.places, *held_places, *(self._place_of(x.site) for x in edits)]
+        places, hooks = sorted({*kept, *edited}, key=lambda place: place.stage), list[_Hook]()
+        for place in places:
+            if place.source is None:
+                hooks.append((place.lens_hook, partial(visit, place)))
+                continue
+            keys = [n for n, token in enumerate(prompt) if place.source in sources_of(token)]
+            of_source = _blocking if place.stage == Stage.MASKS else _carrying
+            hooks += of_source(place, keys, partial(visit, place))
 
         tokens = torch.tensor([padded], device=self._executor.device)
         mask = torch.tensor([[1] * len(prompt) + [0] * padding], device=self._executor.device)
         self._executor.bridge.run_with_hooks(tokens, fwd_hooks=hooks, attention_mask=mask)
-        if missing := expected - seen.keys():
+        if missing := [place.lens_hook for place in places if place not in seen]:
             raise Unsupported(f"it has no {min(missing)} for this model")
-        return {name: seen[name] for name in kept_hooks}
+        return {place: seen[place] for place in kept}
 
     def _index(self, site: Site, indices: Sequence[int], activation: Tensor) -> tuple[Any, ...]:
         """Indexes the site in an activation that is prompt by token by head, or by feature."""
@@ -191,18 +199,46 @@ class _ReferenceRuns:
         # Where heads share keys and values, there are fewer of those than parts.
         return 0, list(indices), slice(start, start + max(1, size // address.n_parts))
 
-    def _write(self, edit: Edit, activation: Tensor, hook: Any) -> Tensor:
+    def _write(self, edit: Edit, activation: Tensor) -> Tensor:
         edited, index = activation.clone(), self._index(edit.site, edit.indices, activation)
         part = activation[index]
         new = self._layout.address(edit.site).edited(part.flatten(1), edit.values, edit.adds)
         edited[index] = new.to(edited).reshape(part.shape)
         return edited
 
-    def _picked(
-        self, seen: _ByHookName, prompt: Prompt, site: Site, indices: Sequence[int]
-    ) -> Tensor:
+    def _picked(self, seen: _ByPlace, prompt: Prompt, site: Site, indices: Sequence[int]) -> Tensor:
         address = self._layout.address(site)
-        activation = seen[address.place.lens_hook]
+        activation = seen[address.place]
         if address.place.stage == Stage.PATTERNS:
             activation = activation[..., : len(prompt)].transpose(1, 2)
         return address.values_in(activation[self._index(site, indices, activation)].flatten(1))
+
+
+def _carrying(place: Place, keys: list[int], visit: Callable[[Tensor], Tensor]) -> list[_Hook]:
+    """Hooks that `visit` the heads' flows from those keys, as [prompt, token, head, feature]."""
+    seen: dict[str, Tensor] = {}
+
+    def note(name: str, activation: Tensor, hook: Any) -> None:
+        seen[name] = activation
+
+    def change(heads: Tensor, hook: Any) -> Tensor:
+        values = seen["v"].repeat_interleave(heads.shape[2] // seen["v"].shape[2], dim=2)
+        flows = torch.einsum("bhqk,bkhf->bqhf", seen["pattern"][..., keys], values[:, keys])
+        return heads + (visit(flows) - flows)
+
+    inputs = [(f"blocks.{place.layer}.attn.hook_{x}", partial(note, x)) for x in ("v", "pattern")]
+    return [*inputs, (place.lens_hook, change)]
+
+
+def _blocking(place: Place, keys: list[int], visit: Callable[[Tensor], Tensor]) -> list[_Hook]:
+    """A hook that masks those keys where `visit` sets a switch, of [prompt, token, head]."""
+
+    def mask(scores: Tensor, hook: Any) -> Tensor:  # [prompt, head, query, key]
+        switches = visit(torch.zeros_like(scores[..., 0].transpose(1, 2)))
+        is_blocked, masked = switches.transpose(1, 2) != 0, scores.clone()
+        masked[..., keys] = scores[..., keys].masked_fill(is_blocked[..., None], -torch.inf)
+        if (masked.amax(dim=3)[is_blocked] < torch.finfo(scores.dtype).min / 2).any():
+            raise Unsupported(ALL_BLOCKED)
+        return masked
+
+    return [(place.lens_hook, mask)]

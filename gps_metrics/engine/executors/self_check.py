@@ -1,9 +1,10 @@
 """Before an executor is trusted with a model, it must reproduce the model's own forward pass."""
 
+import copy
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from gps_metrics.data.sites import (
     AttnOut,
     Embed,
+    Flow,
     Head,
     HeadInput,
     Key,
@@ -31,10 +33,13 @@ from gps_metrics.engine.executors.general.forward_pass import kernel_of
 from gps_metrics.engine.executors.passes import plain_logits
 from gps_metrics.engine.executors.trials import LOGITS, cut_has_its_effect
 from gps_metrics.engine.numerics.settings import eager_attention
+from gps_metrics.engine.numerics.transfers import to_host
 from gps_metrics.engine.numerics.unembedding import logits_of, require_finite
 from gps_metrics.engine.request import (
     FINAL_STATE,
+    Blocking,
     Edit,
+    EditedToken,
     Executor,
     KeptEdges,
     Needs,
@@ -49,6 +54,14 @@ from gps_metrics.engine.request import (
 
 SAMPLE_TOKENS = 10
 _LOGITS_COMPARED = 256
+# Each token of a trial's prompts is in one of two sources. They take turns, so that even a short
+# window has both. The first token, which a block must spare, is in the other.
+_SOURCE, _OTHER_SOURCE = "odd", "even"
+
+
+def in_trial(site: Site, source: str = _SOURCE) -> Site:
+    """The site as trials have it: a flow from the tokens that they mark."""
+    return type(site)(site.part_of, source) if isinstance(site, Flow) else site
 
 
 class SelfCheck:
@@ -61,7 +74,7 @@ class SelfCheck:
         self, module: Any, layout: Layout, probe: Probe, general: Executor, sample: Prompt
     ) -> None:
         self._module, self._layout, self._probe, self._general = module, layout, probe, general
-        self._target, self._donor = sample, sample[:3] + sample[:2:-1]
+        self._target, self._donor = _marked(sample), _marked(sample[:3] + sample[:2:-1])
         self._short = sample[:2] + sample[-3:]
         self._edited = [len(sample) - 3]
         stride = max(1, probe.n_logits // _LOGITS_COMPARED)
@@ -96,7 +109,12 @@ class SelfCheck:
         if isinstance(site, Pattern):
             self._patterns(executor, sites)
             return
+        if isinstance(site, Blocking):
+            self._require_blocked(executor, sites)
+            return
         self._require_an_effect(executor, sites)
+        if isinstance(site, Flow):
+            self._require_flows_to_add_up(executor, sites)
         if isinstance(site, AttnOut):
             outputs = sites[:: max(1, len(sites) - 1)]  # the first and the last
             n_heads = {each.layer: self._layout.blocks[each.layer].n_heads for each in outputs}
@@ -120,6 +138,8 @@ class SelfCheck:
         def result(tried: Executor) -> Tensor:
             if isinstance(site, Pattern):
                 return self._patterns(tried, sites)
+            if isinstance(site, Blocking):
+                return self._patched(self._runs(tried, sites), self._blocking(sites))[0]
             return self._with_donors(tried, sites)
 
         subject = f"its results for {type(site).__name__}"
@@ -181,6 +201,32 @@ class SelfCheck:
         if patched.equal(*self._patched(runs, others)):
             raise Unsupported(f"an edit of its {type(sites[0]).__name__} changes nothing")
 
+    def _require_flows_to_add_up(self, executor: Executor, flows: Sequence[Site]) -> None:
+        """They do not where a gate follows the attention function, or a key is no token's."""
+        others = [in_trial(flow, _OTHER_SOURCE) for flow in flows]
+        heads = [Head(flow.layer, flow.part) for flow in flows]
+        runs, tokens = self._runs(executor, [*flows, *others, *heads]), range(len(self._target))
+        odd, even, whole = (
+            torch.cat(to_host([runs.read(self._target, site, tokens) for site in sites]), dim=1)
+            for sites in (flows, others, heads)
+        )
+        subject = "the sums of its heads' flows"
+        if odd[0].any() or odd.shape != whole.shape:  # the first token sees only itself
+            raise Unsupported(f"{subject} are not those heads")
+        self._require_close(odd.float() + even.float(), whole.float(), subject)
+
+    def _require_blocked(self, executor: Executor, switches: Sequence[Site]) -> None:
+        """Nothing at all then flows from the source."""
+        flows = [Flow(Head(each.layer, each.part), _SOURCE) for each in switches]
+        readouts = [Readout(flow, self._edited) for flow in flows]
+        requests = [Request(self._target, readouts, x) for x in ((), self._blocking(switches))]
+        intact, blocked = self._runs(executor, [*switches, *flows]).answer(requests)
+        if any(each.any() for each in blocked) or not any(each.any() for each in intact):
+            raise Unsupported("its attention does not go by the mask that it is given")
+
+    def _blocking(self, switches: Sequence[Site]) -> list[Edit]:
+        return [Edit(switch, self._edited, torch.ones_like) for switch in switches]
+
     def _with_donors(
         self, executor: Executor, sites: Sequence[Site], runs: Runs | None = None
     ) -> Tensor:
@@ -217,8 +263,10 @@ class SelfCheck:
     def _in_every_layer(self, site: Site) -> list[Site]:
         sites = []
         for layer in range(len(self._layout.blocks)):
+            moved = copy.copy(in_trial(site))
+            vars(moved).update(layer=layer)
             with suppress(Unsupported):
-                self._layout.address(moved := replace(site, layer=layer))
+                self._layout.address(moved)
                 sites.append(moved)
         return sites
 
@@ -248,3 +296,8 @@ class SelfCheck:
 
     def _require_close(self, logits: Tensor, expected: Tensor, subject: str) -> None:
         LOGITS.require(logits, expected, self._module.dtype, subject)
+
+
+def _marked(prompt: Prompt) -> Prompt:
+    sources = cycle([(_OTHER_SOURCE,), (_SOURCE,)])
+    return tuple(EditedToken(token, (), next(sources)) for token in prompt)

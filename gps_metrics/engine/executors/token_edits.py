@@ -11,7 +11,7 @@ from gps_metrics.engine.anatomy.layout import Layout, Place
 from gps_metrics.engine.anatomy.points import Hook
 from gps_metrics.engine.batching import grouped
 from gps_metrics.engine.executors.passes import Hooks
-from gps_metrics.engine.request import Edit, EditedToken, TokenEdit, features_together
+from gps_metrics.engine.request import Edit, TokenEdit, edits_of, features_together
 
 _EVERY_TOKEN = slice(None)
 
@@ -26,7 +26,7 @@ class TokenEdits:
         self._layout, tokens = layout, list(tokens)
         carriers: dict[TokenEdit, list[int]] = defaultdict(list)
         for number, token in enumerate(tokens):
-            for edit in token.edits if isinstance(token, EditedToken) else ():
+            for edit in edits_of(token):
                 carriers[edit].append(number)
 
         # At each place, the edits in their order, each with whether each token carries it.

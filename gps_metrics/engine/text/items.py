@@ -12,7 +12,7 @@ from gps_metrics.data.errors import CircuitError, CircuitWarning
 from gps_metrics.data.inputs.pairs import Pair, Side, Span
 from gps_metrics.data.inputs.spaces import with_spaces_mended
 from gps_metrics.data.sites import Position, Site
-from gps_metrics.engine.model_edits import ModelEdit, with_edits
+from gps_metrics.engine.model_edits import ModelEdit, marked
 from gps_metrics.engine.request import Prompt
 from gps_metrics.engine.text.answers import AnswerTokens, splits_last_word
 from gps_metrics.engine.text.positions import Positions, count_shared, is_an_index
@@ -23,7 +23,8 @@ from gps_metrics.engine.text.tokens import Encoder
 class EncodedPair:
     """An item: a pair, under the `name` that measurements give it. Indices count an added BOS.
 
-    `pair` is as the user gave it, and `meant` as it is read: with its stray spaces mended.
+    `pair` is as the user gave it, and `meant` as it is read: with its stray spaces mended. Its
+    prompts have the tokens at the `sources` marked, for flows.
     """
 
     def __init__(
@@ -33,8 +34,9 @@ class EncodedPair:
         encoder: Encoder,
         edits: Sequence[ModelEdit] = (),
         any_length: bool = False,
+        sources: Sequence[Position] = (),
     ) -> None:
-        self._any_length = any_length
+        self._any_length, self.sources = any_length, sources
         self.name, self.pair, self._encoder, self._edits = name, pair, encoder, edits
         self.meant = with_spaces_mended(pair) if encoder.joins_spaces else pair
         self._answers = AnswerTokens(pair, self.meant, encoder, self.error)
@@ -78,7 +80,7 @@ class EncodedPair:
     def prompt(self, side: Side) -> Prompt:
         """What the model runs for its clean or its corrupted prompt."""
         if side not in self._prompts:
-            self._prompts[side] = with_edits(self._edits, self.positions(side))
+            self._prompts[side] = marked(self.positions(side), self._edits, self.sources)
         return self._prompts[side]
 
     def encoded(self, side: Side) -> EncodedPrompt:
@@ -125,7 +127,7 @@ class EncodedPair:
                 f"{side} prompt's {len(prompt)} run past the {context} that the model reads. "
                 "Shorten one of them."
             )
-        return with_edits(self._edits, self.positions(side), forced=tokens[:-1])
+        return marked(self.positions(side), self._edits, self.sources, forced=tokens[:-1])
 
     def require_same_place(self, position: Position) -> None:
         """Raise unless the position means the same place in both prompts."""

@@ -23,6 +23,7 @@ from gps_metrics.experiments.harness.arguments import (
     position_of,
     require_early_sites,
 )
+from gps_metrics.experiments.harness.flows import require_a_way
 from gps_metrics.experiments.harness.loop import sample_of
 from gps_metrics.experiments.harness.scores import (
     Intervention,
@@ -60,12 +61,13 @@ class Ablations:
         edges: bool = False,
     ) -> None:
         scorer = scorer_for(metric)
-        model, items = scored_items(model, pairs, scorer)
+        model, items = scored_items(model, pairs, scorer, sites)
         check(items, ["clean"], map(position_of, [*sites, *named]), scorer)
         require_early_sites(items, "clean", sites, scorer)
+        require_a_way(items, "clean", sites)
         over = None if over is None else listed(over)
         self.values = values = values_for(model, items, sites, to, over)
-        needs = Needs(sites, edges=edges)
+        needs = Needs(values.edited_for(sites), edges=edges)
         self.loop = ScoringLoop(
             model, values.items, ["clean"], needs, scorer=scorer, read_sides=values.read_sides
         )
@@ -99,8 +101,8 @@ class Ablations:
         """Of the score, when each group alone is ablated, except where it is `kept`."""
         # What is kept, and what the user gives, goes by the single site.
         alone = bool(kept) or isinstance(self.values, Given)
-        plan_for = partial(self.plan, named=kept)
-        plans, rows = plans_for_each(self.loop.model, groups, plan_for, alone)
+        plan_for, edited = partial(self.plan, named=kept), list(map(self.values.edited_for, groups))
+        plans, rows = plans_for_each(self.loop.model, edited, plan_for, alone)
         table = self.loop.score_plans("ablating", plans, self.values, rows)
         intact, left_in = self._measurements(table)
         unpatched = np.array(table.unpatched["clean"])

@@ -186,7 +186,7 @@ def _check_item(
 ) -> None:
     for side in sides:
         item.prompt(side)
-        for position in positions:
+        for position in [*positions, *item.sources]:
             item.indices(position, side)
             if len(sides) == 2:
                 item.require_same_place(position)

@@ -24,6 +24,7 @@ from gps_metrics.experiments.harness.arguments import (
     require_early_sites,
     require_side,
 )
+from gps_metrics.experiments.harness.flows import marking_sources, require_a_way
 from gps_metrics.experiments.harness.loop import sample_of
 from gps_metrics.experiments.harness.scores import (
     Intervention,
@@ -68,11 +69,11 @@ class Patches:
         _require_arguments(unit, source, metric)
         self._counts_interchanges = metric is interchange_accuracy
         self.scorer = scorer_for(None if self._counts_interchanges else metric)
-        model, self.items = scored_items(model, pairs, self.scorer)
-        source = after_document_start(source) if source and model.backend.document_start else source
-        self.model, self._source = model, source
         # What holds for a site holds for its siblings, so one of them stands for all.
         sites = list({site.siblings: site for site in sites}.values())
+        model, self.items = scored_items(model, pairs, self.scorer, sites)
+        source = after_document_start(source) if source and model.backend.document_start else source
+        self.model, self._source = model, (source := source and marking_sources(source, sites))
         self.sites, self.into, self._unit = sites, into, unit
         self._sides = sides_for(into, self.scorer) if source else [into, OTHER[into]]
         check(self.items, [into] if source else self._sides, map(position_of, sites), self.scorer)
@@ -82,6 +83,7 @@ class Patches:
             else OtherPrompt(self.items, sites, into)
         )
         require_early_sites(self.items, into, sites, self.scorer)
+        require_a_way(self.items, into, sites)
         for item in self.items if unit == "share" and not source else ():
             self.scorer.require_one_measure(item)
         self._sources_scores = self._scores_of(source) if source else None

@@ -29,6 +29,7 @@ from gps_metrics.engine.request import (
     no_progress,
 )
 from gps_metrics.engine.text.items import EncodedPair
+from gps_metrics.experiments.harness.flows import marking_sources, require_separate_flows
 from gps_metrics.experiments.harness.loop import ItemWork, Loop, Result, warn_of_no_break_spaces
 from gps_metrics.experiments.harness.values.kinds import Values
 from gps_metrics.experiments.metrics.answers import warn_of_answers
@@ -181,6 +182,9 @@ class ScoringLoop(Loop):
         self, runs: Runs, variants: Sequence[Variant], progress: Progress = no_progress
     ) -> list[FinalStates]:
         """Each variant's run. It takes a request for each pass that the scorer asks for."""
+        for item, side, intervention, _ in variants:
+            if item.sources:
+                require_separate_flows(item, side, intervention.edits)
         passes_of = cache(self.scorer.passes)
         planned = [
             (item, intervention.request(scored))
@@ -277,11 +281,11 @@ def _run_after_run(by_pass: Sequence[Tensor], n_runs: int) -> Tensor:
 
 
 def scored_items(
-    model: Model, pairs: Pair | Iterable[Pair], scorer: Scorer
+    model: Model, pairs: Pair | Iterable[Pair], scorer: Scorer, sites: Iterable[Site] = ()
 ) -> tuple[Model, list[EncodedPair]]:
-    """The model as it has to read the pairs for that metric, and the pairs as it reads them."""
+    """The model as it has to read the pairs for that metric and those sites, and the items."""
     given = listed(pairs)
-    reader = scorer.reader(model, given)
+    reader = marking_sources(scorer.reader(model, given), sites)
     return reader, reader.backend.encode(given)
 
 

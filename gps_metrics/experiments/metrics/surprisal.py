@@ -12,7 +12,7 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import SIDES, Pair, Side
 from gps_metrics.data.inputs.writing_systems import SPACES, WORD
 from gps_metrics.data.sites import Position
-from gps_metrics.engine.request import EditedToken, Prompt
+from gps_metrics.engine.request import Prompt, edits_of
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.positions import has_several_tokens, is_an_index
 from gps_metrics.engine.text.prompts import EncodedPrompt
@@ -191,7 +191,7 @@ class Surprisal(Scorer):
     def _is_before_edits(self, item: EncodedPair, side: Side) -> bool:
         read = item.prompt(side)[: self.indices(item, side)[-1] + self.reads_word_end(item)]
         positions = {site.position for site in item.edited_sites} or {None}
-        return None not in positions and not any(isinstance(x, EditedToken) for x in read)
+        return None not in positions and not any(map(edits_of, read))
 
     def _splits_a_word(self, item: EncodedPair, side: Side) -> bool:
         """Positions such as "critical+1" count tokens, where a reader may have meant words."""

@@ -81,10 +81,14 @@ class Pass:
 
     @cached_property
     def rows(self) -> list[Prompt]:
-        """The tokens that it computes. Padding repeats a prompt's last, without its edits."""
+        """The tokens that it computes."""
+        return [each[self.start :] for each in self._padded]
+
+    @cached_property
+    def _padded(self) -> list[Prompt]:
+        """Padding repeats a prompt's last token, without its edits."""
         length = max(map(len, self.prompts))
-        padded = (each + (int(each[-1]),) * (length - len(each)) for each in self.prompts)
-        return [each[self.start :] for each in padded]
+        return [each + (int(each[-1]),) * (length - len(each)) for each in self.prompts]
 
     def run(self, hooks: Hooks) -> None:
         """Hooks see the `rows` alone."""
@@ -92,13 +96,21 @@ class Pass:
         if cache is not None:
             # Nothing will read the new state, and written over the old it would spoil a gradient.
             cache.update_recurrent_state = lambda state, *_, **__: state
-        run_pass(self.module, self.rows, hooks, cache, self.start)
+        run_pass(self.module, self.rows, hooks, cache, self.start, seen=self._padded)
 
     def run_into_cache(self, hooks: Hooks, first_layer: nn.Module) -> Prefixes:
         """`run`, for equally long prompts that later passes continue."""
         # A pass ends before it returns its cache, so that is taken from a layer's arguments.
         with noting_arguments(first_layer) as arguments:
-            run_pass(self.module, self.rows, hooks, self._cache(), self.start, use_cache=True)
+            run_pass(
+                self.module,
+                self.rows,
+                hooks,
+                self._cache(),
+                self.start,
+                use_cache=True,
+                seen=self._padded,
+            )
         if not (caches := [each for each in arguments.values() if isinstance(each, Cache)]):
             raise Unsupported("its layers are given no cache")
         return Prefixes(self.prompts, caches[0], kernel_of(self.module))

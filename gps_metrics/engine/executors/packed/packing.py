@@ -19,6 +19,7 @@ from transformers import Cache, DynamicCache
 
 from gps_metrics.engine.anatomy.architecture import Block, final_norm
 from gps_metrics.engine.anatomy.attention_function import eager_function, wrap_attention
+from gps_metrics.engine.anatomy.layout import Stage
 from gps_metrics.engine.anatomy.points import PassShape, first_tensor
 from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.batching import split_evenly
@@ -127,18 +128,19 @@ class KeyValueCache:
 class Pack:
     """Tokens that go through layers together.
 
-    `positions` has those of the cached tokens and then the pack's own. `visible[i, j]` says
-    whether the pack's token i and token j of `positions` belong to one sequence. The model's own
-    mask does the rest.
+    `tokens` are the cached ones and then the pack's own, which have those `positions`.
+    `visible[i, j]` says whether the pack's token i and token j of them all belong to one sequence.
+    The model's own mask does the rest.
     """
 
     def __init__(
         self,
         arguments: list[LayerArguments],
+        tokens: Sequence[int],
         positions: NDArray[np.int64],
         visible: NDArray[np.bool_],
     ) -> None:
-        self._arguments = arguments
+        self._arguments, self.tokens = arguments, tuple(tokens)
         self._positions, self._visible = torch.from_numpy(positions), torch.from_numpy(visible)
         self.n_cached = len(positions) - len(visible)
         self.tiles = Tiles(visible)
@@ -183,8 +185,9 @@ def up_to_heads(
 ) -> Tensor:
     """The heads' outputs, side by side, given the layer's input for the pack's first tokens."""
     run_layer = partial(arguments.run, block.layer, hidden)
-    shape = PassShape(1, len(hidden), pack.n_cached)
+    shape = PassShape(1, len(hidden), pack.n_cached, [pack.tokens[: pack.n_cached + len(hidden)]])
     may_tile = not torch.is_grad_enabled() or hidden.device.type in _SUMS_IN_ORDER
+    may_tile &= all(place.stage != Stage.FLOWS for place in hooks)  # which need all the weights
     with Temporary() as temporary:
         if may_tile and eager_function(block.attention) and len(hidden) > pack.tiles.size:
             wrap_attention(temporary, block.attention, pack.tiles.attend)

@@ -26,7 +26,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gps_metrics.data.sites import Head, Site
-from gps_metrics.engine.anatomy.layout import Address, Layout, Place, Stage
+from gps_metrics.engine.anatomy.layout import WITHIN_ATTENTION, Address, Layout, Place, Stage
 from gps_metrics.engine.executors.packed.packing import Pack
 from gps_metrics.engine.executors.packed.unpatched import ActivationCache
 from gps_metrics.engine.executors.passes import Hooks
@@ -280,7 +280,7 @@ class PatchedBatch:
     def _attend(self, layer: int, hidden: Tensor) -> Tensor:
         """The heads' outputs, [row, feature], for the rows that are under way."""
         cache, cache_rows = self._cache, self._cache_rows[: len(hidden)]
-        hooks = self._hooks(layer, Stage.HEAD_INPUTS, cache_rows)
+        hooks = self._hooks(layer, WITHIN_ATTENTION, cache_rows)
         # Held heads need no attention, unless what they read is asked for.
         if len(hidden) and (hooks or not self._holds_heads):
             pack, attended_rows = self._laid_out
@@ -302,12 +302,12 @@ class PatchedBatch:
 
         is_wanted = self._rows_to_complete(layer, n_under_way, len(hidden))
         if len(hidden) and is_wanted.all():
-            hooks = self._hooks(layer, Stage.AFTER_HEADS, cache_rows)
+            hooks = self._hooks(layer, [Stage.AFTER_HEADS], cache_rows)
             output = cache.from_heads(layer, cache_rows, hidden, heads, hooks)
         else:
             output = take(cache.entering(layer + 1), cache_rows)
             if len(rows := torch.from_numpy(np.flatnonzero(is_wanted))):
-                hooks = self._hooks(layer, Stage.AFTER_HEADS, cache_rows[rows], rows)
+                hooks = self._hooks(layer, [Stage.AFTER_HEADS], cache_rows[rows], rows)
                 inputs = cache_rows[rows], take(hidden, rows), take(heads, rows)
                 output[index_for(output, rows)] = cache.from_heads(layer, *inputs, hooks)
         return self._accesses.make_at(layer, _AT_THE_END, output)
@@ -324,16 +324,16 @@ class PatchedBatch:
         return is_wanted
 
     def _hooks(
-        self, layer: int, stage: Stage, cache_rows: Tensor, rows: Tensor | None = None
+        self, layer: int, stages: Sequence[Stage], cache_rows: Tensor, rows: Tensor | None = None
     ) -> Hooks:
         """For a part of a layer that runs on those `rows` of the pack, or on its first ones.
 
         They stand for the `cache_rows`. What is held comes first, so edits have the last word.
         """
-        accessed = self._accesses.places(layer, stage)
+        accessed = self._accesses.places(layer, *stages)
         # Computing these runs the layer, which a hook cannot do.
         held = {
-            at: self._cache.at(at) for at in self._held if (at.layer, at.stage) == (layer, stage)
+            at: self._cache.at(at) for at in self._held if at.layer == layer and at.stage in stages
         }
 
         def hook(place: Place, activation: Tensor) -> Tensor:
@@ -370,6 +370,6 @@ class PatchedBatch:
                 sees_in_pack[own : own + runs.n_rows, theirs : theirs + n_inherited] = True
         attended_rows = np.flatnonzero(sees_in_cache.any(axis=0))
         row_sees = sees_in_cache[:, attended_rows][request_of_run[run_of_row]]
-        positions = cache.positions[np.concatenate([attended_rows, self._cache_rows.numpy()])]
-        pack = Pack(cache.arguments, positions, np.hstack([row_sees, sees_in_pack]))
+        in_cache = np.concatenate([attended_rows, self._cache_rows.numpy()])
+        pack = cache.pack_of(in_cache, np.hstack([row_sees, sees_in_pack]))
         return pack, torch.from_numpy(attended_rows)

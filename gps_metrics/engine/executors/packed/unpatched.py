@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gps_metrics.engine.anatomy.layout import Address, Layout, Place, Stage
+from gps_metrics.engine.anatomy.layout import WITHIN_ATTENTION, Address, Layout, Place, Stage
 from gps_metrics.engine.anatomy.points import PassShape
 from gps_metrics.engine.executors.packed.packing import (
     Decoder,
@@ -100,7 +100,9 @@ class ActivationCache:
         places: Collection[Place],
     ) -> None:
         self.decoder, self._layout, self._tree = decoder, layout, PrefixTree()
+        self._places = places
         self._after_heads: dict[Place, Tensor] = {}  # the last rows, until one is read
+        self._in_attention: dict[Place, Tensor] = {}
         prompts = list(dict.fromkeys(prompts))
         self._layers = self._recall(prompts, memory)
         n_recalled = len(self._tree)
@@ -111,16 +113,22 @@ class ActivationCache:
         self.positions = np.empty(self.n_tokens, dtype=np.int64)
         for rows in self.rows.values():
             self.positions[rows] = range(len(rows))
-        self._token_edits = TokenEdits(layout, self._tree.tokens)
+        self._tokens = self._tree.tokens
+        self._token_edits = TokenEdits(layout, self._tokens)
         self._embeddings = self._embed(prompts)
         for place in self._token_edits.places:
             if place.stage == Stage.EMBEDDING:
                 self._embeddings = self._token_edits.apply(place, self._embeddings)
         if n_recalled < self.n_tokens:
             memory.make_room(self.n_tokens)
-            pack = Pack(self.arguments, self.positions, self._visible(n_recalled))
-            self._compute(pack, torch.arange(n_recalled, self.n_tokens), places)
+            pack = self.pack_of(np.arange(self.n_tokens), self._visible(n_recalled))
+            self._compute(pack, torch.arange(n_recalled, self.n_tokens))
             memory.keep(self)
+
+    def pack_of(self, rows: NDArray[np.int64], visible: NDArray[np.bool_]) -> Pack:
+        """A `Pack` whose cached tokens and own ones stand for those rows."""
+        tokens = [self._tokens[row] for row in rows.tolist()]
+        return Pack(self.arguments, tokens, self.positions[rows], visible)
 
     def entering(self, layer: int) -> Tensor:
         """The residual stream that enters a layer, or, one past the last, the final norm."""
@@ -164,8 +172,8 @@ class ActivationCache:
     def read(self, prompt: Prompt, address: Address, indices: Sequence[int]) -> Tensor:
         """A site's activations, with a row for each token index."""
         place = address.place
-        if place.stage in (Stage.HEAD_INPUTS, Stage.PATTERNS):
-            return address.read(self._within_attention(prompt, place), list(indices))
+        if place.stage == Stage.PATTERNS:
+            return address.read(self._patterns(prompt, place), list(indices))
         rows = self.rows[prompt]
         return address.read(self.at(place), [rows[index] for index in indices])
 
@@ -175,7 +183,9 @@ class ActivationCache:
         return self.read(request.prompt, self._layout.address(readout.site), indices)
 
     def at(self, place: Place) -> Tensor:
-        """[row, feature], at a place outside attention."""
+        """[row, feature], at any place but the patterns."""
+        if place.stage in WITHIN_ATTENTION:
+            return self._computed_in_attention(place)
         if place.stage == Stage.AFTER_HEADS:
             return self._computed_after_heads(place)
         if place.stage == Stage.HEADS:
@@ -216,14 +226,14 @@ class ActivationCache:
         is_not_later = self.positions <= self.positions[first_row:, None]
         return in_prompt[prompt_of_row[first_row:]] & is_not_later
 
-    def _compute(self, pack: Pack, rows: Tensor, places: Collection[Place]) -> None:
+    def _compute(self, pack: Pack, rows: Tensor) -> None:
         """Add those rows to the ones that were recalled, in every layer."""
         recalled, self._layers, hidden = self._layers, [], take(self._embeddings, rows)
         for layer in range(len(self.decoder.blocks)):
             old = recalled.pop(0) if recalled else None
             cache = KeyValueCache(old.keys, old.values) if old else KeyValueCache()
             heads = self.up_to_heads(layer, rows, hidden, pack, cache, {})
-            kept = (at for at in places if (at.layer, at.stage) == (layer, Stage.AFTER_HEADS))
+            kept = (at for at in self._places if (at.layer, at.stage) == (layer, Stage.AFTER_HEADS))
             keeping = {place: partial(self._keep, place) for place in kept}
             hidden = self.from_heads(layer, rows, hidden, heads, keeping)
             if cache.keys is None or cache.values is None:
@@ -248,7 +258,26 @@ class ActivationCache:
                 self.from_heads(layer, torch.arange(n_rows), hidden, heads, keeping)
         return self._after_heads[place]
 
-    def _within_attention(self, prompt: Prompt, place: Place) -> Tensor:
+    @torch.no_grad()
+    def _computed_in_attention(self, place: Place) -> Tensor:
+        """When one is first read, that layer attends again for all its `places` of that stage."""
+
+        def keep(at: Place, activation: Tensor) -> Tensor:
+            self._in_attention[at] = activation[0].clone()
+            return activation
+
+        if place not in self._in_attention:
+            layer, rows = place.layer, torch.arange(self.n_tokens)
+            alike = (at for at in self._places if (at.layer, at.stage) == (layer, place.stage))
+            hooks = {at: partial(keep, at) for at in [place, *alike]}
+            self.up_to_heads(layer, rows, self.entering(layer), self._whole, KeyValueCache(), hooks)
+        return self._in_attention[place]
+
+    @cached_property
+    def _whole(self) -> Pack:
+        return self.pack_of(np.arange(self.n_tokens), self._visible(0))
+
+    def _patterns(self, prompt: Prompt, place: Place) -> Tensor:
         """From a run of that one layer on the prompt alone, with a row for each of its tokens."""
         length, seen = len(prompt), []
 
@@ -257,7 +286,7 @@ class ActivationCache:
             return activation
 
         all_visible = np.ones((length, length), dtype=bool)
-        pack = Pack(self.arguments, np.arange(length), all_visible)
+        pack = Pack(self.arguments, prompt, np.arange(length), all_visible)
         arguments = pack.arguments(place.layer, length, KeyValueCache())
         with hooking({place: store}, PassShape(1, length)):
             hidden = take(self.entering(place.layer), self.rows[prompt])

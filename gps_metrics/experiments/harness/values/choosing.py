@@ -16,13 +16,13 @@ from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.engine.text.positions import is_an_index
 from gps_metrics.experiments.harness.arguments import check, position_of
 from gps_metrics.experiments.harness.values.given import Given
-from gps_metrics.experiments.harness.values.kinds import OtherPrompt, Values, Zeros
+from gps_metrics.experiments.harness.values.kinds import Blocked, OtherPrompt, Values, Zeros
 from gps_metrics.experiments.harness.values.means import mean_to_ablate_to
 from gps_metrics.model import Model
 
 # What `to=` takes.
 Fill = (
-    Literal["zero", "mean", "resample"]
+    Literal["zero", "mean", "resample", "blocked"]
     | Tensor
     | Callable[[Tensor], Tensor]
     | Noise
@@ -36,10 +36,10 @@ def require_fill(to: Fill, over: Iterable[Pair] | None) -> None:
     """Raise unless `to` is a kind of ablation, and one that has a use for any `over`."""
     name = "mean" if isinstance(to, MeanBy) else to if isinstance(to, str) else None
     is_given = callable(to) or isinstance(to, Tensor | np.ndarray | list | float | Noise | Mapping)
-    if not is_given and name not in ("zero", "mean", "resample"):
+    if not is_given and name not in ("zero", "mean", "resample", "blocked"):
         raise CircuitError(
             f'to={to!r:.60} is not a kind of ablation. Use "zero", "mean", "resample", a tensor, a '
-            "function, Noise(std), or a dict from sites to those three."
+            'function, Noise(std), a dict from sites to those three, or for flows "blocked".'
         )
     if name not in ("mean", "resample") and over is not None:
         raise CircuitError(
@@ -63,6 +63,8 @@ def values_for(
         return Given(model, items, sites, to)
     if to == "zero":
         return Zeros(items)
+    if to == "blocked":
+        return Blocked(items)
     positions = list(dict.fromkeys(map(position_of, sites)))
     if over is not None:
         items = _with_donors(items, model.backend.encode(over), positions)

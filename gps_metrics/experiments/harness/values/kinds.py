@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Side
-from gps_metrics.data.sites import Position, Site
-from gps_metrics.engine.request import Edit, Needs, Prompt, Runs, Whole
+from gps_metrics.data.sites import Flow, Position, Site
+from gps_metrics.engine.request import Blocking, Edit, Needs, Prompt, Runs, Whole
 from gps_metrics.engine.text.alignment import matching_tokens
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import position_of
@@ -56,6 +56,10 @@ class Values(ABC):
                 by_site[site] = self._edits(runs, item, site)
             edits += by_site[site]
         return edits
+
+    def edited_for(self, sites: Sequence[Site]) -> tuple[Site, ...]:
+        """The sites that `edits` is to be given, to put the values into those."""
+        return tuple(sites)
 
     def first_changed(self, item: EncodedPair, sites: Iterable[Site]) -> int:
         """Before this token, edits of those sites put in the very activations that they replace.
@@ -258,3 +262,23 @@ class Zeros(Values):
 
     def _edits(self, runs: Runs, item: EncodedPair, site: Site) -> list[Edit]:
         return [write(item, site, self.side, torch.zeros_like)]
+
+
+class Blocked(Values):
+    """For flows: the head cannot attend to their source (Geva et al. 2023, arXiv 2304.14767)."""
+
+    description = "no attention"
+
+    def edited_for(self, sites: Sequence[Site]) -> tuple[Site, ...]:
+        switches = []
+        for site in sites:
+            if not isinstance(site, Flow):
+                raise CircuitError(
+                    f'to="blocked" masks the source of a flow, and {site} is none. Give'
+                    " Flow(head, source, target)."
+                )
+            switches.append(Blocking(site.part_of, site.source, site.position))
+        return tuple(switches)
+
+    def _edits(self, runs: Runs, item: EncodedPair, site: Site) -> list[Edit]:
+        return [write(item, site, self.side, torch.ones_like)]

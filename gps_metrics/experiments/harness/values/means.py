@@ -23,6 +23,7 @@ from gps_metrics.engine.text.alignment import Sources
 from gps_metrics.engine.text.items import EncodedPair, and_more_pairs
 from gps_metrics.engine.text.positions import Positions
 from gps_metrics.experiments.harness.arguments import check, located, position_of, sites_in
+from gps_metrics.experiments.harness.flows import marking_sources
 from gps_metrics.experiments.harness.loop import Loop
 from gps_metrics.experiments.harness.values.kinds import ALIGNED, ActivationValues
 from gps_metrics.model import Model
@@ -57,6 +58,7 @@ def site_means(
         For each site with its position, a float32 tensor of token by feature, on the CPU.
     """
     placed = sites_in(located(model, one, at) for one in as_sites(sites))
+    model = marking_sources(model, placed)
     items = model.backend.encode(pairs)
     prompts = _prompts_of(items, placed)
     for position in set(map(position_of, placed)):
