@@ -34,9 +34,12 @@ class Site:
 
     def at(self, position: Position | None) -> Self:
         """This site at a position of its own, which overrides an experiment's `at=`."""
-        placed = object.__new__(type(self))  # a sweep may place 50,000, and `replace` is slow
-        vars(placed).update(vars(self), position=position)
-        return placed
+        return self._with(position=position)
+
+    def _with(self, **fields: Any) -> Self:
+        changed = object.__new__(type(self))  # a sweep may place 50,000, and `replace` is slow
+        vars(changed).update(vars(self), **fields)
+        return changed
 
     @property
     def part(self) -> int:
@@ -231,8 +234,8 @@ class Flow(OfHead):
 
     Args:
         head: a `Head`, or its name.
-        source: a position. As everywhere, a word is its last token unless it is "all of" it, and
-            "all" leaves out a BOS.
+        source: a position. As everywhere, a word is its last token unless it is "all of" it.
+            Here "all" and "[start]" include a BOS.
         target: its position. Without one it takes the head's own, or an experiment's `at=`.
     """
 

@@ -135,7 +135,7 @@ def marked(
             carried[index].append(TokenEdit(order, edit.call, site, transform))
     sources_at: list[list[Position]] = [[] for _ in tokens]
     for source in sources:
-        for index in positions.indices(source):
+        for index in positions.as_keys(source):
             sources_at[index].append(source)
     return tuple(
         EditedToken(token, tuple(its), tuple(within)) if its or within else token

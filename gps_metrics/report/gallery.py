@@ -257,7 +257,7 @@ def _circuit_in(attachment: Attachment, model: ModelRecord | None) -> tuple[Circ
 
 def _are_one_find(one: StoredCircuit, other: StoredCircuit) -> bool:
     """Another model's search may find the same parts, but not with the same weights."""
-    return (one.nodes, one.edges, one.search) == (other.nodes, other.edges, other.search)
+    return all(getattr(one, x) == getattr(other, x) for x in ("nodes", "edges", "flows", "search"))
 
 
 def _trend_point(model: str, claim: ClaimRecord | None) -> TrendPoint:

@@ -1,11 +1,13 @@
 """The laws, for flows between tokens."""
 
 from contextlib import contextmanager
+from functools import cache, partial
+from itertools import product
 from typing import NamedTuple
 
 import pytest
 import torch
-from drawing import FAMILIES, POSITIONS, cases, examples
+from drawing import FAMILIES, PLAIN_VALUES, POSITIONS, cases, examples
 from hypothesis import given, note
 from subjects import draw_receivers, draw_site, tokens_of
 from support.reference import HEADS, LAYERS, Spot, Write
@@ -41,7 +43,8 @@ class Drawn(NamedTuple):
         return gps.Flow(gps.Head(self.layer, self.head), self.source, self.target)
 
     def spot(self, text, kind="flow"):
-        return Spot((kind, tuple(text.indices(self.source))), self.layer, (self.head, HEADS))
+        keys = [0] * (self.source == "all") + text.indices(self.source)
+        return Spot((kind, tuple(keys)), self.layer, (self.head, HEADS))
 
     def read(self, case, text, other_model=False):
         """With a row for each token."""
@@ -69,13 +72,14 @@ def draw_flows(draw, most=3, n_layers=LAYERS):
 
 
 @contextmanager
-def unless_all_is_blocked(case):
-    """A sliding window may hold nothing else."""
+def unless_all_is_blocked(case, flows):
+    """A source may be "all", or all that a sliding window holds."""
     try:
         with lawfully(case):
             yield
     except gps.CircuitError as refusal:
-        assert "gemma" in case.family and "every token that a head can see" in str(refusal)
+        assert "every token that a head can see" in str(refusal)
+        assert "gemma" in case.family or any(flow.source == "all" for flow in flows)
 
 
 # Laws 1, 2 and 7
@@ -116,7 +120,7 @@ def test_an_ablation_of_flows_gives_what_the_reference_gives(case):
         values = sum(flow.taken_from(case, text, clean) for text in texts) / len(texts)
         return flow.write(clean, lambda _: values)
 
-    with unless_all_is_blocked(case):
+    with unless_all_is_blocked(case, flows):
         ours = [flow.ours for flow in flows]
         found = case.call(gps.ablate, case.pairs, ours, to=to, metric=case.metric)
         writes = [[write(flow, *both) for flow in flows] for both in case.texts]
@@ -195,28 +199,25 @@ def test_a_row_of_a_sweep_of_flows_is_its_flow_alone(case):
         ]
     )
     options |= {"metric": case.metric}
-    with unless_all_is_blocked(case):
+    with unless_all_is_blocked(case, flows):
         swept = case.call(sweep, case.pairs, flows, **options)
         for flow in draw.sample(flows, 3):
             assert_agree(case, patched(swept[flow]), patched(calling(alone)(case, flow, options)))
 
 
-# Law 12. "all" leaves out a BOS, so these prompts have none. Its sum is of a model that nothing
-# changes between its attention function and its heads.
+# Law 12, of a model that nothing changes between its attention function and its heads.
 
-
-def without_bos(case):
-    return gps.load_model(case.model.module, case.model.tokenizer, bos=False, engine=case.engine)
+STRETCHES = ["[start]", "[name]", "[after name]", "[last]"]
 
 
 @examples(15)
 @given(cases(**WITH_FLOWS, variation=["plain"], dtype=["float32"]))
 def test_a_heads_flows_add_up_to_it(case):
-    draw, prompt = case.random("sum"), str(case.texts[0][CLEAN])
-    model, head = without_bos(case), gps.Head(draw.randrange(LAYERS), draw.randrange(HEADS))
-    flows = [gps.Flow(head, n) for n in range(len(model.tokenizer.tokenize(prompt)))]
-    everything = gps.Flow(head, "all")
-    seen = gps.activations(model, [prompt], [head, everything, *flows], at="all")
+    draw = case.random("sum")
+    head = gps.Head(draw.randrange(LAYERS), draw.randrange(HEADS))
+    everything, *flows = (gps.Flow(head, source) for source in ["all", *STRETCHES])
+    with lawfully(case):
+        seen = case.call(gps.activations, case.pairs[:1], [head, everything, *flows], at="all")
     torch.testing.assert_close(sum(seen[flow] for flow in flows), seen[head], atol=2e-4, rtol=1e-3)
     torch.testing.assert_close(seen[everything], seen[head], atol=2e-4, rtol=1e-3)
 
@@ -224,16 +225,82 @@ def test_a_heads_flows_add_up_to_it(case):
 @examples(15)
 @given(cases(**WITH_FLOWS, variation=["plain"], dtype=["float32"]))
 def test_blocking_all_but_one_leaves_its_value_and_blocking_all_is_refused(case):
-    draw, model = case.random("blocked"), without_bos(case)
-    pair = gps.Pair(str(case.texts[0][CLEAN]), None, " w1", " w2")
-    head = gps.Head(draw.randrange(LAYERS), draw.randrange(HEADS))
-    *others, own = (gps.Flow(head, n) for n in range(len(model.tokenizer.tokenize(pair.clean))))
-
-    reference = case.reference().run(tokens_of(pair.clean)[1:])[1]["v", head.layer]
-    value = reference[-1].chunk(HEADS)[head.head]
-    blocked = gps.ablate(model, [pair], others, at="last", to="blocked")
-    assert_agree(
-        case, patched(blocked), patched(gps.ablate(model, [pair], head, at="last", to=value))
+    draw, pairs = case.random("blocked"), case.pairs[:1]
+    head, tokens = (
+        gps.Head(draw.randrange(LAYERS), draw.randrange(HEADS)),
+        tokens_of(pairs[0].clean),
     )
-    with pytest.raises(gps.CircuitError, match="every token that a head can see"):
-        gps.ablate(model, [pair], [*others, own], at="last", to="blocked")
+    earlier = [gps.Flow(head, source) for source in ["[start]", *range(len(tokens) - 2)]]
+    value = case.reference().run(tokens)[1]["v", head.layer][-1].chunk(HEADS)[head.head]
+    ablate = partial(case.call, gps.ablate, pairs, at="last", metric=case.metric)
+    with lawfully(case):
+        assert_agree(case, patched(ablate(earlier, to="blocked")), patched(ablate(head, to=value)))
+        with pytest.raises(gps.CircuitError, match="every token that a head can see"):
+            ablate([*earlier, gps.Flow(head, "last")], to="blocked")
+
+
+# Routes
+
+
+def stretches_of(text):
+    """The token indices of each, with the BOS."""
+    named, (last,) = text.indices("all of name"), text.indices("last")
+    between, end = range(named[-1] + 1, last), [last] * (last not in named)
+    return dict(zip(STRETCHES, map(tuple, [range(named[0]), named, between, end]), strict=True))
+
+
+EVERY_FLOW = list(product(range(LAYERS), range(HEADS), STRETCHES, STRETCHES))
+
+
+def route_of(flows):
+    return gps.Circuit(gps.Flow(gps.Head(n, head), *way) for n, head, *way in flows)
+
+
+@examples(25)
+@given(cases(**WITH_FLOWS))
+def test_a_route_gives_what_the_reference_gives_with_each_other_flow_ablated(case):
+    draw = case.random("route")
+    share, to = draw.choice([0.05, 0.5, 0.9]), draw.choice(["zero", "resample", "mean"])
+    kept = {EVERY_FLOW[0], *(flow for flow in EVERY_FLOW if draw.random() < share)}
+
+    @cache
+    def flows_in(text):
+        points = [("flow", keys) for keys in stretches_of(text).values()]
+        _, seen = case.reference().run(tokens_of(text), case.standing(text), points)
+        return {
+            (name, n): seen[x, n]
+            for name, x in zip(STRETCHES, points, strict=True)
+            for n in range(LAYERS)
+        }
+
+    def writes(clean, corrupted):
+        texts = [text for both in case.texts for text in both] if to == "mean" else [corrupted]
+        stretches = stretches_of(clean)
+        for layer, head, source, target in (flow for flow in EVERY_FLOW if flow not in kept):
+            spot = Spot(("flow", stretches[source]), layer, (head, HEADS))
+            at = [index for index in stretches[target] if index]
+            values = 0
+            for text in texts:
+                aligned = spot.read(flows_in(text)[source, layer])[matching(clean, text, "all")]
+                values = values + aligned[[index - 1 for index in at]] / len(texts)
+            # An empty stretch is one point with any other, so its values are added.
+            if stretches[source]:
+                yield Write(spot, at, lambda _, v=values: v * (to != "zero"))
+            else:
+                yield Write(spot, at, lambda old, v=values: old + v * (to != "zero"))
+
+    with lawfully(case):
+        found = case.call(gps.ablate, case.pairs, keep=route_of(kept), to=to, metric=case.metric)
+        expected = [case.score(n, CLEAN, list(writes(*x))) for n, x in enumerate(case.texts)]
+        assert_agree(case, patched(found), expected)
+
+
+@examples(15)
+@given(cases(**WITH_FLOWS))
+def test_a_route_of_everything_changes_nothing(case):
+    draw = case.random("every flow")
+    heads = [gps.Flow(head, "all") for head in case.model.heads]
+    route, to = draw.choice([route_of(EVERY_FLOW), gps.Circuit(heads)]), draw.choice(PLAIN_VALUES)
+    with lawfully(case):
+        changes = case.call(gps.ablate, case.pairs, keep=route, to=to, metric=case.metric).by_item
+        assert_agree(case, changes.values(), [0] * len(changes))

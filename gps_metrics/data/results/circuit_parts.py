@@ -1,11 +1,11 @@
-"""What a circuit is made of: nodes, which are heads and MLPs, or the edges between them."""
+"""What a circuit is made of: nodes, which are heads and MLPs; the edges between them; or flows."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from gps_metrics.data.errors import CircuitError, raise_all
-from gps_metrics.data.sites import Embed, Head, HeadInput, MlpIn, MlpOut, Site, parse_site
+from gps_metrics.data.sites import Embed, Flow, Head, HeadInput, MlpIn, MlpOut, Site, parse_site
 
 EMBED, OUTPUT = "embed", "output"
 _ARROW = "->"
@@ -80,12 +80,19 @@ def _as_part(given: CircuitPart | str) -> CircuitPart:
             *(end if end in (EMBED, OUTPUT) else parse_site(end) for end in (source, target))
         )
     part = parse_site(given) if isinstance(given, str) else given
+    if isinstance(part, Flow):
+        return part.at("all") if part.position is None else part
     if not isinstance(part, Head | MlpOut | Edge):
         raise CircuitError(
-            f"{part!r:.60} cannot be in a circuit. Give heads (L9H9), MLPs (L8mlp) or edges "
-            "(L8H6->L9H9q)."
+            f"{part!r:.60} cannot be in a circuit. Give heads (L9H9), MLPs (L8mlp), edges "
+            "(L8H6->L9H9q) or flows (subject>L9H6@last)."
         )
     return part
+
+
+def noun_of(part: CircuitPart) -> str:
+    """Which of the three kinds it is."""
+    return "edge" if isinstance(part, Edge) else "flow" if isinstance(part, Flow) else "node"
 
 
 def in_order(part: CircuitPart | str) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""A circuit: some of a model's heads and MLPs, or some of the edges between them.
+"""A circuit: some of a model's heads and MLPs, of the edges between them, or of its flows.
 
 Also its file, and how a fresh one differs from one on record.
 """
@@ -22,13 +22,14 @@ from gps_metrics.data.results.circuit_parts import (
     Edge,
     as_parts,
     in_order,
+    noun_of,
 )
 from gps_metrics.data.results.eap_graphs import from_eap_graph, is_eap_graph
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sample import prompt_digest
 from gps_metrics.data.results.sweeps import PlotLabels, Sweep
 from gps_metrics.data.results.views import Plot, Plottable
-from gps_metrics.data.sites import Site
+from gps_metrics.data.sites import Flow, Site
 from gps_metrics.figures import text
 from gps_metrics.figures.kinds import Figure, SizeCurve, Tabular
 
@@ -64,7 +65,7 @@ class StoredCircuit(BaseModel):
     """A circuit's file, and its entry in a baseline or a report. `shape` is layers and heads."""
 
     model_config = ConfigDict(extra="forbid")
-    format: int = 3
+    format: int = 4
     shape: tuple[int, int] | None = None
     nodes: list[str]
     edges: list[str]
@@ -72,6 +73,8 @@ class StoredCircuit(BaseModel):
     chosen_on: list[str] = Field(default=[], exclude_if=operator.not_)
     # All that format 3 adds.
     search: SearchRecord = Field(default=SearchRecord(), exclude_if=operator.not_)
+    # All that format 4 adds.
+    flows: list[str] = Field(default=[], exclude_if=operator.not_)
 
 
 class GraphShape(NamedTuple):
@@ -85,7 +88,10 @@ class GraphShape(NamedTuple):
 
 
 class Circuit(Plottable):
-    """Nodes, such as `["L9H9", "L8mlp"]`, or edges, such as `["L8H6->L9H9q"]`.
+    """Nodes, such as `["L9H9", "L8mlp"]`; edges, such as `["L8H6->L9H9q"]`; or flows.
+
+    One of flows, such as `["subject>L9H6@last"]`, is a route. Outside it, all that heads carry is
+    ablated, and the embedding and the MLPs stay whole.
 
     A node may have a position (`"L9H9@last"`), and is then in the circuit only there. `shape` is
     the number of layers and of heads in its model; if given, other models are refused.
@@ -111,9 +117,12 @@ class Circuit(Plottable):
         self._chosen_on = frozenset(map(prompt_digest, prompts)) | _chosen_on(parts)
         self._parts = tuple(sorted(set(as_parts(parts)), key=in_order))
         self.shape = GraphShape(*shape) if shape else None
-        if len({isinstance(part, Edge) for part in self._parts}) > 1:
-            raise CircuitError("A circuit has both nodes and edges in it. Give it only one kind.")
-        self._is_of_edges = bool(self.edges)
+        # What one of its parts is called.
+        self._noun, *others = sorted(set(map(noun_of, self._parts)), reverse=True) or ["node"]
+        if others:
+            raise CircuitError(
+                f"A circuit has both {self._noun}s and {others[0]}s in it. Give it only one kind."
+            )
 
     @property
     def edges(self) -> list[Edge]:
@@ -121,8 +130,15 @@ class Circuit(Plottable):
         return [part for part in self._parts if isinstance(part, Edge)]
 
     @property
+    def flows(self) -> list[Flow]:
+        """Its flows, if it is a route."""
+        return [part for part in self._parts if isinstance(part, Flow)]
+
+    @property
     def nodes(self) -> list[Site]:
-        """Its heads and MLPs, or those that its edges join, from the first layer to the last."""
+        """Its heads and MLPs, or those of its edges or flows, from the first layer to the last."""
+        if flows := self.flows:
+            return sorted({flow.part_of for flow in flows}, key=in_order)
         ends = {end for edge in self.edges for end in edge.ends}
         return sorted((n for n in {*self._parts, *ends} if isinstance(n, Site)), key=in_order)
 
@@ -209,11 +225,6 @@ class Circuit(Plottable):
         circuit._expects_bos = is_eap_graph(content)
         return circuit
 
-    @property
-    def _noun(self) -> str:
-        """What one of its parts is called."""
-        return "edge" if self.edges else "node"
-
     def _found_again(self) -> dict[str, str]:
         if not self._search.found_again:
             raise CircuitError(
@@ -223,20 +234,21 @@ class Circuit(Plottable):
         return self._search.found_again
 
     def _stored(self) -> StoredCircuit:
-        names = list(map(str, self._parts))
-        nodes, edges = ([], names) if self.edges else (names, [])
+        names = {self._noun: list(map(str, self._parts))}
+        oldest_format = 4 if self.flows else 3 if self._search else 2 if self._chosen_on else 1
         return StoredCircuit(
-            format=3 if self._search else 2 if self._chosen_on else 1,  # the oldest that holds it
+            format=oldest_format,
             shape=self.shape,
-            nodes=nodes,
-            edges=edges,
+            nodes=names.get("node", []),
+            edges=names.get("edge", []),
+            flows=names.get("flow", []),
             chosen_on=sorted(self._chosen_on),
             search=self._search,
         )
 
     @classmethod
     def _from_stored(cls, stored: StoredCircuit) -> "Circuit":
-        circuit = cls([*stored.nodes, *stored.edges], shape=stored.shape)
+        circuit = cls([*stored.nodes, *stored.edges, *stored.flows], shape=stored.shape)
         circuit._chosen_on = frozenset(stored.chosen_on)
         if stored.search.is_of(set(map(str, circuit))):
             circuit._search = stored.search
@@ -255,7 +267,7 @@ class Circuit(Plottable):
         combined._chosen_on = self._chosen_on | _chosen_on(other)
         combined._expects_bos = self._expects_bos
         if not combined._parts:  # with no edges nothing is left, and with no nodes the embedding
-            combined._is_of_edges = self._is_of_edges
+            combined._noun = self._noun
         return combined
 
     def __iter__(self) -> Iterator[CircuitPart]:
@@ -357,7 +369,7 @@ class CircuitChange:
     def __str__(self) -> str:
         """It follows "a fresh selection"."""
         recorded, fresh = self.recorded, self.fresh
-        noun = "edges" if recorded.edges or fresh.edges else "nodes"
+        noun = f"{(recorded or fresh)._noun}s"
         kind = f"stable {noun}" if _has_repeats(recorded) else noun
         losses = f"loses {len(self.lost)} of the {len(_sure_of(recorded))} {kind}"
         gains = f"gains {len(self.gained)}" + (" stable" if _has_repeats(fresh) else "")

@@ -1,6 +1,5 @@
 """Before an executor is trusted with a model, it must reproduce the model's own forward pass."""
 
-import copy
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -263,10 +262,8 @@ class SelfCheck:
     def _in_every_layer(self, site: Site) -> list[Site]:
         sites = []
         for layer in range(len(self._layout.blocks)):
-            moved = copy.copy(in_trial(site))
-            vars(moved).update(layer=layer)
             with suppress(Unsupported):
-                self._layout.address(moved)
+                self._layout.address(moved := in_trial(site)._with(layer=layer))
                 sites.append(moved)
         return sites
 

@@ -1,7 +1,7 @@
-"""From a position, such as "last", "S1+1", "all of S1" or "before verb", to its tokens."""
+"""From a position, such as "last", "S1+1", "all of S1", "before verb" or "[S1]", to its tokens."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 from numbers import Integral
@@ -14,6 +14,21 @@ from gps_metrics.engine.text.prompts import EncodedPrompt
 
 _WITH_OFFSET = re.compile(r"(?P<anchor>.+?) *(?P<sign>[+-]) *(?P<distance>\d+)")
 _BEFORE, _ALL_OF = "before ", "all of "
+_FIRST_STRETCH, _LAST_STRETCH = "[start]", "[last]"
+
+
+def stretches_between(names: Iterable[str]) -> list[str]:
+    """Positions that divide any prompt, so that each of its tokens is in one.
+
+    "[NAME]" has that position's tokens, less any that an earlier name has, and "[after NAME]" those
+    from there to the next. "[start]" is what comes before them all, and "[last]" the last token.
+    """
+    of_names = (stretch for name in names for stretch in (f"[{name}]", f"[after {name}]"))
+    return list(dict.fromkeys([_FIRST_STRETCH, *of_names, _LAST_STRETCH]))
+
+
+def _is_a_stretch(position: Position) -> bool:
+    return isinstance(position, str) and position.startswith("[") and position.endswith("]")
 
 
 def is_an_index(position: Position) -> bool:
@@ -23,7 +38,7 @@ def is_an_index(position: Position) -> bool:
 
 def has_several_tokens(position: Position) -> bool:
     """Whether a position can stand for more than one."""
-    return position == "all" or str(position).startswith(_ALL_OF)
+    return position == "all" or str(position).startswith(_ALL_OF) or _is_a_stretch(position)
 
 
 def count_shared(first: Prompt, second: Prompt) -> int:
@@ -54,6 +69,33 @@ class Positions:
         is_whole = has_several_tokens(position) and position not in self._pair.positions
         return self.tokens_at(position) if is_whole else self.tokens_at(position)[-1:]
 
+    def within(self, position: Position) -> list[int]:
+        """`indices`, but a stretch may have none, or have another's tokens in its middle."""
+        if not _is_a_stretch(position) or position in self._pair.positions:
+            return self.indices(position)
+        if position not in self._stretches:
+            names = ", ".join(map(str, self._stretches))
+            raise self._error(f'it has no stretch "{position}". Use one of: {names}.')
+        return self._stretches[position]
+
+    def as_keys(self, position: Position) -> list[int]:
+        """The tokens that a flow from there reads. A BOS belongs to the start, and to "all"."""
+        has_bos = position in ("all", _FIRST_STRETCH)
+        return [*range(self.encoded.after_bos.start * has_bos), *self.within(position)]
+
+    @cached_property
+    def _stretches(self) -> dict[Position, list[int]]:
+        tokens: dict[Position, list[int]] = {x: [] for x in stretches_between(self._pair.positions)}
+        name_at = {index: name for name, its in reversed(self.named.items()) for index in its}
+        between = _FIRST_STRETCH
+        for index in self.encoded.after_bos:
+            if index in name_at:
+                stretch, between = f"[{name_at[index]}]", f"[after {name_at[index]}]"
+            else:
+                stretch = _LAST_STRETCH if index == self.encoded.own[-1] else between
+            tokens[stretch].append(index)
+        return tokens
+
     def tokens_at(self, position: Position) -> list[int]:
         """Every token of the word at a position."""
         if position not in self._tokens_at:
@@ -80,6 +122,8 @@ class Positions:
             return [self._first_difference()]
         if position in self._pair.positions:
             return self._named(position)
+        if _is_a_stretch(position):
+            return self._stretch(position)
         if with_offset := _WITH_OFFSET.fullmatch(position):
             return [self._beside(with_offset)]
         if position.startswith(_BEFORE):
@@ -121,6 +165,16 @@ class Positions:
                 f'no token is before "{name}" in the {self._side} prompt. Use another position.'
             )
         return index
+
+    def _stretch(self, position: str) -> list[int]:
+        tokens = self.within(position)
+        if not tokens or tokens[-1] - tokens[0] >= len(tokens):
+            fact = "has another in its middle" if tokens else "is empty"
+            raise self._error(
+                f'the stretch "{position}" {fact} in the {self._side} prompt. Use another position,'
+                " or leave out this pair."
+            )
+        return tokens
 
     def _first_difference(self) -> int:
         clean, corrupted = self._encode("clean").tokens, self._encode("corrupted").tokens

@@ -1,7 +1,6 @@
 """Circuits with the shape of a given one, in other places of the model."""
 
 import random
-from dataclasses import replace
 from typing import Any
 
 from gps_metrics.data.errors import Inconclusive, as_seed
@@ -20,7 +19,7 @@ _ATTEMPTS_PER_DRAW = 20
 def random_circuits(
     model: Model, like: Circuit, *, draws: int = DRAWS, seed: int = SEED
 ) -> list[Circuit]:
-    """Circuits with as many heads, MLPs and edges as `like`, wired and positioned as it is.
+    """Circuits with as many heads, MLPs, edges or flows as `like`, wired and positioned as it is.
 
     Its layers move to random ones, in the same order, and its heads to random ones of their layer.
     That is a harder control than random edges, which seldom join the input to the output. A draw
@@ -50,7 +49,7 @@ def _moved(model: Model, circuit: Circuit, generator: random.Random) -> Circuit:
         if isinstance(part, Edge):
             return Edge(move(part.source), move(part.target))
         if isinstance(part, OfHead):
-            part = replace(part, head=new_head[part.layer][part.head])
-        return replace(part, layer=new_layer[part.layer]) if isinstance(part, Site) else part
+            part = part._with(head=new_head[part.layer][part.head])
+        return part._with(layer=new_layer[part.layer]) if isinstance(part, Site) else part
 
     return Circuit(map(move, circuit), shape=shape_of(model))

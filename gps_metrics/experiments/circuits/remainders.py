@@ -1,7 +1,10 @@
 """Scoring items with only a circuit left in the model, or with a circuit taken out of it."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
+
+import torch
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair
@@ -9,8 +12,10 @@ from gps_metrics.data.results.circuits import Circuit, GraphShape
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Embed, Head, Site
 from gps_metrics.engine.request import KeptEdges, Whole
+from gps_metrics.experiments.circuits.routes import FlowTable, require_parts_that_add_up
 from gps_metrics.experiments.harness.ablations import Ablations
-from gps_metrics.experiments.harness.arguments import require_model
+from gps_metrics.experiments.harness.arguments import position_of, require_model
+from gps_metrics.experiments.harness.flows import require_separate_flows
 from gps_metrics.experiments.harness.scores import Intervention, Plan
 from gps_metrics.experiments.harness.values.choosing import Fill
 from gps_metrics.experiments.metrics.predictions import Metric
@@ -72,9 +77,11 @@ class CircuitAblations:
         require_circuit(model, circuit)
         if circuit._expects_bos:  # as EAP-IG's do, which always adds one
             model = after_document_start(model)
-        self._graph = model.backend.graph if circuit._is_of_edges else None
+        self._graph = model.backend.graph if circuit._noun == "edge" else None
+        self._flows = _table_of(model, circuit, to) if circuit._noun == "flow" else None
         nodes: list[Site] = [node.at("all") for node in [*model.heads, *model.mlps]]
         self._sites = sources_of_edges(model) if self._graph else nodes
+        self._sites = self._flows.sites if self._flows else self._sites
         self._ablations = Ablations(
             model,
             pairs,
@@ -85,10 +92,17 @@ class CircuitAblations:
             named=_placed(circuit),
             edges=bool(self._graph),
         )
+        for item in self._ablations.loop.items if self._flows else ():
+            for side in ["clean", *self._ablations.values.read_sides]:
+                within = item.positions(side).within
+                kept = ((flow, within(position_of(flow))) for flow in circuit.flows)
+                require_separate_flows(item, side, kept)
         self._ablations.sample = self._ablations.sample.testing(circuit)
         self.pairs = [item.pair for item in self._ablations.loop.items]
         # How a measurement's method ends.
-        self.how = f", ablating {self._ablations.how}"
+        self.how = f", ablating {self._ablations.how}" + (
+            ", with MLPs whole" if self._flows else ""
+        )
 
     def scores(self, remainders: Sequence[Remainder]) -> list[Measurement]:
         """The intact model's score on each item, and then the score with each remainder."""
@@ -98,11 +112,23 @@ class CircuitAblations:
         return [intact, *(left_with[each] for each in remainders)]
 
     def _plan(self, circuit: Circuit, is_removed: bool) -> Plan:
+        if table := self._flows:
+            kept_flows = partial(
+                table.keeping, table.cells(circuit.flows), torch.ones(len(circuit))
+            )
+            return lambda runs, item: kept_flows(
+                {item: self._ablations.of_all(runs, item)}, is_removed
+            )[0]
         if self._graph is None:
             return self._ablations.plan(self._sites, _placed(circuit), only=is_removed)
         cells = self._graph.cells(circuit.edges)
         kept = KeptEdges(cells, weights=0, others=1) if is_removed else KeptEdges(cells)
         return lambda runs, item: Intervention(self._ablations.of_all(runs, item), kept)
+
+
+def _table_of(model: Model, route: Circuit, to: Fill) -> FlowTable:
+    require_parts_that_add_up(to)
+    return FlowTable(model, (flow.source for flow in route.flows), map(position_of, route.flows))
 
 
 def _placed(circuit: Circuit) -> list[Site]:

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning, as_seed
-from gps_metrics.data.inputs.pairs import Pair
+from gps_metrics.data.inputs.pairs import Pair, listed
 from gps_metrics.data.results.circuits import Circuit, SearchRecord
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.experiments.circuits.descent import Search
 from gps_metrics.experiments.circuits.objective import Objective
 from gps_metrics.experiments.circuits.remainders import shape_of
-from gps_metrics.experiments.circuits.spaces import Edges, Nodes
+from gps_metrics.experiments.circuits.routes import require_parts_that_add_up
+from gps_metrics.experiments.circuits.spaces import Edges, Flows, Nodes, Space
 from gps_metrics.experiments.harness.ablations import Ablations
 from gps_metrics.experiments.harness.arguments import is_a_count, require_count, require_model
 from gps_metrics.experiments.harness.values.choosing import Fill
@@ -38,6 +39,7 @@ def find_circuit(
     *,
     edges: int | None = None,
     nodes: int | None = None,
+    flows: int | None = None,
     faithfulness: float | None = None,
     to: Fill = "resample",
     over: Iterable[Pair] | None = None,
@@ -46,7 +48,7 @@ def find_circuit(
     repeats: int = 0,
     seed: int = SEED,
 ) -> Circuit:
-    """A circuit of `edges`, or of `nodes`, that scores the pairs as the whole model does.
+    """A circuit of `edges`, `nodes` or `flows` that scores the pairs as the whole model does.
 
     Integrated gradients propose ten times as many parts. Gradient descent then narrows those down
     and exchanges them, against each item's squared error, so that heads which oppose the answer
@@ -65,6 +67,8 @@ def find_circuit(
         pairs: the dev items. A hundred or more keep the circuit from fitting their accidents.
         edges: how many edges it has; with `faithfulness`, how many at most.
         nodes: or else how many heads and MLPs.
+        flows: or else how many flows, for a route. They run between the stretches into which the
+            pairs' named positions divide a prompt, such as "[verb]" and "[after verb]".
         faithfulness: such as 0.9, for the smallest circuit that it finds to keep between 90% and
             110% of the behaviour on these pairs, above the empty circuit. It searches several
             sizes, and so takes several times as long.
@@ -77,15 +81,18 @@ def find_circuit(
         seed: for the order of the batches.
     """
     require_model(model)
-    size = _require_size(edges, nodes, faithfulness)
+    size = _require_size([edges, nodes, flows], faithfulness)
     require_count("steps", steps, least=0)
     require_count("repeats", repeats, least=0)
-    space = Edges(model) if nodes is None else Nodes(model)
+    pairs = listed(pairs)
+    space: Space = Flows(model, pairs) if flows else Nodes(model) if nodes else Edges(model)
+    if flows:
+        require_parts_that_add_up(to)
     if size and size > len(space):
         raise CircuitError(
             f"{space.name}={size}, and {model.source} has {len(space):,}. Ask for fewer."
         )
-    ablations = Ablations(model, pairs, space.sites, to, over, metric, edges=nodes is None)
+    ablations = Ablations(model, pairs, space.sites, to, over, metric, edges=not (nodes or flows))
     with model.backend.one_experiment():
         objective, generator = Objective(ablations, space), random.Random(as_seed(seed))
         items, size = objective.items, size or len(space)
@@ -117,17 +124,17 @@ def find_circuit(
     return circuit
 
 
-def _require_size(edges: int | None, nodes: int | None, faithfulness: float | None) -> int | None:
+def _require_size(given: list[int | None], faithfulness: float | None) -> int | None:
     """The number of parts, if one is given."""
-    sizes = [size for size in (edges, nodes) if size is not None]
+    sizes = [size for size in given if size is not None]
     if faithfulness is not None and not (isinstance(faithfulness, Real) and 0 < faithfulness < 1):
         raise CircuitError(
             f"faithfulness={faithfulness!r} is not a share between 0 and 1. Use one such as 0.9."
         )
     if len(sizes) > 1 or not (sizes or faithfulness) or not all(map(is_a_count, sizes)):
         raise CircuitError(
-            "A circuit needs one size, of 1 or more. Pass edges= or else nodes=, or have it chosen"
-            " with faithfulness=0.9."
+            "A circuit needs one size, of 1 or more. Pass edges=, nodes= or flows=, or have it"
+            " chosen with faithfulness=0.9."
         )
     return sizes[0] if sizes else None
 

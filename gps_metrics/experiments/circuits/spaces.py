@@ -1,23 +1,31 @@
-"""What a search chooses among: all heads and MLPs, or all edges. The parts go by number."""
+"""What a search chooses among: all heads and MLPs, all edges, or all flows. Parts go by number."""
 
 import heapq
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.circuit_parts import CircuitPart
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.request import Edit, KeptEdges, Whole
+from gps_metrics.engine.text.items import EncodedPair
+from gps_metrics.engine.text.positions import stretches_between
 from gps_metrics.experiments.circuits.remainders import nodes_by_layer, sources_of_edges
+from gps_metrics.experiments.circuits.routes import FlowTable
+from gps_metrics.experiments.harness.flows import can_flow
 from gps_metrics.experiments.harness.scores import Intervention
 from gps_metrics.model import Model
 
-# From some parts' weights, and each item's edits that ablate all parts, to its intervention.
-Keeping = Callable[[Tensor, Sequence[Sequence[Edit]]], list[Intervention]]
+# For each item, the edits that ablate all parts.
+Ablating = Mapping[EncodedPair, Sequence[Edit]]
+# From some parts' weights, and those, to each item's intervention.
+Keeping = Callable[[Tensor, Ablating], list[Intervention]]
 
 
 class Space(ABC):
@@ -36,9 +44,9 @@ class Space(ABC):
     def keeping(self, numbers: Tensor) -> Keeping:
         """How to keep those parts by a weight for each, and to ablate all others."""
 
-    @abstractmethod
     def best(self, numbers: Tensor, ranks: Tensor, size: int) -> Tensor:
         """Where among those parts the circuit of that size is that ranks highest."""
+        return ranks.topk(size).indices
 
 
 class Nodes(Space):
@@ -60,19 +68,16 @@ class Nodes(Space):
         return self._nodes[number]
 
     def keeping(self, numbers: Tensor) -> Keeping:
-        def interventions(weights: Tensor, edits: Sequence[Sequence[Edit]]) -> list[Intervention]:
+        def interventions(weights: Tensor, edits: Ablating) -> list[Intervention]:
             by_node = torch.zeros(len(self)).index_put((numbers,), weights)
 
             def weakened(edit: Edit) -> Edit:
                 blend = partial(_blend, edit, by_node[self._numbers[edit.site]])
                 return replace(edit, values=blend, adds=False)
 
-            return [Intervention(list(map(weakened, of_item))) for of_item in edits]
+            return [Intervention(list(map(weakened, of_item))) for of_item in edits.values()]
 
         return interventions
-
-    def best(self, numbers: Tensor, ranks: Tensor, size: int) -> Tensor:
-        return ranks.topk(size).indices
 
 
 def _blend(edit: Edit, kept: Tensor, present: Tensor) -> Tensor:
@@ -98,9 +103,9 @@ class Edges(Space):
     def keeping(self, numbers: Tensor) -> Keeping:
         cells = self._cells[numbers]
 
-        def interventions(weights: Tensor, edits: Sequence[Sequence[Edit]]) -> list[Intervention]:
+        def interventions(weights: Tensor, edits: Ablating) -> list[Intervention]:
             kept = KeptEdges(cells, weights)
-            return [Intervention(of_item, kept) for of_item in edits]
+            return [Intervention(of_item, kept) for of_item in edits.values()]
 
         return interventions
 
@@ -126,3 +131,38 @@ class Edges(Space):
                 for place in edges_into[sender][: size - len(chosen)].tolist():
                     heapq.heappush(eligible, place)
         return by_rank[chosen]
+
+
+class Flows(Space):
+    """Between the stretches into which the pairs' named positions divide their prompts."""
+
+    name = "flows"
+
+    def __init__(self, model: Model, pairs: Sequence[Pair]) -> None:
+        names = dict.fromkeys(name for pair in pairs for name in pair.positions)
+        if not names:
+            raise CircuitError(
+                "A route runs between named positions, and these pairs have none. Name the words"
+                " that matter, with positions=."
+            )
+        stretches = stretches_between(names)
+        prompts = [item.positions("clean") for item in model.backend.encode(pairs)]
+        ways = [
+            (source, target)
+            for source in stretches
+            for target in stretches
+            if any(can_flow(each.as_keys(source), each.within(target)) for each in prompts)
+        ]
+        self._table = table = FlowTable(model, *zip(*ways, strict=True))
+        self.sites = table.sites
+        by_way = [(table.sources.index(source), table.targets.index(to)) for source, to in ways]
+        self._cells = torch.tensor([(x.layer, *way, x.head) for x in model.heads for way in by_way])
+
+    def __len__(self) -> int:
+        return len(self._cells)
+
+    def part(self, number: int) -> CircuitPart:
+        return self._table.flow(self._cells[number])
+
+    def keeping(self, numbers: Tensor) -> Keeping:
+        return partial(self._table.keeping, self._cells[numbers])

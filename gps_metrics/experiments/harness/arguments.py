@@ -186,10 +186,10 @@ def _check_item(
 ) -> None:
     for side in sides:
         item.prompt(side)
-        for position in [*positions, *item.sources]:
+        for position in positions:
             item.indices(position, side)
-            if len(sides) == 2:
-                item.require_same_place(position)
+        for position in [*positions, *item.sources] if len(sides) == 2 else ():
+            item.require_same_place(position)
         if scorer:
             scorer.passes(item, side)
 

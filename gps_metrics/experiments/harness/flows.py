@@ -7,7 +7,6 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Side
 from gps_metrics.data.sites import Flow, Site
 from gps_metrics.engine.batching import grouped
-from gps_metrics.engine.request import Edit
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import position_of
 from gps_metrics.model import Model
@@ -20,31 +19,40 @@ def marking_sources(model: Model, sites: Iterable[Site]) -> Model:
 
 
 def require_a_way(items: Sequence[EncodedPair], side: Side, sites: Sequence[Site]) -> None:
-    """Raise if all the sites are flows from a later token to an earlier one, in every item."""
+    """Raise if all the sites are flows that no item's tokens allow."""
 
     def is_backward(site: Site) -> bool:
-        source, target = site.source, position_of(site)
-        return source is not None and all(
-            item.indices(source, side)[0] > item.indices(target, side)[-1] for item in items
+        source, prompts = site.source, (item.positions(side) for item in items)
+        return source is not None and not any(
+            can_flow(each.as_keys(source), each.indices(position_of(site))) for each in prompts
         )
 
     if sites and all(map(is_backward, sites)):
         raise CircuitError(
-            f"{sites[0]} goes from a later token to an earlier one, so it carries nothing. Write"
+            f"{sites[0]} has no token of its source before its target, so it carries nothing. Write"
             " Flow(head, source, target), with the source first."
         )
 
 
-def require_separate_flows(item: EncodedPair, side: Side, edits: Sequence[Edit]) -> None:
-    """Each edit adds to its head what it changes, so a key in two sources would count twice."""
-    replacing = [edit for edit in edits if type(edit.site.host) is Flow and not edit.adds]
-    for of_a_head in grouped(replacing, key=lambda edit: edit.site.host.part_of):
-        for one, other in combinations(of_a_head, 2):
-            sources = {one.site.source, other.site.source}
-            keys = [key for at in sources if at is not None for key in item.indices(at, side)]
-            last_query = max(set(one.indices) & set(other.indices), default=-1)
-            if any(keys.count(key) > 1 for key in keys if key <= last_query):
+def can_flow(keys: Sequence[int], queries: Sequence[int]) -> bool:
+    """Whether any of the keys is no later than one of the queries. Both are in order."""
+    return bool(keys and queries) and keys[0] <= queries[-1]
+
+
+def require_separate_flows(
+    item: EncodedPair, side: Side, edited: Iterable[tuple[Site, Sequence[int]]]
+) -> None:
+    """Each edit adds to its head what it changes, so a key in two sources would count twice.
+
+    `edited` are sites, each with its token indices.
+    """
+    flows = [(site.host, indices) for site, indices in edited if type(site.host) is Flow]
+    for of_a_head in grouped(flows, key=lambda each: each[0].part_of):
+        for (one, its), (other, theirs) in combinations(of_a_head, 2):
+            keys = (set(item.positions(side).as_keys(each.source)) for each in (one, other))
+            in_both = sorted(set.intersection(*keys)), sorted(set(its) & set(theirs))
+            if one.source != other.source and can_flow(*in_both):
                 raise item.error(
-                    f"{one.site} and {other.site} have a token of their sources in common, so it"
-                    " would count twice. Leave out one of them."
+                    f"{one} and {other} have a token of their sources in common, so it would count"
+                    " twice. Leave out one of them."
                 )

@@ -184,7 +184,8 @@ class ScoringLoop(Loop):
         """Each variant's run. It takes a request for each pass that the scorer asks for."""
         for item, side, intervention, _ in variants:
             if item.sources:
-                require_separate_flows(item, side, intervention.edits)
+                replaced = ((x.site, x.indices) for x in intervention.edits if not x.adds)
+                require_separate_flows(item, side, replaced)
         passes_of = cache(self.scorer.passes)
         planned = [
             (item, intervention.request(scored))

@@ -123,10 +123,10 @@ def _circuits_in(name: str, choice: Any) -> dict[str, Circuit]:
 
 
 def _are_of_one_kind(one: object, other: object) -> bool:
-    """Whether both are circuits of edges, or both of nodes."""
+    """Whether both are circuits, and of one kind of part."""
     if not (isinstance(one, Circuit) and isinstance(other, Circuit)):
         return False
-    return not (one and other) or bool(one.edges) == bool(other.edges)
+    return not (one and other) or one._noun == other._noun
 
 
 def _difference(fresh: Any, recorded: Any) -> str:
