@@ -322,8 +322,8 @@ def test_a_circuit_is_saved_and_loaded(tmp_path):
         assert (Circuit.load(path), Circuit.load(path).shape) == (circuit, circuit.shape)
     path.write_text(FORMAT_1)
     assert Circuit.load(path).nodes == [Head(0, 1)]
-    path.write_text(FORMAT_1.replace('"format": 1', '"format": 4'))
-    with pytest.raises(CircuitError, match=r"circuit\.json: it is in format 4"):
+    path.write_text(FORMAT_1.replace('"format": 1', '"format": 5'))
+    with pytest.raises(CircuitError, match=r"circuit\.json: it is in format 5"):
         Circuit.load(path)
 
 

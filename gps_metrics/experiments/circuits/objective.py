@@ -105,7 +105,7 @@ class Objective:
         return replace(self._loop, items=batch, needs=needs, read_sides=read_sides)
 
     def _variants(self, runs: Runs, items: Items, kept: Keeping, weights: Tensor) -> list[Variant]:
-        interventions = kept(weights, dict(zip(items, self._edits(runs, items), strict=True)))
+        interventions = kept(weights, list(zip(items, self._edits(runs, items), strict=True)))
         return [
             Variant(item, "clean", intervention, clean=self._intact[item][0])
             for item, intervention in zip(items, interventions, strict=True)

@@ -117,7 +117,7 @@ class CircuitAblations:
                 table.keeping, table.cells(circuit.flows), torch.ones(len(circuit))
             )
             return lambda runs, item: kept_flows(
-                {item: self._ablations.of_all(runs, item)}, is_removed
+                [(item, self._ablations.of_all(runs, item))], is_removed
             )[0]
         if self._graph is None:
             return self._ablations.plan(self._sites, _placed(circuit), only=is_removed)

@@ -8,7 +8,7 @@ and needs no list of the flows that are left out. Each source's flows are one si
 at every token, and a flow's target says at which of those tokens its weight counts.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -66,7 +66,7 @@ class FlowTable:
         self,
         cells: Tensor,
         weights: Tensor,
-        ablating: Mapping[EncodedPair, Sequence[Edit]],
+        ablating: Sequence[tuple[EncodedPair, Sequence[Edit]]],
         is_removed: bool = False,
     ) -> list[Intervention]:
         """For each item, given the edits that ablate all `sites`: to keep those flows, or not."""
@@ -74,8 +74,8 @@ class FlowTable:
         places: list[tuple[int, Position | None]] = list(
             product(range(self.shape[0]), self.sources)
         )
-        is_used = {
-            (layer, self.sources[source]) for layer, source in cells[:, :2].unique(dim=0).tolist()
+        used = {
+            places[n] for n in (cells[:, 0] * len(self.sources) + cells[:, 1]).unique().tolist()
         }
 
         def intervention(item: EncodedPair, edits: Sequence[Edit]) -> Intervention:
@@ -86,13 +86,13 @@ class FlowTable:
             for edit in edits:
                 layer, source = edit.site.layer, edit.site.source
                 is_the_head = source == _WHOLE_HEAD and not is_removed
-                if is_the_head or (layer, source) in is_used:
+                if is_the_head or (layer, source) in used:
                     its = by_site[layer, source][list(edit.indices), : self._n_heads[layer]]
                     factors = -its if is_removed else its - int(is_the_head)
                     weighted.append(replace(edit, values=partial(_moved, edit, factors)))
             return Intervention(weighted)
 
-        return [intervention(item, edits) for item, edits in ablating.items()]
+        return [intervention(item, edits) for item, edits in ablating]
 
     def _in_targets(self, item: EncodedPair) -> Tensor:
         """[token, target]: 1 where the token is one of that target's."""

@@ -2,7 +2,7 @@
 
 import heapq
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -22,8 +22,8 @@ from gps_metrics.experiments.harness.flows import can_flow
 from gps_metrics.experiments.harness.scores import Intervention
 from gps_metrics.model import Model
 
-# For each item, the edits that ablate all parts.
-Ablating = Mapping[EncodedPair, Sequence[Edit]]
+# Items, each with the edits that ablate all parts.
+Ablating = Sequence[tuple[EncodedPair, Sequence[Edit]]]
 # From some parts' weights, and those, to each item's intervention.
 Keeping = Callable[[Tensor, Ablating], list[Intervention]]
 
@@ -75,7 +75,7 @@ class Nodes(Space):
                 blend = partial(_blend, edit, by_node[self._numbers[edit.site]])
                 return replace(edit, values=blend, adds=False)
 
-            return [Intervention(list(map(weakened, of_item))) for of_item in edits.values()]
+            return [Intervention(list(map(weakened, of_item))) for _, of_item in edits]
 
         return interventions
 
@@ -105,7 +105,7 @@ class Edges(Space):
 
         def interventions(weights: Tensor, edits: Ablating) -> list[Intervention]:
             kept = KeptEdges(cells, weights)
-            return [Intervention(of_item, kept) for of_item in edits.values()]
+            return [Intervention(of_item, kept) for _, of_item in edits]
 
         return interventions
 
