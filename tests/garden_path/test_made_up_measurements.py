@@ -10,7 +10,7 @@ from support.mutants import MUTANTS
 from support.suite import ROOT
 
 from fixtures.sweeps import AgainstRandom
-from gps_metrics import Head, Inconclusive, Measurement
+from gps_metrics import Circuit, Head, Inconclusive, Measurement
 from gps_metrics.data.results.item_mean import Scores
 from gps_metrics.data.results.measurement import Count
 from gps_metrics.garden_path.stimuli import Control
@@ -159,6 +159,28 @@ CASES = {
         lambda x: {"removed": {tuple(HEADS): measured(0.5), "a draw": measured(x)}},
         0.49,
         0.5,
+    ),
+    "F19a": (
+        lambda x: {"blocked": AgainstRandom(measured(*x), [])},
+        (-1, -1, -0.6),
+        (-1, -1, -0.1),
+    ),
+    "F19b": (
+        lambda x: {"blocked": AgainstRandom(measured(-1), [measured(0), measured(x)])},
+        -0.9,
+        -1,
+    ),
+    "F20": (
+        lambda x: {"on_garden_paths": measured(x), "route": Circuit(["L0H0"])},
+        0.71,
+        0.69,
+        1.31,
+    ),
+    "F21a": (lambda x: {"on_clear_sentences": measured(*x)}, (1, 1, 0.6), (1, 1, 0.1)),
+    "F21b": (
+        lambda x: {"on_clear_sentences": measured(x), "on_garden_paths": measured(0.8)},
+        0.41,
+        0.39,
     ),
     "P1a": (lambda x: {"worst_controls": right(x, 20)}, 18, 17),
     "P1b": (lambda x: {"worst_controls": right(x, 20)}, 17, 18),
