@@ -46,12 +46,12 @@ benchmark: $(READY)
 	$(BIN)/python -m benchmarks.cells
 
 # find_circuit beside auto-circuit, which needs an older TransformerLens and so its own environment;
-# and on the study's model.
+# and the study's route.
 benchmark-circuits: $(READY)
 	test -x $(PEER)/bin/pip || $(PYTHON) -m venv $(PEER)
 	$(PEER)/bin/pip install --quiet $$(grep ^torch== constraints.txt) auto-circuit==1.0.1 "transformer-lens<3" "transformers<5" "pyarrow<22"
 	$(BIN)/python -m benchmarks.circuits --auto-circuit=$(PEER)/bin/python
-	$(BIN)/python -m benchmarks.study_circuit
+	$(BIN)/python -m benchmarks.study_route
 
 # The tests, the study and timings on a GPU. It takes the Python at hand, and installs nothing.
 gpu-check:

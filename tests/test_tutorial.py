@@ -92,7 +92,8 @@ def test_the_tutorial_works_as_written(pytester):
 
 
 @pytest.mark.parametrize(
-    "page", ["concepts", "files", "surprisal", "circuits", "directions", "intervals", "blame"]
+    "page",
+    ["concepts", "files", "surprisal", "circuits", "routes", "directions", "intervals", "blame"],
 )
 def test_a_page_works_as_written(reader, page):
     variables, _ = follow(reader, DOCS / f"{page}.md")

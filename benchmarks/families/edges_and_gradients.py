@@ -35,9 +35,9 @@ def gradients(model: Model, hooked: HookedModel) -> CheckResult:
 
     def slope(site: Head | ResidPost, pair: Pair, step: float) -> float:
         patches = (
-            hooked.patched(site, INDEX["word"], *_tokens(model, pair), x) for x in (step, -step)
+            hooked.patched(site, INDEX["word"], *tokens_of(model, pair), x) for x in (step, -step)
         )
-        up, down = (_logit_difference(model, logits) for logits in patches)
+        up, down = (logit_difference(model, logits) for logits in patches)
         return (up - down) / (2 * step)
 
     worst = 0.0
@@ -60,9 +60,9 @@ def edges(model: Model, hooked: HookedModel) -> CheckResult:
         ablated = ablate(model, _EQUALLY_LONG, keep=others, to="resample")
         effects.append(ablated.largest)
         for pair, scores in zip(_EQUALLY_LONG, ablated.scores.values(), strict=True):
-            clean, corrupted = _tokens(model, pair)
+            clean, corrupted = tokens_of(model, pair)
             logits = hooked.patched(head, slice(1, None), corrupted, clean)
-            errors.append(abs(scores.patched - _logit_difference(model, logits)))
+            errors.append(abs(scores.patched - logit_difference(model, logits)))
     if max(effects) < LEAST_EFFECT:
         return CheckResult("wrong", "no head's edges have an effect to compare")
     if not (error := float(torch.tensor(errors).max())) <= TOLERANCE:
@@ -73,10 +73,10 @@ def edges(model: Model, hooked: HookedModel) -> CheckResult:
     return CheckResult("right", error=error)
 
 
-def _tokens(model: Model, pair: Pair) -> tuple[list[int], list[int]]:
+def tokens_of(model: Model, pair: Pair) -> tuple[list[int], list[int]]:
     return model.tokenizer.encode(pair.clean), model.tokenizer.encode(pair.corrupted)
 
 
-def _logit_difference(model: Model, logits: Tensor) -> float:
+def logit_difference(model: Model, logits: Tensor) -> float:
     answer, foil = logits[model.tokenizer.encode("w1 w2", add_special_tokens=False)]
     return float(answer - foil)

@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers.utils import logging
 
 from benchmarks.families.edges_and_gradients import edges, gradients
+from benchmarks.families.flows import flows
 from benchmarks.families.hooked import HookedModel
 from benchmarks.families.long_texts import long_texts
 from benchmarks.families.looking import direct, generation, lens
@@ -27,6 +28,7 @@ from gps_metrics import (
     AttnOut,
     CircuitError,
     Embed,
+    Flow,
     Head,
     Key,
     Measurement,
@@ -37,6 +39,7 @@ from gps_metrics import (
     Query,
     ResidPost,
     Value,
+    ablate,
     attention,
     load_model,
     patch,
@@ -46,7 +49,7 @@ from gps_metrics import (
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.numerics.settings import measuring
 
-_FURTHER_CHECKS = {"gradients": gradients, "edges": edges, "long texts": long_texts}
+_FURTHER_CHECKS = {"gradients": gradients, "edges": edges, "flows": flows, "long texts": long_texts}
 _FURTHER_CHECKS |= {"lens": lens, "direct effects": direct, "generation": generation}
 
 
@@ -117,6 +120,8 @@ def _other_experiments(model: Model) -> dict[str, Callable[[Model], Measurement]
         **experiments,
         "AttnOut": partial(patched, sites=AttnOut(first.layer)),
         "attention": partial(attention, pairs=PAIRS, head=last, query="last", key="word"),
+        "a flow": partial(patched, sites=Flow(first, "[start]")),
+        "a block": partial(ablate, pairs=PAIRS, sites=Flow(last, "word", "last"), to="blocked"),
         "paths to the output": sent,
         "paths to heads": partial(sent, to=receivers),
     }

@@ -37,4 +37,4 @@ def test_it_has_the_papers_heads_at_the_papers_tokens(route, role, claim):
     """The route has at least half of the {role} heads, between the paper's tokens."""
     heads, source, target = WAYS[role]
     found = Count({str(head): Flow(head, source, target) in route for head in heads})
-    assert claim(found, published=len(heads)) >= len(heads) / 2
+    assert claim(found.share, published=1) >= 0.5

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from gps_metrics.data.errors import CircuitError, raise_all
 from gps_metrics.data.results.measurement import Measurement, dot_row, has_estimates
 from gps_metrics.data.results.views import Plot, Plottable, data_frame
-from gps_metrics.data.sites import Head, Site
+from gps_metrics.data.sites import Flow, Head, Site
 from gps_metrics.figures import text
 from gps_metrics.figures.drawing import draw
 from gps_metrics.figures.kinds import (
@@ -223,8 +223,8 @@ def _by_layer(swept: Sweep, unit: str) -> Content | None:
     rows, measure = whole_rows(swept), swept._labels.measure
     if not rows or len(swept) < _FEWEST_FOR_ROWS:
         return None
-    is_of_heads = all(isinstance(site, Head) for site in swept)
-    if is_of_heads and len({site.position for site in swept}) == 1:
+    is_of_heads = all(isinstance(site, Head | Flow) for site in swept)
+    if is_of_heads and len({(site.source, site.position) for site in swept}) == 1:
         return head_grid({site: each.value for site, each in swept.items()}, unit, measure)
     if len(rows) > _MOST_CURVES or any("{}" in site.host.suffix for site in swept):
         return None
