@@ -4,11 +4,11 @@ import pytest
 from ioi_circuit import DUPLICATE_TOKEN, INDUCTION, NAME_MOVERS, PREVIOUS_TOKEN, S_INHIBITION
 from ioi_prompts import ioi_pairs
 
-from gps_metrics import Count, Flow, faithfulness, find_circuit
+from gps_metrics import Count, Flow, faithfulness, find_circuit, sweep_parts
 
 pytestmark = pytest.mark.circuit_group("A route that is found unaided")
 PAIRS = ioi_pairs(320)
-HOLDOUT, DEV = PAIRS[:96], PAIRS[192:]
+FEW, HOLDOUT, DEV = PAIRS[:32], PAIRS[:96], PAIRS[192:]
 # Each class's heads, and the stretches that the paper has them read from and write to.
 WAYS = {
     "name movers": (NAME_MOVERS, "[IO]", "[last]"),
@@ -33,8 +33,11 @@ def test_the_route_does_the_task(circuit_model, route, claim):
 
 @pytest.mark.finding("W15")
 @pytest.mark.parametrize("role", WAYS)
-def test_it_has_the_papers_heads_at_the_papers_tokens(route, role, claim):
-    """The route has at least half of the {role} heads, between the paper's tokens."""
+def test_it_has_the_papers_heads_at_the_papers_tokens(circuit_model, route, role, claim):
+    """The route needs at least half of the {role} heads, between the paper's tokens."""
     heads, source, target = WAYS[role]
-    found = Count({str(head): Flow(head, source, target) in route for head in heads})
+    flows = [Flow(head, source, target) for head in heads]
+    # The route is on record, so what is measured on this model is that each flow still matters.
+    lost = sweep_parts(circuit_model, FEW, route, parts=route & flows) if route & flows else {}
+    found = Count({str(flow): flow in lost and abs(lost[flow].value) >= 0.01 for flow in flows})
     assert claim(found.share, published=1) >= 0.5
