@@ -96,7 +96,7 @@ class AttentionWeights(Point):
     needs_eager_attention = True
 
     def attach(self, temporary: Temporary, hook: Hook, shape: PassShape) -> None:
-        expected = (shape.prompts, self.n_heads, shape.tokens, shape.tokens)
+        expected = (shape.prompts, self.n_heads, shape.tokens, shape.cached + shape.tokens)
 
         def torch_hook(_: nn.Module, __: Any, output: Any) -> None:
             weights = output[1] if isinstance(output, tuple) and len(output) > 1 else None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.anatomy.architecture import require_stable_length
-from gps_metrics.engine.anatomy.layout import Layout
+from gps_metrics.engine.anatomy.layout import Layout, Place, Stage
 from gps_metrics.engine.anatomy.user_hooks import first_users_part
 from gps_metrics.engine.batching import split
 from gps_metrics.engine.executors.packed.packing import Decoder
@@ -23,6 +23,7 @@ from gps_metrics.engine.request import (
     Progress,
     Prompt,
     PromptGroup,
+    Readout,
     Request,
     Runs,
     Unsupported,
@@ -94,11 +95,19 @@ class _PackedRuns:
         # For each request, its runs' answers: of all at once, or from one pack after another.
         answers: list[list[list[Tensor]]] = [[] for _ in requests]
         by_held: dict[tuple[type[Site], ...], list[PatchedRuns]] = defaultdict(list)
+        weights = self._weights([request for request in requests if not request.edits])
         for number, request in enumerate(requests):
             if request.edits:
                 by_held[request.held].append(PatchedRuns(number, request, self._layout))
             else:
-                answers[number].append([self.cache.answer(request, at) for at in request.readouts])
+                answers[number].append(
+                    [
+                        weights[key]
+                        if (key := (id(request), at)) in weights
+                        else self.cache.answer(request, at)
+                        for at in request.readouts
+                    ]
+                )
                 progress(request.n_runs)
 
         for held, patched in by_held.items():
@@ -110,6 +119,21 @@ class _PackedRuns:
         in_order = list(map(joined_answers, answers))
         self._apply_final_norm(requests, in_order)
         return in_order
+
+    def _weights(self, unpatched: Sequence[Request]) -> dict[tuple[int, Readout], Tensor]:
+        """Their readouts of attention weights, by each request's id. A layer's are read at once."""
+        by_place: dict[Place, list[tuple[Request, Readout]]] = defaultdict(list)
+        for request in unpatched:
+            for readout in request.readouts:
+                if (place := self._layout.address(readout.site).place).stage == Stage.PATTERNS:
+                    by_place[place].append((request, readout))
+        found = {}
+        for place, wanted in by_place.items():
+            for some in split(wanted, self.tokens_at_once, lambda each, _: len(each[1].indices)):
+                asked = [(each.prompt, list(at.indices) * each.n_runs) for each, at in some]
+                for (each, at), rows in zip(some, self.cache.weights(place, asked), strict=True):
+                    found[id(each), at] = self._layout.address(at.site).read(rows, slice(None))
+        return found
 
     def _packs(self, patched: Sequence[PatchedRuns]) -> Iterator[list[PatchedRuns]]:
         """Sorted by first layer, a pack's runs start at about the same depth and keep it full."""

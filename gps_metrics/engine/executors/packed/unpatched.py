@@ -1,8 +1,10 @@
 """The unpatched run of a batch of prompts, in which tokens that they share are computed once."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -18,10 +20,11 @@ from gps_metrics.engine.executors.packed.packing import (
     from_heads,
     up_to_heads,
 )
-from gps_metrics.engine.executors.passes import Hooks, hooking
+from gps_metrics.engine.executors.passes import FarEnough, Hooks, hooking
 from gps_metrics.engine.executors.token_edits import TokenEdits
 from gps_metrics.engine.memory import Memory
 from gps_metrics.engine.numerics.transfers import index_for, take
+from gps_metrics.engine.reading import Tokens
 from gps_metrics.engine.request import Prompt, Readout, Request, Unsupported
 
 _ROOT = -1
@@ -173,7 +176,7 @@ class ActivationCache:
         """A site's activations, with a row for each token index."""
         place = address.place
         if place.stage == Stage.PATTERNS:
-            return address.read(self._patterns(prompt, place), list(indices))
+            return address.read(self.weights(place, [(prompt, indices)])[0], slice(None))
         rows = self.rows[prompt]
         return address.read(self.at(place), [rows[index] for index in indices])
 
@@ -277,18 +280,30 @@ class ActivationCache:
     def _whole(self) -> Pack:
         return self.pack_of(np.arange(self.n_tokens), self._visible(0))
 
-    def _patterns(self, prompt: Prompt, place: Place) -> Tensor:
-        """From a run of that one layer on the prompt alone, with a row for each of its tokens."""
-        length, seen = len(prompt), []
+    @torch.no_grad()
+    def weights(self, place: Place, asked: Sequence[Tokens]) -> list[Tensor]:
+        """For some queries of each prompt, a layer's attention weights as [query, head * key].
 
-        def store(activation: Tensor) -> Tensor:
-            seen.append(activation[0].clone())
-            return activation
+        Only those queries are computed again. They attend to the cached keys, and not their own.
+        """
+        queries = [self.rows[prompt][index] for prompt, indices in asked for index in indices]
+        in_prompt = np.zeros((len(asked), self.n_tokens + len(queries)), dtype=bool)
+        for number, (prompt, _) in enumerate(asked):
+            in_prompt[number, self.rows[prompt]] = True
+        counts, layer, seen = [len(indices) for _, indices in asked], place.layer, []
+        pack = self.pack_of(np.r_[: self.n_tokens, queries], in_prompt.repeat(counts, axis=0))
 
-        all_visible = np.ones((length, length), dtype=bool)
-        pack = Pack(self.arguments, prompt, np.arange(length), all_visible)
-        arguments = pack.arguments(place.layer, length, KeyValueCache())
-        with hooking({place: store}, PassShape(1, length)):
-            hidden = take(self.entering(place.layer), self.rows[prompt])
-            arguments.run(self.decoder.blocks[place.layer].layer, hidden)
-        return seen[0]
+        def store(activation: Tensor) -> NoReturn:
+            seen.append(activation[0].unflatten(1, (-1, in_prompt.shape[1])))
+            raise FarEnough
+
+        known = KeyValueCache(self._layers[layer].keys, self._layers[layer].values)
+        arguments = pack.arguments(layer, len(queries), known)
+        shape = PassShape(1, len(queries), self.n_tokens)
+        with hooking({place: store}, shape), suppress(FarEnough):
+            arguments.run(self.decoder.blocks[layer].layer, take(self.entering(layer), queries))
+        by_prompt = zip(asked, seen[0].split(counts), strict=True)
+        return [
+            its.index_select(2, index_for(its, self.rows[prompt])).flatten(1)
+            for (prompt, _), its in by_prompt
+        ]
