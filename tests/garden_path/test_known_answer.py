@@ -7,8 +7,10 @@ import shutil
 import pytest
 from support.mutants import ALONE, MUTANTS, moved
 from support.planted import (
+    BYPASS,
     GARDEN_PATH_CUES,
     OTHER_CUES,
+    READER,
     STIMULI,
     THE_FOUR,
     WEAK,
@@ -21,13 +23,15 @@ from support.tiny import tiny_module
 from support.watch_loads import loads_in
 
 from fixtures.gemma import GEMMA_27B, SMALL_SIZES
-from gps_metrics import Head
+from gps_metrics import Flow, Head
 from gps_metrics.garden_path.stimuli import load_stimuli
 from gps_metrics.verdicts.baselines.files import from_plain
 
 SNAPSHOTS = {"curves", "head-grid"}
 # No double has the real 12b's surprisal.
 WITHOUT_P10 = "--deselect=circuit_tests/test_6_published_figures.py::test_the_titles_surprisal"
+# Its clear sentences have their cue before the word, where a route from garden paths does not read.
+WITHOUT_F21B = "--deselect=circuit_tests/test_5_the_route.py::test_at_least_half_as_well"
 DEV_SNAPSHOTS = "as_on_record and not break and not holdout"
 SHORT = Circuit(is_short=True)
 
@@ -75,7 +79,8 @@ def four_sizes(models, as_27b):
 @pytest.fixture(scope="module")
 def as_published(models):
     watched = {"LOADS": str(models / "loads")}
-    return toy_study(models, *four_sizes(models, "planted"), "-psupport.watch_loads", **watched)
+    sizes = four_sizes(models, "planted")
+    return toy_study(models, *sizes, WITHOUT_F21B, "-psupport.watch_loads", **watched)
 
 
 def recording(folder, models, *args):
@@ -131,6 +136,13 @@ def test_the_planted_heads_are_found_unaided(as_published):
     assert set(found["heads"]) == set(THE_FOUR)
     assert found["band"] == list(range(20, 32))
     assert "The old man the boat." not in found["sample"]["dev"]
+
+
+def test_the_planted_route_is_found_unaided(as_published):
+    planted = {Flow(head, "[disambiguating]", "[quoted]") for head in THE_FOUR | WEAK}
+    planted |= {Flow(head, "[disambiguating]", "[last]") for head in BYPASS}
+    planted.add(Flow(READER, "[quoted]", "[last]"))
+    assert set(choices(as_published, GEMMA_27B)["route"].top(len(planted))) == planted
 
 
 @pytest.mark.parametrize(
