@@ -30,6 +30,7 @@ from .data.sites import MlpHidden as MlpHidden
 from .data.sites import MlpIn as MlpIn
 from .data.sites import MlpOut as MlpOut
 from .data.sites import Neuron as Neuron
+from .data.sites import Pattern as Pattern
 from .data.sites import Query as Query
 from .data.sites import ResidPost as ResidPost
 from .data.sites import Value as Value

@@ -200,28 +200,49 @@ class MlpHidden(Site):
     suffix, step = "mlp_hidden", 3
 
 
-class HeadInput(OfHead):
-    """Where a path ends. It is that head's alone, even where heads share keys and values."""
+class InHead(OfHead):
+    """What a head's output is computed from. It writes nothing to the residual stream itself."""
 
     step = 0
 
+    @property
+    def part_of(self) -> Site:
+        return Head(self.layer, self.head)
+
+
+class Pattern(InHead):
+    """A head's attention weights, from the token at its position. Prints as `L9H9pattern`.
+
+    It has a weight for each of the prompt's tokens, with the BOS. It takes values only from the
+    same token index of other prompts, so each row stays a distribution over the keys that it sees.
+    """
+
+    suffix, plural = "H{}pattern", "patterns"
+
+
+class HeadInput(InHead):
+    """What a head reads, as attention multiplies it: after any norm and rotary embedding.
+
+    It is that head's alone, even where heads share keys and values. Paths can end here.
+    """
+
 
 class Query(HeadInput):
-    """A head's queries, as the end of a path. Prints as `L9H9q`."""
+    """A head's query, which decides where that token looks. Prints as `L9H9q`."""
 
-    suffix = "H{}q"
+    suffix, plural = "H{}q", "queries"
 
 
 class Key(HeadInput):
-    """A head's keys, as the end of a path. Prints as `L9H9k`."""
+    """A head's key, by which that token and later ones find it. Prints as `L9H9k`."""
 
-    suffix = "H{}k"
+    suffix, plural = "H{}k", "keys"
 
 
 class Value(HeadInput):
-    """A head's values, as the end of a path. Prints as `L9H9v`."""
+    """A head's value, which that token and later ones take from it. Prints as `L9H9v`."""
 
-    suffix = "H{}v"
+    suffix, plural = "H{}v", "values"
 
 
 @dataclass(frozen=True, repr=False, init=False)

@@ -14,8 +14,9 @@ from gps_metrics.data.results.blame import WeightPart, parts_in_words
 from gps_metrics.data.results.sample import digest
 from gps_metrics.data.sites import (
     Head,
-    HeadInput,
+    InHead,
     InSite,
+    Pattern,
     Position,
     Site,
     as_sites,
@@ -34,7 +35,7 @@ from gps_metrics.engine.executors.token_edits import TokenEdits
 from gps_metrics.engine.model_edits import ModelEdit, require_features_in_a_row
 from gps_metrics.engine.numerics.settings import eager_attention, measuring
 from gps_metrics.engine.numerics.unembedding import logits_of, require_finite
-from gps_metrics.engine.request import Needs, Prompt, PromptGroup, Unsupported
+from gps_metrics.engine.request import Needs, Prompt, PromptGroup, Unsupported, longest_in
 from gps_metrics.engine.runner import ENGINES, WEIGHTS, Result, Runner, Work
 from gps_metrics.engine.site_checks import require_fit
 from gps_metrics.engine.text.items import EncodedPair
@@ -99,10 +100,9 @@ class Backend:
         require_features_in_a_row(sites)
         for site, given in zip(sites, edits.values(), strict=True):
             self.require_editable(site)
-            if site.source is not None:
-                raise CircuitError(
-                    f"{site} is a flow, which only an experiment can edit. Use ablate."
-                )
+            if site.source is not None or isinstance(site.host, InHead):
+                kind = "is inside a head" if site.source is None else "is a flow"
+                raise CircuitError(f"{site} {kind}, which only an experiment can edit. Use ablate.")
             added.append(ModelEdit.checked(site, given, self.sample_of(site), call=len(self.edits)))
         return self._copy(edits=(*self.edits, *added))
 
@@ -230,14 +230,41 @@ class Backend:
         """`require_site`, for one that is to be read or changed as an experiment's own."""
         require_position(site.position)
         self.require_site(site)
-        if isinstance(site.host, HeadInput):
+        if isinstance(site, InSite):
+            self.require_same_at_every_index(site.host, "a direction")
+        # It has queries and keys before their rotation, and one key for the heads that share it.
+        if isinstance(site.host, InHead) and self.engine == "transformer_lens":
             raise CircuitError(
-                f"{site.name} can only be the end of a path. Pass it to path_patch as to=."
+                f"{site.name} is inside a head, which the transformer_lens engine does not read or"
+                " edit as the others do. Use the fast or the general engine."
+            )
+
+    @in_one_thread
+    def tie_to_index(self, site: Site) -> str | None:
+        """Why the site's activations would mean something else at another token index, if so."""
+        with Temporary(), self.runner.refusing():
+            return self.runner.executors.tie_to_index(site)
+
+    def require_same_at_every_index(self, site: Site, given: str) -> None:
+        """Raise unless what is `given`, such as "a tensor", would mean the same at any token."""
+        if cause := self.tie_to_index(site):
+            raise CircuitError(
+                f"{site.name} of {self.source} {cause}, so {given} would mean something else at"
+                " each token. Take its values from prompts, or use the head's Value or output."
+            )
+
+    def require_one_width(self, site: Site) -> None:
+        """Raise if how many numbers the site has depends on the prompts."""
+        if isinstance(site.host, Pattern):
+            raise CircuitError(
+                f"{site.name} is as wide as its prompt is long, so it takes only zero and this"
+                ' model\'s values in other prompts. Use patch, or to="zero", "mean" or "resample".'
             )
 
     @in_one_thread
     def sample_of(self, site: Site) -> Tensor:
         """The site's activations in some short prompt, as [token, feature]."""
+        self.require_one_width(site)
         with Temporary(), self.runner.refusing():
             return self.runner.executors.sample_of(site)
 
@@ -275,7 +302,8 @@ class Backend:
                     "This experiment takes no flows. Use patch, ablate, attribute, path_patch or"
                     " activations, or give it a head."
                 )
-        needs = replace(needs, sites=[*needs.sites, *(edit.site for edit in self.edits)])
+        sites = [*needs.sites, *(edit.site for edit in self.edits)]
+        needs = replace(needs, sites=sites, n_keys=max(needs.n_keys, longest_in(groups)))
         return self.runner.run(self.engine, groups, needs, work)
 
     def reusing_passes(self) -> AbstractContextManager[None]:

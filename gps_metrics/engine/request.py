@@ -31,8 +31,11 @@ class FinalState(Site):
         return "the final state"
 
 
-class Pattern(OfHead):
-    """A head's attention weights: at each query token, one for every key. It can only be read."""
+class Weights(OfHead):
+    """A head's `Pattern` as its attention module returns it, which can only be read.
+
+    That needs no attention function, so more families have it. It is as wide as the prompt is long.
+    """
 
     @property
     def name(self) -> str:
@@ -128,7 +131,7 @@ class Edit:
     site_by_run: Sequence[Site] = ()
 
     def __post_init__(self) -> None:
-        if isinstance(self.site, FinalState | Pattern):
+        if isinstance(self.site, FinalState | Weights):
             raise ValueError(f"{self.site} can only be read")
 
     def is_same_as(self, other: "Edit") -> bool:
@@ -296,13 +299,15 @@ class Needs:
     """What an experiment will ask for, by which an executor is chosen and checked.
 
     `sites` are all that it will read, edit or hold, apart from the final state. With
-    `only_final_states` it edits nothing, and any sites are those of the model's own edits.
+    `only_final_states` it edits nothing, and any sites are those of the model's own edits. Each
+    `Pattern` is filled up with zeros to `n_keys` weights, or to the longest prompt's length.
     """
 
     sites: Sequence[Site] = ()
     gradients: bool = False
     edges: bool = False
     only_final_states: bool = False
+    n_keys: int = 0
 
 
 class Runs(Protocol):

@@ -48,7 +48,8 @@ def activations(
         A dict from each site, or its name, to a float32 tensor on the CPU, of item by feature.
         Under "all" and "all of NAME" it is item by token by feature, without an added BOS; if the
         items differ in their number of tokens, that is a jagged nested tensor. A `Direction` has
-        one feature for each of its vectors, once those are made orthonormal in their order.
+        one feature for each of its vectors, once those are made orthonormal in their order. A
+        `Pattern` has one for each token of the longest prompt, BOS included, and is 0 past its own.
     """
     require_side("on", on)
     placed = {site: located(model, site, at)[0] for site in as_sites(sites)}

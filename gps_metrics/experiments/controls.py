@@ -73,6 +73,8 @@ def random_vectors(
     """
     require_count("draws", draws)
     seed, group = as_seed(seed), located(model, sites, at)
+    for site in group:
+        model.backend.require_one_width(site)
     patches = Patches(model, pairs, group, "corrupted", "share")
 
     def move_at_random(draw: int, runs: Runs, item: EncodedPair) -> Intervention:

@@ -13,6 +13,7 @@ from gps_metrics.data.sites import (
     Flow,
     Head,
     HeadInput,
+    InHead,
     MlpHidden,
     MlpIn,
     MlpOut,
@@ -147,6 +148,9 @@ def _sent_by_their_outputs(
     for (number, output), within in inside.items():
         tokens = sorted({index for edit in within for index in edit.indices})
         prompt, n_runs = requests[number].prompt, requests[number].n_runs
+        if any(isinstance(edit.site.host, HeadInput) for edit in within):
+            # Other tokens see an edited key or value too.
+            tokens = list(range(tokens[0] if runs.shares_prefixes else 0, len(prompt)))
         asking.append(Request(prompt, [Readout(output, tokens)], within, n_runs=n_runs))
     for (number, _), asked, (values,) in zip(inside, asking, runs.answer(asking), strict=True):
         (readout,) = asked.readouts
@@ -155,7 +159,7 @@ def _sent_by_their_outputs(
 
 
 def _held_output(site: Site, held: Sequence[type[Site]]) -> Site | None:
-    if isinstance(site.host, Flow):
+    if isinstance(site.host, Flow | InHead):
         return Whole(site.layer, Head)
     is_in_an_mlp = isinstance(site.host, MlpIn | Neuron | MlpHidden | RawMlpOut)
     return MlpOut(site.layer) if is_in_an_mlp and MlpOut in held else None

@@ -95,7 +95,7 @@ def footprint(
     check(items, sides, map(position_of, group), scorer)
 
     loop = ScoringLoop(model, items, sides, Needs(group), scorer=scorer)
-    sources = [OtherPrompt(items, group, side) for side in sides]
+    sources = [OtherPrompt(model, items, group, side) for side in sides]
 
     def difference_and_effect(runs: Runs, item: EncodedPair) -> tuple[float, float]:
         differences, effects = [], []

@@ -23,7 +23,7 @@ from gps_metrics import (
 from gps_metrics.data import sites
 from gps_metrics.engine.anatomy import layout
 from gps_metrics.engine.anatomy.points import Input
-from gps_metrics.engine.request import FINAL_STATE, Edit, Needs, Pattern, Readout, Request
+from gps_metrics.engine.request import FINAL_STATE, Edit, Needs, Readout, Request, Weights
 
 PAIR = Pair("w3 w4 w5 w6 w7 w8", None, " w1", " w2")
 PROMPT = (0, 6, 7, 8, 9, 10, 11)
@@ -87,7 +87,7 @@ def test_held_sites_keep_their_unpatched_values():
 
 
 def test_a_patched_runs_attention_is_read_too():
-    model, pattern = tiny_model(), Readout(Pattern(2, 1), [6])
+    model, pattern = tiny_model(), Readout(Weights(2, 1), [6])
     request = Request(PROMPT, [pattern], [Edit(ResidPost(1), [2], torch.ones(1, 32))])
     (unpatched,), (patched,) = answer(model, Request(PROMPT, [pattern])), answer(model, request)
     torch.testing.assert_close(patched, answer(model.with_engine("transformer_lens"), request)[0])

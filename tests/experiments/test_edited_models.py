@@ -182,7 +182,7 @@ def test_edits_that_differ_in_a_vector_or_only_on_large_or_negative_values_are_t
         ({"L1H1": steer}, r"fails on its activations, such as \[10, 12\]"),
         ({"L1resid": lambda x: x.cumsum(0)}, "another value alone"),
         ({"L9resid": steer}, "out of range"),
-        ({"L1H1k": steer}, "only be the end of a path"),
+        ({"L1H1k": steer}, "is inside a head"),
         ({"L1resid@verb": steer}, 'no position "verb"'),
         ({}, "No sites"),
         (["L1resid"], "not a dict of edits"),

@@ -120,7 +120,6 @@ def test_items_keep_the_pairs_order(model):
         ),
         (lambda m: ablate(m, [PAIR], keep=[MlpOut(0)]), "would not be ablated anyway"),
         (lambda m: patch(m, [PAIR], "L0H0", at="shared+4"), r'"shared\+4" is outside'),
-        (lambda m: patch(m, [PAIR], "L1H0q", at="last"), "only be the end of a path"),
         (
             lambda m: path_patch(m, [PAIR], "L0H0", to="L1H0", at="last"),
             "A path cannot end at L1H0",

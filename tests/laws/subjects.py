@@ -99,7 +99,7 @@ NODES += [whole("mlp", n) for n in range(LAYERS)]
 
 
 def draw_receivers(layer, draw):
-    """Where a path can end. The library takes a head's input as nothing else."""
+    """Where a path can end."""
     into_a_head = head_input(layer, draw.randrange(HEADS), draw.choice(HEAD_INPUTS))
     return [into_a_head, whole("mlp_in", layer)]
 

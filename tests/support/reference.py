@@ -187,7 +187,8 @@ class Reference:
         return torch.cat(seen)
 
     def _visiting_attention(self, visit, of_keys):
-        """The points "q", "k" and "v", as attention multiplies them, with a copy for each head.
+        """The points "q", "k" and "v", as attention multiplies them, with a copy for each head;
+        and "pattern", which has each head's weights side by side.
 
         A flow is what attention gives when all other keys have values of 0.
         """
@@ -210,10 +211,12 @@ class Reference:
                     mask[0, head, query, list(point[1])] = -torch.inf
 
             with mock.patch.dict(vars(attention), num_key_value_groups=1):
-                output, weights = attend(attention, queries, keys, values, mask, **options)
+                _, weights = attend(attention, queries, keys, values, mask, **options)
+                weights = visited("pattern", layer, weights)
+                output = (weights @ values).transpose(1, 2)
                 for point in (each for each in of_keys if each[0] == "flow"):
                     is_kept = torch.tensor([[key in point[1]] for key in range(n_tokens)])
-                    flow = attend(attention, queries, keys, values * is_kept, mask, **options)[0]
+                    flow = (weights @ (values * is_kept)).transpose(1, 2)
                     output = output - flow + visit(point, layer, flow.flatten(2)).view(flow.shape)
             return output, weights
 

@@ -15,7 +15,7 @@ from gps_metrics.data import sites
 from gps_metrics.data.sites import InSite, Position, Site
 from gps_metrics.engine.anatomy.architecture import Block, is_norm
 from gps_metrics.engine.anatomy.coordinates import Coordinates, coordinates_of
-from gps_metrics.engine.anatomy.flows import Carried, Masked
+from gps_metrics.engine.anatomy.flows import Carried, Masked, Weighted
 from gps_metrics.engine.anatomy.points import (
     AttentionArgument,
     AttentionWeights,
@@ -25,7 +25,7 @@ from gps_metrics.engine.anatomy.points import (
 )
 from gps_metrics.engine.anatomy.probe import Probe
 from gps_metrics.engine.numerics.transfers import Rows, index_for, slice_or_index, to_device
-from gps_metrics.engine.request import FINAL_STATE, Blocking, Pattern, Transform, Unsupported, Whole
+from gps_metrics.engine.request import FINAL_STATE, Blocking, Transform, Unsupported, Weights, Whole
 
 Part = TypeVar("Part")
 _SOME_HEADS = "attention heads that feed one projection"
@@ -39,6 +39,7 @@ class Stage(IntEnum):
     MASKS = auto()
     PATTERNS = auto()
     FLOWS = auto()
+    WEIGHTS = auto()
     HEADS = auto()
     AFTER_HEADS = auto()
     LAYER_OUTPUT = auto()
@@ -47,6 +48,8 @@ class Stage(IntEnum):
 
 # The stages within the attention function that have a row of one width for each token.
 WITHIN_ATTENTION = (Stage.HEAD_INPUTS, Stage.MASKS, Stage.FLOWS)
+# Those whose rows have a weight for each key.
+BY_KEY = (Stage.PATTERNS, Stage.WEIGHTS)
 
 
 class Entry(NamedTuple):
@@ -56,7 +59,7 @@ class Entry(NamedTuple):
     # Of a block and a probe, and for a flow also of its source.
     point: Callable[..., Point]
     # Its name in a TransformerLens block, by which the reference finds it on its own. Kinds with
-    # the same name are at the same place, unless they have a source.
+    # the same name and stage are at the same place, unless they have a source.
     lens_hook: str
     # For a kind that is one of a point's equal parts: what they are called, and how many there are.
     parts: tuple[str, Callable[[Block, Probe], int]] | None = None
@@ -114,8 +117,11 @@ ENTRIES: dict[type[Site], Entry] = {
     sites.Query: _head_input(0, "attn.hook_q"),
     sites.Key: _head_input(1, "attn.hook_k"),
     sites.Value: _head_input(2, "attn.hook_v"),
-    Pattern: Entry(
-        Stage.PATTERNS,
+    sites.Pattern: Entry(
+        Stage.PATTERNS, lambda block, _: Weighted(_attention(block)), "attn.hook_pattern", _HEADS
+    ),
+    Weights: Entry(
+        Stage.WEIGHTS,
         lambda block, _: AttentionWeights(_attention(block), block.n_heads),
         "attn.hook_pattern",
         _HEADS,
@@ -255,7 +261,7 @@ class Layout:
 
     def __init__(self, blocks: Sequence[Block], probe: Probe) -> None:
         self.blocks, self._probe = blocks, probe
-        self._places: dict[tuple[str, Position | None], Place] = {}
+        self._places: dict[tuple[str, Stage, Position | None], Place] = {}
         final = Input(probe.unembedding), "unembed.hook_in", FINAL_STATE.name
         self.final_state = Place(len(blocks) - 1, Stage.FINAL_STATE, *final)
         self._addresses: dict[Site, Address] = {FINAL_STATE: Address(self.final_state)}
@@ -295,7 +301,7 @@ class Layout:
     def _place(self, kind: type[Site], layer: int, source: Position | None = None) -> Place:
         entry, block = _entry_of(kind), self.blocks[layer]
         lens_hook = f"blocks.{layer}.{entry.lens_hook}"
-        if (lens_hook, source) not in self._places:
+        if (key := (lens_hook, entry.stage, source)) not in self._places:
             if not self._probe.has_run(block.layer):
                 raise Unsupported("that layer does not run on text")
             point = entry.point(block, self._probe, *(() if source is None else [source]))
@@ -303,8 +309,8 @@ class Layout:
             place = Place(layer, entry.stage, point, lens_hook, description, source)
             if entry.normed and (normed := self._place(entry.normed, layer)).point == point:
                 place = normed
-            self._places[lens_hook, source] = place
-        return self._places[lens_hook, source]
+            self._places[key] = place
+        return self._places[key]
 
 
 class OutOfRange(Unsupported):

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from gps_metrics.data.sites import Flow, HeadInput, Site
+from gps_metrics.data.sites import Flow, InHead, Site
 from gps_metrics.engine.anatomy.architecture import blocks_of
-from gps_metrics.engine.anatomy.layout import Layout, Place
+from gps_metrics.engine.anatomy.layout import Layout, Place, Stage
 from gps_metrics.engine.anatomy.probe import Probe
 from gps_metrics.engine.anatomy.stored_weights import require_unquantised
 from gps_metrics.engine.anatomy.user_hooks import (
@@ -48,6 +48,7 @@ class Executors:
     def __init__(self, module: Any, name: str, sample: Prompt, memory: Memory) -> None:
         self._module, self._name, self._sample, self._memory = module, name, sample, memory
         self._samples: dict[Place, Tensor] = {}
+        self._by_index: dict[type[Site], set[Place]] = {}
         with self._trying():
             blocks = blocks_of(module)
             self.probe = Probe(module, blocks, sample)
@@ -76,7 +77,7 @@ class Executors:
         if name in (PACKED, EDGES):
             require_unhooked(self._module)
         # Those would put their own function in its place.
-        steps_in = name == REFERENCE or any(isinstance(_plain(x), HeadInput | Flow) for x in sites)
+        steps_in = name == REFERENCE or any(isinstance(_plain(x), InHead | Flow) for x in sites)
         if steps_in and has_own_attention(self._module):
             raise Unsupported("it has an attention function of your own")
         if name == REFERENCE:
@@ -129,6 +130,19 @@ class Executors:
             with self._trying():
                 self._samples |= self._self_check.samples(_plain(site))
         return self.layout.address(site).read(self._samples[place], slice(None))
+
+    def tie_to_index(self, site: Site) -> str | None:
+        """Why the site's activations would mean something else at another token index, if so."""
+        place, plain = self.layout.address(site).place, _plain(site)
+        if place.stage == Stage.PATTERNS:
+            return "has a weight for each token up to its own"
+        if place.stage != Stage.HEAD_INPUTS:
+            return None
+        if type(plain) not in self._by_index:
+            with self._trying():
+                self._by_index[type(plain)] = self._self_check.places_by_index(plain)
+        is_tied = place in self._by_index[type(plain)]
+        return "has its token's index in it, as by a rotary embedding" if is_tied else None
 
     @cached_property
     def weight_parts(self) -> WeightParts:

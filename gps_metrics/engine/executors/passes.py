@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from gps_metrics.engine.anatomy.architecture import cache_argument
-from gps_metrics.engine.anatomy.layout import Place
+from gps_metrics.engine.anatomy.layout import Place, Stage
 from gps_metrics.engine.anatomy.points import Hook, PassShape
 from gps_metrics.engine.anatomy.temporary import Temporary
 from gps_metrics.engine.numerics.transfers import to_device
@@ -40,7 +40,8 @@ def hooking(hooks: Hooks, shape: PassShape) -> Iterator[None]:
 
     with Temporary() as temporary:
         # Of the wrappers around an attention function, the last to be attached is called first.
-        for place in sorted(hooks, key=lambda each: each.stage, reverse=True):
+        # Patterns are of its result, and flows of those, so they are the innermost.
+        for place in sorted(hooks, key=lambda at: (at.stage != Stage.PATTERNS, -at.stage)):
             place.point.attach(temporary, partial(counted, place), shape)
         yield
     # A hook that does not land would measure "no effect".

@@ -68,7 +68,7 @@ class ReferenceExecutor:
         if needs.gradients:
             raise Unsupported("it gives no gradients")
         places = {self.layout.address(site).place for site in [*needs.sites, FINAL_STATE]}
-        kept = {place for place in places if place.stage not in (Stage.MASKS, Stage.PATTERNS)}
+        kept = {place for place in places if place.stage not in (Stage.MASKS, Stage.WEIGHTS)}
         for index, group in enumerate(groups):
             yield [index], _ReferenceRuns(self, max(map(len, group)), kept)
 
@@ -209,7 +209,7 @@ class _ReferenceRuns:
     def _picked(self, seen: _ByPlace, prompt: Prompt, site: Site, indices: Sequence[int]) -> Tensor:
         address = self._layout.address(site)
         activation = seen[address.place]
-        if address.place.stage == Stage.PATTERNS:
+        if address.place.stage == Stage.WEIGHTS:
             activation = activation[..., : len(prompt)].transpose(1, 2)
         return address.values_in(activation[self._index(site, indices, activation)].flatten(1))
 

@@ -17,6 +17,7 @@ from gps_metrics.data.sites import (
     HeadInput,
     Key,
     MlpIn,
+    Pattern,
     Query,
     ResidPost,
     Site,
@@ -42,12 +43,12 @@ from gps_metrics.engine.request import (
     Executor,
     KeptEdges,
     Needs,
-    Pattern,
     Prompt,
     Readout,
     Request,
     Runs,
     Unsupported,
+    Weights,
     Whole,
 )
 
@@ -105,7 +106,7 @@ class SelfCheck:
     def alone(self, executor: Executor, site: Site) -> None:
         """Sites like this one, in every layer that has one, do what that kind must."""
         sites = self._in_every_layer(site)
-        if isinstance(site, Pattern):
+        if isinstance(site, Weights):
             self._patterns(executor, sites)
             return
         if isinstance(site, Blocking):
@@ -114,6 +115,8 @@ class SelfCheck:
         self._require_an_effect(executor, sites)
         if isinstance(site, Flow):
             self._require_flows_to_add_up(executor, sites)
+        if isinstance(site, Pattern):
+            self._require_weighted_sums(executor, sites)
         if isinstance(site, AttnOut):
             outputs = sites[:: max(1, len(sites) - 1)]  # the first and the last
             n_heads = {each.layer: self._layout.blocks[each.layer].n_heads for each in outputs}
@@ -135,7 +138,7 @@ class SelfCheck:
         sites = self._in_every_layer(site)
 
         def result(tried: Executor) -> Tensor:
-            if isinstance(site, Pattern):
+            if isinstance(site, Weights):
                 return self._patterns(tried, sites)
             if isinstance(site, Blocking):
                 return self._patched(self._runs(tried, sites), self._blocking(sites))[0]
@@ -150,6 +153,24 @@ class SelfCheck:
         runs, tokens = self._runs(self._general, wholes), range(len(self._target))
         address_of = self._layout.address
         return {address_of(each).place: runs.read(self._target, each, tokens) for each in wholes}
+
+    def places_by_index(self, site: Site) -> set[Place]:
+        """The places of that kind of site that have their token's index in them, as by rotation.
+
+        Each layer is given one input at all tokens. Only such places then differ between tokens.
+        """
+        wholes = list(map(Whole.around, self._in_every_layer(site)))
+        tokens = range(len(self._target))
+        inputs = [ResidPost(each.layer - 1) if each.layer else Embed() for each in wholes]
+        runs, second = self._runs(self._general, [*inputs, *wholes]), [1] * len(tokens)
+        alike = [Edit(each, tokens, runs.read(self._target, each, second)) for each in inputs]
+        request = Request(self._target, [Readout(each, tokens) for each in wholes], alike)
+        (answers,), allowed = runs.answer([request]), LOGITS.allowed(self._module.dtype)
+        return {
+            self._layout.address(whole).place
+            for whole, rows in zip(wholes, to_host(answers), strict=True)
+            if not (rows - rows[0]).abs().max() <= allowed * rows.float().std()
+        }
 
     def edges(self, executor: EdgeExecutor) -> None:
         """Cutting edges gives what the general executor gives, where that can say the same.
@@ -213,6 +234,19 @@ class SelfCheck:
         if odd[0].any() or odd.shape != whole.shape:  # the first token sees only itself
             raise Unsupported(f"{subject} are not those heads")
         self._require_close(odd.float() + even.float(), whole.float(), subject)
+
+    def _require_weighted_sums(self, executor: Executor, patterns: Sequence[Site]) -> None:
+        """Without its weights a head gives nothing, or else it has another way to the values."""
+        heads = [Head(pattern.layer, pattern.part) for pattern in patterns]
+        zeroed = (
+            [Edit(site, self._edited, torch.zeros_like) for site in sites]
+            for sites in (patterns, heads)
+        )
+        runs = self._runs(executor, [*patterns, *heads])
+        if any(runs.read(self._target, pattern, [0])[:, 1:].any() for pattern in patterns):
+            raise Unsupported("its heads attend to later tokens too")
+        logits, expected = self._patched(runs, *zeroed)
+        self._require_close(logits, expected, "its logits without patterns and without their heads")
 
     def _require_blocked(self, executor: Executor, switches: Sequence[Site]) -> None:
         """Nothing at all then flows from the source."""

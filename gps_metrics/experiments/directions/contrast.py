@@ -105,7 +105,7 @@ class PairedActivations:
     def __init__(self, model: Model, items: Sequence[EncodedPair], site: Site) -> None:
         check(items, SIDES, [position_of(site)])
         self.items, self._site = items, site
-        sources = {side: OtherPrompt(items, [site], side) for side in SIDES}
+        sources = {side: OtherPrompt(model, items, [site], side) for side in SIDES}
 
         def both_sides(runs: Runs, item: EncodedPair) -> list[Tensor]:
             own = [read(runs, item, site, side) for side in SIDES]

@@ -88,6 +88,7 @@ def find_direction(
     """
     _require_arguments(method, control, holdout, rank, steps)
     asked, placed = _one_site(site), located(model, site, at)[0]
+    model.backend.require_same_at_every_index(placed.host, "a direction")
     seed, is_das = as_seed(seed), method == "das"
     given, given_tests = listed(pairs), [] if holdout is None else listed(holdout)
     dev, classes = without_reverses(given, answers=is_das), Classes.of(given)

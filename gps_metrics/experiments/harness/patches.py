@@ -80,7 +80,7 @@ class Patches:
         self.values: ActivationValues = (
             OtherModel(model, source, self.items, sites, into, self.scorer)
             if source
-            else OtherPrompt(self.items, sites, into)
+            else OtherPrompt(model, self.items, sites, into)
         )
         require_early_sites(self.items, into, sites, self.scorer)
         require_a_way(self.items, into, sites)

@@ -21,7 +21,7 @@ from gps_metrics.engine.batching import split
 from gps_metrics.engine.numerics.transfers import slice_or_index, take, to_device, to_host
 from gps_metrics.engine.numerics.unembedding import require_finite
 from gps_metrics.engine.reading import Tokens
-from gps_metrics.engine.request import Needs, Pattern, Progress, Readout, Request, Runs, Whole
+from gps_metrics.engine.request import Needs, Progress, Readout, Request, Runs, Weights, Whole
 from gps_metrics.engine.text.items import EncodedPair, and_more_pairs
 from gps_metrics.experiments.harness.arguments import check, located, require_side
 from gps_metrics.experiments.harness.loop import Loop, sample_of
@@ -173,7 +173,7 @@ def _distance_from_query(
 
 
 def _shares(
-    model: Model, looks: dict[EncodedPair, _Look], patterns: Sequence[Pattern], side: Side
+    model: Model, looks: dict[EncodedPair, _Look], patterns: Sequence[Weights], side: Side
 ) -> Tensor:
     """[item, head]"""
 
@@ -243,14 +243,14 @@ def attention_pattern(
     return AttentionPattern(heads[0].name, tokens, require_finite(seen, model.source).numpy())
 
 
-def _patterns_of(model: Model, heads: Sequence[Site | str], query: Position) -> list[Pattern]:
+def _patterns_of(model: Model, heads: Sequence[Site | str], query: Position) -> list[Weights]:
     sites = located(model, heads, query)
     for other in (site for site in sites if not isinstance(site, Head)):
         raise CircuitError(f"Only heads attend, and {other.name} is none. Pass Head(layer, head).")
-    return [Pattern(site.layer, site.part) for site in sites]
+    return [Weights(site.layer, site.part) for site in sites]
 
 
-def _weights(runs: Runs, patterns: Sequence[Pattern], asked: Sequence[Tokens]) -> Iterator[Tensor]:
+def _weights(runs: Runs, patterns: Sequence[Weights], asked: Sequence[Tokens]) -> Iterator[Tensor]:
     """For some queries of each prompt, [head, query, key]. A layer's heads are read together."""
     neighbours = [
         (layer, [pattern.head for pattern in same])

@@ -10,7 +10,7 @@ from gps_metrics.data.errors import CircuitError, CircuitWarning
 from gps_metrics.data.inputs.pairs import Pair, Side, name_of_side
 from gps_metrics.data.results.looks import DirectEffects
 from gps_metrics.data.results.measurement import Measurement
-from gps_metrics.data.sites import Embed, InSite, MlpIn, Site, Sites, is_summed_into
+from gps_metrics.data.sites import Embed, InHead, InSite, MlpIn, Site, Sites, is_summed_into
 from gps_metrics.engine.direct_paths import DirectPaths
 from gps_metrics.engine.numerics.transfers import to_host
 from gps_metrics.engine.reading import read_all
@@ -111,7 +111,7 @@ def direct_effects(
 
 def _require_writers(sites: Sequence[Site]) -> None:
     for site in sites:
-        if isinstance(site.host, MlpIn) or site.position != "last":
+        if isinstance(site.host, MlpIn | InHead) or site.position != "last":
             raise CircuitError(
                 f"{site} does not write to the last token's residual stream, and so has no direct"
                 " effect. Use path_patch for what goes through later parts."

@@ -13,7 +13,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning
 from gps_metrics.data.model_names import is_path, split_revision
-from gps_metrics.data.sites import Head, HeadInput, InSite, MlpHidden, MlpIn, Site, as_sites
+from gps_metrics.data.sites import Head, InHead, InSite, MlpHidden, MlpIn, Site, as_sites
 from gps_metrics.engine.request import Whole
 from gps_metrics.engine.saes.autoencoders import Inputs, Sae, StoredSae
 from gps_metrics.engine.saes.wrapped import WrappedSae
@@ -68,7 +68,7 @@ def _as_host(site: Site | str) -> Site:
     if isinstance(site, str) and (named := site_named(site)):
         return named
     host, *others = as_sites(site)
-    if others or isinstance(host, InSite | HeadInput) or host.position is not None:
+    if others or isinstance(host, InSite | InHead) or host.position is not None:
         raise CircuitError(
             f"site={site} is not what an SAE encodes. Give one plain site without a position, such"
             ' as ResidPost(8), or "blocks.8.attn.hook_z" for all of a layer\'s heads.'

@@ -5,10 +5,11 @@ first tries on the model (`shortcuts.py`).
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from gps_metrics.engine.anatomy.layout import Layout, Place, Stage
+from gps_metrics.engine.anatomy.layout import BY_KEY, Layout, Place
 from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
 from gps_metrics.engine.anatomy.temporary import in_one_thread
 from gps_metrics.engine.anatomy.user_hooks import first_users_part
@@ -63,6 +64,7 @@ class GeneralExecutor:
         self, groups: Sequence[PromptGroup], needs: Needs
     ) -> Iterator[tuple[list[int], Runs]]:
         longest, may_share = longest_in(groups), not needs_plain_passes(self.module)
+        needs = replace(needs, n_keys=max(needs.n_keys, longest))
         in_pieces = may_share and self._runs_in_pieces(groups, needs)
         # The other shortcuts' trials are whole passes of the prompts' length.
         shortcuts = self.shortcuts(longest) if may_share and not in_pieces else Shortcuts()
@@ -70,7 +72,7 @@ class GeneralExecutor:
         sites = () if needs.only_final_states else needs.sites
         places = {self.layout.address(site).place for site in sites}
         # Patterns grow with the square of the length, so they are read when asked for.
-        places = {place for place in places if place.stage != Stage.PATTERNS}
+        places = {place for place in places if place.stage not in BY_KEY}
         layers = self._layers_to_skip(places, needs) if may_share else None
         places |= {self.layout.final_state, *(layers.outputs if layers else ())}
         most_tokens = self.memory.tokens_at_once if may_share else 0

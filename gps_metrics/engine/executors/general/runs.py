@@ -7,14 +7,16 @@ layer, which decides how many layers their pass skips.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from gps_metrics.data.sites import Site
-from gps_metrics.engine.anatomy.layout import Layout, Place, Stage
+from gps_metrics.engine.anatomy.flows import with_n_keys
+from gps_metrics.engine.anatomy.layout import BY_KEY, Layout, Place, Stage
 from gps_metrics.engine.batching import grouped
 from gps_metrics.engine.executors.general.forward_pass import (
     FEWEST_TOKENS,
@@ -34,6 +36,7 @@ from gps_metrics.engine.request import (
     Prompt,
     Readout,
     Request,
+    Whole,
     no_progress,
     run_by_run,
 )
@@ -45,7 +48,8 @@ _COSTLY = 3
 class RequestHooks:
     """What some requests ask of the pass in which each is one row, place by place.
 
-    `unpatched` gives a prompt's activations, for held sites and skipped layers.
+    `unpatched` gives a prompt's activations, for held sites and skipped layers. `n_keys` is as in
+    `Needs`.
     """
 
     def __init__(
@@ -54,9 +58,10 @@ class RequestHooks:
         requests: Sequence[Request],
         run: Pass,
         unpatched: Callable[[Prompt], PromptActivations],
+        n_keys: int = 0,
     ) -> None:
         self._layout, self._requests, self._start = layout, requests, run.start
-        self._unpatched = unpatched
+        self._unpatched, self._n_keys = unpatched, n_keys
         self.token_edits = TokenEdits(layout, chain.from_iterable(run.rows))
         # At each place, with the row of its request.
         self._holds: dict[Place, list[tuple[int, Tensor]]] = defaultdict(list)
@@ -99,7 +104,12 @@ class RequestHooks:
             activation = _with_rows(activation.clone(), holds)
         for row, edit in edits:
             address = self._layout.address(edit.site)
-            address.write(activation[row], self._in_pass(edit.indices), edit.values, edit.adds)
+            values = edit.values
+            if place.stage == Stage.PATTERNS and not callable(values):
+                # A mean's prompts may be longer or shorter, past the keys that these tokens see.
+                n_heads = self._layout.blocks[place.layer].n_heads // address.n_parts
+                values = with_n_keys(values, n_heads, self._n_keys)
+            address.write(activation[row], self._in_pass(edit.indices), values, edit.adds)
         return activation
 
     def answers(self) -> list[list[Tensor]]:
@@ -108,7 +118,11 @@ class RequestHooks:
         return [[self._seen[row, each] for each in request.readouts] for row, request in requests]
 
     def _edit_and_read(self, place: Place, activation: Tensor) -> Tensor:
-        return self._read(place, self.edited(place, activation))
+        if place.stage != Stage.PATTERNS:
+            return self._read(place, self.edited(place, activation))
+        n_heads, n_tokens = self._layout.blocks[place.layer].n_heads, activation.shape[1]
+        edited = self.edited(place, with_n_keys(activation, n_heads, self._n_keys))
+        return with_n_keys(self._read(place, edited), n_heads, n_tokens)
 
     def _read(self, place: Place, activation: Tensor) -> Tensor:
         for row, readout in self._readouts.get(place, ()):
@@ -176,6 +190,8 @@ class GeneralRuns:
 
     def read(self, prompt: Prompt, site: Site, indices: Sequence[int]) -> Tensor:
         address, first = self._layout.address(site), min(indices, default=0)
+        if address.place.stage == Stage.PATTERNS:
+            return address.read(self._patterns[prompt, address.place], list(indices))
         rows = self._activations(prompt).from_token(first, address.place)
         return address.read(rows, [index - first for index in indices])
 
@@ -200,10 +216,26 @@ class GeneralRuns:
                 progress(len(in_pass))
         return [answers[number] for number in range(len(requests))]
 
+    @cached_property
+    @torch.no_grad()
+    def _patterns(self) -> dict[tuple[Prompt, Place], Tensor]:
+        """Each prompt's, in the layers that are needed. Other unpatched passes keep none."""
+        wholes = {self._layout.address(x).place: Whole.around(x) for x in self._needs.sites}
+        wholes = {place: site for place, site in wholes.items() if place.stage == Stage.PATTERNS}
+        requests = [
+            Request(prompt, [Readout(site, range(len(prompt))) for site in wholes.values()])
+            for prompt in self._prompts
+        ]
+        return {
+            (prompt, place): rows
+            for prompt, answers in zip(self._prompts, self.answer(requests), strict=True)
+            for place, rows in zip(wholes, answers, strict=True)
+        }
+
     def _reach(self, number: int, request: Request) -> _Reach:
         used: list[Edit | Readout] = [*request.edits, *request.readouts]
         places = {self._layout.address(each.site).place for each in used}
-        if any(place.stage == Stage.PATTERNS for place in places):  # they have every key
+        if any(place.stage in BY_KEY for place in places):  # they have every key
             return _Reach(number, request, 0, len(request.prompt), 0, reads_patterns=True)
         indices = [index for each in used for index in each.indices] or [0]
         end = min(max(max(indices) + 1, FEWEST_TOKENS), len(request.prompt))
@@ -274,7 +306,7 @@ class GeneralRuns:
         self, requests: Sequence[Request], run: Pass, n_skipped: int
     ) -> list[list[Tensor]]:
         """From one pass, without its first `n_skipped` layers."""
-        hooks = RequestHooks(self._layout, requests, run, self._activations)
+        hooks = RequestHooks(self._layout, requests, run, self._activations, self._needs.n_keys)
         if self._layers and n_skipped:
             # The unpatched passes give the skipped layers' output, and need those layers to run.
             self._activations(requests[0].prompt)

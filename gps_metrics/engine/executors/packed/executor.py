@@ -47,6 +47,8 @@ class PackedExecutor:
     ) -> Iterator[tuple[list[int], Runs]]:
         require_stable_length(self._module, longest_in(groups))
         places = {self._layout.address(site).place for site in needs.sites}
+        if any(place.stage == Stage.PATTERNS for place in places):
+            raise Unsupported("a pattern is a site, and a pack does not have its keys in order")
         for batch in split(range(len(groups)), self._memory.tokens_at_once, _NewTokens(groups)):
             prompts = [prompt for index in batch for prompt in groups[index]]
             cache = ActivationCache(self._decoder, self._layout, prompts, self._memory, places)
@@ -125,7 +127,7 @@ class _PackedRuns:
         by_place: dict[Place, list[tuple[Request, Readout]]] = defaultdict(list)
         for request in unpatched:
             for readout in request.readouts:
-                if (place := self._layout.address(readout.site).place).stage == Stage.PATTERNS:
+                if (place := self._layout.address(readout.site).place).stage == Stage.WEIGHTS:
                     by_place[place].append((request, readout))
         found = {}
         for place, wanted in by_place.items():

@@ -257,7 +257,7 @@ class PatchedBatch:
         """Of those layers and tokens that their edits can reach."""
         for readout in runs.request.readouts:
             address = self._layout.address(readout.site)
-            if address.place.stage == Stage.PATTERNS:
+            if address.place.stage == Stage.WEIGHTS:
                 raise Unsupported("a patched run's attention pattern is asked for")
             reached = [index for index in readout.indices if index >= runs.first_token]
             if reached and runs.first_layer <= joining_layer(address.place):

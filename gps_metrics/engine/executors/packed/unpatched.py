@@ -175,7 +175,7 @@ class ActivationCache:
     def read(self, prompt: Prompt, address: Address, indices: Sequence[int]) -> Tensor:
         """A site's activations, with a row for each token index."""
         place = address.place
-        if place.stage == Stage.PATTERNS:
+        if place.stage == Stage.WEIGHTS:
             return address.read(self.weights(place, [(prompt, indices)])[0], slice(None))
         rows = self.rows[prompt]
         return address.read(self.at(place), [rows[index] for index in indices])

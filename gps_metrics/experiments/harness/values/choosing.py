@@ -69,7 +69,7 @@ def values_for(
     if over is not None:
         items = _with_donors(items, model.backend.encode(over), positions)
     check(items, ["clean", "corrupted"], positions)
-    return OtherPrompt(items, sites, "clean")
+    return OtherPrompt(model, items, sites, "clean")
 
 
 def _with_donors(

@@ -67,6 +67,7 @@ class Given(Values):
         self, site: Site, given: Any, is_for_position: bool
     ) -> _ByItem | Transform | Noise:
         """`is_for_position` says that it was given under the site with this very position."""
+        self._model.backend.require_one_width(site)
         if isinstance(given, Noise):
             return given
         if (function := as_function(given)) is not None:
@@ -76,6 +77,7 @@ class Given(Values):
                 f"This experiment reads the prompts after {start}, and values"
                 " in to= may be from passes without it. Load the model with bos=True or bos=False."
             )
+        self._model.backend.require_same_at_every_index(site, "a tensor")
         return self._by_item(site, given, is_for_position)
 
     def _by_item(self, site: Site, given: Any, is_for_position: bool) -> _ByItem:

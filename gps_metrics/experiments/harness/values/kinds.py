@@ -108,13 +108,41 @@ class ActivationValues(Values):
         return self.placed(item, site, self.rows(runs, item, site))
 
 
+class Tie(NamedTuple):
+    """A site whose activations belong at their own token index, and why."""
+
+    site: Site
+    cause: str
+
+
+def ties_among(model: Model, sites: Iterable[Site]) -> dict[Site, Tie]:
+    """Those of the sites, by the `Whole` around each."""
+    causes = {
+        whole: (site, model.backend.tie_to_index(site.host))
+        for whole, site in {Whole.around(site): site for site in sites}.items()
+    }
+    return {whole: Tie(site, cause) for whole, (site, cause) in causes.items() if cause}
+
+
+def moved_error(item: EncodedPair, tie: Tie, source: str) -> CircuitError:
+    """For values that would come from another token index of the `source`."""
+    return item.error(
+        f"{tie.site.name} {tie.cause}, and {tie.site.position!r} is at other token indices in"
+        f" {source}. Use prompts that have equally many tokens up to there, or the head's Value"
+        " or output."
+    )
+
+
 class OtherPrompt(ActivationValues):
     """From the item's other prompt."""
 
     description = "another prompt's values"
 
-    def __init__(self, items: Sequence[EncodedPair], sites: Sequence[Site], side: Side) -> None:
+    def __init__(
+        self, model: Model, items: Sequence[EncodedPair], sites: Sequence[Site], side: Side
+    ) -> None:
         super().__init__(items, side)
+        self._ties = ties_among(model, sites)
         self.read_sides = [OTHER[side]]
         self._matches: dict[tuple[EncodedPair, Position], list[int]] = {}
         # So that a sweep of an SAE's features encodes a prompt once.
@@ -136,6 +164,9 @@ class OtherPrompt(ActivationValues):
         self._joints.clear()
 
     def _read(self, runs: Runs, item: EncodedPair, site: Site) -> Tensor:
+        # Not before now, since a site that is only held takes nothing from the other prompt.
+        if self._ties and (tie := self._ties.get(Whole.around(site))) and self._moved(item, site):
+            raise moved_error(item, tie, "the other prompt")
         return runs.read(item.prompt(OTHER[self.side]), site, self._source_tokens(item, site))
 
     def first_changed(self, item: EncodedPair, sites: Iterable[Site]) -> int:
@@ -229,6 +260,7 @@ class OtherModel(ActivationValues):
             )
         for site in {Whole.around(site): site for site in sites}.values():
             source.backend.require_site(site.joint or site.host)
+            model.backend.require_one_width(site)
             whole = Whole.around(site)
             theirs, ours = (each.backend.sample_of(whole).shape[1] for each in (source, model))
             if theirs != ours:

@@ -25,7 +25,12 @@ from gps_metrics.engine.text.positions import Positions
 from gps_metrics.experiments.harness.arguments import check, located, position_of, sites_in
 from gps_metrics.experiments.harness.flows import marking_sources
 from gps_metrics.experiments.harness.loop import Loop
-from gps_metrics.experiments.harness.values.kinds import ALIGNED, ActivationValues
+from gps_metrics.experiments.harness.values.kinds import (
+    ALIGNED,
+    ActivationValues,
+    moved_error,
+    ties_among,
+)
 from gps_metrics.model import Model
 
 # Of activations that are copied to the host together.
@@ -110,6 +115,11 @@ class Mean(ActivationValues):
     ) -> None:
         super().__init__(items)
         self._model, prompts = model, _prompts_of(over, sites)
+        for tie in ties_among(model, sites).values():
+            position = position_of(tie.site)
+            in_prompts = {tuple(prompt.indices(position)) for prompt in prompts}
+            for item in (x for x in items if {tuple(x.indices(position, "clean"))} != in_prompts):
+                raise moved_error(item, tie, "a prompt of the mean")
         texts = {getattr(item.meant, side) for item in over for side in _sides_of(item)}
         self.unchanged = [item for item in items if {item.meant.clean} == texts]
         wholes = list(dict.fromkeys(map(Whole.around, sites)))
@@ -120,8 +130,9 @@ class Mean(ActivationValues):
         if any(each.is_aligned for each in self._sums.values()):
             self.alignment = ALIGNED
 
+        needs = Needs(wholes, n_keys=max(len(prompt.encoded.tokens) for prompt in prompts))
         for some in grouped(over, key=lambda item: item.pair.corrupted is None):
-            loop = Loop(model, some, _sides_of(some[0]), Needs(wholes))
+            loop = Loop(model, some, _sides_of(some[0]), needs)
             loop.run("averaging", self._add)
         self._means = {
             whole: total.div_(len(prompts))
