@@ -113,6 +113,11 @@ def test_the_examples_of_interventions_work_as_written(reader):
     assert "L7H4" in map(str, variables["leaders"])
 
 
+def test_the_page_on_attention_finds_what_it_says(reader):
+    variables, _ = follow(reader, DOCS / "attention.md")
+    assert variables["through"][variables["patterns"]] < 0.1
+
+
 def test_the_example_of_a_design_works_as_written(pytester):
     variables, _ = follow(pytester, DOCS / "designs.md")
     assert re.search(r"3 items: .* the interaction ", repr(variables["interaction"]))

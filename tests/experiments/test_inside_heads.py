@@ -5,6 +5,7 @@ import torch
 from support.tiny import tiny_model
 
 import gps_metrics as gps
+from benchmarks.families.tiny_models import tiny_module, word_tokenizer
 from gps_metrics import CircuitError, Key, Pair, Pattern, Query, Value
 
 EQUAL = [Pair("w3 w10 w4 w5", "w3 w20 w4 w6", " w1", " w2")]
@@ -48,6 +49,14 @@ def test_a_mean_of_patterns_may_be_over_longer_prompts():
     )
     assert one == pytest.approx(other, abs=1e-5)
     assert abs(one) > 1e-4
+
+
+def test_a_rotation_is_found_beside_far_larger_features():
+    """As in Pythia's later layers, which rotate a quarter of each query."""
+    module = tiny_module("gpt_neox")
+    module.gpt_neox.layers[1].attention.query_key_value.bias.data.view(4, 3, -1)[:, 0, -1] = 1e5
+    with pytest.raises(CircuitError, match="rotary embedding"):
+        gps.patch(gps.load_model(module, word_tokenizer()), UNEQUAL, Query(1, 2), at="last")
 
 
 @pytest.mark.parametrize(

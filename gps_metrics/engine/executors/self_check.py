@@ -54,6 +54,8 @@ from gps_metrics.engine.request import (
 
 SAMPLE_TOKENS = 10
 _LOGITS_COMPARED = 256
+# This share of features may be so near 0 that rounding alone makes them differ between tokens.
+_MOST_VARYING = 0.01
 # Each token of a trial's prompts is in one of two sources. They take turns, so that even a short
 # window has both. The first token, which a block must spare, is in the other.
 _SOURCE, _OTHER_SOURCE = "odd", "even"
@@ -166,11 +168,14 @@ class SelfCheck:
         alike = [Edit(each, tokens, runs.read(self._target, each, second)) for each in inputs]
         request = Request(self._target, [Readout(each, tokens) for each in wholes], alike)
         (answers,), allowed = runs.answer([request]), LOGITS.allowed(self._module.dtype)
-        return {
-            self._layout.address(whole).place
-            for whole, rows in zip(wholes, to_host(answers), strict=True)
-            if not (rows - rows[0]).abs().max() <= allowed * rows.float().std()
-        }
+
+        def varies(rows: Tensor) -> bool:
+            # Each feature by its own size, since those that are not rotated may be far larger.
+            is_constant = (rows - rows[0]).abs().amax(dim=0) <= allowed * rows.abs().amax(dim=0)
+            return bool((~is_constant).float().mean() > _MOST_VARYING)
+
+        by_whole = zip(wholes, to_host(answers), strict=True)
+        return {self._layout.address(whole).place for whole, rows in by_whole if varies(rows)}
 
     def edges(self, executor: EdgeExecutor) -> None:
         """Cutting edges gives what the general executor gives, where that can say the same.

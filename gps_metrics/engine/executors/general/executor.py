@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from gps_metrics.engine.anatomy.layout import BY_KEY, Layout, Place
+from gps_metrics.engine.anatomy.layout import BY_KEY, Layout, Place, Stage
 from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
 from gps_metrics.engine.anatomy.temporary import in_one_thread
 from gps_metrics.engine.anatomy.user_hooks import first_users_part
@@ -71,9 +71,10 @@ class GeneralExecutor:
         shared_start = self._shared_start(groups, needs, shortcuts)
         sites = () if needs.only_final_states else needs.sites
         places = {self.layout.address(site).place for site in sites}
+        may_skip_to = {place for place in places if place.stage != Stage.WEIGHTS}
+        layers = self._layers_to_skip(may_skip_to, needs) if may_share else None
         # Patterns grow with the square of the length, so they are read when asked for.
         places = {place for place in places if place.stage not in BY_KEY}
-        layers = self._layers_to_skip(places, needs) if may_share else None
         places |= {self.layout.final_state, *(layers.outputs if layers else ())}
         most_tokens = self.memory.tokens_at_once if may_share else 0
         unpatched = UnpatchedPasses(

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gps_metrics.data.sites import Site
 from gps_metrics.engine.anatomy.flows import with_n_keys
-from gps_metrics.engine.anatomy.layout import BY_KEY, Layout, Place, Stage
+from gps_metrics.engine.anatomy.layout import Layout, Place, Stage
 from gps_metrics.engine.batching import grouped
 from gps_metrics.engine.executors.general.forward_pass import (
     FEWEST_TOKENS,
@@ -156,7 +156,7 @@ class _Reach(NamedTuple):
     first: int
     end: int
     n_layers_before: int
-    reads_patterns: bool = False
+    reads_weights: bool = False
 
     @property
     def prefix(self) -> Prompt:
@@ -235,12 +235,15 @@ class GeneralRuns:
     def _reach(self, number: int, request: Request) -> _Reach:
         used: list[Edit | Readout] = [*request.edits, *request.readouts]
         places = {self._layout.address(each.site).place for each in used}
-        if any(place.stage in BY_KEY for place in places):  # they have every key
-            return _Reach(number, request, 0, len(request.prompt), 0, reads_patterns=True)
+        if any(place.stage == Stage.WEIGHTS for place in places):  # they have every key
+            return _Reach(number, request, 0, len(request.prompt), 0, reads_weights=True)
         indices = [index for each in used for index in each.indices] or [0]
         end = min(max(max(indices) + 1, FEWEST_TOKENS), len(request.prompt))
         n_layers_before = min(map(self._layers.n_before, places)) if self._layers else 0
-        return _Reach(number, request, min(*indices, end - FEWEST_TOKENS), end, n_layers_before)
+        # A pattern has every key, and a sliding layer's cache would have dropped some.
+        has_patterns = any(place.stage == Stage.PATTERNS for place in places)
+        first = 0 if has_patterns else min(*indices, end - FEWEST_TOKENS)
+        return _Reach(number, request, first, end, n_layers_before)
 
     def _by_cache(
         self, reaches: Sequence[_Reach]
@@ -250,12 +253,12 @@ class GeneralRuns:
         A request goes on from its own prefix where caching that pays. Otherwise it goes on from the
         start that all prompts share, or from no cache if it reaches into that start.
         """
-        # A pattern has a weight for every key, so its pass is whole.
-        yield [each for each in reaches if each.reads_patterns], None, Shortcuts()
+        # `Weights` are as wide as their prompt is long, so their pass is whole.
+        yield [each for each in reaches if each.reads_weights], None, Shortcuts()
 
         n_shared = len(self._unpatched.shared_start)
         without_own_cache: list[_Reach] = []
-        others = [each for each in reaches if not each.reads_patterns]
+        others = [each for each in reaches if not each.reads_weights]
         for starting_together in grouped(others, key=lambda each: each.first):
             by_prefix = grouped(starting_together, key=lambda each: each.prefix)
             reaches_of = {alike[0].prefix: alike for alike in by_prefix}
