@@ -173,12 +173,13 @@ def _heatmap(drawn: kinds.Heatmap) -> Chart:
     height, gaps = min(drawn.CELL * len(rows), 1000), []
     if drawn.is_numbered:
         x_axis.labelAngle, x_axis.labelOverlap, x_axis.values = 0, False, _some_numbers(columns)
-        height = max(40, min(height, max(200, len(rows) * 9)))
+        least_row = 9 if all(map(str.isdigit, rows)) else 15  # a name cannot be skipped
+        height = max(40, min(drawn.CELL * len(rows), max(200, least_row * len(rows))))
         filled = {(cell["row"], cell["column"]) for cell in cells}
         gaps = [{"row": r, "column": c} for r in rows for c in columns if (r, c) not in filled]
     x = alt.X("column:N", title=drawn.column_title or None, axis=x_axis).scale(domain=columns)
     y = alt.Y("row:N", title=drawn.row_title or None).scale(domain=rows)
-    y = y.axis(labelLimit=110, labelOverlap=True, **bare)
+    y = y.axis(labelLimit=130 if drawn.is_numbered else 110, labelOverlap=True, **bare)
     return alt.layer(
         _chart(gaps).mark_rect(fill="#f1f3f5", stroke="white", aria=False).encode(x, y),
         _chart(cells)

@@ -5,8 +5,8 @@ A mark's `label` is what a reader is told on pointing at it. A value of None is 
 
 import math
 import operator
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, SupportsFloat
 
@@ -164,6 +164,32 @@ def layer_grid(
     )
 
 
+def by_position(grids: Mapping[str | int | None, Heatmap]) -> Heatmap:
+    """A `layer_grid` for each position, joined into one that has only their rows with cells."""
+    widest = max(grids.values(), key=lambda grid: len(grid.columns))
+    rows: dict[str, int] = {}
+    cells = []
+    for position in sorted(grids, key=_along_the_prompt):
+        grid = grids[position]
+        for cell in sorted(grid.cells, key=lambda cell: cell.row):
+            name = f"L{grid.rows[cell.row]}" + ("" if position is None else f"@{position}")
+            column = widest.columns.index(grid.columns[cell.column])
+            place = {"row": rows.setdefault(name, len(rows)), "column": column}
+            cells.append(cell.model_copy(update=place))
+    everywhere = " A row without @ is at every token." if None in grids else ""
+    joined = {"rows": list(rows), "cells": cells, "note": (widest.note + everywhere).lstrip()}
+    return widest.model_copy(update=joined | {"row_title": ""})
+
+
+def _along_the_prompt(position: str | int | None) -> tuple[int, int]:
+    """Only a prompt knows the order of named positions, so those stay as they were given."""
+    if position is None:
+        return 0, 0
+    if isinstance(position, str):
+        return 2, 0
+    return (1 if position >= 0 else 3), position
+
+
 class DotRow(_Data):
     """A dot for each item of a measurement, with its mean; or for each of several measurements."""
 
@@ -309,6 +335,17 @@ class Network(Content):
     colours: dict[str, Colour]
     # It is of two versions, and a link's category says what became of it.
     is_change: bool = _optional(False)
+
+    def as_change(self, fates: Iterable[tuple[str, str]]) -> "Network":
+        """With each node's links counted by category, since their sum is of neither version.
+
+        `fates` has a node and a category for each end of each link, drawn or not.
+        """
+        counts, nodes = Counter(fates), []
+        for node in self.nodes:
+            own = [f"{n} {fate}" for fate in self.colours if (n := counts[node.name, fate])]
+            nodes.append(node.model_copy(update={"label": f"{node.name}: {', '.join(own)}"}))
+        return self.model_copy(update={"nodes": nodes, "is_change": True})
 
     def links_by_node(self) -> list[list[tuple[str, list[int]]]]:
         """For each node, some headings, and under each the indices of some of its links."""

@@ -89,7 +89,7 @@ def lost_and_gained(model: ModelRecord | None) -> dict[str, list[str]]:
                 for part, weight in weights.items()
                 if part in parts
             ]
-            how_many = labels.count(len(parts), "edge" if parts.edges else "node")
+            how_many = labels.count(len(parts), parts._noun)
             lists[f"{name}: {how_many} {verb}"] = weighed or list(map(str, parts))
     return {heading: lines for heading, lines in lists.items() if lines}
 

@@ -19,6 +19,7 @@ from gps_metrics import (
     ResidPost,
     Sweep,
 )
+from gps_metrics.data.results.circuits import CircuitChange
 from gps_metrics.data.results.looks import AttentionPattern
 from gps_metrics.data.results.views import Plottable
 from gps_metrics.figures.kinds import Bar, Bars, Figure
@@ -68,6 +69,7 @@ HEADS = [Head(layer, head) for layer in (4, 5) for head in range(3)]
         (sweep_of(Neuron(0, 2 * n) for n in range(40)), "dots", "a: 39% (L0N78)"),
         (AttentionPattern("L0H0", ["a", " b"], np.eye(2)), "heatmap", "b, b: 100%"),
         (Circuit(["L1H2", "L0mlp"]), "heatmap", "L1H2"),
+        (Circuit(["L4mlp@subject", "L4mlp@last"]), "heatmap", "L4mlp@last"),
         (NewKindOfResult(3), "bars", "it: 3"),
     ],
 )
@@ -75,6 +77,38 @@ def test_the_report_draws_what_plot_does(result, kind, mark):
     shown, plotted = plots.shown("Title", result), marks_in(result.plot().svg)
     assert (shown.kind, mark in dict(plotted)) == (kind, True)
     assert marks_in(page_with(shown)) == plotted
+
+
+def test_a_node_has_a_square_at_each_of_its_positions():
+    circuit = Circuit(["L4mlp@subject", "L4mlp@last", "L4mlp", "L4H2@last", "L1H0@-2"])
+    grid = circuit._figure().content
+    assert {
+        cell.label: (grid.rows[cell.row], grid.columns[cell.column]) for cell in grid.cells
+    } == {
+        "L1H0@-2": ("L1@-2", "0"),
+        "L4H2@last": ("L4@last", "2"),
+        "L4mlp@last": ("L4@last", "MLP"),
+        "L4mlp@subject": ("L4@subject", "MLP"),
+        "L4mlp": ("L4", "MLP"),
+    }
+
+
+def test_numbered_positions_are_drawn_in_the_order_of_the_prompt():
+    circuit = Circuit([f"L0mlp@{at}" for at in (-1, -2, 10, 2)] + ["L1mlp"])
+    assert circuit._figure().content.rows == ["L1", "L0@2", "L0@10", "L0@-2", "L0@-1"]
+
+
+def test_a_node_that_moved_is_lost_at_one_position_and_gained_at_the_other():
+    change = CircuitChange(Circuit(["L4mlp@subject"]), Circuit(["L4mlp@last"]))
+    grid = change.figure("").content
+    fates = {grid.rows[cell.row]: cell.category for cell in grid.cells}
+    assert fates == {"L4@subject": "lost", "L4@last": "gained"}
+
+
+def test_every_row_of_a_large_circuit_at_positions_shows_its_name():
+    rows = [f"L{layer}@{at}" for layer in range(30) for at in ("subject", "disambiguating", "last")]
+    svg = Circuit([row.replace("@", "mlp@") for row in rows]).plot().svg
+    assert set(rows) <= set(re.findall(r'opacity="1">([^<]+)</text>', svg))
 
 
 def test_a_snapshot_of_heads_is_the_same_grid():

@@ -252,6 +252,18 @@ def test_what_a_circuit_lost_and_gained_is_listed_from_the_strongest_down(browse
     assert gained == ["L9H6->output: weight 50%", "L5H5->L9H6q: weight 30%"]
 
 
+def test_a_node_of_two_versions_has_its_edges_counted_and_listed_by_their_fate(browser, path):
+    with opened(browser, path) as page:
+        figure = figure_of(page, "kept-lost-and-gained")
+        page.mouse.click(*centre_of(figure.locator('text[aria-label^="L5H5:"]')))
+        assert figure.locator("output").inner_text() == "L5H5: 1 lost, 1 gained, 1 kept"
+        assert list(listed(figure).items()) == [
+            ("L5H5, lost", ["L5H5->L9H9q: weight 40% on record, lost"]),
+            ("L5H5, gained", ["L5H5->L9H6q: weight 30%, gained"]),
+            ("L5H5, kept", ["embed->L5H5k: weight 10%, kept"]),
+        ]
+
+
 def test_the_keys_go_through_the_nodes_by_rank_as_the_table_does(browser, path):
     with opened(browser, path) as page:
         figure = figure_of(page, "edges")

@@ -5,11 +5,11 @@ Also its file, and how a fresh one differs from one on record.
 
 import operator
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
 
@@ -31,7 +31,7 @@ from gps_metrics.data.results.sweeps import PlotLabels, Sweep
 from gps_metrics.data.results.views import Plot, Plottable
 from gps_metrics.data.sites import Flow, Site
 from gps_metrics.figures import text
-from gps_metrics.figures.kinds import Figure, SizeCurve, Tabular
+from gps_metrics.figures.kinds import Figure, Heatmap, Network, SizeCurve, Tabular, by_position
 
 _MOST_NAMED = 4
 
@@ -303,7 +303,7 @@ class Circuit(Plottable):
     def _figure(self) -> Figure:
         """Its edges with the input at the bottom, or its nodes as a grid."""
         about = "" if self.edges else "Each square is a head or an MLP."
-        drawn = circuit_figure(self._parts, self.weights, self.shape)
+        drawn = _drawn(self._parts, self.weights, self.shape)
         return Figure(str(self).capitalize(), drawn, caption=about)
 
     def _figure_of_sizes(self) -> Figure:
@@ -319,6 +319,17 @@ class Circuit(Plottable):
     def _table(self) -> Tabular:
         """Its nodes, ranked."""
         return parts_table(self._parts, self.weights)
+
+
+def _drawn(parts: Sequence[CircuitPart], *how: Any) -> Network | Heatmap:
+    """`circuit_figure`, with each position's nodes in rows of their own."""
+    at_position = defaultdict(list)
+    for part in parts:
+        at_position[part.position if isinstance(part, Site) else None].append(part)
+    if set(at_position) <= {None}:
+        return circuit_figure(parts, *how)
+    grids = {at: cast(Heatmap, circuit_figure(nodes, *how)) for at, nodes in at_position.items()}
+    return by_position(grids)
 
 
 def _chosen_on(parts: object) -> frozenset[str]:
@@ -388,9 +399,10 @@ class CircuitChange:
             fates |= dict.fromkeys(parts, fate)
         parts_of_both, on_record = list(recorded | fresh), set(recorded - fresh)
         weights = {part: weight for part, weight in recorded.weights.items() if part in on_record}
-        drawn = circuit_figure(
-            parts_of_both, weights | fresh.weights, recorded.shape, fates, on_record
-        )
+        drawn = _drawn(parts_of_both, weights | fresh.weights, recorded.shape, fates, on_record)
+        if isinstance(drawn, Network):
+            edges = (recorded | fresh).edges
+            drawn = drawn.as_change((str(end), fates[edge]) for edge in edges for end in edge.ends)
         return Figure(title, drawn, caption=f"A fresh selection {self}.")
 
 
