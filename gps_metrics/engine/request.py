@@ -235,6 +235,11 @@ def edits_of(token: int) -> tuple[TokenEdit, ...]:
     return token.edits if isinstance(token, EditedToken) else ()
 
 
+def without_edits(token: int) -> int:
+    """It is still in its sources."""
+    return EditedToken(token, (), sources) if (sources := sources_of(token)) else int(token)
+
+
 def sources_of(token: int) -> tuple[Position, ...]:
     """Those that it is marked as being in."""
     return token.sources if isinstance(token, EditedToken) else ()

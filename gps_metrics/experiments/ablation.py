@@ -125,7 +125,7 @@ def faithfulness(
     least = empty[0] if floor == "empty" else 0 * left + floor
     above = {0: "", "empty": ", above the empty circuit"}.get(floor, f", above {floor}")
     try:
-        share = (left - least).share_of(intact - least)
+        share = (left - least).share_of((intact - least).named("The intact score above the floor"))
     except Inconclusive:
         of_floor = ", its value with nothing kept," if floor == "empty" else ""
         raise Inconclusive(

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 import torch
 from torch.nn.functional import normalize
@@ -12,7 +13,7 @@ from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
-from gps_metrics.data.sites import Head, Position, Sites, as_sites
+from gps_metrics.data.sites import Flow, Head, Position, Site, Sites, as_sites
 from gps_metrics.engine.numerics.transfers import to_device
 from gps_metrics.engine.request import Runs
 from gps_metrics.engine.text.items import EncodedPair
@@ -24,6 +25,7 @@ from gps_metrics.experiments.harness.arguments import (
     require_count,
     sites_in,
 )
+from gps_metrics.experiments.harness.flows import require_a_way
 from gps_metrics.experiments.harness.loop import read, testing, write
 from gps_metrics.experiments.harness.patches import Patches
 from gps_metrics.experiments.harness.scores import Intervention, Plan
@@ -34,15 +36,16 @@ DRAWS = 20
 
 def random_heads(
     pool: Iterable[Head], like: Sites, *, draws: int = DRAWS, seed: int = SEED
-) -> list[tuple[Head, ...]]:
+) -> list[tuple[Any, ...]]:
     """Tuples of other heads, to sweep as a control for the heads in `like`.
 
     Each of the `draws` has as many heads as `like`, at the same positions, from `pool` less those
-    heads. The same `seed` gives the same draws.
+    heads. The same `seed` gives the same draws. Where `like` has a flow, a draw has that flow of
+    another head.
     """
     require_count("draws", draws)
     chosen = as_sites(like)
-    names = {site.name for site in chosen}
+    names = {(site.part_of if isinstance(site, Flow) else site).name for site in chosen}
     others = [site for site in as_sites(pool) if isinstance(site, Head) and site.name not in names]
     if len(others) < len(chosen):
         raise Inconclusive(
@@ -50,11 +53,14 @@ def random_heads(
         )
     generator = random.Random(as_seed(seed))
 
-    def draw() -> tuple[Head, ...]:
-        drawn = zip(generator.sample(others, len(chosen)), chosen, strict=True)
-        return tuple(head if its.position is None else head.at(its.position) for head, its in drawn)
+    def in_place_of(site: Site, head: Head) -> Site:
+        if isinstance(site, Flow):
+            return Flow(head, site.source, site.position)
+        return head if site.position is None else head.at(site.position)
 
-    return [draw() for _ in range(draws)]
+    return [
+        tuple(map(in_place_of, chosen, generator.sample(others, len(chosen)))) for _ in range(draws)
+    ]
 
 
 def random_vectors(
@@ -93,7 +99,7 @@ def random_vectors(
 
     description = f"random vectors at {describe(group)}"
     plans = [(description, partial(move_at_random, draw)) for draw in range(draws)]
-    return patches.measure(plans)
+    return [testing(each, sites, *group) for each in patches.measure(plans)]
 
 
 def mediation(
@@ -110,8 +116,11 @@ def mediation(
     when it keeps its unpatched values: 1 if all goes through it, and 0 if none does. `model`,
     `pairs` and `at` are as for `patch`.
     """
-    source, groups = located(model, sites, at), groups_by_key(model, through, at)
+    entries = [through] if isinstance(through, Site | str) else list(through)
+    source, groups = located(model, sites, at), groups_by_key(model, entries, at)
     patches = Patches(model, pairs, sites_in([source, *groups.values()]), "corrupted", "logits")
+    for group in [source, *groups.values()]:
+        require_a_way(patches.items, "corrupted", group)
 
     def patch_and_hold(held: SiteGroup, runs: Runs, item: EncodedPair) -> Intervention:
         holds = [write(item, at, "corrupted", read(runs, item, at, "corrupted")) for at in held]
@@ -122,5 +131,6 @@ def mediation(
         plans.append((f"holding {describe(group)}", partial(patch_and_hold, group)))
     whole, *remaining = patches.measure(plans)
     lost = [(whole - left).share_of(whole) for left in remaining]
-    lost = [testing(each, *source, *its) for each, its in zip(lost, groups.values(), strict=True)]
+    chosen = [sites, through, *entries, *source]
+    lost = [testing(each, *chosen, *its) for each, its in zip(lost, groups.values(), strict=True)]
     return Sweep(zip(groups, lost, strict=True))

@@ -1,6 +1,7 @@
 """Flows and routes, on a model with two working heads. tests/laws holds them to the reference."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -52,19 +53,19 @@ def test_a_flow_is_parsed_as_it_prints(flow):
 
 
 def test_each_token_is_in_one_stretch(model):
-    places = {"outer": gps.Span(3, 11), "inner": "w5", "late": "w8", "end": -1}
+    places = {"outer": gps.Span(3, 11), "inner": "w6", "late": "w8", "end": -1}
     pair = Pair("w3 w4 w5 w6 w7 w8 w9", positions=places)
     tokens = {
         name: gps.tokens_at(model, pair, name)
-        for name in ["[start]", "[outer]", "[after outer]", "[end]"]
+        for name in ["[start]", "[outer]", "[after inner]", "[end]"]
     }
     assert [" ".join(map(str.strip, each)) for each in tokens.values()] == [
         "w3",
-        "w4 w5 w6",
+        "w4 w5",
         "w7",
         "w9",
     ]
-    for taken in ("[inner]", "[after late]", "[last]"):
+    for taken in ("[after outer]", "[after late]", "[last]"):
         with pytest.raises(CircuitError, match="is empty in the clean prompt"):
             gps.tokens_at(model, pair, taken)
     with pytest.raises(
@@ -138,6 +139,36 @@ def test_a_route_is_kept_in_a_baseline_and_refused_on_its_own_pairs(pytester, ch
     assert refused.exit == 1 and "in_sample=True" in refused.output
 
 
+def test_another_named_position_would_change_its_stretches(model, pairs, route, tmp_path):
+    more = [replace(pair, positions={"subject": 1, "verb": -1}) for pair in pairs]
+    route.save(tmp_path / "route.json")
+    for same in (route, route.top(3), Circuit.load(tmp_path / "route.json")):
+        with pytest.raises(CircuitError, match=r"stretches lie between \['subject'\]"):
+            gps.faithfulness(model, more, keep=same)
+
+
+def test_whatever_is_given_a_route_knows_the_pairs_that_it_was_chosen_on(model, pairs):
+    route = Circuit([FLOW], chosen_on=pairs)
+    results = [
+        *gps.sweep(model, pairs, route).values(),
+        *gps.sweep_ablations(model, pairs, [route], to="blocked").values(),
+        *gps.attribute(model, pairs, route).values(),
+        *gps.mediation(model, pairs, "embed@subject", through=[route]).values(),
+        *gps.random_vectors(model, pairs, route, draws=1),
+    ]
+    assert [len(each._sample.chosen_on) for each in results] == [len(pairs)] * 5
+
+
+def test_a_flow_without_a_target_takes_that_of_the_experiment(model, pairs):
+    as_route = gps.patch(model, pairs, Circuit(["subject>L0H1"]), at="last")
+    assert as_route.by_item == gps.patch(model, pairs, "subject>L0H1@last").by_item
+
+
+def test_random_heads_like_flows_are_those_flows_of_other_heads(model):
+    drawn = {flow for (flow,) in gps.random_heads(model.heads[8:12], [FLOW])}
+    assert drawn == {Flow(Head(2, head), "subject", "last") for head in (0, 1, 3)}
+
+
 def test_a_sweep_of_one_flow_in_every_head_is_a_grid(model, pairs):
     flows = [Flow(head, "subject") for head in model.heads]
     swept = gps.sweep_ablations(model, pairs, flows, at="last", to="blocked")
@@ -146,9 +177,15 @@ def test_a_sweep_of_one_flow_in_every_head_is_a_grid(model, pairs):
 
 
 UNNAMED = [Pair("w3 w4", "w5 w4", " w1", " w2")]
+BACKWARD = Flow("L2H2", "last", "subject")
 TWICE = [FLOW, Flow("L2H2", "all", "last")]
 REFUSALS = {
-    "source first": lambda m, p: gps.patch(m, p, Flow("L2H2", "last", "subject")),
+    "source first": lambda m, p: gps.patch(m, p, BACKWARD),
+    "No flow of": lambda m, p: gps.necessity(m, p, Circuit([BACKWARD])),
+    "carries nothing": lambda m, p: gps.mediation(m, p, "embed@subject", through=[BACKWARD]),
+    "can only be 0": lambda m, p: gps.ablate(
+        m, p, Flow("L0H1", "last", "all"), to="blocked", metric=gps.surprisal_of(2)
+    ),
     "would count twice": lambda m, p: gps.patch(m, p, TWICE),
     "count twice": lambda m, p: gps.faithfulness(m, p, keep=Circuit(TWICE)),
     "L2H2@last is none": lambda m, p: gps.ablate(m, p, "L2H2@last", to="blocked"),

@@ -80,9 +80,7 @@ def _as_part(given: CircuitPart | str) -> CircuitPart:
             *(end if end in (EMBED, OUTPUT) else parse_site(end) for end in (source, target))
         )
     part = parse_site(given) if isinstance(given, str) else given
-    if isinstance(part, Flow):
-        return part.at("all") if part.position is None else part
-    if not isinstance(part, Head | MlpOut | Edge):
+    if not isinstance(part, Head | MlpOut | Edge | Flow):
         raise CircuitError(
             f"{part!r:.60} cannot be in a circuit. Give heads (L9H9), MLPs (L8mlp), edges "
             "(L8H6->L9H9q) or flows (subject>L9H6@last)."

@@ -73,8 +73,9 @@ class StoredCircuit(BaseModel):
     chosen_on: list[str] = Field(default=[], exclude_if=operator.not_)
     # All that format 3 adds.
     search: SearchRecord = Field(default=SearchRecord(), exclude_if=operator.not_)
-    # All that format 4 adds.
+    # Format 4 adds a route, and the named positions that made its stretches.
     flows: list[str] = Field(default=[], exclude_if=operator.not_)
+    positions: list[str] = Field(default=[], exclude_if=operator.not_)
 
 
 class GraphShape(NamedTuple):
@@ -105,6 +106,7 @@ class Circuit(Plottable):
     _chosen_on = frozenset[str]()  # a digest of each prompt
     _expects_bos = False  # it was found by a tool that always adds one
     _search = SearchRecord()
+    _positions = frozenset[str]()  # the names that a route's stretches lie between, if known
 
     def __init__(
         self,
@@ -113,6 +115,7 @@ class Circuit(Plottable):
         shape: tuple[int, int] | None = None,
         chosen_on: Iterable[Pair] = (),
     ) -> None:
+        chosen_on = list(chosen_on)
         prompts = (each for pair in chosen_on for each in (pair.clean, pair.corrupted) if each)
         self._chosen_on = frozenset(map(prompt_digest, prompts)) | _chosen_on(parts)
         self._parts = tuple(sorted(set(as_parts(parts)), key=in_order))
@@ -122,6 +125,12 @@ class Circuit(Plottable):
         if others:
             raise CircuitError(
                 f"A circuit has both {self._noun}s and {others[0]}s in it. Give it only one kind."
+            )
+        if isinstance(parts, Circuit):
+            self._noun, self._positions = parts._noun, parts._positions
+        if self.flows:
+            self._positions = self._positions or frozenset().union(
+                *(x.positions for x in chosen_on)
             )
 
     @property
@@ -242,6 +251,7 @@ class Circuit(Plottable):
             nodes=names.get("node", []),
             edges=names.get("edge", []),
             flows=names.get("flow", []),
+            positions=sorted(self._positions if self.flows else ()),
             chosen_on=sorted(self._chosen_on),
             search=self._search,
         )
@@ -250,6 +260,7 @@ class Circuit(Plottable):
     def _from_stored(cls, stored: StoredCircuit) -> "Circuit":
         circuit = cls([*stored.nodes, *stored.edges, *stored.flows], shape=stored.shape)
         circuit._chosen_on = frozenset(stored.chosen_on)
+        circuit._positions = frozenset(stored.positions)
         if stored.search.is_of(set(map(str, circuit))):
             circuit._search = stored.search
         else:
@@ -266,6 +277,7 @@ class Circuit(Plottable):
         combined = type(self)(combine(set(self), set(as_parts(other))), shape=self.shape)
         combined._chosen_on = self._chosen_on | _chosen_on(other)
         combined._expects_bos = self._expects_bos
+        combined._positions = self._positions or getattr(other, "_positions", frozenset())
         if not combined._parts:  # with no edges nothing is left, and with no nodes the embedding
             combined._noun = self._noun
         return combined
@@ -416,6 +428,7 @@ def _sure_of(circuit: Circuit) -> Circuit:
 
 def _by_node(verb: str, changed: Circuit, among: Circuit) -> str:
     """A few parts by name, and more of them by the heads and MLPs at their ends."""
+    noun = "flows" if changed.flows else "nodes"
     if len(changed) <= _MOST_NAMED or not changed.edges:
         phrases = list(map(str, changed))
     else:
@@ -427,7 +440,7 @@ def _by_node(verb: str, changed: Circuit, among: Circuit) -> str:
             f"{node} {verb} {_so_many(n_changed[node], n_in_all[node], edge)}"
             for node in worst_first
         ]
-    return f" ({', '.join(text.at_most(phrases, _MOST_NAMED, 'nodes'))})" if phrases else ""
+    return f" ({', '.join(text.at_most(phrases, _MOST_NAMED, noun))})" if phrases else ""
 
 
 def _count_ends(parts: Iterable[CircuitPart]) -> Counter[Site]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from gps_metrics.data.errors import CircuitWarning
 from gps_metrics.data.features import Feature
 from gps_metrics.data.sites import Site
-from gps_metrics.engine.request import Prompt
+from gps_metrics.engine.request import Prompt, without_edits
 from gps_metrics.engine.saes.autoencoders import Sae
 
 # For each prompt, the sites' activations.
@@ -43,7 +43,7 @@ class ReconstructionCheck:
 
 def _prompts_to_try(prompts: Iterable[Prompt], sample: Prompt) -> list[Prompt]:
     """The starts of a few of an experiment's prompts, without their edits."""
-    starts = dict.fromkeys(tuple(map(int, prompt[:_MOST_TOKENS])) for prompt in prompts)
+    starts = dict.fromkeys(tuple(map(without_edits, each[:_MOST_TOKENS])) for each in prompts)
     chosen = list(islice(starts, _MOST_PROMPTS))
     n_tokens = sum(len(prompt) - 1 for prompt in chosen)
     return chosen if n_tokens >= _FEWEST_TOKENS else [*chosen, sample]

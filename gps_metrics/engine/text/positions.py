@@ -20,14 +20,15 @@ _FIRST_STRETCH, _LAST_STRETCH = "[start]", "[last]"
 def stretches_between(names: Iterable[str]) -> list[str]:
     """Positions that divide any prompt, so that each of its tokens is in one.
 
-    "[NAME]" has that position's tokens, less any that an earlier name has, and "[after NAME]" those
+    "[NAME]" has that position's tokens, less any of a shorter one, and "[after NAME]" those
     from there to the next. "[start]" is what comes before them all, and "[last]" the last token.
     """
     of_names = (stretch for name in names for stretch in (f"[{name}]", f"[after {name}]"))
     return list(dict.fromkeys([_FIRST_STRETCH, *of_names, _LAST_STRETCH]))
 
 
-def _is_a_stretch(position: Position) -> bool:
+def is_a_stretch(position: Position) -> bool:
+    """Whether it is written as one of those."""
     return isinstance(position, str) and position.startswith("[") and position.endswith("]")
 
 
@@ -38,7 +39,7 @@ def is_an_index(position: Position) -> bool:
 
 def has_several_tokens(position: Position) -> bool:
     """Whether a position can stand for more than one."""
-    return position == "all" or str(position).startswith(_ALL_OF) or _is_a_stretch(position)
+    return position == "all" or str(position).startswith(_ALL_OF) or is_a_stretch(position)
 
 
 def count_shared(first: Prompt, second: Prompt) -> int:
@@ -71,7 +72,7 @@ class Positions:
 
     def within(self, position: Position) -> list[int]:
         """`indices`, but a stretch may have none, or have another's tokens in its middle."""
-        if not _is_a_stretch(position) or position in self._pair.positions:
+        if not is_a_stretch(position) or position in self._pair.positions:
             return self.indices(position)
         if position not in self._stretches:
             names = ", ".join(map(str, self._stretches))
@@ -86,7 +87,13 @@ class Positions:
     @cached_property
     def _stretches(self) -> dict[Position, list[int]]:
         tokens: dict[Position, list[int]] = {x: [] for x in stretches_between(self._pair.positions)}
-        name_at = {index: name for name, its in reversed(self.named.items()) for index in its}
+        if "start" in self._pair.positions:
+            raise self._error(
+                f'its position "start" would be taken for {_FIRST_STRETCH}. Rename it.'
+            )
+        # Of two as long, the first in the alphabet, so that the order of `positions=` is no matter.
+        longest_first = sorted(self.named, key=lambda x: (len(self.named[x]), x), reverse=True)
+        name_at = {index: name for name in longest_first for index in self.named[name]}
         between = _FIRST_STRETCH
         for index in self.encoded.after_bos:
             if index in name_at:
@@ -122,7 +129,7 @@ class Positions:
             return [self._first_difference()]
         if position in self._pair.positions:
             return self._named(position)
-        if _is_a_stretch(position):
+        if is_a_stretch(position):
             return self._stretch(position)
         if with_offset := _WITH_OFFSET.fullmatch(position):
             return [self._beside(with_offset)]

@@ -7,15 +7,19 @@ from typing import NamedTuple
 import torch
 
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.inputs.pairs import Pair
+from gps_metrics.data.inputs.pairs import Pair, Side
 from gps_metrics.data.results.circuits import Circuit, GraphShape
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.sites import Embed, Head, Site
 from gps_metrics.engine.request import KeptEdges, Whole
-from gps_metrics.experiments.circuits.routes import FlowTable, require_parts_that_add_up
+from gps_metrics.experiments.circuits.routes import (
+    FlowTable,
+    require_parts_that_add_up,
+    require_route,
+    target_of,
+)
 from gps_metrics.experiments.harness.ablations import Ablations
-from gps_metrics.experiments.harness.arguments import position_of, require_model
-from gps_metrics.experiments.harness.flows import require_separate_flows
+from gps_metrics.experiments.harness.arguments import require_model
 from gps_metrics.experiments.harness.scores import Intervention, Plan
 from gps_metrics.experiments.harness.values.choosing import Fill
 from gps_metrics.experiments.metrics.predictions import Metric
@@ -92,11 +96,9 @@ class CircuitAblations:
             named=_placed(circuit),
             edges=bool(self._graph),
         )
-        for item in self._ablations.loop.items if self._flows else ():
-            for side in ["clean", *self._ablations.values.read_sides]:
-                within = item.positions(side).within
-                kept = ((flow, within(position_of(flow))) for flow in circuit.flows)
-                require_separate_flows(item, side, kept)
+        if self._flows:
+            sides: list[Side] = ["clean", *self._ablations.values.read_sides]
+            require_route(circuit, self._ablations.loop.items, sides)
         self._ablations.sample = self._ablations.sample.testing(circuit)
         self.pairs = [item.pair for item in self._ablations.loop.items]
         # How a measurement's method ends.
@@ -128,7 +130,7 @@ class CircuitAblations:
 
 def _table_of(model: Model, route: Circuit, to: Fill) -> FlowTable:
     require_parts_that_add_up(to)
-    return FlowTable(model, (flow.source for flow in route.flows), map(position_of, route.flows))
+    return FlowTable(model, (flow.source for flow in route.flows), map(target_of, route.flows))
 
 
 def _placed(circuit: Circuit) -> list[Site]:

@@ -18,11 +18,14 @@ from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.fills import MeanBy
+from gps_metrics.data.inputs.pairs import Side
+from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.sites import Flow, Head, Position, Site
 from gps_metrics.engine.numerics.transfers import to_device
 from gps_metrics.engine.request import Edit, Whole
 from gps_metrics.engine.text.items import EncodedPair
-from gps_metrics.experiments.harness.arguments import position_of
+from gps_metrics.engine.text.positions import is_a_stretch
+from gps_metrics.experiments.harness.flows import can_flow, require_separate_flows
 from gps_metrics.experiments.harness.scores import Intervention
 from gps_metrics.model import Model
 
@@ -52,7 +55,7 @@ class FlowTable:
     def cells(self, flows: Iterable[Flow]) -> Tensor:
         """[flow, axis of the table]."""
         cells = [
-            (x.layer, self.sources.index(x.source), self.targets.index(position_of(x)), x.head)
+            (x.layer, self.sources.index(x.source), self.targets.index(target_of(x)), x.head)
             for x in flows
         ]
         return torch.tensor(cells, dtype=torch.long).reshape(-1, len(self.shape))
@@ -115,4 +118,30 @@ def require_parts_that_add_up(to: object) -> None:
         raise CircuitError(
             f'to={to!r:.60} cannot stand for all that is outside a route. Use "resample", "mean"'
             ' or "zero"; or give ablate the flows as its sites.'
+        )
+
+
+def target_of(flow: Flow) -> Position:
+    """In a route, a flow without a position is there at every token."""
+    return "all" if flow.position is None else flow.position
+
+
+def require_route(route: Circuit, items: Sequence[EncodedPair], sides: Sequence[Side]) -> None:
+    """Raise unless its flows mean in these prompts what they did where it was found."""
+    ways = {(flow.source, target_of(flow)) for flow in route.flows}
+    has_stretches = any(is_a_stretch(end) for way in ways for end in way)
+    for item in items:
+        if has_stretches and route._positions and route._positions != item.pair.positions.keys():
+            raise item.error(
+                f"its positions are {sorted(item.pair.positions)}, and the route's stretches lie"
+                f" between {sorted(route._positions)}. Name exactly those."
+            )
+        for side in sides:
+            within = item.positions(side).within
+            require_separate_flows(item, side, ((x, within(target_of(x))) for x in route.flows))
+    prompts = [item.positions("clean") for item in items]
+    if ways and not any(can_flow(x.as_keys(a), x.within(b)) for x in prompts for a, b in ways):
+        raise CircuitError(
+            f"No flow of {route} has a token of its source before its target, so it carries"
+            " nothing. Write Flow(head, source, target), with the source first."
         )

@@ -145,6 +145,10 @@ class Flows(Space):
                 "A route runs between named positions, and these pairs have none. Name the words"
                 " that matter, with positions=."
             )
+        for name in (name for name in names if "@" in name or "->" in name):
+            raise CircuitError(
+                f'The position "{name}" cannot be part of a flow\'s name. Rename it.'
+            )
         stretches = stretches_between(names)
         prompts = [item.positions("clean") for item in model.backend.encode(pairs)]
         ways = [

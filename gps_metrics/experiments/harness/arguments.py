@@ -198,13 +198,17 @@ def require_early_sites(
     items: Sequence[EncodedPair], side: Side, sites: Sequence[Site], scorer: Scorer
 ) -> None:
     """Raise if in some item every site comes after all the states that the scorer reads."""
-    positions = set(map(position_of, sites))
+    places = {(site.source, position_of(site)) for site in sites}
+
+    def first_changed(item: EncodedPair, source: Position | None, position: Position) -> int:
+        keys = [] if source is None else item.positions(side).as_keys(source)
+        return max([item.indices(position, side)[0], *keys[:1]])
 
     def are_too_late(item: EncodedPair) -> bool:
         last_read = max(max(each.indices) for each in scorer.passes(item, side))
-        return all(item.indices(position, side)[0] > last_read for position in positions)
+        return all(first_changed(item, *place) > last_read for place in places)
 
-    if positions and (late := list(filter(are_too_late, items))):
+    if places and (late := list(filter(are_too_late, items))):
         raise late[0].error(
             f"no site is before the words that the {scorer.name} is of, so the effect can only be"
             ' 0. A word is predicted at the token before it: use at="before NAME", or an earlier'

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Pair, Side, by_item
+from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
 from gps_metrics.data.sites import Position, Site, Sites, as_sites, require_position
@@ -35,12 +36,15 @@ class SweptSites:
         require_model(model)
         require_side("into", side)
         self._model, self._side, self.pairs = model, side, list(by_item(pairs).values())
+        listed = [entries] if isinstance(entries, Site | str) else list(entries)
+        # They remember the pairs that they were chosen on, which their parts do not.
+        self._circuits = [each for each in [entries, *listed] if isinstance(each, Circuit)]
         if isinstance(at, str) and at == "each" and at not in self.pairs[0].positions:
             at = self._every_index()
         if isinstance(at, str) or not isinstance(at, Sequence):
-            self.groups = groups_by_key(model, entries, at)
+            self.groups = groups_by_key(model, listed, at)
         else:
-            self.groups = groups_by_key(model, _at_each(entries, at), None)
+            self.groups = groups_by_key(model, _at_each(listed, at), None)
         self.sites = sites_in(self.groups.values())
 
     def result(self, measured: Iterable[Measurement]) -> Sweep:
@@ -49,7 +53,9 @@ class SweptSites:
 
     def labelled(self, by_key: Mapping[object, Measurement]) -> Sweep:
         """From the measurements of some of the groups."""
-        swept = Sweep((key, testing(each, *self.groups[key])) for key, each in by_key.items())
+        swept = Sweep(
+            (key, testing(each, *self._circuits, *self.groups[key])) for key, each in by_key.items()
+        )
         swept._labels = replace(swept._labels, tokens=self._tokens())
         return swept
 
@@ -76,7 +82,7 @@ def _at_each(entries: Iterable[Sites], positions: Sequence[Position]) -> list[Si
     if not positions:
         raise CircuitError("at= lists no position, so there is nothing to measure. Give one.")
     placed: list[Sites] = []
-    for entry in [entries] if isinstance(entries, Site | str) else entries:
+    for entry in entries:
         sites = as_sites(entry)
         for position in positions:
             require_position(position)
