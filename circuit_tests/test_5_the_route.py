@@ -5,7 +5,7 @@ import pytest
 from fixtures.figures import name_by
 from fixtures.introduction import THE_ROUTE
 from fixtures.sweeps import AgainstRandom
-from gps_metrics import Flow, faithfulness, find_circuit, sweep_ablations
+from gps_metrics import Flow, faithfulness, find_circuit, sweep_ablations, with_words
 
 pytestmark = THE_ROUTE
 N_FLOWS = 200
@@ -36,7 +36,8 @@ def test_more_than_blocking_any_random_heads(blocked, claim):
 
 @pytest.fixture(scope="session")
 def route(model, dev, baseline):
-    return baseline.keep("route", lambda: find_circuit(model, dev, flows=N_FLOWS))
+    chosen = baseline.keep("route", lambda: find_circuit(model, dev, flows=N_FLOWS))
+    return with_words(model, dev[0], chosen)
 
 
 @pytest.fixture(scope="session")

@@ -52,6 +52,7 @@ from .experiments.circuits.criteria import sweep_sizes as sweep_sizes
 from .experiments.circuits.random_circuits import random_circuits as random_circuits
 from .experiments.circuits.search import find_circuit as find_circuit
 from .experiments.circuits.subsets import worst_subset as worst_subset
+from .experiments.circuits.words import with_words as with_words
 from .experiments.controls import mediation as mediation
 from .experiments.controls import random_heads as random_heads
 from .experiments.controls import random_vectors as random_vectors

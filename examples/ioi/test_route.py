@@ -4,7 +4,7 @@ import pytest
 from ioi_circuit import DUPLICATE_TOKEN, INDUCTION, NAME_MOVERS, PREVIOUS_TOKEN, S_INHIBITION
 from ioi_prompts import ioi_pairs
 
-from gps_metrics import Count, Flow, faithfulness, find_circuit, sweep_parts
+from gps_metrics import Count, Flow, faithfulness, find_circuit, sweep_parts, with_words
 
 pytestmark = pytest.mark.circuit_group("A route that is found unaided")
 PAIRS = ioi_pairs(320)
@@ -27,7 +27,7 @@ def route(circuit_model, baseline):
 @pytest.mark.finding("W14")
 def test_the_route_does_the_task(circuit_model, route, claim):
     """A route of 100 flows does the task alone, on other prompts than it was found on."""
-    claim.plot_circuit("The route", route)
+    claim.plot_circuit("The route", with_words(circuit_model, DEV[0], route))
     assert claim(faithfulness(circuit_model, HOLDOUT, keep=route)) == pytest.approx(1, abs=0.2)
 
 

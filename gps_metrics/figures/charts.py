@@ -14,7 +14,8 @@ import altair as alt
 import vl_convert
 
 from gps_metrics.figures import kinds
-from gps_metrics.figures.text import number, own_share, with_interval, with_unit
+from gps_metrics.figures.routes import Column, Route
+from gps_metrics.figures.text import count, number, own_share, visible, with_interval, with_unit
 
 Chart = Any
 Records = list[dict[str, Any]]
@@ -24,6 +25,12 @@ _GREY, _BLUE, _RED, _INK = "#8a8f98", "#0072b2", "#c2410c", "#1c2128"
 _NAMED = {"blue": _BLUE, "red": _RED, "grey": _GREY}
 _NAMED |= {"orange": "#e69f00", "green": "#009e73", "pale": "#cfd3d8"}
 _GOLDEN = 0.618  # Steps of this ratio spread marks evenly, and the same way each time.
+# By the way that a flow goes: a tip to the right or the left, or a loop that comes back.
+_ARROW_ENDS = {
+    1: "M0,0L-1,-0.6V0.6Z",
+    -1: "M0,0L1,-0.6V0.6Z",
+    0: "M0,-.5H1.2A.5,.5 0 0 1 1.2,.5H.6V.75L0,.38L.6,0V.25H1.2A.25,.25 0 0 0 1.2,-.25H0Z",
+}
 _TEXT = {
     "labelFontSize": 12,
     "labelColor": "#3d444d",
@@ -416,6 +423,125 @@ def _places(nodes: Sequence[kinds.NetworkNode]) -> dict[str, dict[str, Any]]:
     return places
 
 
+def _route(drawn: Route) -> Chart:
+    """In pixels, from the top left of the first layer. The prompt stands above that."""
+    (tops, lanes), n_columns = drawn.layout(), len(drawn.nodes)
+    room = (drawn.width - drawn.MARGIN - 12) / (n_columns + 0.4)  # the last one's loops need more
+    x_of = {column.name: drawn.MARGIN + room * (column.place + 0.4) for column in drawn.nodes}
+    arrows, names = Records(), Records()
+    for index, arrow in reversed(list(enumerate(drawn.links))):  # as a network's are drawn
+        (level, thickness, strength), start, end = (
+            lanes[index],
+            x_of[arrow.source],
+            x_of[arrow.target],
+        )
+        way, tip_length = (end > start) - (end < start), 3 + 1.2 * thickness
+        arrows.append(
+            {"x": start, "y": level, "x2": end - way * tip_length, "end": end, "tip": arrow.label}
+            | {"thickness": thickness, "category": arrow.category, "shape": _ARROW_ENDS[way]}
+            | {"size": (2 * tip_length) ** 2 if way else (15 if arrow.name else 10) ** 2}
+            | {"opacity": 1 if arrow.name else round(min(1, 0.3 + 2.5 * strength), 2)}
+            | {"dashes": [5, 3] if arrow.weight and arrow.weight < 0 else [1, 0]}
+        )
+        if arrow.name:
+            middle = (start + end - way * tip_length) / 2 if way else start + 6
+            above = level - 6 - (thickness / 2 if way else 4)
+            names.append({"x": middle, "y": above, "text": arrow.name})
+    n_flows = {layer: len(its) for layer, its in drawn.by_layer().items()}
+    bands: Records = [
+        {"x": 0, "x2": drawn.width - 12, "y": tops[n], "y2": tops[n + 1], "text": f"L{n}"}
+        | {"tip": f"layer {n}: {count(n_its, 'flow')}"}
+        for n, n_its in n_flows.items()
+    ]
+    guides = [{"x": x, "y": -2, "y2": tops[-1]} for x in x_of.values()]
+
+    x, y = alt.X("x:Q", scale=None), alt.Y("y:Q", scale=None)
+    legend = alt.Legend(orient="bottom", title=None, symbolOpacity=1, symbolStrokeWidth=3)
+    colour: Any = alt.value(_BLUE)
+    if drawn.colours:
+        colour = alt.Color("category:N", scale=_by_category(drawn.colours), legend=legend)
+    flows = _chart(arrows).encode(y, color=colour, opacity=alt.Opacity("opacity:Q", scale=None))
+    layers = {"align": "left", "baseline": "top", "dy": 2, "dx": 2, "fontSize": 11}
+    layer_names = _chart([band for n, band in enumerate(bands) if n_flows[n]])
+    return alt.layer(
+        _chart(bands[1::2])
+        .mark_rect(fill="#f4f6f8", aria=False)
+        .encode(x, y, x2="x2:Q", y2="y2:Q"),
+        _chart(guides).mark_rule(color=_NAMED["pale"], aria=False).encode(x, y, y2="y2:Q"),
+        *_prompt(drawn.nodes, x_of, room),
+        _chart([band for n, band in enumerate(bands) if not n_flows[n]])
+        .mark_text(color=_GREY, aria=False, **layers)
+        .encode(x, y, text="text:N"),
+        layer_names.mark_text(color=_INK, **layers).encode(
+            x, y, text="text:N", description="tip:N"
+        ),
+        flows.mark_rule().encode(
+            x,
+            alt.StrokeWidth("thickness:Q", scale=None),
+            alt.StrokeDash("dashes:N", scale=None),
+            x2="x2:Q",
+            description="tip:N",
+        ),
+        # The page's script lights these two up with their lines, and finds them by their names.
+        flows.mark_point(filled=True, aria=False)
+        .encode(
+            alt.X("end:Q", scale=None),
+            alt.Shape("shape:N", scale=None),
+            alt.Size("size:Q", scale=None),
+        )
+        .properties(name="ends"),
+        _chart(names)
+        .mark_text(fontSize=11, fontWeight="bold", color=_INK, aria=False)
+        .encode(x, y, text="text:N")
+        .properties(name="names"),
+    ).properties(height=math.ceil(tops[-1]))
+
+
+def _prompt(columns: Sequence[Column], x_of: Mapping[str, float], room: float) -> list[Chart]:
+    """Each column's words, and under them its position's name. Without room, both are upright."""
+    is_upright, heads = room < 60, Records()
+    has_words = any(column.words for column in columns)
+    n_letters = 20 if is_upright else int(room / 6.2)
+    for column in columns:
+        words = _fitted(column.words, n_letters, 1 if is_upright else 2, column.place == 0)
+        # A stretch's brackets tell it from a position of that name, and are left to its label.
+        name = column.name[1:-1] if re.fullmatch(r"\[.+\]", column.name) else column.name
+        place = wrap(name, 22 if is_upright else int(room / 4.9), max_lines=2, placeholder="…")
+        main, under = (words or ["-"], place) if has_words else (place, [])
+        x = x_of[column.name] - (6 if is_upright and under else 0)
+        heads.append({"x": x, "main": main, "under": under, "tip": column.label})
+    n_under = max(len(head["under"]) for head in heads)
+    for head in heads:
+        head["y"] = -6 if is_upright else -8 - 12 * n_under - 14 * (len(head["main"]) - 1)
+    turned = {"angle": 270, "align": "left"} if is_upright else {"baseline": "bottom"}
+    size: dict[str, Any] = {"fontSize": 12, "fontWeight": "bold"} if has_words else {"fontSize": 10}
+    # Letters may be wider than was reckoned with.
+    size["limit"] = 150 if is_upright else room
+    beside = {"dy": 12} if is_upright else {"lineHeight": 12, "dy": 2}
+    chart = _chart(heads).encode(alt.X("x:Q", scale=None))
+    return [
+        chart.mark_text(fontSize=10, color="#59636e", aria=False, **turned, **beside).encode(
+            y=alt.value(-6 if is_upright else 3 - 12 * n_under), text="under:N"
+        ),
+        chart.mark_text(color=_INK, lineHeight=14, **size, **turned).encode(
+            alt.Y("y:Q", scale=None), text="main:N", description="tip:N"
+        ),
+    ]
+
+
+def _fitted(words: str, n_letters: int, n_lines: int, keeps_the_end: bool) -> list[str]:
+    """As lines. Of a prompt's first stretch, what matters is what leads up to the next."""
+    text = " ".join(words.replace("\n", " ↵ ").split()) or visible(words)
+    lines = wrap(text, n_letters)
+    if len(lines) <= n_lines:
+        return lines
+    if keeps_the_end:
+        from_the_end = wrap(text[::-1], n_letters - 1)[:n_lines]
+        first, *rest = (line[::-1] for line in reversed(from_the_end))
+        return [f"…{first}", *rest]
+    return [*lines[: n_lines - 1], f"{lines[n_lines - 1]}…"]
+
+
 _CHARTS: dict[type, Callable[[Any], Chart]] = {
     kinds.Curves: _curves,
     kinds.Heatmap: _heatmap,
@@ -425,4 +551,5 @@ _CHARTS: dict[type, Callable[[Any], Chart]] = {
     kinds.Trend: _trend,
     kinds.SizeCurve: _sizes,
     kinds.Network: _network,
+    Route: _route,
 }

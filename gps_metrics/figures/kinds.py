@@ -51,6 +51,10 @@ class Content(_Data):
         """In pixels."""
         return WIDTH
 
+    def for_a_phone(self) -> "Content | None":
+        """The same in less width, if it is too wide for a phone and can do with less."""
+        return None
+
 
 @dataclass(frozen=True)
 class Figure:
@@ -324,17 +328,17 @@ class Link(_Data):
 
 
 class Network(Content):
-    """Links are drawn thicker by their weight. Both lists go from the strongest down.
-
-    Its `note` says if some links were left out.
-    """
+    """Links are drawn thicker by their weight. Both lists go from the strongest down."""
 
     kind, about = "network", "The input is at the bottom. Choose a node to see and list its edges."
-    nodes: list[NetworkNode]
-    links: list[Link]
+    noun: ClassVar[str] = "edge"  # what a reader knows a link as
+    nodes: Sequence[NetworkNode]
+    links: Sequence[Link]
     colours: dict[str, Colour]
     # It is of two versions, and a link's category says what became of it.
     is_change: bool = _optional(False)
+    # Some links were left out.
+    is_cut: bool = _optional(False)
 
     def as_change(self, fates: Iterable[tuple[str, str]]) -> "Network":
         """With each node's links counted by category, since their sum is of neither version.
@@ -344,7 +348,8 @@ class Network(Content):
         counts, nodes = Counter(fates), []
         for node in self.nodes:
             own = [f"{n} {fate}" for fate in self.colours if (n := counts[node.name, fate])]
-            nodes.append(node.model_copy(update={"label": f"{node.name}: {', '.join(own)}"}))
+            label = f"{node.name}: {', '.join(own) or f'no {self.noun}s'}"
+            nodes.append(node.model_copy(update={"label": label}))
         return self.model_copy(update={"nodes": nodes, "is_change": True})
 
     def links_by_node(self) -> list[list[tuple[str, list[int]]]]:
@@ -354,7 +359,7 @@ class Network(Content):
             for node, way in (link.target, "in"), (link.source, "out"):
                 indices[node, link.category if self.is_change else way].append(index)
         groups = list(self.colours) if self.is_change else ["in", "out"]
-        which = " (of those drawn)" if self.note else ""
+        which = " (of those drawn)" if self.is_cut else ""
         return [
             [
                 (f"{node.name}, {group}{which}", indices[node.name, group])

@@ -114,7 +114,7 @@ class Claim:
         self._record.attachments.append(plots.words(title, words, shares, caption))
 
     def plot_circuit(self, title: str, circuit: Circuit, *, caption: str = "") -> None:
-        """Draw a circuit in the report."""
+        """Draw a circuit in the report; a route along the prompt that `with_words` gave it."""
         self._record.attachments.append(plots.circuit(title, circuit, caption))
 
     def show(self, title: str, result: object, *, caption: str = "") -> None:

@@ -42,13 +42,17 @@ class _ModelView:
     figures_of_changes: dict[str, Figure]
     rankings: list[Ranking]
     chapters: list[_ChapterView]
+    # The claim whose figures open the page in place of its chapter, and those.
+    lead: ClaimRecord | None
+    leading_figures: dict[str, Figure]
 
 
 def page(run: Run) -> str:
     has_several = len(run.provenance.models) > 1
+    lead = None if has_several else run.introduction.figure
     html = _template().render(
         run=run,
-        sections=[_view(model, claims, has_several) for model, claims in labels.by_model(run)],
+        sections=[_view(*of_model, has_several, lead) for of_model in labels.by_model(run)],
         across=labels.across_models(run) if has_several else [],
         trends=by_file_name(figures_across_models(run)),
         terms=terms_of(run),
@@ -57,23 +61,36 @@ def page(run: Run) -> str:
     return labels.printable(html, keep="\r\n\t")
 
 
-def _view(model: ModelRecord | None, claims: list[ClaimRecord], among_others: bool) -> _ModelView:
+def _view(
+    model: ModelRecord | None, claims: list[ClaimRecord], among_others: bool, lead_id: str | None
+) -> _ModelView:
     prefix = f"{slug(model.name)}-" if model and among_others else ""
     drawn = figures(model, claims)
     named = by_file_name([figure for _, figure in drawn], prefix)
-    group_of = {name: claim.group for name, (claim, _) in zip(named, drawn, strict=True)}
+    claim_of = {name: claim for name, (claim, _) in zip(named, drawn, strict=True)}
+    lead = next((x for x in claims if x.id == lead_id and x.is_judged and not x.null), None)
+    leading = {name: named.pop(name) for name, claim in claim_of.items() if claim is lead}
     chapters = [
         _ChapterView(
             group,
             in_group,
-            {name: figure for name, figure in named.items() if group_of[name] == group},
+            {name: figure for name, figure in named.items() if claim_of[name].group == group},
             list(tables(model, in_group)),
         )
         for group, in_group in labels.by_group(claims).items()
     ]
     of_changes = by_file_name(figures_of_changes(model, claims), prefix)
     changed, leaders = changes.changes_of(model, claims), list(rankings(model, claims))
-    return _ModelView(model, claims, changed, lost_and_gained(model), of_changes, leaders, chapters)
+    return _ModelView(
+        model, claims, changed, lost_and_gained(model), of_changes, leaders, chapters, lead, leading
+    )
+
+
+def _by_screen(figure: Figure) -> dict[str, Figure]:
+    """By the class that has the style sheet show it: the figure, and any other one for a phone."""
+    if narrow := figure.content.for_a_phone():
+        return {"off-phone": figure, "on-phone": replace(figure, content=narrow)}
+    return {"": figure}
 
 
 def _with_own_ids(svg: str, number: int) -> str:
@@ -95,4 +112,5 @@ def _template() -> Template:
     environment.globals.update(provenance=provenance, change_wording=changes)
     environment.filters.update(drawn=draw, with_own_ids=_with_own_ids)
     environment.filters.update(untitled=lambda figure: replace(figure, title=""))
+    environment.filters.update(by_screen=_by_screen)
     return environment.get_template("report.html")

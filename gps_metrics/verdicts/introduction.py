@@ -14,6 +14,7 @@ class Introduction(BaseModel):
             figures are from.
         example: One item, as `{label: text}`. Line breaks are kept, so a prompt shows whole.
         result: The id of the claim that states the main result, shown with value and verdict.
+        figure: The id of a claim whose figures lead the page of one model, if it was judged.
         answers: What the suite expects to find, as `{question: {statement: claims' labels}}`. The
             first screen gives each statement only as far as those claims hold.
         terms: The suite's own words, as `{term: meaning}`.
@@ -24,5 +25,6 @@ class Introduction(BaseModel):
     paragraphs: list[str] = []
     example: dict[str, str] = {}
     result: str | None = None
+    figure: str | None = Field(default=None, exclude_if=operator.not_)
     answers: dict[str, dict[str, list[str]]] = Field(default={}, exclude_if=operator.not_)
     terms: dict[str, str] = {}

@@ -118,6 +118,43 @@ def test_a_route_is_saved_in_a_format_of_its_own(route, tmp_path):
     )
 
 
+def columns_of(route):
+    return [(column.name, column.words.strip()) for column in route._figure().content.nodes]
+
+
+def test_a_route_is_drawn_under_its_first_pairs_words_wherever_it_goes(route, pairs, tmp_path):
+    stretches = ["[start]", "[subject]", "[after subject]", "[last]"]
+    expected = list(zip(stretches, pairs[0].clean.split(), strict=True))
+    route.save(path := tmp_path / "route.json")
+    for each in route, Circuit.load(path), route.top(1), Circuit(route):
+        assert columns_of(each) == expected
+
+
+def test_columns_follow_the_prompt_and_not_the_order_of_its_names(model, route):
+    pair = Pair("w3 w4 w5 w6 w7", "w3 w9 w5 w6 w7", positions={"verb": 2, "subject": 1})
+    found = Circuit(["[after subject]>L0H0@[last]", "[subject]>L1H0@[verb]"])
+    assert columns_of(gps.with_words(model, pair, found)) == [
+        ("[start]", "w3"),
+        ("[subject]", "w4"),
+        ("[after subject]", ""),
+        ("[verb]", "w5"),
+        ("[after verb]", "w6"),
+        ("[last]", "w7"),
+    ]
+    written = Circuit(["verb>L0H0@last", "subject>L1H0@-2", "0>L2H0@last"])
+    assert columns_of(gps.with_words(model, pair, written)) == list(
+        zip(["0", "subject", "verb", "-2", "last"], pair.clean.split(), strict=True)
+    )
+    assert {words for _, words in columns_of(written)} == {""}
+    with pytest.raises(CircuitError, match='no position "object"'):
+        gps.with_words(model, pair, Circuit(["object>L0H0@last"]))
+    with pytest.raises(CircuitError, match="Name exactly those"):
+        gps.with_words(model, pair, route)
+    assert columns_of(Circuit([Flow("L0H0", "subject")])) == [("subject", ""), ("all", "")]
+    with pytest.raises(CircuitError, match="is not a route"):
+        gps.with_words(model, pair, Circuit(["L0H0"]))
+
+
 SUITE = """
 from gps_metrics import *
 PAIRS = [Pair(f"w3 w{n} w4", "w3 w30 w4", positions={"it": 1}) for n in range(6, 14)]

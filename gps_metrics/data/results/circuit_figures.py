@@ -1,4 +1,4 @@
-"""A circuit's parts as a figure and as a table: edges make a network, and nodes a grid."""
+"""A circuit's parts as a figure and as a table: a network of edges, a route, or a grid of nodes."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -6,7 +6,8 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from gps_metrics.data.results.circuit_parts import CircuitPart, Edge, depth_of, in_order
-from gps_metrics.data.sites import Head, Key, Query, Site, Value
+from gps_metrics.data.results.route_figures import route_figure
+from gps_metrics.data.sites import Flow, Head, Key, Query, Site, Value
 from gps_metrics.figures.kinds import (
     Colour,
     HeatCell,
@@ -15,6 +16,7 @@ from gps_metrics.figures.kinds import (
     Network,
     NetworkNode,
     Tabular,
+    by_position,
     layer_grid,
 )
 from gps_metrics.figures.text import number
@@ -54,21 +56,38 @@ def circuit_figure(
     shape: tuple[int, int] | None,
     fates: _Fates | None = None,
     on_record: Collection[CircuitPart] = (),
+    words: Mapping[str, str] | None = None,
 ) -> Network | Heatmap:
-    """With `fates`, parts are coloured by those. Those `on_record` have a baseline's weights."""
+    """With `fates`, parts are coloured by those. Those `on_record` have a baseline's weights.
+
+    `words` are those at a route's positions.
+    """
 
     def label(part: CircuitPart) -> str:
         weight = _weight_in_words(weights.get(part))
         whose = " on record" if weight and part in on_record else ""
         return _label(part, weight + whose, fates[part] if fates else "")
 
+    if flows := [part for part in parts if isinstance(part, Flow)]:
+        n_layers, colours = shape[0] if shape else 0, _colours_of(fates or {})
+        return route_figure(flows, weights, n_layers, words or {}, label, fates, colours)
     if edges := [part for part in parts if isinstance(part, Edge)]:
-        return _network(edges, weights, fates, label)
-    return _grid([part for part in parts if isinstance(part, Site)], weights, shape, fates, label)
+        network = _network(edges, weights, fates, label)
+        if fates:
+            return network.as_change((str(end), fates[x]) for x in edges for end in x.ends)
+        return network
+    at_position = defaultdict(list)
+    for node in (part for part in parts if isinstance(part, Site)):
+        at_position[node.position].append(node)
+    if set(at_position) <= {None}:
+        return _grid(at_position[None], weights, shape, fates, label)
+    return by_position(
+        {at: _grid(nodes, weights, shape, fates, label) for at, nodes in at_position.items()}
+    )
 
 
 def parts_table(parts: Sequence[CircuitPart], weights: _PartWeights) -> Tabular:
-    """A row for each node, from the strongest down."""
+    """A row for each node or flow, from the strongest down."""
     has_edges, rows = any(isinstance(part, Edge) for part in parts), []
     for node, weight, inputs, outputs in _ranked(parts, weights):
         row: dict[str, Any] = {"part": str(node)} | ({"weight": weight} if weights else {})
@@ -142,8 +161,9 @@ def _network(
     which = "the strongest" if weights else "those nearest the output, as it has no weights"
     cut = f"Only {len(shown)} of the {len(edges):,} edges are drawn: {which}."
     colours = _colours_of(fates) if fates else _BY_READER
+    is_cut = len(shown) < len(edges)
     return Network(
-        nodes=nodes, links=links, colours=colours, note=cut if len(shown) < len(edges) else ""
+        nodes=nodes, links=links, colours=colours, is_cut=is_cut, note=cut if is_cut else ""
     )
 
 
@@ -157,20 +177,16 @@ def _grid(
     """A square for each head and MLP of the model, filled for those in the circuit."""
     n_layers = max([shape[0] if shape else 1, *(node.layer + 1 for node in nodes)])
     n_heads = max([shape[1] if shape else 1, *(node.part + 1 for node in nodes)])
-    # One node may be there at several positions.
-    at_square = defaultdict(list)
-    for node in nodes:
-        at_square[node.layer, node.head if isinstance(node, Head) else n_heads].append(node)
     cells = [
         HeatCell(
-            row=layer,
-            column=column,
-            value=weights.get(there[-1], 0),
-            label="; ".join(map(label, there)),
+            row=node.layer,
+            column=node.head if isinstance(node, Head) else n_heads,
+            value=weights.get(node, 0),
+            label=label(node),
             is_outlined=True,
-            category=fates[there[-1]] if fates else "in the circuit",
+            category=fates[node] if fates else "in the circuit",
         )
-        for (layer, column), there in at_square.items()
+        for node in nodes
     ]
     colours = _colours_of(fates) if fates else {} if weights else {"in the circuit": "blue"}
     note = "" if colours else "Outlined: in the circuit. Its weight is an estimate."

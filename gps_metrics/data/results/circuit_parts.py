@@ -5,7 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from gps_metrics.data.errors import CircuitError, raise_all
-from gps_metrics.data.sites import Embed, Flow, Head, HeadInput, MlpIn, MlpOut, Site, parse_site
+from gps_metrics.data.sites import (
+    Embed,
+    Flow,
+    Head,
+    HeadInput,
+    MlpIn,
+    MlpOut,
+    Position,
+    Site,
+    parse_site,
+)
 
 EMBED, OUTPUT = "embed", "output"
 _ARROW = "->"
@@ -86,6 +96,11 @@ def _as_part(given: CircuitPart | str) -> CircuitPart:
             "(L8H6->L9H9q) or flows (subject>L9H6@last)."
         )
     return part
+
+
+def target_of(flow: Flow) -> Position:
+    """In a route, a flow without a position is there at every token."""
+    return "all" if flow.position is None else flow.position
 
 
 def noun_of(part: CircuitPart) -> str:

@@ -5,11 +5,11 @@ Also its file, and how a fresh one differs from one on record.
 
 import operator
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
 
@@ -31,7 +31,7 @@ from gps_metrics.data.results.sweeps import PlotLabels, Sweep
 from gps_metrics.data.results.views import Plot, Plottable
 from gps_metrics.data.sites import Flow, Site
 from gps_metrics.figures import text
-from gps_metrics.figures.kinds import Figure, Heatmap, Network, SizeCurve, Tabular, by_position
+from gps_metrics.figures.kinds import Figure, SizeCurve, Tabular
 
 _MOST_NAMED = 4
 
@@ -76,6 +76,8 @@ class StoredCircuit(BaseModel):
     # Format 4 adds a route, and the named positions that made its stretches.
     flows: list[str] = Field(default=[], exclude_if=operator.not_)
     positions: list[str] = Field(default=[], exclude_if=operator.not_)
+    # It also adds one prompt's words by position, in that prompt's order.
+    words: list[tuple[str, str]] = Field(default=[], exclude_if=operator.not_)
 
 
 class GraphShape(NamedTuple):
@@ -118,6 +120,8 @@ class Circuit(Plottable):
         chosen_on = list(chosen_on)
         prompts = (each for pair in chosen_on for each in (pair.clean, pair.corrupted) if each)
         self._chosen_on = frozenset(map(prompt_digest, prompts)) | _chosen_on(parts)
+        # For a route's figure: one prompt's words at each position, in that prompt's order.
+        self._words: dict[str, str] = _words_of(parts)
         self._parts = tuple(sorted(set(as_parts(parts)), key=in_order))
         self.shape = GraphShape(*shape) if shape else None
         # What one of its parts is called.
@@ -252,6 +256,7 @@ class Circuit(Plottable):
             edges=names.get("edge", []),
             flows=names.get("flow", []),
             positions=sorted(self._positions if self.flows else ()),
+            words=list(self._words.items()) if self.flows else [],
             chosen_on=sorted(self._chosen_on),
             search=self._search,
         )
@@ -261,6 +266,7 @@ class Circuit(Plottable):
         circuit = cls([*stored.nodes, *stored.edges, *stored.flows], shape=stored.shape)
         circuit._chosen_on = frozenset(stored.chosen_on)
         circuit._positions = frozenset(stored.positions)
+        circuit._words = dict(stored.words)
         if stored.search.is_of(set(map(str, circuit))):
             circuit._search = stored.search
         else:
@@ -276,6 +282,7 @@ class Circuit(Plottable):
     ) -> Self:
         combined = type(self)(combine(set(self), set(as_parts(other))), shape=self.shape)
         combined._chosen_on = self._chosen_on | _chosen_on(other)
+        combined._words = self._words or _words_of(other)
         combined._expects_bos = self._expects_bos
         combined._positions = self._positions or getattr(other, "_positions", frozenset())
         if not combined._parts:  # with no edges nothing is left, and with no nodes the embedding
@@ -313,9 +320,9 @@ class Circuit(Plottable):
         return f"Circuit({list(map(str, self._parts))})"
 
     def _figure(self) -> Figure:
-        """Its edges with the input at the bottom, or its nodes as a grid."""
-        about = "" if self.edges else "Each square is a head or an MLP."
-        drawn = _drawn(self._parts, self.weights, self.shape)
+        """Its edges with the input at the bottom, its flows along a prompt, or a grid of nodes."""
+        about = "" if self.edges or self.flows else "Each square is a head or an MLP."
+        drawn = circuit_figure(self._parts, self.weights, self.shape, words=self._words)
         return Figure(str(self).capitalize(), drawn, caption=about)
 
     def _figure_of_sizes(self) -> Figure:
@@ -329,23 +336,16 @@ class Circuit(Plottable):
         return Figure("Faithfulness by size", curve, caption="How much each size kept on dev.")
 
     def _table(self) -> Tabular:
-        """Its nodes, ranked."""
+        """Its nodes or its flows, ranked."""
         return parts_table(self._parts, self.weights)
-
-
-def _drawn(parts: Sequence[CircuitPart], *how: Any) -> Network | Heatmap:
-    """`circuit_figure`, with each position's nodes in rows of their own."""
-    at_position = defaultdict(list)
-    for part in parts:
-        at_position[part.position if isinstance(part, Site) else None].append(part)
-    if set(at_position) <= {None}:
-        return circuit_figure(parts, *how)
-    grids = {at: cast(Heatmap, circuit_figure(nodes, *how)) for at, nodes in at_position.items()}
-    return by_position(grids)
 
 
 def _chosen_on(parts: object) -> frozenset[str]:
     return parts._chosen_on if isinstance(parts, Circuit) else frozenset()
+
+
+def _words_of(parts: object) -> dict[str, str]:
+    return parts._words if isinstance(parts, Circuit) else {}
 
 
 class SizeSweep(Sweep):
@@ -409,12 +409,11 @@ class CircuitChange:
         fates = dict.fromkeys([*recorded, *fresh], "not stable")
         for fate, parts in ("kept", recorded & fresh), ("lost", self.lost), ("gained", self.gained):
             fates |= dict.fromkeys(parts, fate)
-        parts_of_both, on_record = list(recorded | fresh), set(recorded - fresh)
+        both, on_record = fresh | recorded, set(recorded - fresh)
         weights = {part: weight for part, weight in recorded.weights.items() if part in on_record}
-        drawn = _drawn(parts_of_both, weights | fresh.weights, recorded.shape, fates, on_record)
-        if isinstance(drawn, Network):
-            edges = (recorded | fresh).edges
-            drawn = drawn.as_change((str(end), fates[edge]) for edge in edges for end in edge.ends)
+        drawn = circuit_figure(
+            list(both), weights | fresh.weights, recorded.shape, fates, on_record, both._words
+        )
         return Figure(title, drawn, caption=f"A fresh selection {self}.")
 
 

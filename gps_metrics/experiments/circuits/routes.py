@@ -19,6 +19,7 @@ from torch import Tensor
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.fills import MeanBy
 from gps_metrics.data.inputs.pairs import Side
+from gps_metrics.data.results.circuit_parts import target_of
 from gps_metrics.data.results.circuits import Circuit
 from gps_metrics.data.sites import Flow, Head, Position, Site
 from gps_metrics.engine.numerics.transfers import to_device
@@ -121,21 +122,22 @@ def require_parts_that_add_up(to: object) -> None:
         )
 
 
-def target_of(flow: Flow) -> Position:
-    """In a route, a flow without a position is there at every token."""
-    return "all" if flow.position is None else flow.position
+def require_the_routes_names(route: Circuit, item: EncodedPair) -> None:
+    """Raise if the item's positions divide it into other stretches than the route's."""
+    ends = (end for flow in route.flows for end in (flow.source, target_of(flow)))
+    names = route._positions
+    if names and names != item.pair.positions.keys() and any(map(is_a_stretch, ends)):
+        raise item.error(
+            f"its positions are {sorted(item.pair.positions)}, and the route's stretches lie"
+            f" between {sorted(names)}. Name exactly those."
+        )
 
 
 def require_route(route: Circuit, items: Sequence[EncodedPair], sides: Sequence[Side]) -> None:
     """Raise unless its flows mean in these prompts what they did where it was found."""
     ways = {(flow.source, target_of(flow)) for flow in route.flows}
-    has_stretches = any(is_a_stretch(end) for way in ways for end in way)
     for item in items:
-        if has_stretches and route._positions and route._positions != item.pair.positions.keys():
-            raise item.error(
-                f"its positions are {sorted(item.pair.positions)}, and the route's stretches lie"
-                f" between {sorted(route._positions)}. Name exactly those."
-            )
+        require_the_routes_names(route, item)
         for side in sides:
             within = item.positions(side).within
             require_separate_flows(item, side, ((x, within(target_of(x))) for x in route.flows))

@@ -18,6 +18,7 @@ from gps_metrics.experiments.circuits.objective import Objective
 from gps_metrics.experiments.circuits.remainders import shape_of
 from gps_metrics.experiments.circuits.routes import require_parts_that_add_up
 from gps_metrics.experiments.circuits.spaces import Edges, Flows, Nodes, Space
+from gps_metrics.experiments.circuits.words import with_words
 from gps_metrics.experiments.harness.ablations import Ablations
 from gps_metrics.experiments.harness.arguments import is_a_count, require_count, require_model
 from gps_metrics.experiments.harness.values.choosing import Fill
@@ -68,7 +69,8 @@ def find_circuit(
         edges: how many edges it has; with `faithfulness`, how many at most.
         nodes: or else how many heads and MLPs.
         flows: or else how many flows, for a route. They run between the stretches into which the
-            pairs' named positions divide a prompt, such as "[verb]" and "[after verb]".
+            pairs' named positions divide a prompt, such as "[verb]" and "[after verb]". It
+            is drawn under the words of the first pair.
         faithfulness: such as 0.9, for the smallest circuit that it finds to keep between 90% and
             110% of the behaviour on these pairs, above the empty circuit. It searches several
             sizes, and so takes several times as long.
@@ -121,7 +123,7 @@ def find_circuit(
         },
         faithfulness_by_size=sizing.faithfulness_by_size,
     )
-    return circuit
+    return with_words(model, items[0].pair, circuit) if flows else circuit
 
 
 def _require_size(given: list[int | None], faithfulness: float | None) -> int | None:

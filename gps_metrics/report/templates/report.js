@@ -32,9 +32,17 @@ function add(parent, tag, properties = {}) {
   return parent.appendChild(Object.assign(document.createElement(tag), properties));
 }
 
+// A flow's line has an end, and perhaps a name. Each group has the strongest last.
+function piecesOf(mark) {
+  if (mark.tagName !== "line") return [mark];
+  const fromLast = [...mark.parentNode.children].reverse().indexOf(mark);
+  const groups = mark.ownerSVGElement.querySelectorAll(".ends_marks, .names_marks");
+  return [mark, ...[...groups].flatMap((group) => group.children[group.children.length - 1 - fromLast] ?? [])];
+}
+
 // Gives the function that chooses a circuit's node by its number, or none by any other number.
 // For each node, `lists` has headings, each with the numbers of some of the `edges`.
-function addChoice(nodes, edges, lists, tools) {
+function addChoice(nodes, edges, lists, tools, noun) {
   const edgesOf = (number) => (lists[number] ?? []).flatMap(([, numbers]) => numbers.map((each) => edges[each]));
   const panel = add(tools, "div", { className: "chosen" });
 
@@ -42,13 +50,15 @@ function addChoice(nodes, edges, lists, tools) {
     const own = new Set(edgesOf(chosen));
     const lit = new Set([...own, ...nodes.filter((_, number) => edgesOf(number).some((edge) => own.has(edge)))]);
     for (const mark of [...nodes, ...edges]) {
-      mark.classList.toggle("lit", lit.has(mark));
-      mark.classList.toggle("dimmed", lit.size > 0 && !lit.has(mark));
+      for (const piece of piecesOf(mark)) {
+        piece.classList.toggle("lit", lit.has(mark));
+        piece.classList.toggle("dimmed", lit.size > 0 && !lit.has(mark));
+      }
     }
     panel.replaceChildren();
     panel.scrollTop = 0;
-    if (!lists[chosen]) return;
-    add(panel, "button", { textContent: "Show all edges", onclick: () => chooseNode(-1) });
+    if (!own.size) return;
+    add(panel, "button", { textContent: `Show all ${noun}s`, onclick: () => chooseNode(-1) });
     for (const [heading, numbers] of lists[chosen]) {
       add(panel, "b", { textContent: heading });
       const list = add(panel, "ul", { className: "parts" });
@@ -57,7 +67,7 @@ function addChoice(nodes, edges, lists, tools) {
   };
 }
 
-function addReadout(svg, tools, listsOfEdges) {
+function addReadout(svg, tools, { edges: listsOfEdges, noun }) {
   const nodes = [...svg.querySelectorAll("text[aria-label]")];
   // Edges are drawn from the weakest up, and are numbered from the strongest down.
   const lines = [...svg.querySelectorAll("line[aria-label]")].reverse();
@@ -66,14 +76,14 @@ function addReadout(svg, tools, listsOfEdges) {
   const stops = listsOfEdges ? marks.length : marks.length - lines.length;
   if (!marks.length) return;
   const readout = add(tools, "output");
-  const chooseNode = listsOfEdges ? addChoice(nodes, lines, JSON.parse(listsOfEdges), tools) : () => {};
+  const chooseNode = listsOfEdges ? addChoice(nodes, lines, JSON.parse(listsOfEdges), tools, noun) : () => {};
   let current = -1;
 
   function show(index) {
     if (index < 0) return;
-    marks[current]?.classList.remove("current");
+    for (const piece of svg.querySelectorAll(".current")) piece.classList.remove("current");
     current = index;
-    marks[current].classList.add("current");
+    for (const piece of piecesOf(marks[current])) piece.classList.add("current");
     readout.textContent = marks[current].getAttribute("aria-label");
   }
 
@@ -132,6 +142,6 @@ for (const figure of document.querySelectorAll("figure")) {
   const svg = figure.querySelector("svg");
   const tools = add(figure, "div", { className: "tools readout" });
   svg.parentElement.after(tools);
-  addReadout(svg, tools, figure.dataset.edges);
+  addReadout(svg, tools, figure.dataset);
   addSaveButtons(svg, add(figure, "div", { className: "tools" }), figure.dataset.name);
 }
