@@ -15,7 +15,7 @@ from benchmarks.breadth.rows import every_row, sentences
 pytestmark = pytest.mark.filterwarnings("ignore::gps_metrics.CircuitWarning")
 
 # They take a model only for its tokenizer or its shape.
-RUN_NO_MODEL = {"in_chat", "random_circuits", "tokens_at"}
+RUN_NO_MODEL = {"in_chat", "random_circuits", "tokens_at", "with_words"}
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from gps_metrics.data.inputs.pairs import Pair
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.data.results.measurement import Measurement
 from gps_metrics.data.results.sweeps import Sweep
-from gps_metrics.data.sites import Flow, Head, Position, Site, Sites, as_sites
+from gps_metrics.data.sites import Head, OfHead, Position, Site, Sites, as_sites
 from gps_metrics.engine.numerics.transfers import to_device
 from gps_metrics.engine.request import Runs
 from gps_metrics.engine.text.items import EncodedPair
@@ -40,12 +40,12 @@ def random_heads(
     """Tuples of other heads, to sweep as a control for the heads in `like`.
 
     Each of the `draws` has as many heads as `like`, at the same positions, from `pool` less those
-    heads. The same `seed` gives the same draws. Where `like` has a flow, a draw has that flow of
-    another head.
+    heads. The same `seed` gives the same draws. Where `like` has a head's flow, query, key, value
+    or pattern, a draw has that of another head.
     """
     require_count("draws", draws)
     chosen = as_sites(like)
-    names = {(site.part_of if isinstance(site, Flow) else site).name for site in chosen}
+    names = {Head(site.layer, site.head).name for site in chosen if isinstance(site, OfHead)}
     others = [site for site in as_sites(pool) if isinstance(site, Head) and site.name not in names]
     if len(others) < len(chosen):
         raise Inconclusive(
@@ -54,9 +54,8 @@ def random_heads(
     generator = random.Random(as_seed(seed))
 
     def in_place_of(site: Site, head: Head) -> Site:
-        if isinstance(site, Flow):
-            return Flow(head, site.source, site.position)
-        return head if site.position is None else head.at(site.position)
+        alike = site._with(layer=head.layer, head=head.head) if isinstance(site, OfHead) else head
+        return alike.at(head.position if site.position is None else site.position)
 
     return [
         tuple(map(in_place_of, chosen, generator.sample(others, len(chosen)))) for _ in range(draws)

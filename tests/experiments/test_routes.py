@@ -201,9 +201,10 @@ def test_a_flow_without_a_target_takes_that_of_the_experiment(model, pairs):
     assert as_route.by_item == gps.patch(model, pairs, "subject>L0H1@last").by_item
 
 
-def test_random_heads_like_flows_are_those_flows_of_other_heads(model):
-    drawn = {flow for (flow,) in gps.random_heads(model.heads[8:12], [FLOW])}
-    assert drawn == {Flow(Head(2, head), "subject", "last") for head in (0, 1, 3)}
+@pytest.mark.parametrize("name", ["subject>L2H{}@last", "L2H{}v@subject", "L2H{}pattern", "L2H{}"])
+def test_random_heads_have_the_same_site_in_other_heads(model, name):
+    drawn = {str(site) for (site,) in gps.random_heads(model.heads[8:12], [name.format(2)])}
+    assert drawn == {name.format(head) for head in (0, 1, 3)}
 
 
 def test_a_sweep_of_one_flow_in_every_head_is_a_grid(model, pairs):
