@@ -6,6 +6,9 @@ from benchmarks.families.prompts import INDEX, LEAST_EFFECT, PAIRS, TOLERANCE
 from benchmarks.families.table import CheckResult
 from gps_metrics import Flow, Head, Model, ablate, activations, attention, patch
 
+# All that each target can see. A head of the last layer has an effect only at the last token.
+_SOURCES = {"word": ("[start]", "[word]"), "last": ("[start]", "[word]", "[last]")}
+
 
 def flows(model: Model, hooked: HookedModel) -> CheckResult:
     """For a head in each layer, on short and long prompts."""
@@ -13,12 +16,13 @@ def flows(model: Model, hooked: HookedModel) -> CheckResult:
         return CheckResult("refused", "it has no heads")
     errors, effects = [], []
     for head in [head for head in model.heads if head.head == 1]:
-        into_word = [Flow(head, source, "word") for source in ("[start]", "[word]")]
-        patched = patch(model, PAIRS, into_word, unit="raw")
-        effects.append(patched.largest)
-        for pair, scores in zip(PAIRS, patched.scores.values(), strict=True):
-            logits = hooked.patched(head, INDEX["word"], *tokens_of(model, pair))
-            errors.append(abs(scores.patched - logit_difference(model, logits)))
+        for target, sources in _SOURCES.items():
+            into_target = [Flow(head, source, target) for source in sources]
+            patched = patch(model, PAIRS, into_target, unit="raw")
+            effects.append(patched.largest)
+            for pair, scores in zip(PAIRS, patched.scores.values(), strict=True):
+                logits = hooked.patched(head, INDEX[target], *tokens_of(model, pair))
+                errors.append(abs(scores.patched - logit_difference(model, logits)))
         errors.append(_error_of_blocking(model, head))
     if max(effects) < LEAST_EFFECT:
         return CheckResult("wrong", "no head's flows have an effect to compare")
