@@ -17,6 +17,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils import logging
 
 from gps_metrics import CircuitError, Head, Pair, ResidPost, load_model, sweep
+from gps_metrics.data.checkpoints import models_in
 from gps_metrics.data.model_names import ModelName, is_path
 from gps_metrics.engine.text.tokens import require_vocabulary
 from gps_metrics.loading.device_check import require_like_the_cpu, tiny_gemma
@@ -163,7 +164,8 @@ def _save_tiny_gemma(folder: str, dtype: torch.dtype) -> None:
 def _check_access(
     model: str, dtype: str | None, device: torch.device, plans: dict[str, LoadEstimate]
 ) -> str:
-    planned = plans[model] = load_estimate(ModelName.parse(model).source, dtype, device)
+    (*_, newest), _ = models_in(ModelName.parse(model))  # a Trainer's checkpoints are alike
+    planned = plans[model] = load_estimate(newest.source, dtype, device)
     if is_path(planned.weights_from):
         return _check_folder(planned.weights_from)
     if refusal := refusal_by_the_hub(planned.weights_from):

@@ -39,9 +39,14 @@ class ModelName:
             raise CircuitError(
                 f'"{text}" names no model. Write [NAME=]ID[@REVISION], or give a folder.'
             )
-        default_name = (
-            Path(source).expanduser().resolve().name
-            if is_path(source)
-            else split_revision(source)[0]
-        )
-        return cls(name or default_name, source)
+        return cls(name or _default_name(source), source)
+
+    @property
+    def prefix(self) -> str:
+        """What the names of its checkpoints start with, if it is a Trainer's folder."""
+        return "" if self.name == _default_name(self.source) else f"{self.name}/"
+
+
+def _default_name(source: str) -> str:
+    location, _ = split_revision(source)
+    return Path(location).expanduser().resolve().name if is_path(location) else location

@@ -144,6 +144,16 @@ def _load(
     return module, tokenizer, revision
 
 
+def hub_commit_of(source: str) -> str | None:
+    """`ID@COMMIT` of the weights that the Hub would give now for that model, or for that adapter's
+    base. None if they are in a folder. It fetches a config, and no weights.
+    """
+    name, revision = split_revision(source)
+    name, revision = adapters.base_of(_location(name)) or (name, revision)
+    with one_message(name):
+        return None if is_path(name) else f"{name}@{_commit(name, revision)}"
+
+
 def _commit(location: str, revision: str | None) -> str | None:
     """The cache files a download under its commit. Pinning it keeps config and weights together."""
     if Path(location).is_dir():

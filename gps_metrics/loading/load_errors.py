@@ -8,6 +8,7 @@ from textwrap import shorten
 from huggingface_hub import get_hf_file_metadata, get_token, hf_hub_url
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 
+from gps_metrics.data.checkpoints import TrainerFolder
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.model_names import is_path
 from gps_metrics.engine.memory import is_out_of_memory
@@ -86,6 +87,9 @@ def _remedy(name: str, error: Exception) -> str:
             "Check that adapter_config.json names the model that it was trained on, or save it"
             " again."
         )
+    trainer = TrainerFolder.at(Path(name).expanduser())
+    if trainer and not trainer.has_a_final_model:
+        return f"It is a Trainer's folder: name a checkpoint, such as {trainer.checkpoints[-1]}."
     if Path(name).expanduser().is_dir():
         return (
             "The folder should hold the whole output of save_pretrained, for model and tokenizer."

@@ -4,7 +4,7 @@
 claims, `gates` adds those that the selected ones depend on, and `census` notes what is left out.
 While a test runs, `claims`, `comparing` and `snapshots` fill in its `claim_state`. `results` then
 has that judged, and sends the record on pytest's report to `session/recording`, which writes the
-run down and sets the exit code.
+run down and sets the exit code. `resuming` stands in for the models that an earlier run finished.
 """
 
 import pytest
@@ -26,11 +26,13 @@ from gps_metrics.plugin.fixtures import (
 from gps_metrics.plugin.gates import GATES, Gates
 from gps_metrics.plugin.options import SETTINGS, Settings, pytest_addoption, require_joined_flags
 from gps_metrics.plugin.results import ResultMaker
+from gps_metrics.plugin.resuming import Keeper, Witness
 from gps_metrics.plugin.session.problems import RunProblems
 from gps_metrics.plugin.session.recording import Recorder
 from gps_metrics.plugin.session.report_folder import ReportFolder
 from gps_metrics.plugin.session.workers import Distributor, is_controller
 from gps_metrics.plugin.suite_files import SuiteFiles
+from gps_metrics.plugin.suite_inputs import SuiteInputs
 
 __all__ = [
     "_circuit_claim",
@@ -53,6 +55,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
     early_config.add_cleanup(folder.close)
     folder.set_earlier_run_aside()
     require_joined_flags(early_config, args)
+    if folder.named:
+        SuiteInputs.of(early_config).start()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -77,6 +81,11 @@ def pytest_configure(config: pytest.Config) -> None:
     census = CensusTaker(settings, collector, files)
     config.pluginmanager.register(census, "circuit-census")
     config.pluginmanager.register(ResultMaker(settings, collector, census), "circuit-results")
+    if settings.report and not settings.updating:
+        settings.inputs.start()
+        witness = Witness(settings)
+        config.pluginmanager.register(witness, "circuit-witness")
+        config.pluginmanager.register(Keeper(settings, collector, witness), "circuit-keeper")
     reruns = Reruns(settings)
     blamer = Blamer(settings, reruns)
     if settings.blame:

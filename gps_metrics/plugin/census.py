@@ -55,6 +55,7 @@ class Census(BaseModel):
     left_out: list[LeftOut] = []
     # For the models that have any.
     missing: dict[str, Uncollected] = {}
+    warnings: list[str] = []
 
 
 def census_on(report: pytest.TestReport) -> Census | None:
@@ -74,7 +75,7 @@ class CensusTaker:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        census = self.taken = Census()
+        census = self.taken = Census(warnings=self._settings.models.warnings)
         selected = [item.stash[CLAIM].record for item in session.items if CLAIM in item.stash]
         census.selected = [LeftOut(id=c.id, model=c.model, why="not reached") for c in selected]
         if selected:
@@ -82,7 +83,9 @@ class CensusTaker:
         may_be_the_suite = self._collector.claims or self._files.covers_every_path
         if self._settings.null or not may_be_the_suite:
             return
-        for model in self._settings.models:
+        for model in (
+            each for each in self._settings.models if each not in self._collector.dropped
+        ):
             with suppress(CircuitError):  # the claims that it stops report it
                 missing = self._missing(model, self._settings.baselines.open(model).stored)
                 if self._picks_tests:  # so those may not have been selected in any case

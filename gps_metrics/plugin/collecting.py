@@ -35,12 +35,18 @@ class ClaimCollector:
         self._settings = settings
         self.claims: list[pytest.Item] = []
         self.about_other_models: list[pytest.Item] = []
+        self.dropped: set[str] = set()  # models
         self._deselected: list[pytest.Item] = []
         self._made: dict[object, list[pytest.Item | pytest.Collector]] = defaultdict(list)
 
     def claims_of(self, model: str) -> list[ClaimRecord]:
         records = (item.stash[CLAIM].record for item in self.claims)
         return [record for record in records if record.model == model]
+
+    def drop(self, model: str) -> None:
+        """That model turns out to be no part of the run."""
+        self.claims = [item for item in self.claims if _model_of(item) != model]
+        self.dropped.add(model)
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if MODEL_PARAMETER in metafunc.fixturenames and (names := list(self._settings.models)):

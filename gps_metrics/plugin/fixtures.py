@@ -56,9 +56,12 @@ def circuit_model(
     uncaptured = capture.global_and_fixture_disabled if capture else nullcontext
     with uncaptured():
         terminal = os.fdopen(os.dup(2), "w")
+    # They are its weights, and no input of the later models' claims.
+    location = settings.models.location_of(record.name)
+    its_own_files = settings.inputs.passing_over(location) if location else nullcontext()
     with terminal, loading.device_for(settings) as device:
         # A first download takes minutes, so a person at a terminal sees its progress.
-        with uncaptured() if terminal.isatty() else nullcontext():
+        with uncaptured() if terminal.isatty() else nullcontext(), its_own_files:
             model = loading.load(settings, record, device)
         in_use.note_model(record)
         settings.executors[record.name] = model.executors

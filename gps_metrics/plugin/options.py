@@ -11,7 +11,9 @@ from pydantic import BaseModel
 
 from gps_metrics.data.results.blame import FEWEST_EVALUATIONS, MOST_EVALUATIONS
 from gps_metrics.plugin.baselines import Baselines
-from gps_metrics.plugin.models import Models, parse_models
+from gps_metrics.plugin.models import Models
+from gps_metrics.plugin.suite_inputs import SuiteInputs
+from gps_metrics.verdicts.finished import finished_in
 from gps_metrics.verdicts.record import ModelRecord
 
 _OPTIONS = {
@@ -31,7 +33,7 @@ _OPTIONS = {
     "engine": ("ENGINE", "fast (default), general or transformer_lens"),
     "report": (
         "DIR",
-        "where run.json, report.html and summary.md go (default: a new folder under reports/)",
+        "where the report and its record go (default: a new folder under reports/)",
     ),
     "baseline_dir": ("DIR", "where baselines are kept (default: baselines/)"),
     "blame_runs": ("N", f"how often --circuit-blame may run a claim (default: {MOST_EVALUATIONS})"),
@@ -39,13 +41,14 @@ _OPTIONS = {
 _SWITCHES = {
     "strict": "count known misses, known inconclusive claims and missing baselines as failures",
     "null": "run on random weights, and name the findings that hold even there",
+    "resume": "keep the models that --circuit-report has finished, if nothing has changed",
     "blame": "find the weights behind the claims that differ most from the baseline",
 }
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("circuit", "circuit assertions")
-    model_help = "a Hugging Face id or a folder; repeatable"
+    model_help = "a Hugging Face id, a folder, or a Trainer's folder of checkpoints; repeatable"
     group.addoption(
         "--circuit-model", action="append", metavar="[NAME=]ID[@REVISION]", help=model_help
     )
@@ -123,6 +126,8 @@ class Settings:
         self.updating: bool = config.getoption("--snapshot-update", False)
         self.strict, self.null = bool(self.get("strict")), bool(self.get("null"))
         self.blame = bool(self.get("blame")) and not (self.updating or self.null)
+        self.resume = bool(self.get("resume")) and not self.updating
+        self.report, self.inputs = option_path(config, "circuit_report"), SuiteInputs.of(config)
         self.blame_runs = _number_of_runs(self.get("blame_runs"))
         self.bos = _yes_or_no("--circuit-bos", self.get("bos"))
         root = option_path(config, "circuit_baseline_dir")
@@ -135,8 +140,10 @@ class Settings:
         self.worker = WorkerInput.model_validate_json(told) if told else None
         # Workers must agree on the models, and their own hardware or disk could lead them to
         # others.
-        named = self.worker.models if self.worker else parse_models(self.get("model") or [])
-        self.models = Models(config, named, self.baselines.held_to, self.null)
+        named = self.worker.models if self.worker else self.get("model") or []
+        self.finished = finished_in(self.report) if self.report and self.resume else {}
+        held_to = self.baselines.held_to
+        self.models = Models(config, named, held_to, self.null, self.finished.values())
         self.executors: dict[str, Mapping[str, str | None]] = {}  # of the models loaded so far
         # While --circuit-blame runs claims again: the model that they get in place of their own.
         self.stand_in: Any = None
@@ -156,6 +163,16 @@ class Settings:
             raise pytest.UsageError(
                 "--snapshot-update would record what --circuit-null measures on random weights."
                 " Drop one of them."
+            )
+        if self.config.getoption("circuit_resume") and self.updating:
+            raise pytest.UsageError(
+                "--snapshot-update records what it measures, and --circuit-resume would measure"
+                " nothing of a finished model. Drop one of them."
+            )
+        if self.resume and not self.report:
+            raise pytest.UsageError(
+                "--circuit-resume keeps the models of an earlier report, and none is named. Pass"
+                " --circuit-report=DIR, the same in each run."
             )
         if self.config.getoption("circuit_blame") and not self.blame:
             raise pytest.UsageError(

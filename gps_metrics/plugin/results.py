@@ -42,9 +42,15 @@ class ClaimResult(BaseModel):
     claim: ClaimRecord
     ending: How
     model: ModelRecord | None
-    new_snapshot: str | None
+    new_snapshot: str | None = None
     # A worker's `Baselines.digest_for` the model.
-    inputs: str | None
+    inputs: str | None = None
+
+
+def send_on(report: pytest.TestReport, result: ClaimResult) -> None:
+    # pydantic refuses text that is no Unicode, as a file's name can be.
+    as_json = json.dumps(result.model_dump(), ensure_ascii=False).encode(errors="replace")
+    setattr(report, _REPORT_ATTRIBUTE, as_json.decode())
 
 
 def has_result(report: pytest.TestReport) -> bool:
@@ -147,9 +153,7 @@ class ResultMaker:
             if in_use and self._settings.worker
             else None,
         )
-        # pydantic refuses text that is no Unicode, as a file's name can be.
-        as_json = json.dumps(result.model_dump(), ensure_ascii=False).encode(errors="replace")
-        setattr(report, _REPORT_ATTRIBUTE, as_json.decode())
+        send_on(report, result)
         return report
 
     def _judged(

@@ -19,7 +19,7 @@ from gps_metrics.figures.kinds import (
     TrendPoint,
 )
 from gps_metrics.figures.text import distinct_names, number
-from gps_metrics.report.wording import labels, numbers
+from gps_metrics.report.wording import across, labels, numbers
 from gps_metrics.report.wording.changes import blamed_in
 from gps_metrics.report.wording.drift import chosen_heads
 from gps_metrics.verdicts.record import Attachment, ClaimRecord, ModelRecord, Run, WordShares
@@ -106,7 +106,7 @@ def figures_across_models(run: Run) -> list[Figure]:
     shared = re.sub(r"[^/_@-]*$", "", commonprefix(names))  # noqa: RUF071
     short = [name.removeprefix(shared) or name for name in names]
     found = []
-    for row in labels.across_models(run):
+    for row in (row.claims for row in across.rows_of(run)):
         points = [_trend_point(name, claim) for name, claim in zip(short, row, strict=True)]
         valued = [c for c, point in zip(row, points, strict=True) if c and point.value is not None]
         if len(valued) > 1:

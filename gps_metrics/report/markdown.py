@@ -1,14 +1,15 @@
-"""`summary.md`: the run as a CI job's page shows it."""
+"""`summary.md`: the run as a CI job's page or a pull request shows it."""
 
 import re
 from collections.abc import Iterator
 
 from gps_metrics.figures.text import at_most
-from gps_metrics.report.wording import labels, numbers, provenance
+from gps_metrics.report.wording import across, labels, numbers, provenance
 from gps_metrics.report.wording.changes import (
     INVITATION,
     VALUE_HEADER,
     Changes,
+    blamed_in,
     changes_of,
     how_to_blame,
 )
@@ -29,19 +30,41 @@ _COLUMNS = {
     "95% CI": numbers.interval,
     "needs": numbers.needs,
 }
-_MOST_LINES = 30
+_MOST_LINES, _MOST_CAVEATS = 30, 2
 
 
 def markdown(run: Run) -> str:
-    outcome, introduction = outcome_of_run(run), run.introduction
-    lines = [f"**{_text(outcome.line)}**", ""]
+    """Where there is a baseline or another model to compare with, all but the news is folded."""
+    news = across.news(run)
+    body = _body(run)
+    if news:
+        body = ["<details><summary>Every claim, and how the run was made</summary>", "", *body]
+        body += ["", "</details>"]
+    return "\n".join([*_opening(run, news), *body, ""])
+
+
+def _opening(run: Run, news: list[str]) -> list[str]:
+    lines = [f"**{_text(outcome_of_run(run).line)}**", ""]
     for problem in run.problems:
         lines += [f"**Problem:** {_text(problem)}", ""]
     for warning in run.warnings:
         lines += [f"**Warning:** {_text(warning)}", ""]
     for line in labels.left_out(run):
         lines += [_text(line[0].upper() + line[1:]), ""]
-    lines += [f"# {_text(labels.title(run))}", ""]
+    if news:
+        causes = [f"{name}: {found.summary}" for name, found in blamed_in(run.claims).items()]
+        caveats = at_most(disclosures(run.claims), _MOST_CAVEATS, "below")
+        lines += [*(f"- {_paragraph(line)}" for line in [*news, *causes, *caveats]), ""]
+    if kept := across.kept(run):
+        lines += [_text(kept), ""]
+    if command := how_to_blame(run):
+        lines += [INVITATION, *_code(command), ""]
+    return lines
+
+
+def _body(run: Run) -> list[str]:
+    outcome, introduction = outcome_of_run(run), run.introduction
+    lines = [f"# {_text(labels.title(run))}", ""]
     for paragraph in introduction.paragraphs:
         lines += [_paragraph(paragraph), ""]
     if len(run.provenance.models) > 1:
@@ -61,23 +84,25 @@ def markdown(run: Run) -> str:
         for model in run.provenance.models
         if model.fingerprint
     ]
-    return "\n".join(
-        [*lines, "", "To repeat the run:", "", *_code(provenance.repeat_command(run)), ""]
-    )
+    return [*lines, "", "To repeat the run:", "", *_code(provenance.repeat_command(run))]
 
 
 def _grid(run: Run) -> Iterator[str]:
     names = [model.name for model in run.provenance.models]
     rows = [
-        [
-            _text(labels.name(next(filter(None, row)))),
-            *(_verdict(c, numbers.measured(c)) if c else "" for c in row),
-            _text(labels.first_change(row)),
-        ]
-        for row in labels.across_models(run)
+        [_text(labels.name(row.first)), *map(_cell, row.cells), _text(row.first_change)]
+        for row in across.rows_of(run)
     ]
-    header = ["claim", *map(_text, names), labels.FIRST_CHANGE]
+    header = ["claim", *map(_text, names), across.FIRST_CHANGE]
     yield from _table(header, "<" * len(header), rows)
+    yield from [across.ABOUT_CHANGES, ""] if rows else []
+
+
+def _cell(cell: across.Cell | None) -> str:
+    if cell is None:
+        return ""
+    change = f"<br>({_text(cell.change)})" if cell.change else ""
+    return _verdict(cell.claim, numbers.measured(cell.claim)) + change
 
 
 def _section(
@@ -113,8 +138,6 @@ def _section(
     yield ""
     if changes:
         yield from _changes(changes)
-    if command := how_to_blame(run, model, claims):
-        yield from [INVITATION, "", *_code(command), ""]
     groups = labels.by_group(labels.judged(claims))
     columns = _COLUMNS | (
         {"published": numbers.published} if numbers.have_published(claims) else {}

@@ -17,7 +17,7 @@ from gps_metrics.report.gallery import (
     lost_and_gained,
     tables,
 )
-from gps_metrics.report.wording import changes, labels, numbers, outcome, provenance
+from gps_metrics.report.wording import across, changes, labels, numbers, outcome, provenance
 from gps_metrics.report.wording.drift import Ranking, rankings
 from gps_metrics.report.wording.terms import glossary_of, terms_of
 from gps_metrics.verdicts.record import Chapter, ClaimRecord, ModelRecord, Run
@@ -53,7 +53,8 @@ def page(run: Run) -> str:
     html = _template().render(
         run=run,
         sections=[_view(*of_model, has_several, lead) for of_model in labels.by_model(run)],
-        across=labels.across_models(run) if has_several else [],
+        rows=across.rows_of(run) if has_several else [],
+        news=across.news(run) if has_several else [],
         trends=by_file_name(figures_across_models(run)),
         terms=terms_of(run),
         glossary=glossary_of(run),
@@ -109,7 +110,7 @@ def _template() -> Template:
         keep_trailing_newline=True,
     )
     environment.globals.update(labels=labels, numbers=numbers, outcome=outcome, WIDTH=WIDTH)
-    environment.globals.update(provenance=provenance, change_wording=changes)
+    environment.globals.update(provenance=provenance, change_wording=changes, across=across)
     environment.filters.update(drawn=draw, with_own_ids=_with_own_ids)
     environment.filters.update(untitled=lambda figure: replace(figure, title=""))
     environment.filters.update(by_screen=_by_screen)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from gps_metrics.figures.text import at_most
-from gps_metrics.report.wording import labels, numbers
+from gps_metrics.report.wording import across, labels, numbers
 from gps_metrics.report.wording.changes import (
     INVITATION,
     VALUE_HEADER,
@@ -44,8 +44,12 @@ def _lines(run: Run) -> Iterator[Line]:
             of_model = outcome_of(run, claims)
             yield of_model.line, _COLOURS[of_model.tone]
         yield from _section(model, claims, outcome.reason)
-        if command := how_to_blame(run, model, claims):
-            yield from [(INVITATION, None), (f"    {command}", None)]
+    if len(run.provenance.models) > 1 and (news := across.news(run)):
+        yield from [("", None), ("Across models", "bold"), *((line, None) for line in news)]
+    if kept := across.kept(run):
+        yield kept, "yellow"
+    if command := how_to_blame(run):
+        yield from [(INVITATION, None), (f"    {command}", None)]
 
 
 def _section(

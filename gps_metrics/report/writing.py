@@ -5,14 +5,17 @@ from pathlib import Path
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.files import write_whole
 from gps_metrics.report.markdown import markdown
+from gps_metrics.report.metrics import metrics_csv
 from gps_metrics.verdicts.record import Run
 
-RECORD, SUMMARY, PAGE = "run.json", "summary.md", "report.html"
-FILES = (RECORD, SUMMARY, PAGE)
+RECORD, SUMMARY, METRICS, PAGE = "run.json", "summary.md", "metrics.csv", "report.html"
+VIEWS = (SUMMARY, METRICS, PAGE)
+FILES = (RECORD, *VIEWS)
 # What each file has had in it in every release.
 _SIGNS = {
     RECORD: (b'"provenance"', b'"claims"'),
     SUMMARY: (b"## Provenance", b"To repeat the run:"),
+    METRICS: (b"model,step,claim,",),
     PAGE: (b"<h2>Provenance</h2>", b"<h3>To repeat the run</h3>"),
 }
 
@@ -29,10 +32,11 @@ def require_own_files(folder: Path, names: tuple[str, ...] = FILES) -> None:
 
 
 def write_so_far(run: Run, folder: Path) -> None:
-    """Write `run.json` and `summary.md`, which unlike the page are quick to make."""
-    require_own_files(folder, (RECORD, SUMMARY))
+    """Write all but the page, which is slow to make."""
+    require_own_files(folder, (RECORD, SUMMARY, METRICS))
     write_whole(folder / RECORD, run.model_dump_json(indent=1) + "\n")
     write_whole(folder / SUMMARY, markdown(run))
+    write_whole(folder / METRICS, metrics_csv(run))
 
 
 def write_run(run: Run, folder: Path) -> None:
@@ -42,16 +46,17 @@ def write_run(run: Run, folder: Path) -> None:
         write_views(run, folder)
         write_whole(folder / RECORD, run.model_dump_json(indent=1) + "\n")
     except OSError:
-        for view in (SUMMARY, PAGE):
+        for view in VIEWS:
             (folder / view).unlink(missing_ok=True)
         raise
 
 
 def write_views(run: Run, folder: Path) -> Path:
-    """Write `summary.md` and `report.html`, and give the second's path."""
+    """Write the `VIEWS`, and give the page's path."""
     from gps_metrics.report.page import page  # pytest loads this module in every project
 
-    require_own_files(folder, (SUMMARY, PAGE))
+    require_own_files(folder, VIEWS)
     write_whole(folder / SUMMARY, markdown(run))
+    write_whole(folder / METRICS, metrics_csv(run))
     write_whole(folder / PAGE, page(run))
     return folder / PAGE

@@ -23,6 +23,12 @@ def rounding_of(value: float, unit: str) -> float:
     return 0 if is_a_count else _ROUNDING_RATIO * abs(value)
 
 
+def as_recorded(claim: ClaimRecord) -> RecordedClaim:
+    """Its result, as a baseline has it."""
+    fields = {"verdict", "value", "by_item", "weights", "from_gaps", "inputs"}
+    return RecordedClaim(**claim.model_dump(include=fields))
+
+
 def changed_items(recorded: RecordedClaim, claim: ClaimRecord) -> str | None:
     """A sentence that names the items whose inputs are not as on record, if there are any.
 

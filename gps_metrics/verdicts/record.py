@@ -305,8 +305,23 @@ class KeptCircuit(BaseModel):
     fresh: StoredCircuit | None = None
 
 
+class StimulusSet(BaseModel):
+    name: str = "default"
+    hash: str | None = None
+
+
 class ModelRecord(Origin):
     name: str
+    # Of training, for a checkpoint.
+    step: int | None = Field(default=None, exclude_if=lambda step: step is None)
+    # It is what a Trainer's folder holds beside its checkpoints.
+    final: bool = Field(default=False, exclude_if=operator.not_)
+    # Its results are those of an earlier run, which started then.
+    kept_from: str | None = Field(default=None, exclude_if=operator.not_)
+    # The Trainer has deleted it since.
+    deleted: bool = Field(default=False, exclude_if=operator.not_)
+    # In a history: those of the run that it is from.
+    stimuli: StimulusSet | None = Field(default=None, exclude_if=operator.not_)
     # Why this model ran, if the user named none.
     why: str | None = None
     # Its weights were replaced by random ones.
@@ -342,11 +357,6 @@ class ModelRecord(Origin):
         return fields | {"notes": notes}
 
 
-class StimulusSet(BaseModel):
-    name: str = "default"
-    hash: str | None = None
-
-
 class Provenance(BaseModel):
     models: list[ModelRecord]
     stimuli: StimulusSet
@@ -355,6 +365,8 @@ class Provenance(BaseModel):
     methods: int = 1
     # The run was made with --circuit-null.
     null: bool = Field(default=False, exclude_if=operator.not_)
+    # It is no run of its own, but saved ones put together.
+    history: bool = Field(default=False, exclude_if=operator.not_)
     versions: dict[str, str]
     # The suite's, in git, with "+changes" if tracked files differ from it.
     commit: str | None = Field(default=None, exclude_if=operator.not_)

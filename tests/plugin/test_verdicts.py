@@ -9,7 +9,7 @@ from support.many_claims import field_of, run_each, views_of
 from support.suite import run
 from support.tiny import SHAPE, tiny_module
 
-from gps_metrics.plugin.models import Models, parse_models
+from gps_metrics.plugin.models import Models
 
 HOLDS = "def test_holds(claim):\n    assert claim(1) > 0\n"
 
@@ -146,7 +146,7 @@ def test_a_marker_means_a_model_however_it_is_spelt(tmp_path, monkeypatch, marke
         (tmp_path / folder).mkdir(parents=True)
     monkeypatch.chdir(tmp_path)
     config = SimpleNamespace(rootpath=tmp_path, invocation_params=SimpleNamespace(dir=tmp_path))
-    models = Models(config, parse_models([asked]), held_to=None, null=False)
+    models = Models(config, [asked], held_to=None, null=False)
     assert [models.is_among(name, [marked]) for name in models] == [is_meant]
 
 

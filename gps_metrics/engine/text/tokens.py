@@ -28,7 +28,8 @@ def require_vocabulary(tokenizer: Any, name: str) -> None:
     special = {token for token in tokenizer.all_special_ids if token < tokenizer.vocab_size}
     if tokenizer.vocab_size - len(special) < 2:
         raise CircuitError(
-            f"{name}: it has no tokenizer files. Save the tokenizer beside the weights."
+            f"{name}: it has no tokenizer files. Save the tokenizer beside the weights; a Trainer"
+            " does if it is given processing_class=tokenizer."
         )
 
 

@@ -37,7 +37,7 @@ class Blamer:
         return f"circuit blame: up to {MOST_SUSPECTS} claims a model, in at most {runs} more runs"
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if result := result_on(report):
+        if (result := result_on(report)) and not (result.model and result.model.kept_from):
             self._results[result.node] = result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # so after the terminal has ended its line

@@ -7,7 +7,6 @@ of a run's other problems. It has no hook for that, so the file is amended once 
 
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
@@ -15,6 +14,8 @@ from xml.etree.ElementTree import Element, SubElement
 import pytest
 
 from gps_metrics.data.files import write_whole
+from gps_metrics.report.metrics import NUMBERS, rows_of
+from gps_metrics.verdicts.record import Run
 
 # The user property that says why a test turns the run red.
 RED = "circuit_red"
@@ -30,11 +31,14 @@ def junit_path(config: pytest.Config) -> Path | None:
     )
 
 
-def amend(path: Path, problems: Sequence[str], null: bool) -> None:
-    """Turn each test that is marked `RED` into a failure, and add a failure for each problem."""
-    root = ElementTree.parse(path).getroot()
+def amend(path: Path, run: Run) -> None:
+    """Turn each test that is marked `RED` into a failure, add a failure for each problem, and add
+    the claims' values.
+    """
+    root, problems = ElementTree.parse(path).getroot(), run.problems
     (suite,) = root.iter("testsuite")
-    if null:
+    _add_values(suite, run)
+    if run.provenance.null:
         suite.set("name", f"{suite.get('name')}: null run on random weights")
     cases = list(suite.iter("testcase"))
     # A test that was run again has an entry for each attempt.
@@ -54,6 +58,19 @@ def amend(path: Path, problems: Sequence[str], null: bool) -> None:
     for count, tag in [("failures", "failure"), ("errors", "error"), ("skipped", "skipped")]:
         suite.set(count, str(len(suite.findall(f"testcase/{tag}"))))
     write_whole(path, ElementTree.tostring(root, encoding="unicode", xml_declaration=True))
+
+
+def _add_values(suite: Element, run: Run) -> None:
+    """As properties of the suite, such as MODEL/CLAIM/value: the schema gives a test none."""
+    properties = suite.find("properties")
+    if properties is None:
+        suite.insert(0, properties := Element("properties"))
+    for row in rows_of(run):
+        for column in (each for each in (*NUMBERS, "step", "verdict") if row[each] is not None):
+            name = "/".join(str(part) for part in (row["model"], row["claim"], column) if part)
+            SubElement(
+                properties, "property", name=_NOT_IN_XML.sub("\ufffd", name), value=str(row[column])
+            )
 
 
 def _take_mark(case: Element) -> str | None:

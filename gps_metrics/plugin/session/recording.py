@@ -13,12 +13,14 @@ from gps_metrics.plugin.census import Census, CensusTaker, Uncollected, census_o
 from gps_metrics.plugin.options import Settings
 from gps_metrics.plugin.results import ClaimResult, result_on
 from gps_metrics.plugin.session import junit
+from gps_metrics.plugin.session.finishing import FinishLine
 from gps_metrics.plugin.session.problems import RunProblems, only_looks
 from gps_metrics.plugin.session.report_folder import UNFINISHED, ReportFolder
 from gps_metrics.report.terminal import summary
 from gps_metrics.report.wording.labels import printable
 from gps_metrics.report.writing import PAGE, RECORD
 from gps_metrics.verdicts.baselines.update import require_results, update_baseline
+from gps_metrics.verdicts.finished import Finished
 from gps_metrics.verdicts.introduction import Introduction
 from gps_metrics.verdicts.judging import exit_code, why_empty
 from gps_metrics.verdicts.record import ClaimRecord, LeftOut, ModelRecord, Run, StimulusSet
@@ -41,6 +43,7 @@ class Recorder:
         self._problems: list[str] = []
         self._written: list[str] = []
         self._updated: set[str] = set()  # models
+        self._finish_line, self._finished = FinishLine(), set[str]()
         self._seconds_writing = 0.0
         self._run: Run | None = None
 
@@ -64,6 +67,21 @@ class Recorder:
         elif result := result_on(report):
             self._results[result.node] = result
             self._write_so_far()
+        if model := self._finish_line.crossed_with(report, self._census):
+            self._finished.add(model)
+            self._save_finished(model)
+
+    def _save_finished(self, name: str) -> None:
+        run = self._assemble([])
+        run.provenance.models = [model for model in run.provenance.models if model.name == name]
+        finished = Finished(
+            provenance=run.provenance,
+            claims=[claim for claim in run.claims if claim.model == name],
+            warnings=self._run_problems.warnings,
+            conditions=self._finish_line.conditions[name],
+        )
+        with suppress(OSError):  # the report's own write says so, if it fails too
+            finished.save(self._folder.path)
 
     def _begin(self, census: Census) -> None:
         if self._has_begun or only_looks(self._settings.config):
@@ -95,6 +113,8 @@ class Recorder:
         census = self._census
         if only_looks(config) or not (census.selected or census.missing or self._problems):
             return
+        for blamed in self._finished & self._blame.claims.keys():
+            self._save_finished(blamed)
         self._compare_with_workers()
         if self._settings.updating and not self._problems:
             self._update_baselines()
@@ -113,7 +133,7 @@ class Recorder:
                 self._written.append(f"{what}: {self._shown(self._folder.path / name)}")
         session.exitstatus = exit_code(run.claims, run.problems, session.exitstatus)
         if junit_file := junit.junit_path(config):
-            junit.amend(junit_file, run.problems, self._settings.null)
+            junit.amend(junit_file, run)
 
     def _find_problems(self) -> None:
         results = list(self._results.values())
@@ -205,18 +225,19 @@ class Recorder:
         for model in models:
             model.versions = dict(sorted(model.versions.items() - provenance.versions.items()))
             model.notes += filter(None, [self._blame.notes.get(model.name)])
+        of_models = [*self._settings.models.warnings, *self._census.warnings]
         return Run(
             provenance=provenance,
             claims=list(map(self._as_it_stands, results)),
             left_out=self._left_out(),
             problems=problems,
-            warnings=self._run_problems.warnings,
+            warnings=list(dict.fromkeys([*of_models, *self._run_problems.warnings])),
         )
 
     def _as_it_stands(self, result: ClaimResult) -> ClaimRecord:
         """Its claim, with what has happened since its test ended."""
         claim = result.claim
-        claim.blame = self._blame.claims.get(claim.model or "", {}).get(claim.id)
+        claim.blame = self._blame.claims.get(claim.model or "", {}).get(claim.id, claim.blame)
         if result.ending == "recorded" and claim.model not in self._updated:
             return claim.model_copy(update={"reason": _NOT_RECORDED})
         return claim

@@ -274,13 +274,18 @@ def why_no_blame(model: ModelRecord, claims: list[ClaimRecord]) -> str | None:
     return "the weights are those of the baseline" if origin.has_weights_of(model) else None
 
 
-def how_to_blame(run: Run, model: ModelRecord | None, claims: list[ClaimRecord]) -> str | None:
-    """For a red run of other weights than the baseline's: the command that says which did it."""
-    origin = model and model.baseline_origin
-    if not (model and origin) or model.null or "--circuit-blame" in run.provenance.command:
+def how_to_blame(run: Run) -> str | None:
+    """The command that says which weights did it, for the first model that turns the run red and
+    can still be loaded.
+    """
+    made = run.provenance
+    is_blamed = "--circuit-blame" in made.command or any(claim.blame for claim in run.claims)
+    if is_blamed or made.null or made.history:
         return None
-    is_same = (origin.source, origin.revision) == (model.source, model.revision)
-    is_blamed = any(claim.blame for claim in claims)
-    if is_same or is_blamed or all(c.expected for c in claims) or why_no_blame(model, claims):
-        return None
-    return f"{provenance.repeat_command(run)} --circuit-blame"
+    for model, claims in labels.by_model(run):
+        if not (model and (origin := model.baseline_origin)) or model.deleted:
+            continue
+        is_same = (origin.source, origin.revision) == (model.source, model.revision)
+        if not (is_same or all(claim.expected for claim in claims) or why_no_blame(model, claims)):
+            return f"{provenance.repeat_command(run, only=model)} --circuit-blame"
+    return None

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 from gps_metrics.figures.text import at_most
@@ -12,7 +11,7 @@ from gps_metrics.report.wording import numbers
 from gps_metrics.verdicts.baselines.stored import how_to_renew
 from gps_metrics.verdicts.record import Chapter, ClaimRecord, ModelRecord, Origin, Run
 
-UNGROUPED, FIRST_CHANGE = "Other claims", "first change of verdict"
+UNGROUPED = "Other claims"
 ORDINARY = "ordinary tests that pass"
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _MOST_LEFT_OUT = 8
@@ -29,28 +28,6 @@ def by_model(run: Run) -> Iterator[tuple[ModelRecord | None, list[ClaimRecord]]]
     models: dict[str | None, ModelRecord] = {model.name: model for model in run.provenance.models}
     for model in dict.fromkeys(claim.model for claim in run.claims):
         yield models.get(model), [claim for claim in run.claims if claim.model == model]
-
-
-def across_models(run: Run) -> list[list[ClaimRecord | None]]:
-    """For each claim that holds or fails on some model, its record on each model."""
-    by_id_and_model = {(claim.id, claim.model): claim for claim in run.claims}
-    judged = {
-        claim.id for claim in run.claims if claim.model and claim.verdict in ("holds", "fails")
-    }
-    in_order = dict.fromkeys(claim.id for claim in run.claims if claim.id in judged)
-    return [
-        [by_id_and_model.get((name, model.name)) for model in run.provenance.models]
-        for name in in_order
-    ]
-
-
-def first_change(row: Sequence[ClaimRecord | None]) -> str:
-    """Where one claim's verdict first differs from that on the model before, in the run's order."""
-    tested = [claim for claim in row if claim and claim.verdict != "not run" and not claim.error]
-    for before, after in pairwise(tested):
-        if before.verdict != after.verdict:
-            return f"at {after.model}: {before.verdict} -> {after.verdict}"
-    return "none" if len(tested) > 1 else ""
 
 
 def title(run: Run) -> str:
@@ -73,7 +50,10 @@ def heading(model: ModelRecord) -> list[str]:
     baseline = model.dtype and (f"baseline {model.baseline}" if model.baseline else "no baseline")
     if model.baseline == model.name:
         baseline = "own baseline"
-    return list(filter(None, [named, adapter, model.dtype, model.device, engine, baseline]))
+    step = None if model.step is None else f"step {model.step}"
+    kept = model.kept_from and f"from the run of {model.kept_from[:16].replace('T', ' ')}"
+    facts = [named, step, adapter, model.dtype, model.device, engine, baseline, kept]
+    return list(filter(None, facts))
 
 
 def notes(model: ModelRecord | None) -> list[str]:

@@ -10,6 +10,7 @@ from gps_metrics.verdicts.baselines.files import RECORD, BaselineFile, RecordedC
 from gps_metrics.verdicts.baselines.folders import change_together, locked
 from gps_metrics.verdicts.baselines.snapshot_files import snapshot_name, snapshots_in
 from gps_metrics.verdicts.baselines.stored import StoredBaseline, read_baseline
+from gps_metrics.verdicts.comparison import as_recorded
 from gps_metrics.verdicts.judging import How, is_a_result
 from gps_metrics.verdicts.record import ClaimRecord, ModelRecord, Origin, StimulusSet
 from gps_metrics.verdicts.versions import METHOD_VERSION
@@ -80,13 +81,10 @@ def _entry(claim: ClaimRecord, snapshot: str | None) -> RecordedClaim:
     file = claim.test.partition("::")[0]
     if snapshot:
         return RecordedClaim(verdict="holds", file=file, snapshot=snapshot, inputs=claim.inputs)
-    return RecordedClaim(
-        **claim.model_dump(
-            include={"verdict", "value", "by_item", "weights", "from_gaps", "inputs"}
-        ),
-        file=file,
-        missed_bound=claim.bound.value if claim.bound and claim.verdict == "fails" else None,
-        reason=claim.reason if claim.verdict == "inconclusive" else None,
+    missed_bound = claim.bound.value if claim.bound and claim.verdict == "fails" else None
+    reason = claim.reason if claim.verdict == "inconclusive" else None
+    return as_recorded(claim).model_copy(
+        update={"file": file, "missed_bound": missed_bound, "reason": reason}
     )
 
 

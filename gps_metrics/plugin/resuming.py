@@ -1,0 +1,309 @@
+"""--circuit-resume: under which conditions a model's claims ran, and whether they still hold.
+
+A kept model's tests stay in the run, and give the results that they had. So pytest's counts, its
+JUnit file and xdist need to know nothing of it.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Generator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from gps_metrics.data.checkpoints import CHECKPOINT, STATE, TrainerFolder
+from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.model_names import slug
+from gps_metrics.data.results.sample import digest
+from gps_metrics.figures.text import listed
+from gps_metrics.plugin.collecting import CLAIM, ClaimCollector
+from gps_metrics.plugin.options import Settings
+from gps_metrics.plugin.results import ClaimResult, send_on
+from gps_metrics.plugin.showing import ReportEditor
+from gps_metrics.plugin.suite_inputs import LIBRARY
+from gps_metrics.report.wording.changes import why_no_blame
+from gps_metrics.report.writing import FILES
+from gps_metrics.verdicts.finished import (
+    FINISHED,
+    Conditions,
+    FileState,
+    Finished,
+    Training,
+    first_changed,
+    states_of,
+)
+from gps_metrics.verdicts.judging import Ending
+from gps_metrics.verdicts.record import ModelRecord
+from gps_metrics.verdicts.versions import installed_versions
+
+_REPORT_ATTRIBUTE = "circuit_conditions"
+_FLAGS = ("baseline", "baseline_dir", "device", "dtype", "bos", "engine", "strict", "null")
+# People delete these to save space, and no result depends on them.
+_OF_THE_TRAINER = re.compile(rf"(optimizer|scheduler|scaler|rng_state|events\.out).*|\..*|{STATE}")
+_MOST_NAMED = 4
+
+
+def conditions_on(report: pytest.TestReport) -> Conditions | None:
+    sent = getattr(report, _REPORT_ATTRIBUTE, None)
+    return Conditions.model_validate_json(sent) if sent else None
+
+
+class Witness:
+    """Whenever this process leaves a model, it sends the conditions under which that ran.
+
+    It does so in every run with a named report, since one that is killed may be resumed.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._inputs = settings, settings.inputs
+        self._root = settings.config.rootpath
+        self._states: dict[Path, FileState] = {}
+        self._trainings: dict[str, Training] = {}
+        self._is_leaving = False
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        """What is read now may be gone, or another, by the time that the model has finished."""
+        if (model := _model_of(item)) and model not in self._trainings:
+            with self._inputs.passing_over(), suppress(CircuitError):
+                location = self._settings.models.location_of(model)
+                self._trainings[model] = Training.of(location) if location else Training()
+                self._settings.baselines.digest_for(model)
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        self._is_leaving = _model_of(item) not in (None, _model_of(nextitem))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report, model = (yield), _model_of(item)
+        if model and report.when == "teardown" and self._is_leaving and not self._settings.stand_in:
+            with self._inputs.passing_over(), suppress(CircuitError):  # its claims have said why
+                setattr(report, _REPORT_ATTRIBUTE, self._conditions(model).model_dump_json())
+        return report
+
+    def _conditions(self, model: str) -> Conditions:
+        location = self._settings.models.location_of(model)
+        suite, weights = self.suite_of(model), _weights_at(location)
+        unknown = {*suite, *weights} - self._states.keys()
+        self._states |= states_of(unknown, unchanged_since=self._inputs.started)
+        return Conditions(
+            settings=self.settings_of(model, suite),
+            suite={self.name_of(path): self._states[path] for path in sorted(suite)},
+            location=self.name_of(location) if location else None,
+            weights={path.name: self._states[path] for path in weights},
+            training=self._trainings[model],
+        )
+
+    def suite_of(self, model: str) -> set[Path]:
+        """What has been read so far, less what stands elsewhere in the model's conditions."""
+        settings, baselines = self._settings, self._settings.baselines
+        assert settings.report, "only a run with a named report has a witness"
+        apart = [settings.report / name for name in (FINISHED, *FILES)]
+        apart += [
+            baselines.folder_of(each) for each in {*settings.models, baselines.held_to} if each
+        ]
+        return self._inputs.paths(apart) - set(_weights_at(settings.models.location_of(model)))
+
+    def settings_of(self, model: str, suite: set[Path]) -> dict[str, str]:
+        settings = self._settings
+        flags = {f"--circuit-{each.replace('_', '-')}": settings.get(each) for each in _FLAGS}
+        return {
+            **{flag: digest(value) for flag, value in flags.items()},
+            "the baseline or the stimulus set": settings.baselines.digest_for(model),
+            "a package's version": _digest_of_packages(),
+            **self._inputs.settings_named_in(suite),
+        }
+
+    def name_of(self, path: Path) -> str:
+        return (
+            path.relative_to(self._root) if path.is_relative_to(self._root) else path
+        ).as_posix()
+
+
+class Keeper:
+    """Decides which finished models are kept, and puts their results in their tests' places."""
+
+    def __init__(self, settings: Settings, collector: ClaimCollector, witness: Witness) -> None:
+        self._settings, self._collector, self._witness = settings, collector, witness
+        self._root = settings.config.rootpath
+        self._results: dict[pytest.Item, ClaimResult] = {}
+        self._editor = ReportEditor()
+
+    # After the gates have joined the selected claims, and before the census of those.
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        settings, not_kept = self._settings, defaultdict(list)
+        for name, finished in settings.finished.items():
+            tests = [item for item in session.items if _model_of(item) == name]
+            if not tests:
+                continue
+            with settings.inputs.passing_over():
+                is_deleted = self._is_deleted(finished)
+                why_not = self._why_not_kept(finished, tests, is_deleted)
+            if why_not is None:
+                self._keep(finished, tests, is_deleted)
+                continue
+            not_kept[is_deleted, why_not].append(name)
+            if is_deleted:
+                session.items[:] = [item for item in session.items if item not in tests]
+                self._collector.drop(name)
+        settings.models.warnings += [_not_kept(names, *why) for why, names in not_kept.items()]
+
+    def _is_deleted(self, finished: Finished) -> bool:
+        was = finished.conditions.location
+        now = self._settings.models.location_of(finished.model.name)
+        is_its_place = now is not None and self._witness.name_of(now) == was
+        return bool(now and is_its_place and CHECKPOINT.fullmatch(now.name) and not now.exists())
+
+    def _why_not_kept(
+        self, finished: Finished, tests: list[pytest.Item], is_deleted: bool
+    ) -> str | None:
+        model, was, witness = finished.model, finished.conditions, self._witness
+        try:
+            read_now = set(map(witness.name_of, witness.suite_of(model.name)))
+            now = witness.settings_of(model.name, {self._root / name for name in was.suite})
+        except CircuitError:
+            return "the baseline or the stimuli cannot be read"
+        differences = [
+            first_changed(was.suite, self._root),
+            *sorted(read_now - was.suite.keys()),
+            *(name for name in now if now[name] != was.settings.get(name)),
+        ]
+        if changed := next(filter(None, differences), None):
+            return f"{changed} has changed"
+        had = {claim.id for claim in finished.claims}
+        if new := [claim for test in tests if (claim := test.stash[CLAIM].record.id) not in had]:
+            return f"there is no result for {new[0]}"
+        if is_deleted:
+            return self._why_of_another_training(was)
+        is_blamed = any(claim.blame for claim in finished.claims)
+        if self._settings.blame and not (is_blamed or why_no_blame(model, finished.claims)):
+            return "--circuit-blame needs the model"
+        return self._why_other_weights(model, was)
+
+    def _why_of_another_training(self, was: Conditions) -> str | None:
+        output = (self._root / str(was.location)).parent
+        trainer = TrainerFolder.at(output)
+        is_continued = was.training.is_continued_by(
+            Training.of(trainer.checkpoints[-1] if trainer else output)
+        )
+        return None if is_continued else "the folder now holds another training run"
+
+    def _why_other_weights(self, model: ModelRecord, was: Conditions) -> str | None:
+        models = self._settings.models
+        source, location = models.as_asked(model.name).source, models.location_of(model.name)
+        if location and location.exists():
+            files = _weights_at(location)
+            folder = location if location.is_dir() else location.parent
+            is_same = bool(files) and {file.name for file in files} == was.weights.keys()
+            is_same = is_same and not first_changed(was.weights, folder)
+        elif model.revision:
+            is_same = _commit_of(source) == f"{model.source}@{model.revision}"
+        else:
+            return "the weights are in no file or revision that could be compared"
+        if is_same and location and model.base and "@" in model.base:
+            is_same = _commit_of(source) in (None, model.base)
+        return None if is_same else "the weights have changed"
+
+    def _keep(self, finished: Finished, tests: list[pytest.Item], is_deleted: bool) -> None:
+        model = finished.model.model_copy(
+            update={"kept_from": finished.provenance.started, "deleted": is_deleted}
+        )
+        asked = self._settings.models.as_asked(model.name)
+        model.final, model.why = asked.final, asked.why
+        if finished.conditions.location:  # the same files may be in another place
+            model.source = asked.source
+        self._settings.models.warnings += finished.warnings
+        claims = {claim.id: claim for claim in finished.claims}
+        for test in tests:
+            state = test.stash[CLAIM]
+            self._results[test] = ClaimResult(
+                node=test.nodeid,
+                order=state.order,
+                claim=claims[state.record.id],
+                ending="passed",
+                model=model,
+            )
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        session.items[:] = [
+            KeptClaim.of(item, self._results[item]) if item in self._results else item
+            for item in session.items
+        ]
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        is_the_last_word = report.when == "call" or (report.when == "setup" and not report.passed)
+        if isinstance(item, KeptClaim) and is_the_last_word:
+            claim = item.result.claim
+            vars(report).pop("wasxfail", None)  # its file's markers have had their say
+            report.outcome = "passed"
+            report.longrepr = None if claim.expected else "It did not pass in the run that is kept."
+            self._editor.show(claim, Ending("passed", claim.reason or ""), False, item, report)
+            send_on(report, item.result)
+        return report
+
+
+class KeptClaim(pytest.Item):
+    """It stands in for a claim's test, and asks for no fixture, so no model is loaded."""
+
+    result: ClaimResult
+
+    @classmethod
+    def of(cls, test: pytest.Item, result: ClaimResult) -> "KeptClaim":
+        assert test.parent
+        kept = cls.from_parent(test.parent, name=test.name, nodeid=test.nodeid)
+        kept.result, kept.location = result, test.location
+        return kept
+
+    def runtest(self) -> None:
+        """Its result is known."""
+
+
+def _model_of(item: pytest.Item | None) -> str | None:
+    return item.stash[CLAIM].record.model if item and CLAIM in item.stash else None
+
+
+def _weights_at(location: Path | None) -> list[Path]:
+    """A folder's own files, or the one file that a project's hook loads."""
+    if location is None or not location.is_dir():
+        return [location] if location and location.is_file() else []
+    files = (file for file in sorted(location.iterdir()) if file.is_file())
+    return [file for file in files if not _OF_THE_TRAINER.fullmatch(file.name)]
+
+
+def _commit_of(source: str) -> str | None:
+    from gps_metrics.loading.load import hub_commit_of  # which imports torch
+
+    try:
+        return hub_commit_of(source)
+    except CircuitError:  # loading it will say why
+        return "unknown"
+
+
+@cache
+def _digest_of_packages() -> str:
+    """With this library's source, whose version stays the same from commit to commit."""
+    sources = [file.read_bytes() for file in sorted(LIBRARY.rglob("*.py"))]
+    return digest(installed_versions(), sources)
+
+
+def _not_kept(names: list[str], are_deleted: bool, why: str) -> str:
+    models = listed(names, _MOST_NAMED)
+    if not are_deleted:
+        return f"{models}: not kept but run again, since {why}."
+    files = listed([f"{FINISHED}/{slug(name)}.json" for name in names], _MOST_NAMED)
+    return (
+        f"{models}: left out, since the weights are deleted and {why}. The earlier results are in"
+        f" the report's {files}; delete that to be told no more."
+    )
