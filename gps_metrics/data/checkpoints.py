@@ -11,10 +11,9 @@ from pydantic import BaseModel
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.files import read_json
-from gps_metrics.data.model_names import ModelName, split_revision
+from gps_metrics.data.model_names import CHECKPOINT, ModelName, split_revision
 
 STATE = "trainer_state.json"
-CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 # `FOLDER@final` is the model that a Trainer's folder holds itself, without its checkpoints.
 FINAL = "final"
 _STEP_IN_A_NAME = re.compile(r"(?:^|[-_])step[-_]?(\d+)(?:$|[-_])")

@@ -6,10 +6,16 @@ from pathlib import Path
 
 from gps_metrics.data.errors import CircuitError
 
+CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+
 
 def is_path(source: str) -> bool:
-    """Whether it names a folder. That may be on a remote worker's disk, and not on this one."""
-    return source.startswith((".", "/", "~")) or Path(source).is_dir()
+    """Whether it names a folder. That may be on a remote worker's disk, and not on this one; or be
+    a checkpoint that the Trainer has just deleted.
+    """
+    path = Path(source)
+    is_a_checkpoint = bool(CHECKPOINT.fullmatch(path.name)) and path.parent.is_dir()
+    return source.startswith((".", "/", "~")) or path.is_dir() or is_a_checkpoint
 
 
 def split_revision(source: str) -> tuple[str, str | None]:

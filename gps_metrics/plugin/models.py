@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from gps_metrics.data.checkpoints import (
-    CHECKPOINT,
     STATE,
     TrainerFolder,
     in_order_of_step,
@@ -17,7 +16,7 @@ from gps_metrics.data.checkpoints import (
     step_of,
 )
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.model_names import ModelName, is_path, slug, split_revision
+from gps_metrics.data.model_names import CHECKPOINT, ModelName, is_path, slug, split_revision
 from gps_metrics.verdicts.finished import Finished
 from gps_metrics.verdicts.record import ModelRecord
 
@@ -78,7 +77,7 @@ class Models(Mapping[str, ModelRecord]):
         """Its folder, or the file that the project's hook loads; None for a Hugging Face id."""
         source = self._as_asked[model].source
         path = self._absolute(source)
-        return path if is_path(source) or path.exists() or self._as_asked[model].deleted else None
+        return path if is_path(source) or path.exists() else None
 
     def _absolute(self, source: str) -> Path:
         return Path(
@@ -159,16 +158,15 @@ class Models(Mapping[str, ModelRecord]):
             )
             if is_its_own and model.name == asked.prefix + was.name and not was.exists():
                 source = str(Path(asked.source).expanduser() / was.name)
-                yield ModelRecord(
-                    name=model.name, source=source, step=model.step, why=why, deleted=True
-                )
+                yield ModelRecord(name=model.name, source=source, step=model.step, why=why)
 
 
 def _name_by_revision(models: list[ModelRecord]) -> None:
-    """Several revisions of one id would all have the id for their name."""
+    """Several steps of one id would all have the id for their name."""
     n_named = Counter(model.name for model in models)
     for model in models:
-        if n_named[model.name] > 1 and model.name == split_revision(model.source)[0]:
+        is_named_by_id = model.name == split_revision(model.source)[0]
+        if n_named[model.name] > 1 and is_named_by_id and model.step is not None:
             model.name = model.source
 
 

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from gps_metrics.data.checkpoints import CHECKPOINT, STATE, TrainerFolder
+from gps_metrics.data.checkpoints import STATE, TrainerFolder
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.model_names import slug
+from gps_metrics.data.model_names import CHECKPOINT, slug
 from gps_metrics.data.results.sample import digest
 from gps_metrics.figures.text import listed
 from gps_metrics.plugin.collecting import CLAIM, ClaimCollector

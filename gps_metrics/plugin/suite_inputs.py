@@ -16,7 +16,8 @@ from types import FrameType
 
 import pytest
 
-from gps_metrics.data.checkpoints import CHECKPOINT, STATE
+from gps_metrics.data.checkpoints import STATE
+from gps_metrics.data.model_names import CHECKPOINT
 from gps_metrics.data.results.sample import digest
 from gps_metrics.plugin.file_events import Use, listen
 

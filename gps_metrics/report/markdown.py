@@ -30,11 +30,11 @@ _COLUMNS = {
     "95% CI": numbers.interval,
     "needs": numbers.needs,
 }
-_MOST_LINES, _MOST_CAVEATS = 30, 2
+_MOST_LINES, _MOST_CAUSES, _MOST_CAVEATS = 30, 3, 2
 
 
 def markdown(run: Run) -> str:
-    """Where there is a baseline or another model to compare with, all but the news is folded."""
+    """Where there is news of what changed, the rest is folded."""
     news = across.news(run)
     body = _body(run)
     if news:
@@ -52,9 +52,17 @@ def _opening(run: Run, news: list[str]) -> list[str]:
     for line in labels.left_out(run):
         lines += [_text(line[0].upper() + line[1:]), ""]
     if news:
-        causes = [f"{name}: {found.summary}" for name, found in blamed_in(run.claims).items()]
+        causes = [
+            f"{name} at {model.name}: {found.summary}"
+            for model, claims in labels.by_model(run)
+            if model
+            for name, found in blamed_in(claims).items()
+        ]
         caveats = at_most(disclosures(run.claims), _MOST_CAVEATS, "below")
-        lines += [*(f"- {_paragraph(line)}" for line in [*news, *causes, *caveats]), ""]
+        lines += [
+            *(f"- {_paragraph(line)}" for line in [*causes[:_MOST_CAUSES], *news, *caveats]),
+            "",
+        ]
     if kept := across.kept(run):
         lines += [_text(kept), ""]
     if command := how_to_blame(run):

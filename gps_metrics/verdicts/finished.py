@@ -122,7 +122,7 @@ class Finished(Run):
 
 def finished_in(report: Path) -> dict[str, Finished]:
     """By the model's name. One whose file cannot be read has not finished."""
-    found = {}
+    found: dict[str, Finished] = {}
     for file in sorted((report / FINISHED).glob("*.json")):
         try:
             finished = read_json(file, Finished)

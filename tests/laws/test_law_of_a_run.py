@@ -46,8 +46,10 @@ class Project(RuleBasedStateMachine):
 
     # What users change. A run follows each, since only a run can break the law.
 
-    @initialize(recorded=st.sampled_from([True, True, False]))
-    def start(self, recorded):
+    @initialize(recorded=st.sampled_from([True, True, False]), resumes=st.booleans())
+    def start(self, recorded, resumes):
+        """With `resumes`, each run asks to keep the last, and the same laws must hold of it."""
+        self.resumes = resumes
         self.run_pytest(None, update=recorded)
 
     @rule(weights=st.sampled_from(list(lab.WEIGHTS)), only=FILTERS, update=st.booleans())
@@ -94,6 +96,19 @@ class Project(RuleBasedStateMachine):
     def run_or_record(self, only, update):
         self.run_pytest(only, update)
 
+    @precondition(lambda self: self.resumes)
+    @rule(only=FILTERS)
+    def run_twice(self, only):
+        self.run_pytest(only)
+        first = self.last
+        self.run_pytest(only)
+        outcomes = [(each.exit, each.record["claims"]) for each in (first, self.last)]
+        self.check(
+            "a resumed run has the verdicts that it would measure", outcomes[0] == outcomes[1]
+        )
+        if first.claims and not any(claim["error"] for claim in first.claims.values()):
+            self.check("what has finished is kept", "Kept from earlier runs" in self.last.output)
+
     @rule(mishap=MISHAPS, after=st.integers(0, 2), update=st.booleans())
     def meet_a_mishap(self, mishap, after, update):
         self.run_pytest(None, update, mishap, min(after, len(self.collected())))
@@ -120,6 +135,7 @@ class Project(RuleBasedStateMachine):
         mark, before = f"run{self.n_runs}x", self.stored()
         args = [f"--junit-prefix={mark}", *["--snapshot-update"] * update]
         args += [f"-k{only}"] if only else []
+        args += ["--circuit-resume"] if self.resumes and not update else []
         self.last = lab.run(self.folder, self.setup, *args, mishap=mishap, after=after)
         selected = [each for each in self.collected() if only in (None, label_of(each))]
         self.check_the_views(mark, mishap, after, update)
@@ -137,6 +153,9 @@ class Project(RuleBasedStateMachine):
         files = [self.folder / "out" / name for name in VIEWS]
         texts = {file.name: file.read_text() for file in files if file.exists()}
         self.check("no view is an earlier run's", all(mark in text for text in texts.values()))
+        if self.last.record and (metrics := self.folder / "out" / "metrics.csv").exists():
+            n_rows = len(metrics.read_text().splitlines()) - 1
+            self.check("nor are the metrics", n_rows == len(self.last.record["claims"]))
         if mishap in ("kill", "interrupt"):
             n_on_record = len(self.last.record["claims"]) if self.last.record else None
             self.check("the record has the finished claims", n_on_record == after)

@@ -231,4 +231,4 @@ def test_the_page_says_where_each_claim_first_changes_verdict(project):
     run(project, *(f"--circuit-model=./{name}" for name in ("old", "middle", "new")), "-k", "size")
     for view in ("report.html", "summary.md"):
         text = (project.path / "out" / view).read_text()
-        assert (text.count("at new: holds -"), "at middle" in text) == (1, False)
+        assert (text.count("at new: holds -"), "at middle:" in text) == (1, False)

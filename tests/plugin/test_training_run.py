@@ -140,7 +140,7 @@ def test_only_new_checkpoints_run_and_deleted_ones_stay(training, workers):
     assert (second.loaded, second.exit, second.record["warnings"]) == (["200"], 1, [])
     assert results(second)[:-2] == results(first)
     assert [bool(model.get("kept_from")) for model in second.models] == [True, True, True, False]
-    assert "checkpoint-12 (since deleted)" in second.output
+    assert "checkpoint-12, checkpoint-100 (1 since deleted)" in second.output
     assert "1 failed, 7 passed" in second.output
 
     junit = ElementTree.parse(training.path / "junit.xml")
@@ -153,6 +153,17 @@ def test_only_new_checkpoints_run_and_deleted_ones_stay(training, workers):
 
     third = training.check(*workers)
     assert (third.loaded, third.exit, results(third)) == ([], 1, results(second))
+
+
+def test_a_checkpoint_that_is_deleted_as_pytest_starts_is_kept(training):
+    rotate = """
+def pytest_collection():
+    if Path("out/finished").exists():
+        os.system("rm -r train/checkpoint-12")
+"""
+    training.pytester.makeconftest(CONFTEST + rotate)
+    first, second = training.check(), training.check()
+    assert (second.loaded, results(second)) == ([], results(first))
 
 
 def test_a_killed_run_goes_on_with_the_model_that_it_died_on(training):

@@ -54,9 +54,7 @@ def test_a_history_is_in_order_of_step_with_paired_intervals(tmp_path):
     assert [claim.model for claim in row.claims] == [f"checkpoint-{n}" for n in (6, 12, 18)]
     assert row.first_change == "at checkpoint-18: holds -> fails"
     change = row.cells[1].against_the_last.change
-    assert change.interval == pytest.approx(
-        ttest_rel(VALUES[12], VALUES[6]).confidence_interval(), abs=0.2
-    )
+    assert change.interval == pytest.approx(ttest_rel(VALUES[12], VALUES[6]).confidence_interval())
     assert change.interval[1] < 0, "unpaired, it would reach far above 0"
     assert row.cells[1].change in (tmp_path / "all/report.html").read_text()
 
@@ -129,3 +127,12 @@ def test_metrics_keep_numbers_exact_and_text_as_text():
     assert (row["model"], row["claim"]) == ("'@model", "'-1+1")
     assert row["title"] == "'" + title.replace("\r\n", "\\r\\n")
     assert (float(row["value"]), row["step"], row["verdict"]) == (-2.25, "18", "fails")
+
+
+def test_an_error_is_news_and_no_change_of_verdict():
+    run = together(at_step(6, claims=["gate", "size"]), at_step(12, claims=["gate", "size"]))
+    for claim in run.claims[2:]:
+        claim.verdict, claim.expected, claim.value = "inconclusive", False, None
+    run.claims[2].gate, run.claims[2].error, run.claims[2].reason = True, True, "Out of memory."
+    assert across.news(run)[0] == "gate: an error at checkpoint-12. Out of memory."
+    assert [row.first_change for row in across.rows_of(run)] == ["none", "none"]

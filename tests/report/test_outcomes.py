@@ -155,7 +155,7 @@ def test_in_junit_whatever_turns_the_run_red_is_a_failure(pytester, source, args
         len(failures),
         "0",
     )
-    assert int(suite.get("tests")) == len(suite)
+    assert int(suite.get("tests")) == len(suite.findall("testcase"))
     for (part, why), (name, failure) in zip(failures.items(), found.items(), strict=True):
         assert part in name
         assert why in failure.get("message") + (failure.text or "")

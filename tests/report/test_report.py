@@ -224,14 +224,15 @@ def test_several_models_get_a_grid_and_a_line_in_their_order(browser, tmp_path):
     with opened(browser, write_views(record, tmp_path), java_script_enabled=False) as page:
         cells = [" ".join(cell.split()) for cell in page.locator(".across td").all_text_contents()]
         assert cells.pop() == "at step-20: inconclusive -> fails"
-        assert cells == ["test_it", "inconclusive", "fails 2%", "holds 90%", "holds 100%"]
+        later = ["holds 90% (+88 points)", "holds 100% (+10 points)"]
+        assert cells == ["test_it", "inconclusive", "fails 2%", *later]
         points = [point.bounding_box() for point in page.locator("#across .mark-symbol path").all()]
         assert [p["x"] for p in points] == sorted(p["x"] for p in points)
         assert len(points) == 3
         assert points[0]["y"] > points[1]["y"] > points[2]["y"]
         first_line = "Failed: 1 claim (test_it). Verified: 1 claim holds on 2 models."
         assert first_line in page.inner_text("header")
-    assert "| **fails 2%** | holds 90% | holds 100% |" in markdown(record)
+    assert "| **fails 2%** | holds 90%<br>(+88 points) | holds 100%<br>" in markdown(record)
 
 
 def test_curves_are_drawn_for_a_model_without_a_baseline(pytester):

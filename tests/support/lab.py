@@ -157,7 +157,10 @@ def _write_project(folder, setup):
         "pytest.ini": "[pytest]\ncircuit_report = out\naddopts = --assert=plain",
         "items.csv": "id,clean,answer,foil\n"
         f"one,{SENTENCES[setup.sentence]},w1,w2\ntwo,w6 w7,w1,w2\nthree,w8 w7,w1,w2\n",
+        # What the hook's model would have been loaded from.
+        "lab/weights.txt": f"{setup.weights} {setup.bos}",
     }
+    (folder / "lab").mkdir(exist_ok=True)
     for label, (file, text) in CLAIMS.items():
         files[file] = files.get(file, PRELUDE) + ("" if label in setup.deleted else text)
     for name, text in files.items():

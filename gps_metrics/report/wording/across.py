@@ -43,6 +43,8 @@ class Row:
     """A claim, with a cell for each model of the run that has it."""
 
     cells: list[Cell | None]
+    # Those that say something of their model: they ran, and no error stopped them or their gate.
+    tested: list[ClaimRecord]
 
     @property
     def claims(self) -> list[ClaimRecord | None]:
@@ -51,10 +53,6 @@ class Row:
     @property
     def first(self) -> ClaimRecord:
         return next(filter(None, self.claims))
-
-    @property
-    def tested(self) -> list[ClaimRecord]:
-        return list(filter(_is_tested, filter(None, self.claims)))
 
     def turn(self) -> tuple[Verdict, ClaimRecord] | None:
         """The first claim whose verdict is not the one before it, and that one. Before the first
@@ -75,10 +73,6 @@ class Row:
         return "none" if len(tested) > 1 or any(map(_on_record, tested)) else ""
 
 
-def _is_tested(claim: ClaimRecord) -> bool:
-    return claim.verdict != "not run" and not claim.error
-
-
 def _on_record(claim: ClaimRecord) -> Verdict | None:
     if claim.change:
         return claim.change.verdict_was
@@ -97,13 +91,19 @@ def rows_of(run: Run) -> list[Row]:
     for claim in run.claims:
         if claim.model in models:
             by_id[claim.id].append(claim)
+    stopped = {claim.model for claim in run.claims if claim.error and claim.gate}
+
+    def is_tested(claim: ClaimRecord) -> bool:
+        is_closed = claim.model in stopped and claim.verdict == "inconclusive"
+        return not (claim.verdict == "not run" or claim.error or is_closed)
+
     rows = []
     for claims in by_id.values():
         verdicts = {verdict for claim in claims for verdict in (claim.verdict, _on_record(claim))}
         if verdicts & {"holds", "fails"}:
             for alike in _by_inputs(claims, models) if run.provenance.history else [claims]:
                 cells = {cell.claim.model: cell for cell in _cells(alike, models)}
-                rows.append(Row([cells.get(name) for name in models]))
+                rows.append(Row([cells.get(name) for name in models], [*filter(is_tested, alike)]))
     return rows
 
 
@@ -173,22 +173,33 @@ def not_compared(run: Run) -> list[str]:
 
 
 def news(run: Run) -> list[str]:
-    """What changed and where, in a few lines. Empty if there is nothing to compare with."""
-    has_baseline = any(map(_on_record, run.claims))
-    if run.provenance.null or not (has_baseline or len(run.provenance.models) > 1):
-        return []
-    rows, order = rows_of(run), [model.name for model in run.provenance.models]
+    """What changed and where, in a few lines.
+
+    Empty for a study: one model, whose verdicts are those of its own baseline if it has one.
+    """
+    models, rows = run.provenance.models, rows_of(run)
     turned = [(row, turn) for row in rows if (turn := row.turn())]
-    turned.sort(key=lambda each: (each[1][1].expected, order.index(each[1][1].model or "")))
+    is_a_regression_check = any(model.baseline not in (None, model.name) for model in models)
+    if run.provenance.null or not (turned or is_a_regression_check or len(models) > 1):
+        return []
+    order: list[str | None] = [model.name for model in models]
+    turned.sort(key=lambda each: (each[1][1].expected, order.index(each[1][1].model)))
     steady = [row for row in rows if not row.turn()]
-    lines = [_turn(row, *turn) for row, turn in turned]
+    lines = [*_errors(run), *(_turn(row, *turn) for row, turn in turned)]
     lines += filter(None, map(_red_all_along, steady))
-    lines = at_most(lines, _MOST_NEWS, "claims, below")
+    lines = at_most(lines, _MOST_NEWS, "below")
+    if not turned and any(row.first_change for row in rows):
+        lines.append("No verdict that was compared has changed.")
     if moved := [row.first for row in steady if any(map(has_moved, row.tested))]:
         lines.append(f"The same verdict, but another value than on record: {labels.ids(moved)}.")
-    if not turned and any(row.first_change for row in rows):
-        lines.insert(0, "No verdict changed.")
     return lines
+
+
+def _errors(run: Run) -> Iterator[str]:
+    stopped = {claim.model: claim for claim in reversed(run.claims) if claim.error and claim.model}
+    for model, claim in reversed(stopped.items()):
+        first_line = (claim.reason or "").partition("\n")[0]
+        yield f"{claim.id}: an error at {model}. {first_line}"
 
 
 def _turn(row: Row, was: Verdict, claim: ClaimRecord) -> str:
@@ -197,14 +208,18 @@ def _turn(row: Row, was: Verdict, claim: ClaimRecord) -> str:
     earlier = _on(before) if before else numbers.on_record(claim)
     earlier += " on record" if earlier and not before else ""
     values = numbers.against_bound(claim, with_interval=False) if claim.bound else ""
-    facts = [values, earlier and not claim.is_snapshot and f"was {earlier}"]
+    facts: list[object] = [values]
+    facts.append(
+        numbers.what_is_measured(claim) if claim.is_snapshot else earlier and f"was {earlier}"
+    )
     if before and before.bound and claim.bound and not claim.bound.measured:
         facts.append(before.bound != claim.bound and f"the bound was {numbers.needs(before)}")
-    details = "; ".join(fact for fact in facts if fact)
+    details = "; ".join(str(fact) for fact in facts if fact)
     line = f"{claim.id}: {was} -> {claim.verdict} at {claim.model}"
     line += f" ({details})." if details else "."
     if (last := tested[-1]) is not claim:
-        line += f" At {last.model}: {numbers.verdict(last)} {numbers.measured(last)}".rstrip() + "."
+        now = ", ".join(filter(None, [numbers.verdict(last), numbers.measured(last)]))
+        line += f" At {last.model}: {now}."
     return line
 
 
@@ -226,9 +241,11 @@ def kept(run: Run) -> str | None:
     models = [model for model in run.provenance.models if model.kept_from]
     if not models or run.provenance.history:
         return None
-    names = [f"{model.name} (since deleted)" if model.deleted else model.name for model in models]
+    names = [model.name for model in models]
+    n_deleted = sum(model.deleted for model in models)
+    deleted = f" ({n_deleted} since deleted)" if n_deleted else ""
     ran = [model.name for model in run.provenance.models if not model.kept_from]
     return (
-        f"Kept from earlier runs: {listed(names, _MOST_NAMED)}. Run now:"
+        f"Kept from earlier runs: {listed(names, _MOST_NAMED)}{deleted}. Run now:"
         f" {listed(ran, _MOST_NAMED) or 'none'}."
     )

@@ -52,6 +52,7 @@ def heading(model: ModelRecord) -> list[str]:
         baseline = "own baseline"
     step = None if model.step is None else f"step {model.step}"
     kept = model.kept_from and f"from the run of {model.kept_from[:16].replace('T', ' ')}"
+    kept = f"{kept}, since deleted" if model.deleted else kept
     facts = [named, step, adapter, model.dtype, model.device, engine, baseline, kept]
     return list(filter(None, facts))
 
