@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 Ends = tuple[float, float]
-_PLURALS = ("logits", "bits", "layers", "heads")
+_PLURALS = ("logits", "bits", "nats", "layers", "heads")
 
 
 def number(value: float | None, unit: str) -> str:

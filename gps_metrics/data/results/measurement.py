@@ -39,7 +39,7 @@ SMALLEST_GAP = 0.1
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Measurement(ItemMean, Plottable):
-    """The mean of `by_item`, in `unit` ("logits", "bits", "share" or "number").
+    """The mean of `by_item`, in `unit` ("logits", "bits", "nats", "share" or "number").
 
     `method` says in words what was done. `estimated` is true if it comes from gradients, and not
     from running the intervention. Measurements of the same items add and subtract item by item,

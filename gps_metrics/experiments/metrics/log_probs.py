@@ -31,7 +31,7 @@ def log_probs_of(model: Model, asked: Sequence[tuple[Tensor, Sequence[NextToken]
     starts = accumulate((len(states) for states, _ in asked), initial=0)
     rows = [start + row for (_, its), start in zip(asked, starts, strict=False) for row, _ in its]
     tokens = torch.tensor([token for _, outcomes in asked for _, token in outcomes])
-    distinct, row_of = _distinct(take(torch.cat([states for states, _ in asked]), rows))
+    distinct, row_of = distinct_states(take(torch.cat([states for states, _ in asked]), rows))
 
     members = cache(partial(_members, model))
     order, picked = [], []
@@ -46,7 +46,12 @@ def log_probs_of(model: Model, asked: Sequence[tuple[Tensor, Sequence[NextToken]
     return list(log_probs[torch.cat(order).argsort()].split(counts))
 
 
-def _distinct(states: Tensor) -> tuple[Tensor, Tensor]:
+def kl_divergence(reference: Tensor, log_probs: Tensor) -> Tensor:
+    """KL(reference || other) in nats, from their log probabilities along the last axis."""
+    return (reference.exp() * (reference - log_probs)).sum(dim=-1)
+
+
+def distinct_states(states: Tensor) -> tuple[Tensor, Tensor]:
     """The states without repeats, and each one's row among those.
 
     That saves work, and equal states give equal bits: a patch that changes nothing measures 0.

@@ -24,7 +24,7 @@ from gps_metrics.experiments.metrics.answers import (
     forced_passes,
     with_impossible_answers,
 )
-from gps_metrics.experiments.metrics.log_probs import ROWS_AT_ONCE, WORD_END
+from gps_metrics.experiments.metrics.log_probs import ROWS_AT_ONCE, WORD_END, kl_divergence
 from gps_metrics.experiments.metrics.scoring import FinalStates, ScoredPass, Scorer
 from gps_metrics.model import Model
 
@@ -139,8 +139,7 @@ def prob_diff(prediction: Prediction) -> Tensor:
 
 def kl_from_clean(prediction: Prediction) -> Tensor:
     """A metric: KL(clean run || this `prediction`) of the next token, in nats. 0 is the least."""
-    clean = prediction.clean.log_probs
-    return (clean.exp() * (clean - prediction.log_probs)).sum()
+    return kl_divergence(prediction.clean.log_probs, prediction.log_probs)
 
 
 def interchange_accuracy(prediction: Prediction) -> float:
@@ -188,10 +187,11 @@ def _takes_one_argument(function: Callable[..., object]) -> bool:
 
 
 class _OfPredictions(Scorer):
-    unit, compares_with_clean = "number", True
+    compares_with_clean = True
 
     def __init__(self, function: Callable[[Prediction], SupportsFloat]) -> None:
         self._function, self.name = function, getattr(function, "__name__", "the metric")
+        self.unit = "nats" if function is kl_from_clean else "number"
         self.reads_answers = function is not kl_from_clean
         self.is_0_when_clean = function is kl_from_clean
         self.range = next((ends for ours, ends in _RANGES if ours is function), self.range)
