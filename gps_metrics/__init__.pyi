@@ -59,6 +59,7 @@ from .experiments.controls import random_vectors as random_vectors
 from .experiments.directions.controls import random_directions as random_directions
 from .experiments.directions.linear import probe_accuracy as probe_accuracy
 from .experiments.directions.search import find_direction as find_direction
+from .experiments.divergence import divergence as divergence
 from .experiments.generation import generate as generate
 from .experiments.harness.values.means import site_means as site_means
 from .experiments.looking.attention import attention as attention

@@ -15,6 +15,7 @@ from gps_metrics.data.sites import Head, MlpOut, ResidPost, Site
 from gps_metrics.engine.anatomy.temporary import in_one_thread
 from gps_metrics.engine.backend import Backend, require_engine
 from gps_metrics.engine.weights.versions import require_two_versions
+from gps_metrics.loading.beside import load_beside
 from gps_metrics.loading.load import from_checkpoint, from_module
 
 
@@ -194,6 +195,12 @@ def other_version(model: Model, other: Model | str | Path) -> Model:
         )
     require_two_versions(model.backend, other.backend)
     return other
+
+
+@in_one_thread
+def loaded_beside(model: Model, source: str | Path) -> Model:
+    """The model of that name, with its own config and tokenizer, to run as `model` does."""
+    return Model(load_beside(model.backend, str(source)))
 
 
 def after_document_start(model: Model) -> Model:

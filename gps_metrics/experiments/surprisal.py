@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import astuple
 from itertools import combinations
 from typing import Literal
 
@@ -16,8 +15,7 @@ from gps_metrics.data.results.sample import Sample, digest
 from gps_metrics.data.results.word_surprisals import WordSurprisal, WordSurprisals
 from gps_metrics.data.sites import Position
 from gps_metrics.engine.text.answers import overlap
-from gps_metrics.engine.text.items import EncodedPair, warn_about
-from gps_metrics.engine.text.prompts import SpacedWord, shares_a_token, tokens_of_words, words_of
+from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import check, require_model, require_side
 from gps_metrics.experiments.harness.loop import sample_of
 from gps_metrics.experiments.harness.scores import score_items
@@ -99,7 +97,7 @@ def surprisal_by_word(
     """
     items = _encoded(model, pairs, on)
     check(items, [on], [])
-    words = {item: _words(model, item, on) for item in items}
+    words = {item: item.spaced_words(on) for item in items}
     are_lone_words = all(
         len(its) == 1 and not item.pair._facts.words for item, its in words.items()
     )
@@ -135,24 +133,6 @@ def _with_starts(
     started = reader.backend.encode([item.pair for item in items], any_length=True)
     choices = zip(items, started, lack_one, strict=True)
     return reader, [with_start if lacks else item for item, with_start, lacks in choices]
-
-
-def _words(model: Model, item: EncodedPair, side: Side) -> list[SpacedWord]:
-    """The user's own, if the text was given so."""
-    encoded, given = item.encoded(side), item.pair._facts.words
-    # `dataclasses.replace` may have given the pair another text.
-    spans_hold = all(encoded.text[slice(*astuple(w.span))] == w.text.strip() for w in given)
-    if not (given and spans_hold and given[-1].span.end == len(encoded.text)):
-        return words_of(encoded, model.backend.encoder.markers)
-    tokens = tokens_of_words(encoded, [word.span for word in given])
-    both = list(zip(given, tokens, strict=True))
-    if sharing := [word.text for word, its in both if shares_a_token(encoded, word.span, its)]:
-        warn_about(
-            [item],
-            f'{len(sharing)} words, such as "{sharing[0]}", start within a token of the word'
-            " before, and that token counts toward the earlier word. Join such words.",
-        )
-    return [SpacedWord(word.text, its) for word, its in both]
 
 
 def suite_accuracy(

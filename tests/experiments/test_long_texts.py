@@ -150,7 +150,7 @@ def test_a_window_that_the_model_cannot_read_is_refused(context):
 
 
 def test_other_experiments_say_what_reads_a_long_text():
-    with pytest.raises(CircuitError, match="only surprisal and surprisal_by_word read in windows"):
+    with pytest.raises(CircuitError, match="surprisal_by_word and divergence read in windows"):
         logit_diff(tiny_model("gpt2"), [Pair(" ".join(story(70)), None, " w1", " w2")])
 
 

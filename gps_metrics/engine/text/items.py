@@ -6,6 +6,7 @@ It joins the pair's two prompts (`prompts.py`), their `positions.py` and its `an
 import copy
 import warnings
 from collections.abc import Sequence
+from dataclasses import astuple
 from functools import cached_property
 
 from gps_metrics.data.errors import CircuitError, CircuitWarning
@@ -16,7 +17,14 @@ from gps_metrics.engine.model_edits import ModelEdit, marked
 from gps_metrics.engine.request import Prompt
 from gps_metrics.engine.text.answers import AnswerTokens, splits_last_word
 from gps_metrics.engine.text.positions import Positions, count_shared, is_an_index
-from gps_metrics.engine.text.prompts import EncodedPrompt, labelled_words
+from gps_metrics.engine.text.prompts import (
+    EncodedPrompt,
+    SpacedWord,
+    labelled_words,
+    shares_a_token,
+    tokens_of_words,
+    words_of,
+)
 from gps_metrics.engine.text.tokens import Encoder
 
 
@@ -160,6 +168,23 @@ class EncodedPair:
         """The prompt's words with their tokens. What precedes the character `start` is one word."""
         return labelled_words(self.encoded(side), start)
 
+    def spaced_words(self, side: Side) -> list[SpacedWord]:
+        """The prompt's words as a reader meets them: the user's own, if the text was given so."""
+        encoded, given = self.encoded(side), self.pair._facts.words
+        # `dataclasses.replace` may have given the pair another text.
+        spans_hold = all(encoded.text[slice(*astuple(w.span))] == w.text.strip() for w in given)
+        if not (given and spans_hold and given[-1].span.end == len(encoded.text)):
+            return words_of(encoded, self._encoder.markers)
+        tokens = tokens_of_words(encoded, [word.span for word in given])
+        both = list(zip(given, tokens, strict=True))
+        if sharing := [word.text for word, its in both if shares_a_token(encoded, word.span, its)]:
+            warn_about(
+                [self],
+                f'{len(sharing)} words, such as "{sharing[0]}", start within a token of the word'
+                " before, and that token counts toward the earlier word. Join such words.",
+            )
+        return [SpacedWord(word.text, its) for word, its in both]
+
     def positions(self, side: Side) -> Positions:
         """What finds positions in that prompt."""
         if side not in self._positions:
@@ -188,7 +213,8 @@ class EncodedPair:
             with_bos = " and a BOS" if encoded.own.start else ""
             return (
                 f"the {side} prompt has {len(encoded.own)} tokens{with_bos}, and the model reads 1"
-                f" to {context}. Shorten it: only surprisal and surprisal_by_word read in windows."
+                f" to {context}. Shorten it: only surprisal, surprisal_by_word and divergence read"
+                " in windows."
             )
         return encoder.why_not_embedded(encoded.tokens) or encoder.why_not_spelt(encoded)
 

@@ -44,6 +44,30 @@ def hybrid_of(module: Any, other: nn.Module, selection: Selection) -> Any:
     return hybrid
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
+def streamed_to(module: Any, device: torch.device) -> Any:
+    """A copy that runs on `device`, to which each weight comes only while it is used.
+
+    The unembedding is used most often, and stays there if there is room.
+    """
+    streamed = sharing_weights(module)
+    unembedding = streamed.get_output_embeddings()
+    may_stay = unembedding.weight.nbytes < _SHARE_OF_FREE * free_bytes(device)
+    for part in streamed.modules():
+        for name, buffer in part.named_buffers(recurse=False, remove_duplicate=False):
+            part._buffers[name] = buffer.to(device)
+        for name, weight in part.named_parameters(recurse=False, remove_duplicate=False):
+            if part is unembedding and may_stay:
+                part._parameters[name] = nn.Parameter(weight.to(device), False)
+                continue
+            # It has the weight's shape and takes no room. Nothing may compute with it.
+            stand_in = weight.new_full((), torch.nan, device=device).expand(weight.shape)
+            part._parameters[name] = nn.Parameter(stand_in, False)
+            _Streamed.of(part).add(name, partial(_mixed, weight.detach, None))
+    return streamed
+
+
 def sharing_weights(module: nn.Module) -> Any:
     """A copy whose weights use the same memory, until it is moved or converted."""
     weights = {id(each): nn.Parameter(each.detach(), False) for each in module.parameters()}
@@ -75,7 +99,7 @@ def _is_streamed(part: nn.Module, attribute: str) -> bool:
 class _Streamed(dict[str, Any]):
     """A module's weights, of which some come to the device each time that they are asked for.
 
-    In their places it holds the original's, so that the module's dtype and device are as before.
+    In their places it holds others that are alike, which give the module its dtype and device.
     """
 
     def __init__(self, weights: Any = ()) -> None:

@@ -53,6 +53,13 @@ def require_two_versions(model: Version, other: Version) -> None:
                 f" {theirs.get(name, 'missing')}, against {ours.get(name, 'none')}."
                 f" {_OF_ONE_MODEL}."
             )
+    require_one_vocabulary(model, other)
+
+
+def require_one_vocabulary(model: Version, other: Version) -> None:
+    """Raise unless each token has the same number in both."""
+    if model.tokenizer is other.tokenizer:
+        return
     vocabulary, others = model.tokenizer.get_vocab(), other.tokenizer.get_vocab()
     if vocabulary != others:
         differing = vocabulary.items() ^ others.items()

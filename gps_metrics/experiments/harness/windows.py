@@ -1,16 +1,17 @@
-"""The surprisal of stretches of texts of any length, which the model reads in windows."""
+"""Reading texts of any length in windows, and the surprisal of stretches of them."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.inputs.pairs import Side
-from gps_metrics.engine.request import FINAL_STATE, Needs, Progress, Prompt, Readout, Request, Runs
+from gps_metrics.engine.request import FINAL_STATE, Needs, Progress, Readout, Request, Runs
 from gps_metrics.engine.text.items import EncodedPair
 from gps_metrics.experiments.harness.arguments import is_a_count
 from gps_metrics.experiments.harness.loop import Loop, warn_of_no_break_spaces
@@ -19,6 +20,17 @@ from gps_metrics.experiments.metrics.surprisal import Stretch
 from gps_metrics.model import Model
 
 _SMALLEST_WINDOW = 3  # a BOS, and two tokens of which one overlaps
+
+
+class Window(NamedTuple):
+    """An `item` that runs only a part of its text, and the `rows` that are wanted of its states.
+
+    `numbers` are their places among all that are wanted of the text.
+    """
+
+    item: EncodedPair
+    rows: list[int]
+    numbers: list[int]
 
 
 @dataclass(frozen=True)
@@ -56,9 +68,24 @@ class Windows:
         """How many tokens, apart from a BOS, the model sees as it predicts that one."""
         return max(index - self.n_bos - self.skipped_for(index - 1), 0)
 
-    def up_to(self, index: int, prompt: Prompt) -> Prompt:
-        """The window that gives that token's state, as far as that token."""
-        return prompt[: self.n_bos] + prompt[self.n_bos + self.skipped_for(index) : index + 1]
+    def covering(self, item: EncodedPair, side: Side, indices: Sequence[int]) -> Iterator[Window]:
+        """Those that give the states of these tokens, each as far as the last that it gives."""
+        prompt, by_start = item.prompt(side), defaultdict(list)
+        for number, index in enumerate(indices):
+            by_start[self.skipped_for(index)].append(number)
+        for skipped, numbers in by_start.items():
+            rows = [indices[number] - skipped for number in numbers]
+            tokens = prompt[: self.n_bos] + prompt[self.n_bos + skipped : skipped + max(rows) + 1]
+            yield Window(item.reading(side, tokens), rows, numbers)
+
+
+def final_states(
+    runs: Runs, batch: Sequence[EncodedPair], side: Side, progress: Progress
+) -> list[Tensor]:
+    """For each item, its unpatched final state at every token."""
+    prompts = [item.prompt(side) for item in batch]
+    requests = [Request(each, [Readout(FINAL_STATE, range(len(each)))]) for each in prompts]
+    return [states for (states,) in runs.answer(requests, progress)]
 
 
 @dataclass(kw_only=True)
@@ -102,19 +129,13 @@ def _log_probs(
     asked: dict[EncodedPair, list[NextToken]] = {}
     places: list[tuple[EncodedPair, list[int]]] = []
     for item, its in outcomes.items():
-        windows, by_window = Windows.over(model, item, side, context), defaultdict(list)
-        for number, (row, _) in enumerate(its):
-            by_window[windows.skipped_for(row)].append(number)
-        for skipped, numbers in by_window.items():
-            last_row = max(its[number][0] for number in numbers)
-            window = item.reading(side, windows.up_to(last_row, item.prompt(side)))
-            asked[window] = [(its[number][0] - skipped, its[number][1]) for number in numbers]
+        windows = Windows.over(model, item, side, context)
+        for window, rows, numbers in windows.covering(item, side, [row for row, _ in its]):
+            asked[window] = [(row, its[n][1]) for row, n in zip(rows, numbers, strict=True)]
             places.append((item, numbers))
 
     def work(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> Iterator[Tensor]:
-        prompts = [window.prompt(side) for window in batch]
-        requests = [Request(each, [Readout(FINAL_STATE, range(len(each)))]) for each in prompts]
-        states = [each for (each,) in runs.answer(requests, progress)]
+        states = final_states(runs, batch, side, progress)
         yield from log_probs_of(
             model, list(zip(states, map(asked.__getitem__, batch), strict=True))
         )
