@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from gps_metrics.data.results.divergences import OWN_REFERENCE
 from gps_metrics.verdicts.baselines.files import KnownMiss, RecordedClaim
 from gps_metrics.verdicts.comparison import rounding_of, subject_on_record
 from gps_metrics.verdicts.record import Bound, ClaimRecord, Subject
@@ -105,6 +106,9 @@ def expectations_of(
     if (published_inconclusive or gates_are_known) and verdict_was in (None, "inconclusive"):
         as_published = recorded is None and all(gate.as_published for gate in closed_by)
         expectations.append(Expectation("inconclusive", as_published=as_published))
+    # A baseline's model is the reference of later ones. Their change is from the 0 on record.
+    if updating and (claim.unit, claim.value) == ("nats", 0):
+        expectations.append(Expectation("inconclusive", OWN_REFERENCE))
     if recorded and verdict_was == "inconclusive":
         expectations.append(Expectation("inconclusive", recorded.reason))
     return expectations

@@ -14,6 +14,11 @@ from gps_metrics.figures.drawing import draw
 from gps_metrics.figures.kinds import Figure, Tabular
 
 _MOST_SHOWN = 15
+# Why a claim is inconclusive.
+OWN_REFERENCE = (
+    "The model is its own reference, so its divergence can only be 0. Compare it with another"
+    " version; for circuit_reference, name that with --circuit-baseline."
+)
 
 
 class TokenShift(NamedTuple):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.results.divergences import OWN_REFERENCE
 from gps_metrics.data.results.sample import digest
 from gps_metrics.verdicts.baselines.files import RECORD, BaselineFile, RecordedClaim
 from gps_metrics.verdicts.baselines.folders import change_together, locked
@@ -107,7 +108,8 @@ def _require_no_loss(
 ) -> None:
     """A result on record gives way only to another, or later runs would be held to nothing."""
     without_result = [c.id for c in claims if not (c.bound or c.id in snapshots or c.ordinary)]
-    if lost := list(filter(stored.has_result, without_result)):
+    zeros = {name for name, entry in stored.claims.items() if entry.reason == OWN_REFERENCE}
+    if lost := [name for name in without_result if stored.has_result(name) and name not in zeros]:
         raise CircuitError(
             f"{stored.folder / RECORD}: not updated, since it has results for {len(lost)} claims"
             f' that have none in this run, such as "{lost[0]}". Record this model under another'
