@@ -53,7 +53,7 @@ def divergence(
     Both must have one vocabulary and one dtype, and read the texts as the same tokens. They may
     differ in shape, config, quantisation and edits, which are then part of the divergence. That of
     a model from itself is 0, and cannot be claimed. In bfloat16 the two round apart as soon as they
-    differ at all, which adds some thousandths of a nat.
+    differ at all, which can add some thousandths of a nat.
 
     Args:
         model: what `load_model` gives.
@@ -126,10 +126,11 @@ def _require_comparable(model: Model, reference: Model) -> None:
             f" {reference.dtype}, so rounding would pass for a change. Load both in one dtype, or"
             " give the reference by its name."
         )
-    require_one_vocabulary(model.backend, reference.backend)
+    if model.backend.encoder.vocabulary_hash != reference.backend.encoder.vocabulary_hash:
+        require_one_vocabulary(model.backend, reference.backend)
     fewest, most = sorted(map(_n_logits, (model, reference)))
     # Logits beyond the tokenizer's are padding, and stand for no token.
-    if fewest < min(most, len(model.tokenizer)):
+    if fewest < most and fewest < len(model.tokenizer):
         raise CircuitError(
             f"{model.label} predicts {_n_logits(model)} tokens and its reference,"
             f" {reference.label}, {_n_logits(reference)}. Use two versions of one model, with one"
@@ -207,25 +208,25 @@ def _compare_windows(
         return len(both[0].item.prompt("clean"))
 
     compared: list[Tensor] = []
-    with progress_bar("divergence", len(windows)) as bar:
+    with progress_bar("divergence", 2 * len(windows)) as bar:
         for stretch in split(windows, _TOKENS_IN_A_STRETCH, n_tokens):
-            compared += _compare_stretch(model, reference, stretch)
-            bar.update(len(stretch))
+            compared += _compare_stretch(model, reference, stretch, bar.update)
+            bar.update(2 * len(compared) - bar.n)  # back, if a batch was run again
     return torch.cat(compared)
 
 
 def _compare_stretch(
-    model: Model, reference: Model, stretch: Sequence[tuple[Window, Window]]
+    model: Model, reference: Model, stretch: Sequence[tuple[Window, Window]], progress: Progress
 ) -> list[Tensor]:
     """Both run the same batches, so that equal weights give equal bits in any dtype."""
     rows_of = {window.item: window.rows for both in stretch for window in both}
     own, theirs = ([window.item for window in side] for side in zip(*stretch, strict=True))
 
-    def read(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> list[Tensor]:
+    def read(runs: Runs, batch: Sequence[EncodedPair], _: Progress) -> list[Tensor]:
         states = zip(batch, final_states(runs, batch, "clean", progress), strict=True)
         return to_host([take(its, rows_of[item]) for item, its in states])
 
-    def compare(runs: Runs, batch: Sequence[EncodedPair], progress: Progress) -> Sequence[Tensor]:
+    def compare(runs: Runs, batch: Sequence[EncodedPair], _: Progress) -> Sequence[Tensor]:
         states = torch.cat(read(runs, batch, progress))
         expected = torch.cat([references_states[item] for item in batch])
         compared = _compare_states(model, states, reference, expected)

@@ -164,6 +164,11 @@ class Encoder:
         return [tokens[0] for tokens in after if tokens and tokens[0] in self.markers]
 
     @cached_property
+    def vocabulary_hash(self) -> int:
+        """Of each token with its number. Reading those takes longer than a few prompts' pass."""
+        return hash(frozenset(self.tokenizer.get_vocab().items()))
+
+    @cached_property
     def joins_spaces(self) -> bool:
         """Whether a space goes into the token of the word after it."""
         return len(self.encode("a a").tokens) == len(self.encode("a").tokens) + 1

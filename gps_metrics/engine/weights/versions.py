@@ -58,8 +58,6 @@ def require_two_versions(model: Version, other: Version) -> None:
 
 def require_one_vocabulary(model: Version, other: Version) -> None:
     """Raise unless each token has the same number in both."""
-    if model.tokenizer is other.tokenizer:
-        return
     vocabulary, others = model.tokenizer.get_vocab(), other.tokenizer.get_vocab()
     if vocabulary != others:
         differing = vocabulary.items() ^ others.items()
