@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, normalize, softplus
+from torch.nn.functional import cross_entropy, kl_div, normalize, softplus
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 ANSWER, FOIL = " are", " is"
@@ -243,6 +243,17 @@ def surprisal_by_word(clean: Prompts, _: Prompts, spaces: Tensor | None = None) 
 
 def prefers_clean(clean: Prompts, corrupted: Prompts) -> Tensor:
     return (surprisal(clean, clean) < surprisal(corrupted, corrupted)).float()
+
+
+def divergence(clean: Prompts, _: Prompts, old: Plain) -> Tensor:
+    index = torch.arange(clean.ids.shape[1])
+    is_read = (index > 0) & (index < clean.lengths[:, None])
+    was, now = (
+        each.model.unembedding(each.run().last_hidden_state[is_read]).log_softmax(-1)
+        for each in (Prompts(old, clean.tokens), clean)
+    )
+    nats = kl_div(now, was, log_target=True, reduction="none").sum(dim=1)
+    return torch.stack([row.mean() for row in nats.split((clean.lengths - 1).tolist())])
 
 
 def generate(clean: Prompts, _: Prompts, tokens: int) -> list[str]:

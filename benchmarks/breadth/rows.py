@@ -99,6 +99,7 @@ def every_row(model: gm.Model, source: str) -> list[Row]:
         *_intervening(model, plain),
         *_directions(model, plain),
         *_circuits(model, plain),
+        _divergence(model, plain, source),
         _blame(model, plain),
         _one_claim(source),
     ]
@@ -378,6 +379,18 @@ def _circuits(model: gm.Model, plain: Plain) -> Iterator[Row]:
         partial(gm.find_circuit, model, nodes=len(circuit), steps=0),
         lambda texts: ways.learn_mask(plain, texts, 20),
         same_answer=False,
+    )
+
+
+def _divergence(model: gm.Model, plain: Plain, source: str) -> Row:
+    """From a copy with a weaker first MLP. Ours also finds where they differ, and how."""
+    old, plain_old = gm.load_model(source, dtype="float32", device="cpu", bos=True), Plain(source)
+    plain_old.parts[0, "neurons"].weight *= 0.8
+    old.module.load_state_dict(plain_old.module.state_dict())
+    return Row(
+        "divergence",
+        partial(gm.divergence, model, reference=old),
+        lambda texts: plain.mean(ways.divergence, texts, plain_old),
     )
 
 

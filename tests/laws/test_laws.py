@@ -205,6 +205,27 @@ def test_a_word_in_a_window_is_what_the_reference_gives_after_its_context(case):
         assert_agree(case, [row.bits for row in rows], expected)
 
 
+@examples(30)
+@given(cases())
+def test_a_divergence_is_the_references_in_either_direction(case):
+    is_reversed = case.random("divergence").random() < 0.5
+
+    def nats_by_token(text):
+        own = case.reference().run(tokens_of(text), case.standing(text))[0]
+        other = case.reference(other=True).run(tokens_of(text))[0]
+        was, now = (each.log_softmax(1) for each in ((own, other) if is_reversed else (other, own)))
+        return (was.exp() * (was - now)).sum(dim=1)[1:]
+
+    def measure(model):
+        now, was = (case.other_model, model) if is_reversed else (model, case.other_model)
+        return gps.divergence(now, case.pairs, reference=was)
+
+    with lawfully(case):
+        found, expected = case.call(measure), [nats_by_token(clean) for clean, _ in case.texts]
+        assert_agree(case, found.by_item.values(), [each.mean() for each in expected])
+        assert_agree(case, [found.words[0].nats], [torch.cat(expected).max()])
+
+
 @examples(15)
 @given(cases(**WITHOUT_EDITS))
 def test_a_contrast_is_the_references_difference_in_any_order_of_the_rows(case):
@@ -356,6 +377,14 @@ def test_a_sites_own_values_and_a_circuit_of_everything_change_nothing(case):
         ]:
             changes = case.call(gps.ablate, case.pairs, metric=case.metric, **options).by_item
             assert_agree(case, changes.values(), [0] * len(changes))
+
+
+@examples(15)
+@given(cases(variation=["plain", "with_edits", "new weights", "with_weights"]))
+def test_a_model_with_its_own_weights_put_back_diverges_by_exactly_nothing(case):
+    with lawfully(case):
+        same = case.model.with_weights(case.model, "L1mlp")
+        assert case.call(gps.divergence, case.pairs, reference=same).largest == 0
 
 
 # Law 4. Not with edits: one with a position may be at other tokens of the source.
