@@ -20,6 +20,7 @@ from gps_metrics.plugin.fixtures import (
     baseline,
     circuit_gate,
     circuit_model,
+    circuit_reference,
     circuit_snapshot,
     claim,
 )
@@ -40,6 +41,7 @@ __all__ = [
     "baseline",
     "circuit_gate",
     "circuit_model",
+    "circuit_reference",
     "circuit_snapshot",
     "claim",
     "pytest_addoption",

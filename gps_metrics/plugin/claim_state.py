@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.results.divergences import Divergence
 from gps_metrics.data.results.measurement import Count, Measurement, weights_of
 from gps_metrics.data.results.sample import digest
 from gps_metrics.figures.kinds import finite
@@ -44,6 +45,8 @@ class ClaimState:
         if isinstance(measured, Measurement | Count):
             self._record_items(measured)
             self._record_texts(measured)
+        if isinstance(measured, Divergence) and not (measured._is_derived or self.is_rerun):
+            self._record_words(measured)
 
     def record_bound(self, bound: Bound, limit: object) -> None:
         """`limit` is what the test compared its value with."""
@@ -77,6 +80,12 @@ class ClaimState:
         if from_gaps := mean._from_gaps:
             record.from_gaps = [float(from_gaps.get(item, 0)) for item in mean.by_item]
         record.groups = groups if len(set(groups)) < len(groups) else []
+
+    def _record_words(self, measured: Divergence) -> None:
+        if measured.value > 0:
+            record, words = self.record, measured.words
+            record.attachments.append(plots.shown("Where the versions differ most", words))
+            record.details.append(f"They differ most in item {words[0].item}, by {words[0]}")
 
     def _record_texts(self, result: Measurement | Count) -> None:
         """Those that were counted for it."""

@@ -11,6 +11,7 @@ from typing import Any, SupportsFloat
 import pytest
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
+from gps_metrics.data.results.divergences import OWN_REFERENCE, Divergence
 from gps_metrics.data.results.item_mean import UNBOUNDED
 from gps_metrics.data.results.measurement import Count, Measurement
 from gps_metrics.data.results.sums import require_one_unit
@@ -20,7 +21,7 @@ from gps_metrics.verdicts.judging import meets_bound
 from gps_metrics.verdicts.record import Bound, Subject
 
 _APPROX: Any = type(pytest.approx(0.0))
-# About what float32 does to a score, in logits, bits or a share of a gap.
+# About what float32 does to a score, in logits, bits, nats or a share of a gap.
 _ROUNDING = 1e-5
 _USE_SHARE = "For a proportion, write claim(count.share)."
 
@@ -99,6 +100,8 @@ class Claimed:
         if self._state.is_rerun:
             return True
         self._state.require_first_comparison()
+        if isinstance(self._measured, Divergence) and self._measured._is_from_itself:
+            raise Inconclusive(OWN_REFERENCE)
         record, tolerance = self._state.record, None
         if isinstance(limit, _APPROX) and op in ("==", "!="):
             limit, tolerance = limit.expected, finite(limit.tolerance)
@@ -212,7 +215,7 @@ def _require_more_than_rounding(measured: object, subject: float | None, bound: 
         return
     if subject is None or bound.value is None or not bound.is_met_by(subject):
         return
-    rounding = _ROUNDING if measured.unit in ("logits", "bits", "share") else 0
+    rounding = _ROUNDING if measured.unit in ("logits", "bits", "nats", "share") else 0
     negligible = max(measured._negligible, rounding)
     only_excludes_zero = abs(bound.value) < _ROUNDING and not bound.is_met_by(0)
     if only_excludes_zero and abs(measured.value) < negligible:

@@ -71,6 +71,26 @@ def circuit_model(
 
 
 @pytest.fixture(scope="session")
+def circuit_reference(
+    pytestconfig: pytest.Config, circuit_model: "Model", _circuit_model_name: str
+) -> "Model | str":
+    """The version that the baseline was recorded from, for `divergence(..., reference=)`.
+
+    In an update, without a baseline and on the baseline's own model, it is the model itself. Such
+    a claim is inconclusive.
+    """
+    from gps_metrics.plugin import loading
+
+    settings = pytestconfig.stash[SETTINGS]
+    own = settings.models[_circuit_model_name]
+    stored = settings.baselines.open(_circuit_model_name).stored
+    origin = None if settings.updating else stored.origin
+    if origin is None or (origin.source == own.source and origin.has_weights_of(own)):
+        return circuit_model
+    return loading.recorded_version(settings, stored.name, origin, circuit_model.dtype)
+
+
+@pytest.fixture(scope="session")
 def circuit_gate(pytestconfig: pytest.Config) -> Callable[..., None]:
     """`circuit_gate()` makes a claim inconclusive if one of the suite's gates before it has failed.
 

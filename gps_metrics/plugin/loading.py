@@ -17,11 +17,12 @@ from gps_metrics.data.results.intervals import SEED
 from gps_metrics.engine.weights.random_weights import randomise
 from gps_metrics.loading.fingerprint import fingerprint_of
 from gps_metrics.loading.hardware import allowed_devices, choose_dtype, gpus_among
+from gps_metrics.loading.load import from_checkpoint
 from gps_metrics.loading.placement import gpus_hold
 from gps_metrics.loading.sharing import share_of_machine
 from gps_metrics.model import Model, load_model
 from gps_metrics.plugin.options import SETTINGS, Settings
-from gps_metrics.verdicts.record import ModelRecord, Shape
+from gps_metrics.verdicts.record import ModelRecord, Origin, Shape
 from gps_metrics.verdicts.versions import installed_versions
 
 _HOOK = "pytest_circuit_load_model"
@@ -54,6 +55,27 @@ def load(settings: Settings, record: ModelRecord, device: str | None) -> Model:
     record.fingerprint = fingerprint_of(model.module)
     record.versions = installed_versions() if settings.worker else {}
     return model
+
+
+def recorded_version(
+    settings: Settings, name: str | None, origin: Origin, dtype: str | None
+) -> Model | str:
+    """The model that the baseline `name` is of: on the CPU from the hook, or else its source."""
+    source = f"{origin.source}@{origin.revision}" if origin.revision else origin.source
+    by_hook = settings.config.hook.pytest_circuit_load_model(
+        config=settings.config, name=name, source=source, dtype=dtype, device="cpu"
+    )
+    # A revision cannot change, an adapter's merged weights depend on the device, and a rerun comes
+    # after the run that has checked them.
+    if origin.fingerprint and not (origin.revision or origin.base or settings.stand_in):
+        old = by_hook or from_checkpoint(source, device="cpu", as_stored=True)
+        as_recorded = getattr(torch, origin.dtype or old.dtype)
+        if not origin.may_have_weights(fingerprint_of(old.module, as_recorded)):
+            raise CircuitError(
+                f"{source}: its weights are no longer those of the baseline. Put those back there,"
+                " and keep each version in a folder of its own."
+            )
+    return by_hook or source
 
 
 def _require_as_asked(

@@ -8,13 +8,11 @@ from functools import partial
 from typing import Any
 
 import pytest
-import torch
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
 from gps_metrics.data.results.blame import Blame, shares_of
 from gps_metrics.experiments.blame.bisection import blame
 from gps_metrics.figures.text import distance
-from gps_metrics.loading.fingerprint import fingerprint_of
 from gps_metrics.model import Model, other_version
 from gps_metrics.plugin import loading
 from gps_metrics.plugin.blame.reruns import Reruns
@@ -43,20 +41,9 @@ def explanations(
 def _old_version(settings: Settings, record: ModelRecord, new: Model) -> Model | str:
     origin = record.baseline_origin
     assert origin, "only a claim that has a baseline is a suspect"
-    source = f"{origin.source}@{origin.revision}" if origin.revision else origin.source
-    by_hook = settings.config.hook.pytest_circuit_load_model(
-        config=settings.config, name=record.baseline, source=source, dtype=None, device="cpu"
-    )
-    old = other_version(new, by_hook or source)
-    # A revision cannot change, and an adapter's merged weights depend on the device.
-    if origin.fingerprint and not (origin.revision or origin.base):
-        dtype = getattr(torch, origin.dtype or old.dtype)
-        if not origin.may_have_weights(fingerprint_of(old.module, dtype)):
-            raise CircuitError(
-                f"{source}: its weights are no longer those of the baseline. Put those back there,"
-                " and keep each version in a folder of its own."
-            )
-    return by_hook or source
+    old = loading.recorded_version(settings, record.baseline, origin, dtype=None)
+    other_version(new, old)  # which refuses weights that do not fit
+    return old
 
 
 class _Evaluations:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from gps_metrics.data.errors import CircuitError
+from gps_metrics.data.results.divergences import OWN_REFERENCE
 from gps_metrics.plugin.blame.session import BlameResults
 from gps_metrics.plugin.census import Census, CensusTaker, Uncollected, census_on
 from gps_metrics.plugin.options import Settings
@@ -140,7 +141,8 @@ class Recorder:
         for model, missing in self._census.missing.items():
             self._problems += missing.problems(model, self._settings.baselines.held_to)
         claims = [result.claim for result in results]
-        has_recorded = any(each.new_snapshot for each in results) and self._updated
+        for_later = (each.new_snapshot or each.claim.reason == OWN_REFERENCE for each in results)
+        has_recorded = any(for_later) and self._updated
         if not has_recorded and (emptiness := why_empty(claims, self._settings.null)):
             self._problems.append(emptiness)
         if self._not_reached() and not exit_code(claims, self._problems):

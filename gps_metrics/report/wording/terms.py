@@ -43,6 +43,10 @@ _TERMS = {
         " as probable as the other. The logit difference is the answer's less the foil's."
     ),
     "answer, foil": "The right continuation of a prompt, and a wrong one.",
+    "nats": (
+        "The unit of KL divergence, which says how far one prediction of the next token lies from"
+        " another. 0 is no difference."
+    ),
     "surprisal, bits": (
         "How little the model expected some words. Each bit more halves their probability."
     ),
@@ -119,6 +123,7 @@ def terms_of(run: Run) -> dict[str, str]:
         "logits": "logits" in units,
         "answer, foil": "logits" in units,
         "surprisal, bits": "bits" in units,
+        "nats": "nats" in units,
         "share, points": "share" in units,
         "abs": any(claim.bound and claim.bound.of == "abs" for claim in claims),
         "snapshot, tolerance": any(claim.is_snapshot for claim in claims),
