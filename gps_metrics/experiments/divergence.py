@@ -193,7 +193,7 @@ def _name_of(model: Model) -> str:
 def _origin(model: Model) -> object:
     """Two models with one origin differ only if a module, or its files, were changed."""
     backend, location = model.backend, Path(model.source).expanduser().resolve()
-    return location, backend.engine, backend.edit_signatures, backend.weight_signatures
+    return location, backend.edit_signatures, backend.weight_signatures
 
 
 # Comparing
@@ -246,14 +246,17 @@ def _compare_states(model: Model, states: Tensor, reference: Model, expected: Te
     """
     n_logits = min(map(_n_logits, (model, reference)))
 
-    def log_probs(version: Model, some: Tensor) -> Tensor:
-        return version.backend.logits(some, on_device=True)[:, :n_logits].log_softmax(dim=1)
+    def logits(version: Model, some: Tensor) -> Tensor:
+        return version.backend.logits(some, on_device=True)
 
     distinct, row_of = distinct_states(torch.cat([states, expected], dim=1))
     blocks = []
     for block in distinct.split(ROWS_AT_ONCE):
-        now = log_probs(model, block[:, : states.shape[1]])
-        was = to_device(log_probs(reference, block[:, states.shape[1] :]), now.device)
+        # Where only one has padding, what the model spends on it is lost to every real token. What
+        # the reference spends is left out, or the divergence would be infinite.
+        now = logits(model, block[:, : states.shape[1]]).log_softmax(dim=1)[:, :n_logits]
+        was = logits(reference, block[:, states.shape[1] :])[:, :n_logits].log_softmax(dim=1)
+        was = to_device(was, now.device)
         columns = [kl_divergence(was, now).clamp(min=0)[:, None]]
         gains = now.exp_() - was.exp_()
         for token in (gains.argmin(dim=1, keepdim=True), gains.argmax(dim=1, keepdim=True)):

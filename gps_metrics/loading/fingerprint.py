@@ -2,11 +2,13 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gps_metrics.data.results.sample import digest
 from gps_metrics.engine.anatomy.stored_weights import first_quantised_part
 
 # A sum copies its block to 64 bits. On a CPU it is ten times faster if that stays in the cache.
@@ -36,6 +38,24 @@ def fingerprint_of(module: Any, dtype: torch.dtype | None = None) -> str:
         of_rows.update(by_row.cpu().numpy().tobytes())
         of_columns.update(by_column.cpu().numpy().tobytes())
     return f"{of_rows.hexdigest()[:16]}-{of_columns.hexdigest()[:8]}"
+
+
+def digest_of_folder(source: str, base: str | None) -> str | None:
+    """Of what a fingerprint does not tell on every device: a folder's config, or an adapter's files
+    and those of a `base` that is a folder. None unless `source` is a folder.
+    """
+    folder = Path(source).expanduser()
+    if not folder.is_dir():
+        return None
+    files = [*folder.glob("config.json"), *folder.glob("adapter_*.*")]
+    if base and Path(base).is_dir():
+        patterns = "config.json", "*.safetensors", "pytorch_model*.bin"
+        files += [file for pattern in patterns for file in Path(base).glob(pattern)]
+    digests = []
+    for file in sorted(files, key=lambda file: (file.parent != folder, file.name)):
+        with file.open("rb") as content:
+            digests.append(hashlib.file_digest(content, "sha256").hexdigest())
+    return digest(digests)
 
 
 def _plain_tensors(entries: Iterable[Any]) -> Iterator[Tensor]:

@@ -25,6 +25,8 @@ class ClaimState:
     # that the test goes on to its end, and cleans up.
     is_rerun: bool = False
     measured: Any = None
+    # It asks for `circuit_reference`, and that is its own model: whatever it compares is alike.
+    is_own_reference: bool = False
 
     @property
     def has_compared(self) -> bool:

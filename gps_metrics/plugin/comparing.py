@@ -100,7 +100,9 @@ class Claimed:
         if self._state.is_rerun:
             return True
         self._state.require_first_comparison()
-        if isinstance(self._measured, Divergence) and self._measured._is_from_itself:
+        is_from_itself = isinstance(self._measured, Divergence) and self._measured._is_from_itself
+        if is_from_itself or self._state.is_own_reference:
+            self._state.record.reason = OWN_REFERENCE
             raise Inconclusive(OWN_REFERENCE)
         record, tolerance = self._state.record, None
         if isinstance(limit, _APPROX) and op in ("==", "!="):

@@ -85,7 +85,15 @@ def circuit_reference(
     own = settings.models[_circuit_model_name]
     stored = settings.baselines.open(_circuit_model_name).stored
     origin = None if settings.updating else stored.origin
-    if origin is None or (origin.source == own.source and origin.has_weights_of(own)):
+    if origin is None:
+        return circuit_model
+    if origin.base and not origin.files:
+        raise CircuitError(
+            f"{origin.source}: the baseline does not say what this adapter's files were, so it"
+            " cannot be told from a later one. Record it anew with --snapshot-update."
+        )
+    loading.require_files_as_recorded(origin)
+    if origin.source == own.source and origin.has_weights_of(own):
         return circuit_model
     return loading.recorded_version(settings, stored.name, origin, circuit_model.dtype)
 
@@ -115,7 +123,11 @@ def _circuit_claim(request: pytest.FixtureRequest) -> ClaimState:
         raise CircuitError(
             "The claim fixture was requested at run time. Name it among the test's arguments."
         )
-    return request.node.stash[CLAIM]
+    state = request.node.stash[CLAIM]
+    if "circuit_reference" in request.fixturenames:
+        model, reference = map(request.getfixturevalue, ("circuit_model", "circuit_reference"))
+        state.is_own_reference = model is reference
+    return state
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.model_names import split_revision
 from gps_metrics.data.results.intervals import SEED
 from gps_metrics.engine.weights.random_weights import randomise
-from gps_metrics.loading.fingerprint import fingerprint_of
+from gps_metrics.loading.fingerprint import digest_of_folder, fingerprint_of
 from gps_metrics.loading.hardware import allowed_devices, choose_dtype, gpus_among
 from gps_metrics.loading.load import from_checkpoint
 from gps_metrics.loading.placement import gpus_hold
@@ -49,10 +49,12 @@ def load(settings: Settings, record: ModelRecord, device: str | None) -> Model:
         record.source, record.revision = model.source, model.revision
     for field in ("base", "dtype", "device", "engine", "bos"):
         setattr(record, field, getattr(model, field))
-    record.edits = [*model.backend.weight_signatures, *model.backend.edit_signatures]
+    record.edits = _edits_of(model)
     width = model.module.config.get_text_config().hidden_size
     record.shape = Shape(layers=model.n_layers, heads=model.n_heads, width=width)
     record.fingerprint = fingerprint_of(model.module)
+    if settings.updating:
+        record.files = digest_of_folder(record.source, record.base)
     record.versions = installed_versions() if settings.worker else {}
     return model
 
@@ -65,17 +67,40 @@ def recorded_version(
     by_hook = settings.config.hook.pytest_circuit_load_model(
         config=settings.config, name=name, source=source, dtype=dtype, device="cpu"
     )
-    # A revision cannot change, an adapter's merged weights depend on the device, and a rerun comes
-    # after the run that has checked them.
-    if origin.fingerprint and not (origin.revision or origin.base or settings.stand_in):
-        old = by_hook or from_checkpoint(source, device="cpu", as_stored=True)
+    if settings.stand_in:  # a rerun comes after the run that has checked it
+        return by_hook or source
+    if origin.edits != (_edits_of(by_hook) if by_hook else []):
+        raise CircuitError(
+            f"{source}: {_HOOK} no longer edits it as it did for the baseline. Have it do so for"
+            f' the name "{name}", or record the baseline anew.'
+        )
+    # A revision changes only in a hook, and an adapter's merged weights depend on the device.
+    if origin.fingerprint and not origin.base and (by_hook or not origin.revision):
+        try:
+            old = by_hook or from_checkpoint(source, device="cpu", as_stored=True)
+        except CircuitError as error:
+            raise CircuitError(f"The baseline's model cannot be loaded. {error}") from None
         as_recorded = getattr(torch, origin.dtype or old.dtype)
         if not origin.may_have_weights(fingerprint_of(old.module, as_recorded)):
-            raise CircuitError(
-                f"{source}: its weights are no longer those of the baseline. Put those back there,"
-                " and keep each version in a folder of its own."
-            )
+            raise _overwritten(source, "weights")
     return by_hook or source
+
+
+def require_files_as_recorded(origin: Origin) -> None:
+    """Raise if a baseline's folder has another config or adapter by now."""
+    if origin.files and digest_of_folder(origin.source, origin.base) not in (None, origin.files):
+        raise _overwritten(origin.source, "files")
+
+
+def _overwritten(source: str, what: str) -> CircuitError:
+    return CircuitError(
+        f"{source}: its {what} are no longer those of the baseline. Put those back there, and keep"
+        " each version in a folder of its own."
+    )
+
+
+def _edits_of(model: Model) -> list[str]:
+    return [*model.backend.weight_signatures, *model.backend.edit_signatures]
 
 
 def _require_as_asked(

@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from gps_metrics.data.errors import CircuitError, Inconclusive
+from gps_metrics.data.results.divergences import OWN_REFERENCE
 from gps_metrics.data.results.measurement import marked
 from gps_metrics.plugin.baselines import Baselines
 from gps_metrics.plugin.claim_state import ClaimState
@@ -108,6 +109,8 @@ class ExpectedSnapshot:
         if not in_use.stored.recorded:
             fact = _no_baseline(settings.baselines)
             return Incomparable(fact) if needs_no_record else CircuitError(fact)
+        if self.state.is_own_reference:
+            return Incomparable(OWN_REFERENCE)
         if other_inputs := in_use.other_inputs(record):
             return Inconclusive(
                 f"{other_inputs} So a difference would say nothing of the model. Restore the"

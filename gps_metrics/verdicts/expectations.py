@@ -107,7 +107,7 @@ def expectations_of(
         as_published = recorded is None and all(gate.as_published for gate in closed_by)
         expectations.append(Expectation("inconclusive", as_published=as_published))
     # A baseline's model is the reference of later ones. Their change is from the 0 on record.
-    if updating and (claim.unit, claim.value) == ("nats", 0):
+    if updating and claim.reason == OWN_REFERENCE:
         expectations.append(Expectation("inconclusive", OWN_REFERENCE))
     if recorded and verdict_was == "inconclusive":
         expectations.append(Expectation("inconclusive", recorded.reason))

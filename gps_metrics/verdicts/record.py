@@ -275,6 +275,8 @@ class Origin(BaseModel):
     bos: bool | None = None
     # A digest of the weights.
     fingerprint: str | None = Field(default=None, exclude_if=operator.not_)
+    # In a baseline of a folder: a digest of its config, or of its adapter's files.
+    files: str | None = Field(default=None, exclude_if=operator.not_)
 
     def is_same_as(self, other: "Origin") -> bool:
         """A baseline need not have a shape, a BOS setting or a fingerprint."""

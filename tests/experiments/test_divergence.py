@@ -309,3 +309,10 @@ def test_it_can_be_blamed(checkpoint, old, by_name):
     found = blame(loaded(module), reference, lambda m: divergence(m, TEXTS, reference=reference))
     assert (found.outcome, list(map(str, found.culprits))) == ("located", ["L2H1"])
     assert found.change.unit == "nats"
+
+
+def test_probability_that_a_model_loses_to_padding_counts():
+    padded, cut = (tiny_module("llama", vocab_size=64) for _ in range(2))
+    cut.resize_token_embeddings(48)
+    padded.lm_head.weight.data[48:] *= 1000
+    assert divergence(loaded(padded), TEXTS, reference=loaded(cut)) > 1

@@ -41,6 +41,8 @@ def explanations(
 def _old_version(settings: Settings, record: ModelRecord, new: Model) -> Model | str:
     origin = record.baseline_origin
     assert origin, "only a claim that has a baseline is a suspect"
+    if origin.base:  # a changed config is told by the change that it makes
+        loading.require_files_as_recorded(origin)
     old = loading.recorded_version(settings, record.baseline, origin, dtype=None)
     other_version(new, old)  # which refuses weights that do not fit
     return old
