@@ -11,12 +11,13 @@ from pydantic import BaseModel
 
 from gps_metrics.data.errors import CircuitError
 from gps_metrics.data.files import read_json
-from gps_metrics.data.model_names import CHECKPOINT, ModelName, split_revision
+from gps_metrics.data.model_names import CHECKPOINT, ModelName, is_path, split_revision
 
 STATE = "trainer_state.json"
 # `FOLDER@final` is the model that a Trainer's folder holds itself, without its checkpoints.
 FINAL = "final"
 _STEP_IN_A_NAME = re.compile(r"(?:^|[-_])step[-_]?(\d+)(?:$|[-_])")
+_SECONDS_TO_COPY = 60
 _CONFIGS = ("config.json", "adapter_config.json")
 
 
@@ -73,6 +74,16 @@ class TrainerFolder:
     def has_a_final_model(self) -> bool:
         return any((self.path / name).is_file() for name in _CONFIGS)
 
+    @property
+    def has_an_older_final_model(self) -> bool:
+        """By more than a copy of the folder might make it seem."""
+
+        def saved(folder: Path) -> float:
+            files = (folder / name for name in _CONFIGS)
+            return max((file.stat().st_mtime for file in files if file.is_file()), default=0)
+
+        return 0 < saved(self.path) < saved(self.checkpoints[-1]) - _SECONDS_TO_COPY
+
 
 def models_in(model: ModelName) -> tuple[list[ModelName], TrainerFolder | None]:
     """The model itself; or a Trainer's checkpoints, then any final model, and their folder."""
@@ -88,24 +99,35 @@ def models_in(model: ModelName) -> tuple[list[ModelName], TrainerFolder | None]:
 
 class _Version(Protocol):
     name: str
+    source: str
     step: int | None
+    final: bool
 
 
 Version = TypeVar("Version", bound=_Version)
 
 
 def in_order_of_step(models: Iterable[Version]) -> list[Version]:
-    """Each training run's checkpoints are sorted among their own places, and the rest stay.
+    """Each training run's models are sorted among their own places, and the rest stay.
 
-    One run's names are alike up to their last "/" or "@".
+    One run's are of one folder or one id, and no two of them have one step.
     """
     ordered = list(models)
-    places: dict[str, list[int]] = defaultdict(list)
+    places: dict[Path, list[int]] = defaultdict(list)
     for place, model in enumerate(ordered):
-        if model.step is not None:
-            places[re.sub(r"[^/@]*$", "", model.name)].append(place)
+        if model.final or model.step is not None:
+            places[_training_of(model)].append(place)
     for own in places.values():
-        by_step = sorted((ordered[place] for place in own), key=lambda model: model.step or 0)
-        for place, model in zip(own, by_step, strict=True):
+        versions = [ordered[place] for place in own]
+        steps = [model.step for model in versions if not model.final]
+        if len(set(steps)) == len(steps):
+            versions.sort(key=lambda model: (model.final, model.step or 0))
+        for place, model in zip(own, versions, strict=True):
             ordered[place] = model
     return ordered
+
+
+def _training_of(model: _Version) -> Path:
+    location = Path(split_revision(model.source)[0])
+    is_in_a_folder = is_path(model.source) or step_in(location.name) is not None
+    return location.parent if is_in_a_folder and not model.final else location

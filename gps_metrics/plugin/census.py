@@ -56,6 +56,7 @@ class Census(BaseModel):
     # For the models that have any.
     missing: dict[str, Uncollected] = {}
     warnings: list[str] = []
+    problems: list[str] = []
 
 
 def census_on(report: pytest.TestReport) -> Census | None:
@@ -75,7 +76,8 @@ class CensusTaker:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        census = self.taken = Census(warnings=self._settings.models.warnings)
+        models = self._settings.models
+        census = self.taken = Census(warnings=models.warnings, problems=models.problems)
         selected = [item.stash[CLAIM].record for item in session.items if CLAIM in item.stash]
         census.selected = [LeftOut(id=c.id, model=c.model, why="not reached") for c in selected]
         if selected:
@@ -128,6 +130,11 @@ class CensusTaker:
             LeftOut(id=claim.id, model=claim.model, why="deselected")
             for claim in suite
             if (claim.model, claim.id) not in to_run
+        ]
+        left_out += [
+            LeftOut(id=claim, model=model, why="on deleted checkpoints")
+            for model, claims in self._collector.dropped.items()
+            for claim in claims
         ]
         of_some_model = {claim.id for claim in suite}
         about_others = (item.stash[CLAIM].record.id for item in self._collector.about_other_models)

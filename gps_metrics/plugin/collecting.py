@@ -35,7 +35,7 @@ class ClaimCollector:
         self._settings = settings
         self.claims: list[pytest.Item] = []
         self.about_other_models: list[pytest.Item] = []
-        self.dropped: set[str] = set()  # models
+        self.dropped: dict[str, list[str]] = {}  # for each model, its untested claims
         self._deselected: list[pytest.Item] = []
         self._made: dict[object, list[pytest.Item | pytest.Collector]] = defaultdict(list)
 
@@ -43,10 +43,10 @@ class ClaimCollector:
         records = (item.stash[CLAIM].record for item in self.claims)
         return [record for record in records if record.model == model]
 
-    def drop(self, model: str) -> None:
-        """That model turns out to be no part of the run."""
+    def drop(self, model: str, untested: list[pytest.Item]) -> None:
+        """That model's weights turn out to be gone."""
         self.claims = [item for item in self.claims if _model_of(item) != model]
-        self.dropped.add(model)
+        self.dropped[model] = [item.stash[CLAIM].record.id for item in untested]
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if MODEL_PARAMETER in metafunc.fixturenames and (names := list(self._settings.models)):

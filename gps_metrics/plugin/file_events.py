@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,17 +33,19 @@ def _add_the_hook() -> None:
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event not in _EVENTS or not _listeners:
         return
-    use: Use = "changed"
+    uses: list[Use] = ["changed"]
     paths = arguments[: _PATHS_CHANGED_BY.get(event, 1)]
     if event == "sqlite3.connect" or (event == "open" and not arguments[2] & _WRITING):
-        use = "read"
+        uses = ["read"]
+    elif event == "open" and arguments[2] & os.O_RDWR and not arguments[2] & os.O_CREAT:
+        uses = ["read", "changed"]
     elif event in ("os.listdir", "os.scandir"):
-        use, paths = "listed", (arguments[0] or ".",)
+        uses, paths = ["listed"], (arguments[0] or ".",)
     elif event == "os.remove" and arguments[1] != -1:
         return  # its name is relative to some folder, as within `rmtree`
     # A descriptor's file has been opened by its name.
     for path in (Path(os.fsdecode(each)).absolute() for each in paths if not isinstance(each, int)):
         is_a_tree = event in ("shutil.rmtree", "os.rename") and path.is_dir()
         for file in list(path.rglob("*")) if is_a_tree else [path]:
-            for listener in _listeners:
+            for use, listener in product(uses, _listeners):
                 listener(use, file)

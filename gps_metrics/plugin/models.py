@@ -38,7 +38,9 @@ class Models(Mapping[str, ModelRecord]):
     ) -> None:
         self._config, self._held_to, self._null = config, held_to, null
         self._finished = list(finished)
+        # What is to be said of those that are left out, or are not kept.
         self.warnings: list[str] = []
+        self.problems: list[str] = []
         self._named = self._line_up(named)
 
     def __getitem__(self, name: str) -> ModelRecord:
@@ -138,6 +140,11 @@ class Models(Mapping[str, ModelRecord]):
             self.warnings.append(
                 f"{trainer.being_saved}: left out, since it has no {STATE} yet, which the Trainer"
                 " saves last. Run again when it has, or name that folder itself."
+            )
+        if trainer and trainer.has_an_older_final_model:
+            self.warnings.append(
+                f"{trainer.path}: its own model is older than its newest checkpoint, so it may be"
+                " of an earlier training run. Delete it, if so."
             )
         present = [
             ModelRecord(name=each.name, source=each.source, step=step_of(each.source), why=why)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from gps_metrics.data.results.blame import FEWEST_EVALUATIONS, MOST_EVALUATIONS
 from gps_metrics.plugin.baselines import Baselines
 from gps_metrics.plugin.models import Models
 from gps_metrics.plugin.suite_inputs import SuiteInputs
-from gps_metrics.verdicts.finished import finished_in
+from gps_metrics.verdicts.finished import EARLIER, finished_in, set_aside_earlier_training
 from gps_metrics.verdicts.record import ModelRecord
 
 _OPTIONS = {
@@ -141,9 +142,19 @@ class Settings:
         # Workers must agree on the models, and their own hardware or disk could lead them to
         # others.
         named = self.worker.models if self.worker else self.get("model") or []
-        self.finished = finished_in(self.report) if self.report and self.resume else {}
+        self.finished, of_earlier_training = {}, []
+        if self.report and not self.is_worker:  # even unasked, since this run ends the evidence
+            with self.inputs.passing_over(), suppress(OSError):
+                of_earlier_training = set_aside_earlier_training(self.report, config.rootpath)
+        if self.report and self.resume:
+            self.finished = finished_in(self.report)
         held_to = self.baselines.held_to
         self.models = Models(config, named, held_to, self.null, self.finished.values())
+        if of_earlier_training and self.resume:
+            self.models.warnings.append(
+                f"{', '.join(of_earlier_training)}: left out, since the folder now holds another"
+                f" training run. The results are in the report's {EARLIER}/."
+            )
         self.executors: dict[str, Mapping[str, str | None]] = {}  # of the models loaded so far
         # While --circuit-blame runs claims again: the model that they get in place of their own.
         self.stand_in: Any = None

@@ -15,14 +15,16 @@ import pytest
 
 from gps_metrics.data.checkpoints import STATE, TrainerFolder
 from gps_metrics.data.errors import CircuitError
-from gps_metrics.data.model_names import CHECKPOINT, slug
+from gps_metrics.data.model_names import CHECKPOINT
 from gps_metrics.data.results.sample import digest
 from gps_metrics.figures.text import listed
 from gps_metrics.plugin.collecting import CLAIM, ClaimCollector
 from gps_metrics.plugin.options import Settings
 from gps_metrics.plugin.results import ClaimResult, send_on
+from gps_metrics.plugin.session.junit import junit_path
 from gps_metrics.plugin.showing import ReportEditor
 from gps_metrics.plugin.suite_inputs import LIBRARY
+from gps_metrics.report.wording import labels
 from gps_metrics.report.wording.changes import why_no_blame
 from gps_metrics.report.writing import FILES
 from gps_metrics.verdicts.finished import (
@@ -31,6 +33,7 @@ from gps_metrics.verdicts.finished import (
     FileState,
     Finished,
     Training,
+    file_of,
     first_changed,
     states_of,
 )
@@ -40,8 +43,11 @@ from gps_metrics.verdicts.versions import installed_versions
 
 _REPORT_ATTRIBUTE = "circuit_conditions"
 _FLAGS = ("baseline", "baseline_dir", "device", "dtype", "bos", "engine", "strict", "null")
-# People delete these to save space, and no result depends on them.
-_OF_THE_TRAINER = re.compile(rf"(optimizer|scheduler|scaler|rng_state|events\.out).*|\..*|{STATE}")
+# No result depends on these, which people delete to save space, or write while they train.
+_OF_THE_TRAINER = re.compile(
+    rf"(optimizer|scheduler|scaler|rng_state|events\.out).*|\..*|.*\.(log|xml|md)|{STATE}"
+)
+_ANOTHER_TRAINING = "the folder now holds another training run"
 _MOST_NAMED = 4
 
 
@@ -89,26 +95,28 @@ class Witness:
 
     def _conditions(self, model: str) -> Conditions:
         location = self._settings.models.location_of(model)
-        suite, weights = self.suite_of(model), _weights_at(location)
+        (suite, outputs), weights = self.suite_of(model), _weights_at(location)
         unknown = {*suite, *weights} - self._states.keys()
         self._states |= states_of(unknown, unchanged_since=self._inputs.started)
         return Conditions(
             settings=self.settings_of(model, suite),
             suite={self.name_of(path): self._states[path] for path in sorted(suite)},
+            outputs=sorted(map(self.name_of, outputs)),
             location=self.name_of(location) if location else None,
             weights={path.name: self._states[path] for path in weights},
             training=self._trainings[model],
         )
 
-    def suite_of(self, model: str) -> set[Path]:
-        """What has been read so far, less what stands elsewhere in the model's conditions."""
+    def suite_of(self, model: str) -> tuple[set[Path], set[Path]]:
+        """Its inputs so far, less what stands elsewhere in the model's conditions; its outputs."""
         settings, baselines = self._settings, self._settings.baselines
         assert settings.report, "only a run with a named report has a witness"
         apart = [settings.report / name for name in (FINISHED, *FILES)]
         apart += [
             baselines.folder_of(each) for each in {*settings.models, baselines.held_to} if each
         ]
-        return self._inputs.paths(apart) - set(_weights_at(settings.models.location_of(model)))
+        inputs, outputs = self._inputs.paths([*apart, *filter(None, [junit_path(settings.config)])])
+        return inputs - set(_weights_at(settings.models.location_of(model))), outputs
 
     def settings_of(self, model: str, suite: set[Path]) -> dict[str, str]:
         settings = self._settings
@@ -138,9 +146,10 @@ class Keeper:
     # After the gates have joined the selected claims, and before the census of those.
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         settings, not_kept = self._settings, defaultdict(list)
-        for name, finished in settings.finished.items():
+        for name in settings.models if settings.finished else ():
+            finished = settings.finished.get(name)
             tests = [item for item in session.items if _model_of(item) == name]
-            if not tests:
+            if not (finished and tests):
                 continue
             with settings.inputs.passing_over():
                 is_deleted = self._is_deleted(finished)
@@ -148,11 +157,28 @@ class Keeper:
             if why_not is None:
                 self._keep(finished, tests, is_deleted)
                 continue
-            not_kept[is_deleted, why_not].append(name)
             if is_deleted:
+                self._leave_out(finished, tests, why_not)
                 session.items[:] = [item for item in session.items if item not in tests]
-                self._collector.drop(name)
-        settings.models.warnings += [_not_kept(names, *why) for why, names in not_kept.items()]
+            else:
+                not_kept[why_not].append(name)
+        settings.models.warnings += [
+            f"{listed(names, _MOST_NAMED)}: not kept but run again, since {why}."
+            for why, names in not_kept.items()
+        ]
+
+    def _leave_out(self, finished: Finished, tests: list[pytest.Item], why: str) -> None:
+        """A checkpoint that failed is not forgotten until the user says so."""
+        name, models = finished.model.name, self._settings.models
+        is_of_this_training = why != _ANOTHER_TRAINING
+        red = [claim for claim in finished.claims if not claim.expected and is_of_this_training]
+        outcome = f"It did not pass {labels.ids(red)}" if red else "Its results are on file"
+        text = (
+            f"{name}: left out, since its weights are deleted and {why}. {outcome}; to forget it,"
+            f" delete {file_of(name, Path())} from the report's folder."
+        )
+        (models.problems if red else models.warnings).append(text)
+        self._collector.drop(name, tests if is_of_this_training else [])
 
     def _is_deleted(self, finished: Finished) -> bool:
         was = finished.conditions.location
@@ -165,34 +191,38 @@ class Keeper:
     ) -> str | None:
         model, was, witness = finished.model, finished.conditions, self._witness
         try:
-            read_now = set(map(witness.name_of, witness.suite_of(model.name)))
+            read_now = set(map(witness.name_of, witness.suite_of(model.name)[0]))
             now = witness.settings_of(model.name, {self._root / name for name in was.suite})
         except CircuitError:
             return "the baseline or the stimuli cannot be read"
+        if is_deleted and not self._is_of_this_training(was):
+            return _ANOTHER_TRAINING
         differences = [
             first_changed(was.suite, self._root),
-            *sorted(read_now - was.suite.keys()),
+            *sorted(read_now - {*was.suite, *was.outputs}),
             *(name for name in now if now[name] != was.settings.get(name)),
         ]
         if changed := next(filter(None, differences), None):
-            return f"{changed} has changed"
+            return (
+                "the project's folder has other files"
+                if changed == "."
+                else f"{changed} has changed"
+            )
         had = {claim.id for claim in finished.claims}
         if new := [claim for test in tests if (claim := test.stash[CLAIM].record.id) not in had]:
             return f"there is no result for {new[0]}"
         if is_deleted:
-            return self._why_of_another_training(was)
+            return None
         is_blamed = any(claim.blame for claim in finished.claims)
         if self._settings.blame and not (is_blamed or why_no_blame(model, finished.claims)):
             return "--circuit-blame needs the model"
         return self._why_other_weights(model, was)
 
-    def _why_of_another_training(self, was: Conditions) -> str | None:
+    def _is_of_this_training(self, was: Conditions) -> bool:
         output = (self._root / str(was.location)).parent
         trainer = TrainerFolder.at(output)
-        is_continued = was.training.is_continued_by(
-            Training.of(trainer.checkpoints[-1] if trainer else output)
-        )
-        return None if is_continued else "the folder now holds another training run"
+        newest = trainer.checkpoints[-1] if trainer else output
+        return was.training.is_continued_by(Training.of(newest))
 
     def _why_other_weights(self, model: ModelRecord, was: Conditions) -> str | None:
         models = self._settings.models
@@ -200,8 +230,10 @@ class Keeper:
         if location and location.exists():
             files = _weights_at(location)
             folder = location if location.is_dir() else location.parent
-            is_same = bool(files) and {file.name for file in files} == was.weights.keys()
-            is_same = is_same and not first_changed(was.weights, folder)
+            new_or_gone = sorted({file.name for file in files} ^ was.weights.keys())
+            if changed := first_changed(was.weights, folder) or next(iter(new_or_gone), None):
+                return f"the model's {changed} has changed"
+            is_same = bool(files)
         elif model.revision:
             is_same = _commit_of(source) == f"{model.source}@{model.revision}"
         else:
@@ -296,14 +328,3 @@ def _digest_of_packages() -> str:
     """With this library's source, whose version stays the same from commit to commit."""
     sources = [file.read_bytes() for file in sorted(LIBRARY.rglob("*.py"))]
     return digest(installed_versions(), sources)
-
-
-def _not_kept(names: list[str], are_deleted: bool, why: str) -> str:
-    models = listed(names, _MOST_NAMED)
-    if not are_deleted:
-        return f"{models}: not kept but run again, since {why}."
-    files = listed([f"{FINISHED}/{slug(name)}.json" for name in names], _MOST_NAMED)
-    return (
-        f"{models}: left out, since the weights are deleted and {why}. The earlier results are in"
-        f" the report's {files}; delete that to be told no more."
-    )

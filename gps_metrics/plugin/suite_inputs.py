@@ -17,9 +17,9 @@ from types import FrameType
 import pytest
 
 from gps_metrics.data.checkpoints import STATE
-from gps_metrics.data.model_names import CHECKPOINT
 from gps_metrics.data.results.sample import digest
 from gps_metrics.plugin.file_events import Use, listen
+from gps_metrics.plugin.named_inputs import Names
 
 LIBRARY = Path(__file__).parents[1]
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
@@ -29,12 +29,9 @@ _OF_THE_SYSTEM = tuple(
     for folder in ("bin", "lib", "lib64", "Lib", "share", "etc", "proc", "sys", "dev", "run")
 )
 _PACKAGES_AND_CACHES = re.compile(
-    r"(site|dist)-packages|__pycache__|\.(git|cache|pytest_cache|hypothesis|venv)"
+    r"(site|dist)-packages|__pycache__|\.(git|pytest_cache|hypothesis|venv)"
     r"|.*\.(egg|dist)-info|(models|datasets)--.*"
 )
-# Compiled code opens these, and Python does not hear of it.
-_OPENED_UNHEARD = (".safetensors", ".parquet", ".arrow", ".h5", ".gguf")
-_QUOTED_WORD = re.compile(r"""["']-*([\w-]+)["']""")
 
 
 class SuiteInputs:
@@ -46,7 +43,7 @@ class SuiteInputs:
         self._read: set[Path] = set()
         self._listed: set[Path] = set()
         self._written: set[Path] = set()
-        self._is_listening = False
+        self._imported_before, self._is_listening = set(sys.modules), False
         self._is_passed_over: Callable[[Path], bool] = lambda _: False
 
     @classmethod
@@ -81,23 +78,36 @@ class SuiteInputs:
         elif self._is_the_suites(_caller()):  # pytest and the packages list folders of their own
             self._listed.add(path)
 
-    def paths(self, apart_from: Iterable[Path]) -> set[Path]:
-        """The files read and the folders listed, other than those within `apart_from`."""
-        modules = [
-            vars(each).get("__file__") for each in [*sys.modules.values()] if _has_vars(each)
-        ]
-        code = {
-            Path(file) for file in modules if isinstance(file, str) and Path(file).is_absolute()
-        }
-        heard = {*code, *self._read, *self._listed, *filter(None, [self._config.inipath])}
-        not_inputs = [LIBRARY, *apart_from]
-        paths = {
-            path
-            for path in map(_normal, filter(self._is_the_suites, heard))
-            if not any(map(path.is_relative_to, not_inputs))
-        }
-        paths -= {folder for folder in paths - self._listed if folder.is_dir()}
-        return paths | set(self._unheard(paths))
+    def paths(self, apart_from: Iterable[Path]) -> tuple[set[Path], set[Path]]:
+        """The files read or named and the folders listed, other than those within `apart_from`;
+        and the named files that this process has written, which are no inputs.
+        """
+        root, not_inputs = self._config.rootpath, [*apart_from]
+
+        def among(paths: Iterable[Path]) -> set[Path]:
+            own = filter(self._is_the_suites, map(_normal, paths))
+            return {path for path in own if not any(map(path.is_relative_to, not_inputs))}
+
+        files = among([*self._modules(), *self._read, *filter(None, [self._config.inipath])])
+        files = {path for path in files if not path.is_dir()}
+        names = Names(files)
+        named = among(names.files(root))
+        # Compiled code opens a model's weights, or a data set's, beside its config.
+        configs = (path for path in files if path.suffix == ".json")
+        beside = among(each for config in configs for each in _weights_beside(config))
+        # Reports come and go in the root. What a pattern finds there is among the named files.
+        listed = among(self._listed) - ({root} if names.patterns else set())
+        written = named & self._written - files
+        return files | beside | listed | named - written, written
+
+    def _modules(self) -> Iterator[Path]:
+        """Less those of a program that calls pytest."""
+        for name, module in [*sys.modules.items()]:
+            file = vars(module).get("__file__") if _has_vars(module) else None
+            if isinstance(file, str) and (path := Path(file)).is_absolute():
+                is_new = name not in self._imported_before or name in self._config.option.plugins
+                if is_new or path.is_relative_to(self._config.rootpath):
+                    yield path
 
     def _is_the_suites(self, path: Path) -> bool:
         root = self._config.rootpath
@@ -106,38 +116,29 @@ class SuiteInputs:
             is_in_an_environment = Path(sys.prefix).is_relative_to(root)
         else:
             parts, is_in_an_environment = path.parts, True
+            if ".cache" in parts:
+                return False
         if is_in_an_environment and str(path).startswith(_OF_THE_SYSTEM):
             return False
         return not (any(map(_PACKAGES_AND_CACHES.fullmatch, parts)) or path.is_relative_to(LIBRARY))
 
-    def _unheard(self, paths: set[Path]) -> Iterator[Path]:
-        """The weights beside a config that was read; and the project's files of a kind that Python
-        does not open itself, if the suite's code speaks of that kind.
-        """
-        for config in (path for path in paths if path.suffix == ".json"):
-            yield from config.parent.glob("*.safetensors")
-        code = _code_of(paths)
-        if not (suffixes := tuple(each for each in _OPENED_UNHEARD if each[1:] in code)):
-            return
-        for folder, inner, files in os.walk(self._config.rootpath):
-            skipped = _PACKAGES_AND_CACHES.fullmatch, CHECKPOINT.fullmatch
-            inner[:] = [name for name in inner if not any(skips(name) for skips in skipped)]
-            if not {"config.json", "adapter_config.json"} & set(files):
-                yield from (Path(folder, name) for name in files if name.endswith(suffixes))
-
     def settings_named_in(self, paths: Iterable[Path]) -> dict[str, str]:
         """Digests of the options and environment variables whose names that code has in quotes."""
-        words = set(_QUOTED_WORD.findall(_code_of(paths)))
-        options = {word.replace("-", "_") for word in words} | {"override_ini", "plugins"}
-        given = sorted(each for each in vars(self._config.option).items() if each[0] in options)
-        variables = sorted(each for each in self._environment.items() if each[0] in words)
+        names = Names(paths)
+        options = [
+            (dest, value)
+            for dest, value in sorted(vars(self._config.option).items())
+            if dest in ("override_ini", "plugins")
+            or (names.has_option(dest) and not dest.startswith("circuit_"))
+        ]
+        variables = [
+            (name, value)
+            for name, value in sorted(self._environment.items())
+            if names.has_variable(name) and not name.startswith("PYTEST_")
+        ]
         return {
-            "an option that the suite reads": digest(
-                [each for each in given if not each[0].startswith("circuit_")]
-            ),
-            "an environment variable that the suite reads": digest(
-                [each for each in variables if not each[0].startswith("PYTEST_")]
-            ),
+            "an option that the suite reads": digest(options),
+            "an environment variable that the suite reads": digest(variables),
         }
 
 
@@ -166,9 +167,8 @@ def _normal(path: Path) -> Path:
     return Path(os.path.normpath(path))
 
 
-def _code_of(paths: Iterable[Path]) -> str:
-    sources = (path for path in sorted(paths) if path.suffix == ".py" and path.is_file())
-    return "\n".join(path.read_text(errors="replace") for path in sources)
+def _weights_beside(config: Path) -> list[Path]:
+    return [*config.parent.glob("*.safetensors"), *config.parent.glob("*.arrow")]
 
 
 _INPUTS = pytest.StashKey[SuiteInputs]()

@@ -1,7 +1,7 @@
 """Saved runs as one record, whose views then show each claim from model to model."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,9 +23,10 @@ class _Entry:
     left_out: list[LeftOut]
 
     def is_same_as(self, other: "_Entry") -> bool:
-        """As when a resumed run has kept what an earlier one measured."""
+        """As when a resumed run has kept a model, or a checkpoint has been run twice."""
         own, its = self.model, other.model
-        is_one_model = (own.name, own.kept_from) == (its.name, its.kept_from)
+        is_one_run = own.kept_from == its.kept_from or own.step is not None
+        is_one_model = is_one_run and (own.name, own.step) == (its.name, its.step)
         return is_one_model and own.is_same_as(its) and self._results() == other._results()
 
     def _results(self) -> dict[str, object]:
@@ -64,7 +65,7 @@ def history(runs: Mapping[Path, Run], command: str) -> Run:
         entry, renamed = by_name[model.name], {"model": model.name}
         joined.claims += [claim.model_copy(update=renamed) for claim in entry.claims]
         joined.left_out += [each.model_copy(update=renamed) for each in entry.left_out]
-    joined.warnings = [*not_compared(joined), *_caveats(runs)]
+    joined.warnings = [*not_compared(joined), *_of_the_models(joined), *_caveats(runs)]
     return joined
 
 
@@ -106,6 +107,19 @@ def _tell_apart(models: list[ModelRecord]) -> None:
         model.name = name
 
 
+def _of_the_models(joined: Run) -> Iterator[str]:
+    models = joined.provenance.models
+    n_at = Counter((model.source, model.step) for model in models if model.step is not None)
+    if max(n_at.values(), default=0) > 1:
+        yield (
+            "Some checkpoints are there twice, with other weights or results, so the runs may be of"
+            " several trainings. They stand in the order given."
+        )
+    n_models = Counter(claim.id for claim in joined.claims if claim.model)
+    if len(models) > 1 and max(n_models.values(), default=0) < 2:
+        yield "No two models have a claim in common, so nothing is compared."
+
+
 def _caveats(runs: Mapping[Path, Run]) -> list[str]:
     caveats = []
     if len(versions := {run.provenance.methods for run in runs.values()}) > 1:
@@ -114,6 +128,8 @@ def _caveats(runs: Mapping[Path, Run]) -> list[str]:
             " methods, so a change need not come from the model: see the CHANGELOG.md of"
             " gps-metrics."
         )
+    if len({run.provenance.commit for run in runs.values()} - {None}) > 1:
+        caveats.append("The runs are of several commits, so a claim's test may have changed too.")
     unknown = [str(path) for path, run in runs.items() if _lacks_digests(run)]
     if unknown and len(runs) > 1:
         caveats.append(

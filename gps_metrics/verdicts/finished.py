@@ -4,8 +4,10 @@ record, and the conditions under which that still stands.
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -18,6 +20,8 @@ from gps_metrics.data.results.sample import digest
 from gps_metrics.verdicts.record import ModelRecord, Run
 
 FINISHED = "finished"
+EARLIER = f"{FINISHED}/earlier"
+_WEIGHTS = re.compile(r".*model.*\.(safetensors|bin)")
 _ARGUMENTS = "training_args.bin"
 _ABSENT = "absent"
 
@@ -100,6 +104,8 @@ class Conditions(BaseModel):
     # Digests, each under the words that name it to a user.
     settings: dict[str, str]
     suite: dict[str, FileState]
+    # Files that its code names, and that it writes.
+    outputs: list[str] = []
     # Where the model is, unless on the Hub, and its files there.
     location: str | None
     weights: dict[str, FileState]
@@ -116,8 +122,27 @@ class Finished(Run):
         return self.provenance.models[0]
 
     def save(self, report: Path) -> None:
-        file = report / FINISHED / f"{slug(self.model.name)}.json"
+        """Unless the same model has finished more claims there, under the same conditions."""
+        file = file_of(self.model.name, report)
+        with suppress(CircuitError):
+            if read_json(file, Finished)._covers(self):
+                return
         write_whole(file, self.model_dump_json() + "\n")
+
+    def _covers(self, other: "Finished") -> bool:
+        own, its = self.conditions, other.conditions
+        has_more = {claim.id for claim in self.claims} > {claim.id for claim in other.claims}
+        is_same = own.settings == its.settings and self.model.is_same_as(other.model)
+        files = _contents(own.suite | own.weights), _contents(its.suite | its.weights)
+        return has_more and is_same and files[0] >= files[1]
+
+
+def _contents(states: Mapping[str, FileState]) -> set[tuple[str, str | None]]:
+    return {(name, state.digest) for name, state in states.items()}
+
+
+def file_of(model: str, report: Path) -> Path:
+    return report / FINISHED / f"{slug(model)}.json"
 
 
 def finished_in(report: Path) -> dict[str, Finished]:
@@ -130,3 +155,36 @@ def finished_in(report: Path) -> dict[str, Finished]:
             continue
         found |= {model.name: finished for model in finished.provenance.models[:1]}
     return found
+
+
+def set_aside_earlier_training(report: Path, root: Path) -> list[str]:
+    """A checkpoint with other weights than it finished with shows that training began anew in its
+    folder. So those deleted from there are of the earlier training, and go to `EARLIER`.
+
+    It gives their names. `root` is the project's.
+    """
+    checkpoints = {
+        name: (finished, root / finished.conditions.location)
+        for name, finished in finished_in(report).items()
+        if finished.conditions.location and finished.model.step is not None
+    }
+    deleted = {name: place for name, (_, place) in checkpoints.items() if not place.exists()}
+    trained_anew = {
+        place.parent
+        for finished, place in checkpoints.values()
+        if deleted and _has_other_weights(finished, place)
+    }
+    names = [name for name, place in deleted.items() if place.parent in trained_anew]
+    for file in (file_of(name, report) for name in names):
+        (report / EARLIER).mkdir(exist_ok=True)
+        file.replace(report / EARLIER / file.name)
+    return names
+
+
+def _has_other_weights(finished: Finished, place: Path) -> bool:
+    weights = {
+        name: state
+        for name, state in finished.conditions.weights.items()
+        if _WEIGHTS.fullmatch(name) and state.digest and (place / name).exists()
+    }
+    return first_changed(weights, place) is not None

@@ -383,7 +383,12 @@ class LeftOut(BaseModel):
     id: str
     model: str | None = None
     why: Literal[
-        "not reached", "deselected", "not collected", "only on record", "about other models"
+        "not reached",
+        "deselected",
+        "not collected",
+        "only on record",
+        "about other models",
+        "on deleted checkpoints",
     ]
 
 

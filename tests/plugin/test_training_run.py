@@ -112,7 +112,9 @@ def test_a_trainers_folder_is_its_checkpoints_and_then_its_final_model(training,
     training.save(None, 3)
     assert lined_up(pytester, "train") == [*in_order, ("train", None)]
     assert lined_up(pytester, "train@final") == [("train", None)]
-    two_runs = [name for name, _ in lined_up(pytester, "a=train", "b=train")]
+    shutil.copytree(training.path / "train", training.path / "other")
+    assert lined_up(pytester, "base=other/checkpoint-100", "train")[0] == ("base", 100)
+    two_runs = [name for name, _ in lined_up(pytester, "a=train", "b=other")]
     assert two_runs[2:5] == ["a/checkpoint-100", "a", "b/checkpoint-6"]
 
 
@@ -187,7 +189,9 @@ def test_any_change_of_what_a_result_rests_on_runs_it_again(pytester, monkeypatc
     training.save(6, 1)
     assert training.check().exit == 0
     changes = {
-        "the weights": lambda: rewrite(root / "train/checkpoint-6/model.safetensors", "2"),
+        "the model's model.safetensors": lambda: rewrite(
+            root / "train/checkpoint-6/model.safetensors", "2"
+        ),
         "bound.txt": lambda: rewrite(root / "bound.txt", "1"),
         "helper.py": lambda: (root / "helper.py").write_text("SCALE = 1.5"),
         "extras": lambda: (root / "extras/new.txt").write_text("1"),
@@ -228,16 +232,49 @@ def test_a_selection_does_not_stand_for_the_suite(training):
     assert (outcome.loaded, outcome.exit) == (["12", "100"], 1)
     assert [model["name"] for model in outcome.models] == ["checkpoint-12", "checkpoint-100"]
     assert "checkpoint-6: left out" in outcome.output
-    assert (outcome.record["problems"], outcome.record.get("left_out")) == ([], None)
+    assert outcome.record["problems"] == []
+    assert "Not tested: 2 on deleted checkpoints." in outcome.output
 
 
-def test_an_earlier_training_in_the_same_folder_is_not_kept(training):
+def test_a_failure_outlasts_its_checkpoint_a_selection_and_a_change_of_the_suite(training):
+    training.check()
+    training.check("-k", "gate", resume=False)
+    training.delete(12)
+    kept = training.check()
+    assert (kept.loaded, kept.exit, kept.record["problems"]) == ([], 1, [])
+    (training.path / "helper.py").write_text("SCALE = 1.5")
+    assert "It did not pass size" in training.check().record["problems"][0]
+    (training.path / "out/finished/checkpoint-12.json").unlink()
+    assert training.check().exit == 0
+
+
+def test_files_that_python_does_not_open_are_inputs_too(pytester):
+    training, root = Training(pytester), pytester.path
+    training.save(6, 1)
+    reads = """
+    import os, pathlib
+    def test_reads(weight, claim, name="c"):
+        os.system("cat " + " ".join(["a.csv", os.path.join("data", f"{name}.jsonl")]))
+        assert claim(weight - pathlib.Path("optional.csv").exists()) > -5
+    """
+    pytester.makepyfile(test_reads=reads)
+    (root / "data").mkdir()
+    for file in ("a.csv", "data/c.jsonl"):
+        (root / file).write_text("1")
+    assert [training.check().loaded for _ in range(2)] == [["6"], []]
+    for file in ("a.csv", "data/c.jsonl", "optional.csv"):
+        (root / file).write_text("2")
+        assert training.check().loaded == ["6"], file
+
+
+@pytest.mark.parametrize(("step", "loss"), [(200, 2.0), (100, 1.0)], ids=["log", "weights"])
+def test_an_earlier_training_in_the_same_folder_is_not_kept(training, step, loss):
     training.check()
     shutil.rmtree(training.path / "train")
-    training.save(200, 1, loss=2.0)
-    outcome = training.check()
-    assert (outcome.exit, len(outcome.models)) == (0, 1)
-    assert "another training run" in outcome.output
+    training.save(step, 5, loss=loss)
+    first, second = training.check(), training.check()
+    assert [(each.exit, len(each.models)) for each in (first, second)] == [(0, 1), (0, 1)]
+    assert "another training run" in first.output
 
 
 def test_a_fixture_that_fails_after_a_claim_is_not_forgotten(training):

@@ -136,3 +136,19 @@ def test_an_error_is_news_and_no_change_of_verdict():
     run.claims[2].gate, run.claims[2].error, run.claims[2].reason = True, True, "Out of memory."
     assert across.news(run)[0] == "gate: an error at checkpoint-12. Out of memory."
     assert [row.first_change for row in across.rows_of(run)] == ["none", "none"]
+
+
+def test_two_trainings_are_not_shuffled_together(tmp_path):
+    first, second = together(at_step(6), at_step(12)), together(at_step(6), at_step(12))
+    for claim in second.claims:
+        claim.value += 1
+    run = history_of(tmp_path, first, second)
+    assert [model.step for model in run.provenance.models] == [6, 12, 6, 12]
+    assert "several trainings" in run.warnings[0]
+
+
+def test_another_value_on_the_same_weights_is_another_measurement(tmp_path):
+    runs = at_step(6), at_step(18)
+    for day, run in enumerate(runs):
+        run.provenance.started, run.provenance.models[0].fingerprint = f"2030-01-0{day}", "same"
+    assert "the test or the config has changed" in history_of(tmp_path, *runs).warnings[0]

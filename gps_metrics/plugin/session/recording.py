@@ -138,6 +138,7 @@ class Recorder:
 
     def _find_problems(self) -> None:
         results = list(self._results.values())
+        self._problems += self._census.problems
         for model, missing in self._census.missing.items():
             self._problems += missing.problems(model, self._settings.baselines.held_to)
         claims = [result.claim for result in results]

@@ -10,7 +10,7 @@ from itertools import pairwise
 from gps_metrics.figures.text import at_most, listed
 from gps_metrics.report.wording import labels, numbers
 from gps_metrics.report.wording.changes import has_moved
-from gps_metrics.verdicts.comparison import as_recorded, change_from, changed_items
+from gps_metrics.verdicts.comparison import as_recorded, change_from, changed_items, rounding_of
 from gps_metrics.verdicts.record import ClaimRecord, ModelRecord, Run, Verdict
 
 FIRST_CHANGE = "first change of verdict"
@@ -77,7 +77,8 @@ def _on_record(claim: ClaimRecord) -> Verdict | None:
     if claim.change:
         return claim.change.verdict_was
     # A baseline's snapshot is within any tolerance of itself.
-    is_compared = claim.is_snapshot and claim.is_judged and not (claim.other_inputs or claim.null)
+    has_one = any(snapshot.baseline is not None for _, snapshot in claim.snapshots())
+    is_compared = has_one and claim.is_judged and not (claim.other_inputs or claim.null)
     return "holds" if is_compared else None
 
 
@@ -143,7 +144,7 @@ def _other_inputs(
         return "their stimuli differ"
     if {its_model.bos, model.bos} == {True, False}:
         return "only one's prompts have a BOS"
-    if None in (before.value, claim.value):
+    if before.value is None or claim.value is None:
         return None
     if before.unit != claim.unit:
         return "their units differ"
@@ -151,6 +152,12 @@ def _other_inputs(
     has_other_ids = not (before.inputs and claim.inputs) and {*before.by_item} != {*claim.by_item}
     if has_other_ids or changed_items(as_recorded(before), claim):
         return "their items differ"
+    is_of_two_runs = its_model.kept_from != model.kept_from and model.stimuli is not None
+    if is_of_two_runs and its_model.has_weights_of(model) and its_model.dtype == model.dtype:
+        if before.method != claim.method:
+            return "their methods differ"
+        if abs(claim.value - before.value) > rounding_of(before.value, claim.unit):
+            return "the same weights give another value, so the test or the config has changed"
     return None
 
 
@@ -231,7 +238,10 @@ def _red_all_along(row: Row) -> str | None:
     red = [claim for claim in row.tested if not claim.expected]
     if not red:
         return None
-    values = f" ({numbers.against_bound(red[0], with_interval=False)})" if red[0].bound else ""
+    has_a_value = red[0].bound and not (red[0].is_snapshot and red[0].value is None)
+    why = numbers.against_bound(red[0], with_interval=False) if has_a_value else ""
+    why = why or next(iter([*red[0].details, *filter(None, [red[0].reason])]), "").rstrip(".")
+    values = f" ({why})" if why else ""
     others = f", and at {labels.count(len(red) - 1, 'later model')}" if red[1:] else ""
     return f"{red[0].id}: {red[0].verdict} at {red[0].model}{values}{others}."
 

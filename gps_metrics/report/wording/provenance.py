@@ -7,7 +7,8 @@ from gps_metrics.data.model_names import ModelName
 from gps_metrics.verdicts.record import ModelRecord, Run
 
 # With a value: the first would overwrite what the run wrote, and the rest are spelt out anew.
-_LEFT_OUT = ("--circuit-report", "--circuit-model", "--circuit-dtype")
+_LEFT_OUT: tuple[str, ...] = ("--circuit-report", "--circuit-model", "--circuit-dtype")
+_JUNIT = ("--junitxml", "--junit-xml")
 _SWITCHES_LEFT_OUT = ("--snapshot-update", "--circuit-resume")
 
 
@@ -22,6 +23,7 @@ def repeat_command(run: Run, only: ModelRecord | None = None) -> str:
         return run.provenance.command
     dtypes = {model.dtype for model in models if model.dtype}
     left_out = _LEFT_OUT if len(dtypes) == 1 else _LEFT_OUT[:-1]
+    left_out += _JUNIT if only else ()  # which is the whole run's
     kept = [
         word
         for before, word in zip(["", *words], words, strict=False)
