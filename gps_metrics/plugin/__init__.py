@@ -4,7 +4,7 @@
 claims, `gates` adds those that the selected ones depend on, and `census` notes what is left out.
 While a test runs, `claims`, `comparing` and `snapshots` fill in its `claim_state`. `results` then
 has that judged, and sends the record on pytest's report to `session/recording`, which writes the
-run down and sets the exit code. `resuming` stands in for the models that an earlier run finished.
+run down and sets the exit code. `resume/` stands in for the models that an earlier run finished.
 """
 
 import pytest
@@ -27,13 +27,14 @@ from gps_metrics.plugin.fixtures import (
 from gps_metrics.plugin.gates import GATES, Gates
 from gps_metrics.plugin.options import SETTINGS, Settings, pytest_addoption, require_joined_flags
 from gps_metrics.plugin.results import ResultMaker
-from gps_metrics.plugin.resuming import Keeper, Witness
+from gps_metrics.plugin.resume.keeping import Keeper
+from gps_metrics.plugin.resume.suite_inputs import SuiteInputs
+from gps_metrics.plugin.resume.witness import Witness
 from gps_metrics.plugin.session.problems import RunProblems
 from gps_metrics.plugin.session.recording import Recorder
 from gps_metrics.plugin.session.report_folder import ReportFolder
 from gps_metrics.plugin.session.workers import Distributor, is_controller
 from gps_metrics.plugin.suite_files import SuiteFiles
-from gps_metrics.plugin.suite_inputs import SuiteInputs
 
 __all__ = [
     "_circuit_claim",

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from gps_metrics.data.results.blame import FEWEST_EVALUATIONS, MOST_EVALUATIONS
 from gps_metrics.plugin.baselines import Baselines
 from gps_metrics.plugin.models import Models
-from gps_metrics.plugin.suite_inputs import SuiteInputs
+from gps_metrics.plugin.resume.suite_inputs import SuiteInputs
 from gps_metrics.verdicts.finished import EARLIER, finished_in, set_aside_earlier_training
 from gps_metrics.verdicts.record import ModelRecord
 

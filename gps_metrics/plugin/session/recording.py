@@ -13,8 +13,8 @@ from gps_metrics.plugin.blame.session import BlameResults
 from gps_metrics.plugin.census import Census, CensusTaker, Uncollected, census_on
 from gps_metrics.plugin.options import Settings
 from gps_metrics.plugin.results import ClaimResult, result_on
+from gps_metrics.plugin.resume.finishing import FinishLine
 from gps_metrics.plugin.session import junit
-from gps_metrics.plugin.session.finishing import FinishLine
 from gps_metrics.plugin.session.problems import RunProblems, only_looks
 from gps_metrics.plugin.session.report_folder import UNFINISHED, ReportFolder
 from gps_metrics.report.terminal import summary

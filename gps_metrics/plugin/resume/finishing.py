@@ -6,7 +6,7 @@ import pytest
 
 from gps_metrics.plugin.census import Census
 from gps_metrics.plugin.results import result_on
-from gps_metrics.plugin.resuming import conditions_on
+from gps_metrics.plugin.resume.witness import conditions_on
 from gps_metrics.verdicts.finished import Conditions
 
 

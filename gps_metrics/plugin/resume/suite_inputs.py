@@ -19,9 +19,9 @@ import pytest
 from gps_metrics.data.checkpoints import STATE
 from gps_metrics.data.results.sample import digest
 from gps_metrics.plugin.file_events import Use, listen
-from gps_metrics.plugin.named_inputs import Names
+from gps_metrics.plugin.resume.named_inputs import Names
 
-LIBRARY = Path(__file__).parents[1]
+LIBRARY = Path(__file__).parents[2]
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 _OF_THE_SYSTEM = tuple(
     f"{Path(prefix, folder)}{os.sep}"
