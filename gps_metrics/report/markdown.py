@@ -35,7 +35,7 @@ _MOST_LINES, _MOST_CAUSES, _MOST_CAVEATS = 30, 3, 2
 
 def markdown(run: Run) -> str:
     """Where there is news of what changed, the rest is folded."""
-    news = across.news(run)
+    news = across.news(run, with_messages=True)
     body = _body(run)
     if news:
         body = ["<details><summary>Every claim, and how the run was made</summary>", "", *body]

@@ -68,7 +68,7 @@ def test_a_baseline_in_bfloat16_still_compares_and_the_warning_is_in_every_view(
     )
     views = [
         asked.output.partition("circuit claims")[2],
-        *(p.read_text() for p in (pytester.path / "out").iterdir()),
+        *(p.read_text() for p in (pytester.path / "out").iterdir() if p.name != "metrics.csv"),
     ]
     assert ["bfloat16 can change its results" in view for view in views] == [True] * 4
     later = run(pytester, model)

@@ -256,7 +256,7 @@ def test_claims_that_need_an_optional_part_of_the_stimuli_are_not_run(models, tm
     )
     items = folder / "items.csv"
     items.write_text(items.read_text().replace("clear", "remark", 1))
-    selected = "-kI2c or F2 or F3 or F10 or F16"
+    selected = "-kI2c or F2a or F2b or F3 or F10 or F16"
     outcome = toy_study(
         tmp_path, f"--gps-stimuli={folder}", f"--circuit-model={models / 'short'}", selected
     )

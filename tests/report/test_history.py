@@ -134,7 +134,7 @@ def test_an_error_is_news_and_no_change_of_verdict():
     for claim in run.claims[2:]:
         claim.verdict, claim.expected, claim.value = "inconclusive", False, None
     run.claims[2].gate, run.claims[2].error, run.claims[2].reason = True, True, "Out of memory."
-    assert across.news(run)[0] == "gate: an error at checkpoint-12. Out of memory."
+    assert "- gate: an error at checkpoint-12. Out of memory." in markdown(run)
     assert [row.first_change for row in across.rows_of(run)] == ["none", "none"]
 
 

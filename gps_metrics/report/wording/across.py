@@ -179,8 +179,8 @@ def not_compared(run: Run) -> list[str]:
     ]
 
 
-def news(run: Run) -> list[str]:
-    """What changed and where, in a few lines.
+def news(run: Run, *, with_messages: bool = False) -> list[str]:
+    """What changed and where, in a few lines. `with_messages`, an error's own is among them.
 
     Empty for a study: one model, whose verdicts are those of its own baseline if it has one.
     """
@@ -192,7 +192,7 @@ def news(run: Run) -> list[str]:
     order: list[str | None] = [model.name for model in models]
     turned.sort(key=lambda each: (each[1][1].expected, order.index(each[1][1].model)))
     steady = [row for row in rows if not row.turn()]
-    lines = [*_errors(run), *(_turn(row, *turn) for row, turn in turned)]
+    lines = [*_errors(run, with_messages), *(_turn(row, *turn) for row, turn in turned)]
     lines += filter(None, map(_red_all_along, steady))
     lines = at_most(lines, _MOST_NEWS, "below")
     if not turned and any(row.first_change for row in rows):
@@ -202,11 +202,11 @@ def news(run: Run) -> list[str]:
     return lines
 
 
-def _errors(run: Run) -> Iterator[str]:
+def _errors(run: Run, with_messages: bool) -> Iterator[str]:
     stopped = {claim.model: claim for claim in reversed(run.claims) if claim.error and claim.model}
     for model, claim in reversed(stopped.items()):
-        first_line = (claim.reason or "").partition("\n")[0]
-        yield f"{claim.id}: an error at {model}. {first_line}"
+        first_line = (claim.reason or "").partition("\n")[0] if with_messages else ""
+        yield f"{claim.id}: an error at {model}. {first_line}".rstrip()
 
 
 def _turn(row: Row, was: Verdict, claim: ClaimRecord) -> str:
