@@ -514,13 +514,14 @@ def _prompt(columns: Sequence[Column], x_of: Mapping[str, float], room: float) -
     for head in heads:
         head["y"] = -6 if is_upright else -8 - 12 * n_under - 14 * (len(head["main"]) - 1)
     turned = {"angle": 270, "align": "left"} if is_upright else {"baseline": "bottom"}
-    size: dict[str, Any] = {"fontSize": 12, "fontWeight": "bold"} if has_words else {"fontSize": 10}
+    of_name = {"fontSize": 11 if is_upright else 10}  # level names must fit their column
+    size: dict[str, Any] = {"fontSize": 12, "fontWeight": "bold"} if has_words else {**of_name}
     # Letters may be wider than was reckoned with.
     size["limit"] = 150 if is_upright else room
     beside = {"dy": 12} if is_upright else {"lineHeight": 12, "dy": 2}
     chart = _chart(heads).encode(alt.X("x:Q", scale=None))
     return [
-        chart.mark_text(fontSize=10, color="#59636e", aria=False, **turned, **beside).encode(
+        chart.mark_text(color="#59636e", aria=False, **of_name, **turned, **beside).encode(
             y=alt.value(-6 if is_upright else 3 - 12 * n_under), text="under:N"
         ),
         chart.mark_text(color=_INK, lineHeight=14, **size, **turned).encode(

@@ -105,9 +105,17 @@ def test_it_says_what_was_studied_and_defines_its_words(browser, verified):
 
 def test_each_figure_has_a_caption_and_a_file_name_of_its_own(browser, verified):
     with opened(browser, verified[1]) as page:
-        names = page.locator("figure").evaluate_all("all => all.map(each => each.dataset.name)")
-        captions = page.locator("figcaption").all_text_contents()
-    assert len(set(names)) == len(list(filter(None, captions))) == 11
+        figures = page.locator("figure:not(.on-phone)")
+        names = figures.evaluate_all("all => all.map(each => each.dataset.name)")
+        captions = figures.locator("figcaption").all_text_contents()
+    assert len(set(names)) == len(list(filter(None, captions))) == 12
+
+
+def test_the_route_leads_the_page_and_names_its_strongest_heads(browser, verified):
+    with opened(browser, verified[1], height=720) as page:
+        route = page.locator("header figure:visible")
+        assert route.bounding_box()["y"] < 360
+        assert len(route.locator(".names_marks text").all_text_contents()) == 14
 
 
 def test_the_leading_heads_are_ranked_before_any_claim_and_rounded_as_in_the_figure(
@@ -184,7 +192,7 @@ def test_on_a_phone_no_verdict_is_out_of_sight_and_figures_keep_their_size(brows
         assert page.locator("td.flag:visible", has_text="read as a verb").count() > 0
         scale = "each.closest('svg').getScreenCTM().a"
         sizes = f"all => all.map(each => parseFloat(getComputedStyle(each).fontSize) * {scale})"
-        assert min(page.locator("figure text").evaluate_all(sizes)) >= 11
+        assert min(page.locator("figure:visible text").evaluate_all(sizes)) >= 11
 
 
 def test_a_tap_and_the_keyboard_give_a_marks_value(browser, verified):
@@ -192,9 +200,10 @@ def test_a_tap_and_the_keyboard_give_a_marks_value(browser, verified):
         grid = page.locator("figure", has_text="Each head alone")
         grid.locator('path[aria-label^="L6H7:"]').tap(force=True)
         assert re.match(r"L6H7: [\d.]+%", grid.locator("output").inner_text())
-        page.locator("figure").first.locator("button").last.focus()
+        in_chapters = page.locator(".chapter figure")
+        in_chapters.first.locator("button").last.focus()
         page.keyboard.press("Tab")
-        readout = page.locator("figure").nth(1).locator("output")
+        readout = in_chapters.nth(1).locator("output")
         first = readout.inner_text()
         page.keyboard.press("ArrowRight")
         assert ("layer 0" in first, "layer 1" in readout.inner_text()) == (True, True)

@@ -82,6 +82,31 @@ def test_a_circuits_weights_are_shown_only_for_the_model_that_they_are_of(weight
     assert ("45.6%" in shown, "not measured on this model" in shown) == (are_shown, not are_shown)
 
 
+@pytest.mark.parametrize(
+    ("difference", "are_shown"),
+    [
+        ({}, True),
+        ({"dtype": "float32"}, False),
+        ({"revision": "later"}, False),
+        ({"source": "other"}, False),
+        ({"edits": ["L0H1"]}, False),
+        ({"base": "other"}, False),
+        ({"by_hook": True}, False),
+        ({"null": True}, False),
+    ],
+    ids=str,
+)
+def test_one_commit_in_another_dtype_is_the_same_model(difference, are_shown):
+    run = regression()
+    (model,) = run.provenance.models
+    model.baseline_origin.revision = "commit"
+    as_loaded = {"source": "old", "revision": "commit", "dtype": "bfloat16"} | difference
+    run.provenance.models[0] = model.model_copy(update=as_loaded)
+    shown = views_of(run)[2]
+    assert ("45.6%" in shown, "not measured on this model" in shown) == (are_shown, not are_shown)
+    assert ("from old in float32" in shown) == ("dtype" not in difference)
+
+
 def mentions_the_sea(text):
     """It has the word "sea"."""
     return "sea" in text
