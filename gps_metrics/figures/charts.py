@@ -506,7 +506,7 @@ def _prompt(columns: Sequence[Column], x_of: Mapping[str, float], room: float) -
         words = _fitted(column.words, n_letters, 1 if is_upright else 2, column.place == 0)
         # A stretch's brackets tell it from a position of that name, and are left to its label.
         name = column.name[1:-1] if re.fullmatch(r"\[.+\]", column.name) else column.name
-        place = wrap(name, 22 if is_upright else int(room / 4.9), max_lines=2, placeholder="…")
+        place = wrap(name, 22 if is_upright else int(room / 5.2), max_lines=2, placeholder="…")
         main, under = (words or ["-"], place) if has_words else (place, [])
         x = x_of[column.name] - (6 if is_upright and under else 0)
         heads.append({"x": x, "main": main, "under": under, "tip": column.label})
@@ -514,14 +514,13 @@ def _prompt(columns: Sequence[Column], x_of: Mapping[str, float], room: float) -
     for head in heads:
         head["y"] = -6 if is_upright else -8 - 12 * n_under - 14 * (len(head["main"]) - 1)
     turned = {"angle": 270, "align": "left"} if is_upright else {"baseline": "bottom"}
-    of_name = {"fontSize": 11 if is_upright else 10}  # level names must fit their column
-    size: dict[str, Any] = {"fontSize": 12, "fontWeight": "bold"} if has_words else {**of_name}
+    size: dict[str, Any] = {"fontSize": 12, "fontWeight": "bold"} if has_words else {"fontSize": 11}
     # Letters may be wider than was reckoned with.
     size["limit"] = 150 if is_upright else room
     beside = {"dy": 12} if is_upright else {"lineHeight": 12, "dy": 2}
     chart = _chart(heads).encode(alt.X("x:Q", scale=None))
     return [
-        chart.mark_text(color="#59636e", aria=False, **of_name, **turned, **beside).encode(
+        chart.mark_text(fontSize=11, color="#59636e", aria=False, **turned, **beside).encode(
             y=alt.value(-6 if is_upright else 3 - 12 * n_under), text="under:N"
         ),
         chart.mark_text(color=_INK, lineHeight=14, **size, **turned).encode(

@@ -56,7 +56,7 @@ class Route(Network):
 
     @property
     def width(self) -> int:
-        column = 32 if self.is_narrow else 76
+        column = 32 if self.is_narrow else 78
         return min(PAGE_WIDTH, max(WIDTH, self.MARGIN + column * len(self.nodes)))
 
     def for_a_phone(self) -> "Route | None":

@@ -247,23 +247,10 @@ def _circuit_in(attachment: Attachment, model: ModelRecord | None) -> tuple[Circ
     origin = model.baseline_origin
     in_dtype = f" in {origin.dtype}" if origin and origin.dtype not in (None, model.dtype) else ""
     notes = [f"On record, from {model.baseline}{in_dtype}"]
-    if _is_its_own_baseline(model) or not stored.search:
+    if model.is_its_own_baseline or not stored.search:
         return circuit, notes
     notes.append("Its parts' weights were not measured on this model, and are left out.")
     return Circuit(circuit, shape=circuit.shape), notes
-
-
-def _is_its_own_baseline(model: ModelRecord) -> bool:
-    """Whether the baseline is of these weights, edited alike, in any dtype."""
-    origin = model.baseline_origin
-    if not (origin and origin.fingerprint and model.fingerprint):
-        return model.baseline == model.name and not model.null
-    if origin.dtype == model.dtype or origin.edits != model.edits:
-        return origin.has_weights_of(model)
-    # A fingerprint is of one dtype. A Hub commit tells the weights in all, unless they are changed.
-    is_as_published = model.revision and not (model.base or model.by_hook or model.null)
-    is_same_commit = (origin.source, origin.revision) == (model.source, model.revision)
-    return bool(is_as_published and is_same_commit)
 
 
 def _are_one_find(one: StoredCircuit, other: StoredCircuit) -> bool:

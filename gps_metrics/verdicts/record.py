@@ -289,6 +289,10 @@ class Origin(BaseModel):
         is_alike = self.model_dump(include=fields) == other.model_dump(include=fields)
         return is_alike and self.may_have_weights(other.fingerprint)
 
+    def has_source_of(self, other: "Origin") -> bool:
+        """Whether both name one folder, or one revision of a Hub model."""
+        return (self.source, self.revision) == (other.source, other.revision)
+
     def may_have_weights(self, fingerprint: str | None) -> bool:
         """Whether nothing speaks against it. An older fingerprint is only the start of today's."""
         shorter, longer = sorted([self.fingerprint or "", fingerprint or ""], key=len)
@@ -357,6 +361,18 @@ class ModelRecord(Origin):
         if orphans := ", ".join(fields.get("orphans", ())):
             notes.append(f"on record, but no longer in the suite: {orphans}")
         return fields | {"notes": notes}
+
+    @property
+    def is_its_own_baseline(self) -> bool:
+        """Whether its baseline is of these weights, edited alike, in any dtype."""
+        origin = self.baseline_origin
+        if not (origin and origin.fingerprint and self.fingerprint):
+            return self.baseline == self.name and not self.null
+        if origin.dtype == self.dtype:
+            return origin.has_weights_of(self)
+        # A fingerprint is of one dtype. A Hub commit tells the weights in all, if none are changed.
+        is_as_published = bool(self.revision) and not (self.base or self.by_hook or self.null)
+        return is_as_published and origin.has_source_of(self) and origin.edits == self.edits
 
 
 class Provenance(BaseModel):

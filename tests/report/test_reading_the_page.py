@@ -105,10 +105,10 @@ def test_it_says_what_was_studied_and_defines_its_words(browser, verified):
 
 def test_each_figure_has_a_caption_and_a_file_name_of_its_own(browser, verified):
     with opened(browser, verified[1]) as page:
-        figures = page.locator("figure:not(.on-phone)")
-        names = figures.evaluate_all("all => all.map(each => each.dataset.name)")
-        captions = figures.locator("figcaption").all_text_contents()
-    assert len(set(names)) == len(list(filter(None, captions))) == 12
+        names = page.locator("figure").evaluate_all("all => all.map(each => each.dataset.name)")
+        captions = page.locator("figcaption").all_text_contents()
+        n_copies = page.locator("figure.on-phone").count()
+    assert len(set(names)) == len(list(filter(None, captions))) - n_copies == 12
 
 
 def test_the_route_leads_the_page_and_names_its_strongest_heads(browser, verified):
@@ -192,7 +192,7 @@ def test_on_a_phone_no_verdict_is_out_of_sight_and_figures_keep_their_size(brows
         assert page.locator("td.flag:visible", has_text="read as a verb").count() > 0
         scale = "each.closest('svg').getScreenCTM().a"
         sizes = f"all => all.map(each => parseFloat(getComputedStyle(each).fontSize) * {scale})"
-        assert min(page.locator("figure:visible text").evaluate_all(sizes)) >= 11
+        assert min(page.locator("figure text").evaluate_all(sizes)) >= 11
 
 
 def test_a_tap_and_the_keyboard_give_a_marks_value(browser, verified):

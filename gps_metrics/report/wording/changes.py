@@ -285,7 +285,7 @@ def how_to_blame(run: Run) -> str | None:
     for model, claims in labels.by_model(run):
         if not (model and (origin := model.baseline_origin)) or model.deleted:
             continue
-        is_same = (origin.source, origin.revision) == (model.source, model.revision)
+        is_same = origin.has_source_of(model)
         if not (is_same or all(claim.expected for claim in claims) or why_no_blame(model, claims)):
             return f"{provenance.repeat_command(run, only=model)} --circuit-blame"
     return None
